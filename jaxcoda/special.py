@@ -1,0 +1,65 @@
+"""Log-gamma on the log scale, with derivatives that are cheap enough to take twice in every Newton step.
+
+Each function shifts a small argument up by 8 and applies the asymptotic series (Abramowitz and Stegun 6.1.40,
+6.3.18, 6.4.12). All three share their two logarithms once XLA has merged common expressions.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+_BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)
+
+
+def log_gamma_exp(s: Array) -> Array:
+    """log Gamma(exp(s)), written as log Gamma(1 + exp(s)) - s so that it survives the underflow of exp(s)."""
+    return _log_gamma(1 + jnp.exp(s)) - s
+
+
+def _series(inverse: Array, coefficients: list[float]) -> Array:
+    total = jnp.zeros_like(inverse)
+    for coefficient in reversed(coefficients):
+        total = (total + coefficient) * (inverse * inverse)
+    return total
+
+
+def _shift(x: Array) -> tuple[Array, Array, Array, Array]:
+    """The shifted argument; and p = x (x + 1) ... (x + 7) with its two derivatives, or 1, 0, 0 if there is no shift."""
+    small = x < 9
+    near = jnp.where(small, x, 1)
+    t, slope = near * (near + 7), 2 * near + 7
+    product = (((t + 28) * t + 252) * t + 720) * t
+    first, second = ((4 * t + 84) * t + 504) * t + 720, (12 * t + 168) * t + 504
+    return (
+        jnp.where(small, x + 8, x),
+        jnp.where(small, product, 1),
+        jnp.where(small, first * slope, 0),
+        jnp.where(small, second * slope * slope + 2 * first, 0),
+    )
+
+
+@jax.custom_jvp
+def _log_gamma(x: Array) -> Array:
+    z, product, _, _ = _shift(x)
+    tail = z * _series(1 / z, [b / ((2 * k + 2) * (2 * k + 1)) for k, b in enumerate(_BERNOULLI)])
+    return (z - 0.5) * jnp.log(z) - z + 0.5 * math.log(2 * math.pi) + tail - jnp.log(product)
+
+
+@jax.custom_jvp
+def _digamma(x: Array) -> Array:
+    z, product, first, _ = _shift(x)
+    tail = _series(1 / z, [b / (2 * k + 2) for k, b in enumerate(_BERNOULLI)])
+    return jnp.log(z) - 0.5 * (1 / z) - tail - first * (1 / product)
+
+
+def _trigamma(x: Array) -> Array:
+    z, product, first, second = _shift(x)
+    inverse = 1 / z
+    tail = _series(inverse, list(_BERNOULLI))
+    return inverse * (1 + 0.5 * inverse + tail) + (first * (1 / product)) ** 2 - second * (1 / product)
+
+
+_log_gamma.defjvps(lambda tangent, _, x: tangent * _digamma(x))
+_digamma.defjvps(lambda tangent, _, x: tangent * _trigamma(x))

@@ -1,0 +1,7 @@
+"""Optax transformations, and the one solver loop that drives them."""
+
+from jaxcoda.optim.loop import Solution
+from jaxcoda.optim.minimize import minimize
+from jaxcoda.optim.newton import Status, newton
+
+__all__ = ["Solution", "Status", "minimize", "newton"]

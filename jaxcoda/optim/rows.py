@@ -1,0 +1,118 @@
+"""The data as the solver holds it, and sums over its rows in cache-sized blocks and across devices."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, PartitionSpec
+from jaxtyping import Array, Bool, Float
+
+AXIS = "devices"
+BLOCK_VALUES = 1 << 20
+"""How many intermediate values one block may hold on a CPU. An accelerator takes 64 times as many."""
+
+
+class Rows(eqx.Module):
+    """One data set, with rows on the last axis so that elementwise work runs along contiguous memory.
+
+    Attributes:
+        x: What the model reads: the design, or any pytree with one entry per row.
+        y: Closed shares, or a scalar response as one part.
+        weights: Weights that sum to 1. Padding has weight 0 and otherwise valid values.
+        available: Which parts were on offer, or `None` for all.
+        extra: What the method reads besides, such as the design of the log precision.
+        mesh: The devices over which the rows are spread, or `None` for one device.
+    """
+
+    x: Any
+    y: Float[Array, "D n"]
+    weights: Float[Array, " n"]
+    available: Bool[Array, "D n"] | None = None
+    extra: Any = None
+    mesh: Mesh | None = eqx.field(default=None, static=True)
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+    def take(self, rows: slice) -> Self:
+        """A run of rows, on one device."""
+        return jax.tree.map(lambda leaf: leaf[..., rows], self.replace(mesh=None))
+
+
+def padded_size(n: int) -> int:
+    """The row count to which `n` rows are padded, so that similar sizes share one compiled program.
+
+    Steps are coarse where compiling dominates the cost, and fine where arithmetic does.
+
+    >>> [padded_size(n) for n in (39, 100, 1000, 2083, 200_000)]
+    [64, 128, 1152, 2304, 212992]
+    """
+    for size in (64, 128, 192, 320, 576, 1152, 1664, 2304, 3328, 4608, 6656):
+        if n <= size:
+            return size
+    step = 1 << (int(n - 1).bit_length() - (3 if n < 1 << 16 else 4))
+    return -(-n // step) * step
+
+
+def block_size(n: int, width: int) -> int:
+    """The largest divisor of `n` whose block stays in cache when each row takes `width` values; else one near it."""
+    target = max(64, BLOCK_VALUES * (1 if jax.default_backend() == "cpu" else 64) // width)
+    if n <= target:
+        return n
+    return next((size for size in range(target, target // 3, -1) if n % size == 0), target)
+
+
+def row_sum(fn: Callable[[Any, Any], Any], shared: Any, rows: Any, width: int, mesh: Mesh | None = None) -> Any:
+    """Add up `fn(shared, block)` over blocks of `rows`, a pytree with rows on the last axis.
+
+    `width` is about how many values `fn` holds for each row. With a mesh each device sums its own rows.
+    """
+    if mesh is not None:
+        spread = jax.tree.map(lambda leaf: row_spec(leaf.ndim), rows)
+        return jax.shard_map(
+            lambda shared, local: jax.lax.psum(row_sum(fn, shared, local, width), AXIS),
+            mesh=mesh,
+            in_specs=(PartitionSpec(), spread),
+            out_specs=PartitionSpec(),
+            check_vma=False,
+        )(shared, rows)
+    n = jax.tree.leaves(rows)[0].shape[-1]
+    size = block_size(n, width)
+    if size == n:
+        return fn(shared, rows)
+    traced = jax.jit(fn)  # traced once, for the shapes and for the loop
+
+    def block(start: Any, length: int) -> Any:
+        return traced(shared, jax.tree.map(lambda a: jax.lax.dynamic_slice_in_dim(a, start, length, -1), rows))
+
+    if n % size:
+        first = block(n - n % size, n % size)
+    else:
+        first = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), jax.eval_shape(lambda: block(0, size)))
+    return jax.lax.fori_loop(0, n // size, lambda i, total: jax.tree.map(jnp.add, total, block(i * size, size)), first)
+
+
+def row_spec(ndim: int) -> PartitionSpec:
+    """The partition of an array over its last axis."""
+    return PartitionSpec(*[None] * (ndim - 1), AXIS)
+
+
+def flatten(params: Any) -> Any:
+    """The floating-point leaves of a pytree as one vector. NumPy leaves give a NumPy vector, and compile nothing."""
+    leaves = [leaf.ravel() for leaf in jax.tree.leaves(params) if eqx.is_inexact_array(leaf)]
+    return (np if all(isinstance(leaf, np.ndarray) for leaf in leaves) else jnp).concatenate(leaves)
+
+
+def unflatten(like: Any, vector: Any) -> Any:
+    """The inverse of `flatten`. Leading axes of `vector` become leading axes of the floating-point leaves."""
+    leaves, structure = jax.tree.flatten(like)
+    start = 0
+    for i, leaf in enumerate(leaves):
+        if eqx.is_inexact_array(leaf):
+            leaves[i] = vector[..., start : start + leaf.size].reshape(vector.shape[:-1] + leaf.shape)
+            start += leaf.size
+    return jax.tree.unflatten(structure, leaves)

@@ -1,0 +1,93 @@
+"""Naming the parts of a composition, and checking their amounts."""
+
+import fnmatch
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+
+from jaxcoda import simplex
+from jaxcoda.design.frames import numbers
+from jaxcoda.errors import DataError, in_rows, listing, unknown
+
+Parts = Mapping[str, Sequence[str] | str]
+
+
+def resolve_parts(name: str, given: Iterable[str] | str, columns: Sequence[str]) -> tuple[str, ...]:
+    """The columns of one entry of `parts`: a list as given, or a glob in the table's order."""
+    if isinstance(given, str):
+        found = tuple(column for column in columns if fnmatch.fnmatchcase(column, given))
+        if len(found) < 2:
+            raise DataError(
+                f"The pattern {given!r} for {name!r} matches {listing(found) or 'no column'}, and a composition needs "
+                f"at least two parts. Give a list of columns, or a pattern among: {listing(columns, 15)}."
+            )
+        return found
+    found, known = tuple(map(str, given)), set(columns)
+    for column in found:
+        if column not in known:
+            raise unknown(f"column (a part of {name!r})", column, columns)
+    if len(set(found)) < max(len(found), 2):
+        raise DataError(f"The composition {name!r} needs at least two parts, each named once, not: {listing(found)}.")
+    return found
+
+
+def read_amounts(frame: pd.DataFrame, columns: Sequence[str]) -> Float[np.ndarray, "D n"]:
+    """The checked amounts of a composition whose parts are columns of `frame`."""
+    return check_amounts(np.stack([numbers(frame[column]) for column in columns]), columns, frame.index)
+
+
+def check_amounts(amounts: Float[np.ndarray, "D n"], parts: Sequence[Any], index: pd.Index) -> Float[np.ndarray, "D n"]:
+    """Refuse negative parts and rows that hold nothing."""
+    if amounts.size and amounts.min() < 0:
+        raise DataError(
+            f"Parts cannot be negative: {locate(amounts < 0, parts, index)}. Correct those cells, or set them to "
+            "NaN if they are codes for missing values."
+        )
+    with np.errstate(over="ignore"):
+        totals = amounts.sum(axis=0)
+    if not totals.all():
+        raise DataError(
+            f"All of {listing(parts)} are 0 {in_rows(index[totals == 0])}, so there are no shares. Drop those rows."
+        )
+    if not np.isfinite(totals).all():
+        raise DataError(f"The sum of {listing(parts)} overflows {in_rows(index[np.isinf(totals)])}. Use larger units.")
+    return amounts
+
+
+def check_present(amounts: Float[np.ndarray, "D n"], parts: Sequence[Any]) -> None:
+    """Refuse a part that never occurs."""
+    if absent := [repr(part) for part, row in zip(parts, amounts, strict=True) if not row.any()]:
+        raise DataError(f"Part {listing(absent)} is 0 in every row. Leave it out, or amalgamate it with another part.")
+
+
+def coordinates(parts: Sequence[str], space: Any, reference: Any, basis: Any) -> tuple[list[str], np.ndarray]:
+    """The names of a space's coordinates, and the matrix that takes clr coordinates to them."""
+    D = len(parts)
+    if space == "alr":
+        if reference is not None and reference not in parts:
+            raise unknown("reference part", reference, parts)
+        at = D - 1 if reference is None else list(parts).index(reference)
+        return [*parts[:at], *parts[at + 1 :]], simplex.transition(D, "clr", "alr", reference=at)
+    if space != "ilr":
+        return list(parts), np.eye(D)
+    names = [f"ilr{j}" for j in range(1, D)]
+    if isinstance(basis, pd.DataFrame):
+        names = list(map(str, basis.columns))
+        basis = basis.loc[list(parts)] if set(basis.index) == set(parts) else basis
+    basis = simplex.helmert_basis(D) if basis is None else np.asarray(basis, float)
+    if basis.shape != (D, D - 1) or not np.allclose(basis @ basis.T, np.eye(D) - 1 / D, atol=1e-6):
+        raise DataError(
+            f"`basis` must be {D} x {D - 1}, with orthonormal columns that each sum to 0. "
+            "See simplex.pivot_basis and simplex.partition_basis."
+        )
+    return names, basis
+
+
+def locate(cells: np.ndarray, parts: Sequence[Any], index: pd.Index) -> str:
+    """Name the parts and first rows of the marked cells of a (D, n) array."""
+    marked = np.flatnonzero(cells.any(axis=1))
+    shown = "; ".join(f"{parts[j]!r} {in_rows(index[cells[j]])}" for j in marked[:6])
+    return shown if len(marked) <= 6 else f"{shown}; and {len(marked) - 6} more parts"

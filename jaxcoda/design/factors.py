@@ -1,0 +1,248 @@
+"""The factors of a formula: each is learned on the data fitted, and then encodes any rows the same way."""
+
+import copy
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from formulaic.materializers.types import FactorValues
+from formulaic.transforms import TRANSFORMS
+from formulaic.transforms.contrasts import Contrasts, CustomContrasts, TreatmentContrasts
+from formulaic.utils.stateful_transforms import stateful_eval
+from jaxtyping import Float
+
+from jaxcoda.design.formula import ALIAS
+from jaxcoda.design.frames import is_number
+from jaxcoda.errors import DataError, in_rows, listing
+
+MAX_LEVELS = 2000
+"""The most levels of one factor: the design is dense, and each level adds a column."""
+
+Variables = Mapping[str, Any]
+"""By alias: a Series for a column or a total, and a (D, n) array of positive amounts for a composition."""
+Encoded = Float[np.ndarray, "c n"]
+
+
+class Marked(NamedTuple):
+    """What `C(...)` gives: values to be taken as a factor."""
+
+    data: Any
+    contrasts: Any = None
+    levels: Any = None
+
+
+NAMESPACE = {**TRANSFORMS, "sqrt": np.sqrt, "C": Marked}
+
+
+@dataclass(eq=False)
+class Factor:
+    """An expression in aliases, its name for users, and the state that formulaic's transforms stored."""
+
+    expression: str
+    label: str
+    state: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def spanning(self) -> bool:
+        """Whether its columns sum to a constant, so that one must go beside an intercept."""
+        return False
+
+    def names(self, reduced: bool) -> list[str]:
+        raise NotImplementedError
+
+    def encode(self, variables: Variables, index: pd.Index, reduced: bool) -> Encoded:
+        raise NotImplementedError
+
+    def evaluate(self, variables: Variables) -> Any:
+        return evaluate(self.expression, self.label, variables, self.state)
+
+
+@dataclass(eq=False)
+class Composition(Factor):
+    """A covariate composition, which enters through its clr coordinates."""
+
+    parts: tuple[str, ...] = ()
+
+    def names(self, reduced: bool) -> list[str]:
+        return [f"{self.label}[{part}]" for part in self.parts]
+
+    def encode(self, variables: Variables, index: pd.Index, reduced: bool) -> Encoded:
+        logs = np.log(variables[self.expression])
+        return logs - logs.mean(axis=0)
+
+
+@dataclass(eq=False)
+class Numeric(Factor):
+    """One number per row, or several (`fields`), as from a spline."""
+
+    fields: tuple[Any, ...] | None = None
+    spans: bool = False
+
+    @property
+    def spanning(self) -> bool:
+        return self.spans
+
+    def names(self, reduced: bool) -> list[str]:
+        return [self.label] if self.fields is None else [f"{self.label}[{name}]" for name in self.fields[reduced:]]
+
+    def encode(self, variables: Variables, index: pd.Index, reduced: bool) -> Encoded:
+        values = as_columns(self.evaluate(variables))[int(reduced) :]
+        if not np.isfinite(values).all():
+            raise DataError(
+                f"{self.label} is not a finite number {in_rows(index[~np.isfinite(values).all(axis=0)])}. A logarithm "
+                "needs positive values, a square root non-negative ones, and a divisor must not be 0. Change the term "
+                "(np.log1p and np.arcsinh allow 0), or drop those rows."
+            )
+        return values
+
+
+@dataclass(eq=False)
+class Categorical(Factor):
+    """A factor with `levels` (which had `counts` rows in the data fitted), coded by formulaic's contrasts."""
+
+    levels: tuple[Any, ...] = ()
+    counts: tuple[int, ...] = ()
+    contrasts: Any = None
+
+    @property
+    def spanning(self) -> bool:
+        return True
+
+    def names(self, reduced: bool) -> list[str]:
+        pattern = self.contrasts.get_factor_format(list(self.levels), reduced_rank=reduced)
+        fields = self.contrasts.get_coding_column_names(list(self.levels), reduced_rank=reduced)
+        return [pattern.format(name=self.label, field=name) for name in fields]
+
+    def codes(self, variables: Variables, index: pd.Index) -> np.ndarray:
+        """Each row's position among the levels."""
+        values = _level_values(self.evaluate(variables))
+        found, distinct = pd.factorize(values, use_na_sentinel=False)
+        positions = {level: i for i, level in enumerate(self.levels)}
+        codes = np.array([positions.get(level, -1) for level in distinct], int)[found]
+        if (unseen := codes < 0).any():
+            raise DataError(
+                f"{self.label} has level {listing(map(repr, values[unseen].astype(object).unique()))} "
+                f"{in_rows(index[unseen])}, which the fit does not know. Use one of: "
+                f"{listing(map(repr, self.levels), 15)}; or drop those rows."
+            )
+        return codes
+
+    def encode(self, variables: Variables, index: pd.Index, reduced: bool) -> Encoded:
+        coding = np.asarray(self.contrasts.get_coding_matrix(list(self.levels), reduced_rank=reduced), float)
+        return np.ascontiguousarray(coding.T)[:, self.codes(variables, index)]
+
+
+def learn_factor(expression: str, label: str, variables: Variables, n: int) -> Factor:
+    """The numeric or categorical factor that an expression gives on the data fitted."""
+    state: dict[str, Any] = {}
+    value = evaluate(expression, label, variables, state)
+    categorical = isinstance(value, Marked) or not _is_numeric(value)
+    factor = (
+        _categorical(expression, label, state, value, n)
+        if categorical
+        else _numeric(expression, label, state, value, n)
+    )
+    if not ALIAS.fullmatch(expression):
+        _check_by_row(factor, variables, value, n)
+    return factor
+
+
+def evaluate(expression: str, label: str, variables: Variables, state: dict[str, Any]) -> Any:
+    """The value of an expression. Formulaic's transforms fill `state` on their first call, and read it later."""
+    if expression in variables:
+        return variables[expression]
+    try:
+        with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+            used = {alias: variables[alias] for alias in ALIAS.findall(expression) if alias in variables}
+            return stateful_eval(expression, NAMESPACE | used, None, state, None)
+    except Exception as error:  # the expression is the user's own code, and may raise anything
+        raise DataError(f"Cannot evaluate {label}: {ALIAS.sub('...', str(error)).rstrip('.')}.") from error
+
+
+def as_columns(value: Any) -> Encoded:
+    """The numbers of an evaluated expression, one column to a row of the result."""
+    value = value.__wrapped__ if isinstance(value, FactorValues) else value
+    if isinstance(value, dict):
+        return np.array([np.asarray(column, float) for column in value.values()])
+    return np.atleast_2d(np.asarray(value, float).T)
+
+
+def _is_numeric(value: Any) -> bool:
+    if isinstance(value, FactorValues):
+        return value.__formulaic_metadata__.kind.value != "categorical"
+    if isinstance(value, pd.Series | pd.Categorical):
+        return is_number(pd.Series(value))
+    return isinstance(value, dict) or np.asarray(value).dtype.kind in "biuf"
+
+
+def _numeric(expression: str, label: str, state: dict[str, Any], value: Any, n: int) -> Numeric:
+    columns, metadata = as_columns(value), getattr(value, "__formulaic_metadata__", None)
+    if columns.shape[1:] != (n,):
+        raise _reads_other_rows(label)
+    if isinstance(value, dict):
+        fields = tuple(value)
+    else:
+        fields = (getattr(metadata, "column_names", None) or tuple(range(len(columns)))) if np.ndim(value) > 1 else None
+    return Numeric(expression, label, state, fields, bool(metadata and metadata.spans_intercept))
+
+
+def _categorical(expression: str, label: str, state: dict[str, Any], value: Any, n: int) -> Categorical:
+    if isinstance(value, FactorValues):
+        raise DataError(f"{label} is not supported. Write C(column) for a factor.")
+    marked, values = value if isinstance(value, Marked) else Marked(value), _level_values(value)
+    if len(values) != n:
+        raise _reads_other_rows(label)
+    counts = pd.Categorical(values).remove_unused_categories().value_counts()
+    present = dict(zip(counts.index.tolist(), counts.tolist(), strict=True))
+    levels = tuple(present if marked.levels is None else marked.levels)
+    if len(levels) > MAX_LEVELS:
+        raise DataError(
+            f"{label} has {len(levels):,} levels, and the limit is {MAX_LEVELS:,}: more would not fit in memory. If it "
+            "labels rows, leave it out; otherwise merge levels, or use cluster= or fit_groups."
+        )
+    if len(levels) < 2:
+        raise DataError(f"{label} has the one level {listing(map(repr, levels))} in these rows. Leave it out.")
+    contrasts = TreatmentContrasts() if marked.contrasts is None else marked.contrasts
+    try:
+        contrasts = contrasts() if isinstance(contrasts, type) else contrasts
+        contrasts = contrasts if isinstance(contrasts, Contrasts) else CustomContrasts(contrasts)
+        contrasts.get_coding_column_names(list(levels))
+    except (ValueError, TypeError) as error:
+        raise DataError(f"Cannot code {label}: {error} Its levels are: {listing(map(repr, levels), 15)}.") from error
+    return Categorical(expression, label, state, levels, tuple(present.get(level, 0) for level in levels), contrasts)
+
+
+def _level_values(value: Any) -> pd.Series:
+    return pd.Series(value.data if isinstance(value, Marked) else value)
+
+
+def _check_by_row(factor: Factor, variables: Variables, value: Any, n: int) -> None:
+    """Refuse an expression whose value on a row alone differs from its value among all the rows."""
+    if factor.expression.count("(") == 1 and factor.expression.startswith(("log(", "sqrt(", "exp(")):
+        return
+    categorical = isinstance(factor, Categorical)
+    whole = _level_values(value).to_numpy(object)[None] if categorical else as_columns(value)
+    order = pd.factorize(whole[0])[0] if categorical else np.nan_to_num(whole[0])
+    used = {alias: variables[alias] for alias in ALIAS.findall(factor.expression) if alias in variables}
+    for row in {int(order.argmin()), int(order.argmax()), n // 2, n - 1}:
+        single = {alias: column.iloc[[row]].reset_index(drop=True) for alias, column in used.items()}
+        try:
+            alone = evaluate(factor.expression, factor.label, single, copy.deepcopy(factor.state))
+            if categorical:
+                same = _level_values(alone).tolist() == [whole[0, row]]
+            else:
+                same = np.allclose(as_columns(alone)[:, 0], whole[:, row], rtol=1e-9, atol=1e-300, equal_nan=True)
+        except DataError:
+            same = False
+        if not same:
+            raise _reads_other_rows(factor.label)
+
+
+def _reads_other_rows(label: str) -> DataError:
+    return DataError(
+        f"{label} reads other rows, so it would mean something else on new data. Use center(x) or scale(x), which "
+        "remember the data fitted, or compute it as a column first."
+    )

@@ -1,0 +1,212 @@
+"""Parsing a formula with formulaic, after every name in it has been swapped for a plain alias.
+
+The aliases let a column be called `C`, `yield` or `a.b c`, and mean that no label from a table is ever evaluated.
+"""
+
+import builtins
+import functools
+import keyword
+import re
+import unicodedata
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import formulaic
+import pandas as pd
+from formulaic.errors import FormulaicError
+from formulaic.transforms import TRANSFORMS
+
+from jaxcoda.design.compositions import Parts, resolve_parts
+from jaxcoda.errors import DataError, unknown
+
+ALIAS = re.compile(r"\b_v\d+_\b")
+_NAME = r"`[^`]+`|[^\W\d][\w.]*"
+_KNOWN = {*TRANSFORMS, "sqrt", *keyword.kwlist, *dir(builtins)}
+
+
+@dataclass(frozen=True)
+class Source:
+    """What an alias stands for: a column, a composition, or the log of a composition's total."""
+
+    kind: Literal["column", "composition", "total"]
+    name: str
+    columns: tuple[str, ...]
+
+    def __str__(self) -> str:
+        """The name as it is written inside an expression."""
+        quoted = self.name if self.name.replace(".", "_").isidentifier() else f"`{self.name}`"
+        return f"log_total({quoted})" if self.kind == "total" else quoted
+
+
+@dataclass(frozen=True)
+class Term:
+    """A product of factor expressions, in aliases. The intercept has none."""
+
+    factors: tuple[str, ...]
+    scale: float = 1.0
+
+
+@dataclass
+class Names:
+    """The aliases of one set of formulas, given the table's columns and the compositions declared."""
+
+    columns: Sequence[str]
+    parts: Parts
+    sources: dict[str, Source] = field(default_factory=dict)
+
+    def terms(self, text: str, *, left: bool = False, taken: Collection[str] = ()) -> tuple[Term, ...]:
+        """The terms of one side of a formula. A lone `.` stands for all columns that are not `taken`."""
+        aliased = self._aliased(unicodedata.normalize("NFC", text))
+        if not left:
+            aliased = re.sub(r"(?<![\w.)\]])\.(?![\w.])", lambda _: f"({self._rest(taken)})", aliased)
+        try:
+            terms = _parse(aliased, left)
+        except (FormulaicError, SyntaxError, ValueError) as error:
+            reason = self.show(str(error).splitlines()[0])
+            raise DataError(
+                f"Cannot read {text.strip()!r} in the formula: {reason} Put a name with odd characters in `backticks`, "
+                "and arithmetic in I(...)."
+            ) from None
+        for expression in (expression for term in terms for expression in term.factors):
+            if expression.isidentifier() and expression not in self.sources:
+                raise self._unknown(expression)
+        return terms
+
+    def show(self, expression: str) -> str:
+        """An expression with the user's names back in place."""
+        if expression in self.sources and self.sources[expression].kind != "total":
+            return self.sources[expression].name
+        return ALIAS.sub(lambda match: str(self.sources.get(match[0], match[0])), expression)
+
+    def used(self, expression: str) -> dict[str, Source]:
+        """The sources that an expression reads."""
+        return {alias: self.sources[alias] for alias in ALIAS.findall(expression) if alias in self.sources}
+
+    def needed(self) -> list[str]:
+        """The columns that the formulas read."""
+        return list(dict.fromkeys(column for source in self.sources.values() for column in source.columns))
+
+    def _aliased(self, text: str) -> str:
+        known = {unicodedata.normalize("NFC", name): name for name in (*self.columns, *self.parts)}
+        spaced = sorted((name for name in known if " " in name and name in text), key=len, reverse=True)
+        spaced = [re.escape(name) + r"(?!\w)" for name in spaced if re.fullmatch(r"\w[\w. ]*\w", name)]
+        name = "|".join([*spaced, _NAME])
+        token = (
+            rf"""\bQ\(\s*(?P<mark>["'])(?P<quoted>.*?)(?P=mark)\s*\)|"[^"]*"|'[^']*'"""
+            rf"|\blog_total\(\s*(?P<total>{name})\s*\)|(?<![\w.])(?P<name>{name})(?=(?P<next>\s*\(|\s*=(?!=))?)"
+        )
+
+        def lookup(name: str, total: bool = False) -> str:
+            if name not in known or (total and known[name] not in self.parts):
+                raise unknown("composition (a name from `parts`)", name, self.parts) if total else self._unknown(name)
+            return self._alias(known[name], total)
+
+        def swap(match: re.Match[str]) -> str:
+            word = match["name"]
+            if match["total"]:
+                return lookup(match["total"].strip("`"), total=True)
+            if match["quoted"] or (word or "").startswith("`"):
+                return lookup(match["quoted"] or word[1:-1])
+            if word is None or "=" in (match["next"] or ""):
+                return match[0]
+            if word in known and not match["next"]:
+                return lookup(word)
+            pieces = word.split(".")
+            if pieces[0] not in ("np", "contr"):
+                for cut in range(len(pieces) - 1, 0, -1):  # a method of a column: x.clip(0)
+                    if (head := ".".join(pieces[:cut])) in known:
+                        return lookup(head) + word[len(head) :]
+            if pieces[0] not in _KNOWN:
+                raise (
+                    unknown("function", word, [*TRANSFORMS, "sqrt", "log_total"])
+                    if match["next"]
+                    else self._unknown(word)
+                )
+            return word
+
+        return re.sub(token, swap, text)
+
+    def _alias(self, name: str, total: bool = False) -> str:
+        if name in self.parts:
+            source = Source(
+                "total" if total else "composition", name, resolve_parts(name, self.parts[name], self.columns)
+            )
+        else:
+            source = Source("column", name, (name,))
+        if source not in self._aliases:
+            self._aliases[source] = f"_v{len(self.sources)}_"
+            self.sources[self._aliases[source]] = source
+        return self._aliases[source]
+
+    @functools.cached_property
+    def _aliases(self) -> dict[Source, str]:
+        return {}
+
+    def _rest(self, taken: Collection[str]) -> str:
+        groups = {name: resolve_parts(name, given, self.columns) for name, given in self.parts.items()}
+        inside, taken = {column for columns in groups.values() for column in columns}, set(taken)
+        names = [name for name, columns in groups.items() if taken.isdisjoint(columns)]
+        names += [column for column in self.columns if column not in inside and column not in taken]
+        return " + ".join(map(self._alias, names)) or "1"
+
+    def _unknown(self, name: str) -> DataError:
+        return unknown("column", name, [*self.columns, *self.parts])
+
+
+def split_formula(formula: str) -> tuple[str, str]:
+    """The response and the covariates."""
+    sides = re.fullmatch(r"((?:`[^`]*`|[^~`])*)~(.*)", formula, re.DOTALL) if isinstance(formula, str) else None
+    if sides is None or not sides[1].strip() or not sides[2].strip():
+        raise DataError(f"A formula reads 'response ~ covariates', such as 'a + b + c ~ x'; not {formula!r}.")
+    return sides[1], sides[2]
+
+
+@functools.lru_cache(maxsize=256)
+def _parse(aliased: str, left: bool) -> tuple[Term, ...]:
+    if re.fullmatch(rf"\s*{ALIAS.pattern}(\s*\+\s*{ALIAS.pattern})*\s*", ungrouped := aliased.strip(" ()")) and (
+        aliased.count("(") == aliased.count(")")
+    ):
+        # A plain sum needs no parser, whose time grows with the square of the number of terms.
+        names = ALIAS.findall(ungrouped)
+        if left and len(set(names)) < len(names):
+            raise ValueError("a part is named twice.")
+        return (*([] if left else [Term(())]), *(Term((name,)) for name in dict.fromkeys(names)))
+    if left:
+        outer = aliased
+        while (shorter := re.sub(r"\([^()]*\)|\{[^{}]*\}", "", outer)) != outer:
+            outer = shorter
+        if re.search(r"[-*/:^|]", outer):
+            raise ValueError("the response is one expression, or parts joined by +.")
+    parsed = formulaic.Formula(f"0 + {aliased}" if left else aliased)
+    if not isinstance(parsed, formulaic.SimpleFormula):
+        raise ValueError("a formula has one ~ and no |.")
+    terms = []
+    for term in parsed:
+        literals = [float(factor.expr) for factor in term.factors if factor.eval_method.value == "literal"]
+        factors = tuple(factor.expr for factor in term.factors if factor.eval_method.value != "literal")
+        terms.append(Term(factors, functools.reduce(float.__mul__, literals, 1.0)))
+    return tuple(terms)
+
+
+@functools.lru_cache(maxsize=256)
+def codings(terms: tuple[Term, ...], spanning: frozenset[str]) -> tuple[tuple[tuple[tuple[str, bool], ...], ...], ...]:
+    """For each term, its blocks of (factor, whether it loses a level), as formulaic keeps a design at full rank.
+
+    `spanning` are the factors whose columns sum to a constant. Formulaic is asked on a two-row stand-in.
+    """
+    involved = [term for term in terms if not term.factors or any(map(spanning.__contains__, term.factors))]
+    rests = {frozenset(term.factors) - spanning for term in involved}
+    involved = [term for term in terms if term in involved or frozenset(term.factors) in rests]
+    found = {}
+    if spanning:
+        factors = list(dict.fromkeys(factor for term in involved for factor in term.factors))
+        stand_in = pd.DataFrame({f"f{i}": ["a", "b"] if f in spanning else [0.0, 1.0] for i, f in enumerate(factors)})
+        spec = [":".join(f"f{factors.index(factor)}" for factor in term.factors) or "1" for term in involved]
+        structure = formulaic.Formula(spec, _ordering="none").get_model_matrix(stand_in).model_spec.structure
+        for term, row in zip(involved, structure, strict=True):
+            found[term] = tuple(
+                tuple((factors[int(scoped.factor.expr[1:])], scoped.reduced) for scoped in block.factors)
+                for block in row.scoped_terms
+            )
+    return tuple(found.get(term, (tuple((factor, False) for factor in term.factors),)) for term in terms)

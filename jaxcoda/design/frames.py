@@ -1,0 +1,114 @@
+"""Reading columns of a user's table: what is missing, what is a number, and what only looks like one."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from pandas.api import types
+
+from jaxcoda.errors import DataError, in_rows, listing, unknown
+
+_NUMBER_LIKE = r"[<>~≤≥$€£]?\s*[-+\u2212]?\s*(?=.*\d)[\d.,'\s]+(?:[eE][-+]?\d+)?\s*[%$€£]?"
+
+
+def as_frame(data: Any, what: str = "data") -> pd.DataFrame:
+    """A pandas view of a pandas, Polars or Arrow table, a mapping of columns, or one labeled row."""
+    if isinstance(data, pd.Series):
+        data = data.to_frame().T.infer_objects()
+    elif isinstance(data, Mapping):
+        try:
+            data = pd.DataFrame(data, index=[0] if all(map(np.isscalar, data.values())) else None)
+        except ValueError as error:
+            raise DataError(f"The columns of `{what}` do not form a table: {error}.") from error
+    elif hasattr(data, "to_pandas"):
+        data = data.to_pandas()
+    elif isinstance(data, np.ndarray) and data.dtype.names:
+        data = pd.DataFrame(data)
+    if not isinstance(data, pd.DataFrame):
+        raise DataError(
+            f"`{what}` must be a table with named columns (pandas, Polars or Arrow), not {type(data).__name__}. "
+            "For bare arrays, use fit_batch(y, x)."
+        )
+    return data if all(isinstance(name, str) for name in data.columns) else data.rename(columns=str)
+
+
+def select(frame: pd.DataFrame, columns: Iterable[str]) -> pd.DataFrame:
+    """The named columns, each once. Later changes to `frame` do not reach the result."""
+    columns = list(dict.fromkeys(columns))
+    for name in columns:
+        if not isinstance(name, str) or name not in frame.columns:
+            raise unknown("column", name, frame.columns)
+    chosen = frame[columns]
+    if chosen.shape[1] > len(columns):
+        repeated = chosen.columns[chosen.columns.duplicated()].unique()
+        raise DataError(
+            f"The table has more than one column called {listing(map(repr, repeated))}. Rename or drop one."
+        )
+    return chosen
+
+
+def is_number(column: pd.Series) -> bool:
+    """Whether the column's type is a real number or a boolean."""
+    return types.is_numeric_dtype(column.dtype) and not types.is_complex_dtype(column.dtype)
+
+
+def missing_rows(frame: pd.DataFrame) -> np.ndarray:
+    """Which rows have a missing cell. Text that is only white space counts as missing."""
+    missing = np.zeros(len(frame), bool)
+    for _, column in frame.items():
+        missing |= np.asarray(pd.isna(column.array))
+        if not is_number(column):
+            blanks = [cell for cell in column.unique() if isinstance(cell, str) and not cell.strip()]
+            if blanks:
+                missing |= column.isin(blanks).to_numpy(bool)
+    return missing
+
+
+def numbers(column: pd.Series, remedy: str = "") -> np.ndarray:
+    """The column, which has no missing cell, as finite float64. Numbers that are stored as text are read."""
+    if is_number(column):
+        values = column.to_numpy(float)
+    elif column.dtype.kind in "mM":
+        raise DataError(
+            f"Column {column.name!r} holds dates or durations. Turn it into a number (days since the first date, "
+            f"say), or write C({column.name}) for a factor."
+        )
+    else:
+        values = _parsed(column)
+        if (text := np.isnan(values)).any():
+            raise DataError(
+                f"Column {column.name!r} has text where numbers belong {in_rows(column.index[text])}: "
+                f"{listing(map(repr, column[text].astype(str).unique()))}. Replace it with numbers (for a value "
+                f"under a detection limit, 0 together with zeros=), or with NaN to drop those rows.{remedy}"
+            )
+    if not np.isfinite(values).all():
+        raise DataError(
+            f"Column {column.name!r} is infinite {in_rows(column.index[~np.isfinite(values)])}. "
+            "Correct those cells, or set them to NaN to drop the rows."
+        )
+    return values
+
+
+def means_numbers(column: pd.Series) -> bool:
+    """Whether a covariate is meant as a number: by its type, or because at least half of its text reads as one.
+
+    A categorical type, and codes with leading zeros such as "007", are factors.
+    """
+    if is_number(column) or column.dtype.kind in "mM":
+        return True
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        return False
+    counts = column.astype(str).value_counts()
+    text = pd.Series(counts.index, dtype=object).str.strip()
+    if text.str.fullmatch(r"\d+").all() and text.str.match(r"0\d").any():
+        return False
+    like = text.str.fullmatch(_NUMBER_LIKE).to_numpy(bool)
+    # Many distinct numbers beside one marker are a measurement, even where most cells lie under the detection limit.
+    return bool(counts[like].sum() >= len(column) / 2 or like.sum() >= max(3, 0.75 * len(like)))
+
+
+def _parsed(column: pd.Series) -> np.ndarray:
+    cells = column.astype(object).map(lambda cell: cell.strip() if isinstance(cell, str) else cell)
+    values = pd.to_numeric(cells, errors="coerce")
+    return np.full(len(column), np.nan) if types.is_complex_dtype(values.dtype) else values.to_numpy(float)

@@ -1,0 +1,274 @@
+"""A `Problem`: everything that a fit needs from a formula and a table, checked before anything is compiled."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxcoda.design.compositions import Parts, check_present, locate, read_amounts
+from jaxcoda.design.formula import Names, split_formula
+from jaxcoda.design.frames import as_frame, missing_rows, numbers, select
+from jaxcoda.design.matrix import Design
+from jaxcoda.design.nests import nest
+from jaxcoda.design.replacement import Replaced, ZeroReplacement, assign_rules
+from jaxcoda.design.response import Response, describe_response, read_available, read_response
+from jaxcoda.design.whitening import empty
+from jaxcoda.errors import DataError, in_rows, listing, unknown, warn
+from jaxcoda.methods import Method, Scalar, find_method
+from jaxcoda.optim.rows import Rows, padded_size
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """A checked regression problem.
+
+    Attributes:
+        formula: As the user wrote it.
+        parts: The compositions that were declared.
+        method: The estimator.
+        response: The left side.
+        design: What the model of the mean reads.
+        precision: The design of the log precision, if the method has one.
+        frame: The rows fitted, in the columns used.
+        kept: Which rows of the table given those are.
+        dropped: The labels of the rows left out for a missing value or a weight of 0.
+        rows: The arrays, in NumPy and padded. `x` is the raw design until `whitened` has been applied.
+        maps: For each design (the precision's last), the matrix that takes coefficients of `rows` to raw ones.
+        weights: The name of the weights' column.
+        cluster: The name of the clusters' column.
+        clusters: Each row's cluster number.
+        available: Which parts were on offer, as the user declared it.
+        replaced: The zero replacements made, by composition.
+    """
+
+    formula: str
+    parts: Parts
+    method: Method
+    response: Response
+    design: Design
+    precision: Design | None
+    frame: pd.DataFrame
+    kept: np.ndarray
+    dropped: pd.Index
+    rows: Rows
+    maps: tuple[np.ndarray, ...]
+    weights: str | None
+    cluster: str | None
+    clusters: np.ndarray | None
+    available: np.ndarray | None
+    replaced: dict[str, Replaced]
+
+    @property
+    def n(self) -> int:
+        return len(self.frame)
+
+    @property
+    def k(self) -> int:
+        """The number of independent columns in the design of the mean."""
+        return self.maps[0].shape[1]
+
+    @property
+    def row_weights(self) -> np.ndarray:
+        """The weights of the rows fitted, which sum to 1."""
+        return np.asarray(self.rows.weights[: self.n])
+
+    @property
+    def observed(self) -> np.ndarray:
+        """The response as fitted, (n, D): closed, and with any zeros replaced."""
+        return np.asarray(self.rows.y[:, : self.n].T)
+
+    def replace(self, **changes: Any) -> "Problem":
+        return dataclasses.replace(self, **changes)
+
+
+def prepare(
+    formula: str,
+    data: Any,
+    *,
+    parts: Parts | None = None,
+    method: str | Method | None = None,
+    weights: str | None = None,
+    cluster: str | None = None,
+    zeros: ZeroReplacement | Mapping[str, ZeroReplacement] | None = None,
+    available: Any = None,
+    nests: Any = None,
+) -> Problem:
+    """Read and check the data. The arguments are those of `fit`."""
+    table, (left, right) = as_frame(data), split_formula(formula)
+    if not isinstance(parts := {} if parts is None else parts, Mapping):
+        raise DataError("`parts` maps each composition's name to its columns: parts={'vote': ['left', 'right']}.")
+    for role, name in (("weights", weights), ("cluster", cluster)):
+        if name is not None and not isinstance(name, str):
+            raise DataError(f"`{role}` is the name of a column, not {type(name).__name__}. Add it to the table.")
+    parts = {name: given if isinstance(given, str) else list(given) for name, given in parts.items()}
+    outcome, covariates, nuisance = (Names(list(table.columns), parts) for _ in range(3))
+    outcome_terms = outcome.terms(left, left=True)
+    response = describe_response(outcome, outcome_terms)
+    record = _choose_method(method, response, available, nests)
+    taken = [*outcome.needed(), *(name for name in (weights, cluster) if name is not None)]
+    formulas = dict(record.formulas)
+    precision_terms = nuisance.terms(formulas.pop("precision"), taken=taken) if "precision" in formulas else None
+    sides = [covariates.terms(text, taken=taken) for text in (right, *formulas.values())]
+
+    used = select(table, [*taken, *covariates.needed(), *nuisance.needed()])
+    kept, w = _keep_rows(used, weights)
+    frame = used if kept.all() else used[kept]
+    n, index = len(frame), frame.index
+    y = read_response(response, outcome, outcome_terms, frame)
+    offered = _offered(available, y, response, table.index, kept)
+
+    under_log = {}
+    for source in (*covariates.sources.values(), *nuisance.sources.values()):
+        if source.kind == "composition":
+            under_log[source.name] = read_amounts(frame, source.columns)
+            check_present(under_log[source.name], source.columns)
+    if record.needs_positive:
+        under_log[response.name] = y
+    replaced = _replacements(zeros, under_log, response, offered, table.index, kept, [*parts, response.name])
+    if record.needs_positive:
+        y = _positive_response(y, response, record, replaced.get(response.name), index, offered)
+
+    padded = padded_size(n)
+    design, precision = Design(covariates, replaced), None if precision_terms is None else Design(nuisance, replaced)
+    x = _padded_matrix(design, sides, frame, padded)
+    extra = None if precision is None else _padded_matrix(precision, [precision_terms], frame, padded)
+    totals = y.sum(axis=0) if response.compositional else np.ones(n)
+    y /= totals
+    mask = None if offered is None else pad(offered, padded, True)
+    rows = Rows(x, pad(y, padded, 1 / len(y)), pad(w, padded, 0), mask, extra)  # type: ignore[arg-type]
+    spans = [*design.spans, *(precision.spans if precision else ())]
+    return Problem(
+        *(formula, parts, record, response, design, precision, frame, kept, table.index[~kept]),
+        rows=record.arrange(rows, pad(np.log(totals), padded, 0)),
+        maps=tuple(np.eye(len(span)) for span in spans),
+        weights=weights,
+        cluster=cluster,
+        clusters=None if cluster is None else _cluster_numbers(frame[cluster]),
+        available=offered,
+        replaced=replaced,
+    )
+
+
+def pad(values: np.ndarray, size: int, fill: Any) -> np.ndarray:
+    """A copy whose last axis is lengthened to `size`."""
+    shape = (*values.shape[:-1], size)
+    out = np.empty(shape, bool) if values.dtype == bool else empty(shape)
+    out[..., : values.shape[-1]], out[..., values.shape[-1] :] = values, fill
+    return out
+
+
+def _padded_matrix(design: Design, sides: Sequence[Any], frame: pd.DataFrame, size: int) -> np.ndarray:
+    variables = design.learn(sides, frame)
+    x = empty((len(design.columns), size))
+    if not np.isfinite(design.matrix(variables, frame.index, x[:, : len(frame)])).all():
+        cells = ~np.isfinite(x[:, : len(frame)])
+        raise DataError(f"A product overflows: {locate(cells, design.columns, frame.index)}. Rescale its columns.")
+    x[:, len(frame) :] = x[:, :1]  # a copy of a real row is valid under every model
+    return x
+
+
+def _choose_method(method: Any, response: Response, available: Any, nests: Any) -> Method:
+    if not response.compositional:
+        if method is not None or available is not None or nests is not None:
+            raise DataError(
+                f"{response.name!r} is one number per row, which is fitted by least squares: `method`, `available` and "
+                f"`nests` need a composition. For a rate or a 0/1 outcome, write '{response.name} + I(1 - "
+                f"{response.name})'."
+            )
+        return Scalar()
+    record = find_method(method)
+    if available is not None and not record.allows_available:
+        raise DataError(f"Method {record.name!r} takes no `available`. Use a divergence such as 'kl', or 'dirichlet'.")
+    return record if nests is None else nest(record, nests, response.parts)
+
+
+def _keep_rows(used: pd.DataFrame, weights: str | None) -> tuple[np.ndarray, np.ndarray]:
+    """The rows to fit, and their weights scaled to sum to 1."""
+    missing = missing_rows(used)
+    kept, w = ~missing, np.ones(len(used) - missing.sum())
+    if weights is not None:
+        column = used[weights][kept]
+        if ((w := numbers(column)) < 0).any():
+            raise DataError(
+                f"The weights {weights!r} are negative {in_rows(column.index[w < 0])}. Use 0 to drop a row."
+            )
+        kept[kept] = w > 0
+        w = w[w > 0]
+    blank = [repr(name) for name in used if missing_rows(used[[name]]).any()] if missing.any() else []
+    if not kept.any():
+        cause = f": each has a missing value in {listing(blank)}" if len(used) and missing.all() else ""
+        raise DataError(
+            f"There are no rows to fit{cause or (f': every weight in {weights!r} is 0' if len(used) else '')}."
+        )
+    if blank:
+        warn(
+            f"Dropped {missing.sum():,} of {len(used):,} rows for missing values in {listing(blank)}; see "
+            "`fit.dropped`."
+        )
+    w = w / w.max()
+    return kept, w / w.sum()
+
+
+def _offered(
+    available: Any, y: np.ndarray, response: Response, labels: pd.Index, kept: np.ndarray
+) -> np.ndarray | None:
+    if available is None:
+        return None
+    if isinstance(available, str) and available == "nonzero":
+        return y > 0
+    offered = read_available(available, response.parts, labels, kept)
+    if (present := ~offered & (y > 0)).any():
+        raise DataError(
+            f"A part that is not available must be 0, but is not: {locate(present, response.parts, labels[kept])}. "
+            "Correct `available` or the data."
+        )
+    return offered
+
+
+def _replacements(
+    zeros: Any,
+    under_log: dict[str, np.ndarray],
+    response: Response,
+    offered: np.ndarray | None,
+    labels: pd.Index,
+    kept: np.ndarray,
+    declared: Sequence[str],
+) -> dict[str, Replaced]:
+    for name in zeros if isinstance(zeros, Mapping) else ():
+        if name not in declared:
+            raise unknown("composition in `zeros`", name, declared)
+    counts = {name: int(np.sum(amounts == 0)) for name, amounts in under_log.items()}
+    if offered is not None and response.name in counts:
+        counts[response.name] -= int(np.sum(~offered))
+    replaced = {}
+    for name, rule in assign_rules(zeros, list(counts), [name for name in counts if counts[name]]).items():
+        totals = under_log[name].sum(axis=0)
+        replaced[name] = Replaced(rule.for_rows(labels, kept), counts[name], (totals.min(), totals.max()))
+    return replaced
+
+
+def _positive_response(
+    y: np.ndarray, response: Response, method: Method, replaced: Replaced | None, index: pd.Index, offered: Any
+) -> np.ndarray:
+    if replaced is not None:
+        return replaced.rule.apply(y, response.parts, index, method.nest_numbers, offered)
+    if (zero := y == 0 if offered is None else (y == 0) & offered).any():
+        raise DataError(
+            f"Method {method.name!r} takes logarithms, but the response has zeros: "
+            f"{locate(zero, response.parts, index)}. Use method='kl' or 'zadr', which allow them; or pass "
+            "zeros=ZeroReplacement(value=...) in the data's units."
+        )
+    return y
+
+
+def _cluster_numbers(column: pd.Series) -> np.ndarray:
+    codes, distinct = pd.factorize(column)
+    if len(distinct) < 2:
+        raise DataError(
+            f"Column {column.name!r} gives a single cluster, and clustered errors need at least two (and are "
+            "trustworthy from about 30). Choose a finer grouping, or leave `cluster` out."
+        )
+    return codes

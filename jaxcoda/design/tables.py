@@ -1,0 +1,215 @@
+"""The simplex's maps on labeled tables: checked, in float64, and with labels kept."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxcoda import simplex
+from jaxcoda.design.compositions import check_amounts, coordinates, locate
+from jaxcoda.design.frames import as_frame, missing_rows, numbers, select
+from jaxcoda.design.nests import nest_positions
+from jaxcoda.design.replacement import ZeroReplacement
+from jaxcoda.errors import DataError, listing, unknown
+from jaxcoda.models import membership
+from jaxcoda.optim.host import host_jit
+from jaxcoda.optim.rows import padded_size
+
+
+def closure(frame: Any) -> Any:
+    """Rescale each row to sum to 1. Here and in the other table functions, a row with a missing cell becomes NaN.
+
+    >>> closure(pd.DataFrame({"a": [1], "b": [3]})).loc[0].tolist()
+    [0.25, 0.75]
+    """
+    table = _Table(frame)
+    return table.give(_run(simplex.closure, table.amounts()))
+
+
+def clr(frame: Any) -> Any:
+    """Centered log-ratios."""
+    table = _Table(frame)
+    return table.give(_run(simplex.clr, table.amounts(positive=True)))
+
+
+def alr(frame: Any, reference: str | int | None = None) -> Any:
+    """Log-ratios to the part `reference`, a name or a position; by default the last. Columns keep their names."""
+    table = _Table(frame)
+    at = table.position(reference)
+    return table.give(_run(simplex.alr, table.amounts(positive=True), reference=at), table.columns.delete(at))
+
+
+def ilr(frame: Any, basis: Any = None) -> Any:
+    """Isometric log-ratios, as columns `ilr1`, `ilr2`, ... `basis` is D x (D - 1); by default Helmert's."""
+    table = _Table(frame)
+    names, basis = coordinates(table.parts, "ilr", None, basis)
+    return table.give(_run(simplex.ilr, table.amounts(positive=True), basis=basis), names)
+
+
+def clr_inv(frame: Any) -> Any:
+    """Shares from centered log-ratios."""
+    table = _Table(frame)
+    return table.give(_run(simplex.clr_inv, table.values))
+
+
+def alr_inv(frame: Any, reference: str | int | None = None, parts: Sequence[str] | None = None) -> Any:
+    """Shares from additive log-ratios.
+
+    `reference` is the name or position of the part that `alr` divided by. It comes last, under the name
+    "reference" if it has none, unless a position or `parts` (all D names, in order) places it.
+    """
+    table = _Table(frame)
+    D = len(table.parts) + 1
+    if isinstance(reference, str) or reference is None:
+        if parts is not None and reference is not None and reference not in parts:
+            raise unknown("reference part", reference, parts)
+        at = D - 1 if parts is None or reference is None else list(parts).index(reference)
+    else:
+        at = _within(reference, D)
+    names = table.columns.astype(object).insert(at, reference if isinstance(reference, str) else "reference")
+    return table.give(_run(simplex.alr_inv, table.values, reference=at), _part_names(parts, list(names)))
+
+
+def ilr_inv(frame: Any, basis: Any = None, parts: Sequence[str] | None = None) -> Any:
+    """Shares from isometric log-ratios, under the names `parts`; by default `part1`, `part2`, ..."""
+    table = _Table(frame)
+    default = [f"part{j}" for j in range(1, len(table.parts) + 2)]
+    names = _part_names(basis.index if parts is None and isinstance(basis, pd.DataFrame) else parts, default)
+    return table.give(_run(simplex.ilr_inv, table.values, basis=coordinates(names, "ilr", None, basis)[1]), names)
+
+
+def amalgamate(frame: Any, groups: Mapping[str, Sequence[str]]) -> pd.DataFrame:
+    """Replace each group of columns by its sum, where its first column stood. Other columns stay.
+
+    A sum with a missing cell is missing.
+
+    >>> amalgamate(pd.DataFrame({"a": [1], "b": [2], "c": [4]}), {"ac": ["a", "c"]}).loc[0].to_dict()
+    {'ac': 5.0, 'b': 2.0}
+    """
+    table = as_frame(frame, "frame")
+    members = {name: [given] if isinstance(given, str) else list(map(str, given)) for name, given in groups.items()}
+    merged = pd.Index([column for columns in members.values() for column in columns])
+    if merged.has_duplicates or not all(members.values()):
+        raise DataError(
+            "Each group needs a column, and each column one group; check "
+            f"{listing(merged[merged.duplicated()]) or 'the empty one'}."
+        )
+    if clash := [repr(name) for name in members if name in table.columns and name not in merged]:
+        raise DataError(
+            f"The table already has a column {listing(clash)}. Name the sum otherwise, or add that column to it."
+        )
+    result = table.copy(deep=False)
+    for columns in members.values():
+        group = _Table(select(table, columns))
+        if (negative := group.values.T < 0).any():
+            raise DataError(f"Parts cannot be negative: {locate(negative, columns, group.index)}. Correct those cells.")
+        result[columns[0]] = group.give(group.values.sum(axis=1, keepdims=True), ["sum"]).to_numpy()[:, 0]
+    firsts = {columns[0]: name for name, columns in members.items()}
+    return result.drop(columns=merged.difference(list(firsts))).rename(columns=firsts)
+
+
+def replace_zeros(
+    frame: Any, *, value: Any = None, delta: float | None = None, method: str = "multiplicative", nests: Any = None
+) -> Any:
+    """Replace zeros, keeping shape, labels and row totals. See `ZeroReplacement` for `value`, `delta` and `method`.
+
+    With `nests` (name -> parts) the rule works inside each nest, so that nest totals stay too.
+
+    >>> replace_zeros(pd.DataFrame({"a": [60.0], "b": [40.0], "c": [0.0]}), value=1).round(9).loc[0].tolist()
+    [59.4, 39.6, 1.0]
+    """
+    table = _Table(frame)
+    rule = ZeroReplacement(value=value, delta=delta, method=method).for_rows(table.labels, table.complete)
+    numbers = (
+        None
+        if nests is None
+        else tuple(membership(list(nest_positions(nests, table.parts).values())).argmax(0).tolist())
+    )
+    return table.give(rule.apply(table.amounts().T, table.parts, table.index, numbers).T)
+
+
+class _Table:
+    """A frame, a Series (one row) or an array with parts last, read as numbers."""
+
+    def __init__(self, given: Any) -> None:
+        self.given = given
+        self.shape = (
+            np.shape(given)
+            if isinstance(given, np.ndarray | list | tuple) or hasattr(given, "__array_namespace__")
+            else None
+        )
+        if self.shape is not None and not (self.shape and self.shape[-1]):
+            raise DataError("An array needs its parts on the last axis.")
+        frame = as_frame(
+            given if self.shape is None else pd.DataFrame(np.reshape(np.asarray(given), (-1, self.shape[-1]))), "frame"
+        )
+        frame = select(frame, frame.columns)
+        self.columns = (
+            given.columns
+            if isinstance(given, pd.DataFrame)
+            else given.index
+            if isinstance(given, pd.Series)
+            else frame.columns
+        )
+        self.parts, self.labels, self.complete = list(frame.columns), frame.index, ~missing_rows(frame)
+        if not self.parts:
+            raise DataError("The table has no columns.")
+        frame = frame[self.complete]
+        self.index = frame.index
+        self.values = np.stack(
+            [numbers(column, " Pass only the parts' columns.") for _, column in frame.items()], axis=1
+        )
+
+    def amounts(self, positive: bool = False) -> np.ndarray:
+        if len(self.parts) < 2:
+            raise DataError("A composition needs at least two parts.")
+        check_amounts(self.values.T, self.parts, self.index)
+        if positive and not self.values.all():
+            where = locate(self.values.T == 0, self.parts, self.index)
+            raise DataError(f"Log-ratios need positive parts, but there are zeros: {where}. Use replace_zeros first.")
+        return self.values
+
+    def position(self, reference: Any) -> int:
+        if isinstance(reference, str):
+            if reference not in self.parts:
+                raise unknown("reference part", reference, self.parts)
+            return self.parts.index(reference)
+        return _within(-1 if reference is None else reference, len(self.parts))
+
+    def give(self, values: np.ndarray, columns: Any = None) -> Any:
+        """Values for the complete rows, in the form in which the table was given."""
+        out, columns = (
+            np.full((len(self.labels), values.shape[1]), np.nan),
+            self.columns if columns is None else columns,
+        )
+        out[self.complete] = values
+        if self.shape is not None:
+            return out.reshape(*self.shape[:-1], out.shape[1])
+        return (
+            pd.Series(out[0], columns, name=self.given.name)
+            if isinstance(self.given, pd.Series)
+            else pd.DataFrame(out, self.labels, columns)
+        )
+
+
+def _run(fn: Callable[..., Any], values: np.ndarray, **options: Any) -> np.ndarray:
+    n = len(values)
+    return _mapped(fn, np.pad(values, ((0, padded_size(n) - n), (0, 0)), constant_values=1), **options)[:n]
+
+
+@host_jit(static_argnames=("fn", "reference"))
+def _mapped(fn: Callable[..., Any], values: Any, **options: Any) -> Any:
+    return fn(values, **options)
+
+
+def _within(position: Any, D: int) -> int:
+    if not (isinstance(position, int | np.integer) and -D <= position < D):
+        raise DataError(f"`reference` is a part's name, or a position among {D} parts; not {position!r}.")
+    return int(position) % D
+
+
+def _part_names(parts: Any, default: list[Any]) -> list[Any]:
+    if parts is not None and len(parts) != len(default):
+        raise DataError(f"`parts` needs {len(default)} names, not {len(parts)}.")
+    return default if parts is None else list(parts)

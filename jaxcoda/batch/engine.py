@@ -1,0 +1,144 @@
+"""The one batching engine: `vmap` inside `lax.map` inside `shard_map`, called on fixed-size chunks of members.
+
+The host sees chunks, not fits. That keeps memory flat, and lets a long run show progress and stop on Ctrl-C.
+"""
+
+import collections
+import functools
+import os
+import sys
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, PartitionSpec
+
+from jaxcoda.batch.devices import device_mesh, place
+from jaxcoda.errors import warn
+from jaxcoda.optim.host import compiler_options
+from jaxcoda.optim.rows import AXIS
+
+Member = Callable[[Any, Any], Any]
+"""A hashable function of (what all members share, what is one member's own), which returns a pytree of arrays."""
+
+CPU_VALUES = 1 << 17
+"""How many values a vectorized batch may work on, on a CPU: what stays in a core's cache. Past it `vmap` loses."""
+ACCELERATOR_VALUES = 1 << 27
+CHUNK_VALUES = 1 << 23
+"""About how many values one CPU call works through: a fraction of a second."""
+
+
+class Plan(NamedTuple):
+    """How many members are vectorized, and how many such batches each device runs in one call."""
+
+    batch: int
+    rounds: int
+
+
+def make_plan(count: int, working_set: int, devices: int) -> Plan:
+    """The plan for `count` members of `working_set` values each. Sizes are powers of two, so that few compile."""
+    on_cpu = jax.default_backend() == "cpu"
+    each = 1 << (-(-count // devices) - 1).bit_length()
+    batch = min(
+        each, _power_below((CPU_VALUES if on_cpu else ACCELERATOR_VALUES) // working_set), 64 if on_cpu else 1 << 14
+    )
+    # At least eight calls where there is enough work, so that cores stay busy and little of the last is padding.
+    rounds = (
+        min(_power_below(CHUNK_VALUES // (batch * working_set)), _power_below(each // (8 * batch))) if on_cpu else 1
+    )
+    return Plan(batch, rounds)
+
+
+def map_members(
+    member: Member,
+    shared: Any,
+    own: Callable[[np.ndarray], Any],
+    count: int,
+    working_set: int,
+    *,
+    progress: bool = False,
+    label: str = "fits",
+) -> Any:
+    """Stack `member(shared, own_i)` for i below `count`, in float64, as NumPy arrays.
+
+    Args:
+        member: See `Member`.
+        shared: A pytree of NumPy arrays.
+        own: Maps member numbers to those members' inputs, stacked. `np.asarray` passes the numbers themselves.
+        count: How many members there are.
+        working_set: About how many values one member works on.
+        progress: Show a bar on a terminal or in a notebook.
+        label: What the bar counts.
+    """
+    mesh = device_mesh()
+    devices = 1 if mesh is None else mesh.size
+    plan = make_plan(count := int(count), working_set, devices)
+    size = devices * plan.batch * plan.rounds
+
+    def inputs(start: int) -> Any:
+        mine = own(np.minimum(np.arange(start, start + size), count - 1))
+        return mine if mesh is None else place(mine, mesh, PartitionSpec(AXIS))
+
+    def run(start: int) -> Any:
+        with jax.enable_x64(True):
+            return jax.tree.map(lambda leaf: np.asarray(leaf)[: count - start], program(shared, inputs(start)))
+
+    shared, starts = place(shared, mesh), range(0, count, size)
+    program = _program(member, plan.batch, mesh, count * working_set <= CHUNK_VALUES // 4)
+    # XLA runs small operations on one core, so each core gets a chunk. Collectives must stay in order.
+    workers = _cores() if mesh is None and jax.default_backend() == "cpu" and working_set < CHUNK_VALUES else 1
+    pool, pending, pieces = ThreadPoolExecutor(workers), collections.deque[Future](), []
+    bar = _bar(count, label) if progress else None
+    try:
+        for number in range(len(starts)):
+            # The first chunk runs alone, so that the program is compiled once.
+            ahead = starts[number + len(pending) : number + (2 * workers if number else 1)]
+            pending.extend(pool.submit(run, start) for start in ahead)
+            pieces.append(pending.popleft().result())
+            if bar is not None:
+                bar.update(min(size, count - starts[number]))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+        if bar is not None:
+            bar.close()
+    return jax.tree.map(lambda *leaves: np.concatenate(leaves), *pieces)
+
+
+def warn_of_failures(failed: int, count: int, what: str) -> None:
+    """Warn if more than 1% of the members failed."""
+    if failed > 0.01 * count:
+        warn(
+            f"{failed:,} of {count:,} {what} failed (invalid data, no finite optimum or no convergence) and are left "
+            "out."
+        )
+
+
+@functools.lru_cache(maxsize=256)
+def _program(member: Member, batch: int, mesh: Mesh | None, small: bool) -> Callable[[Any, Any], Any]:
+    def local(shared: Any, own: Any) -> Any:
+        return jax.lax.map(functools.partial(member, shared), own, batch_size=batch if batch > 1 else None)
+
+    def gathered(shared: Any, own: Any) -> Any:
+        return jax.lax.all_gather(local(shared, own), AXIS, tiled=True)
+
+    if mesh is None:
+        return jax.jit(local, compiler_options=compiler_options(small))
+    specs = (PartitionSpec(), PartitionSpec(AXIS))
+    return jax.jit(jax.shard_map(gathered, mesh=mesh, in_specs=specs, out_specs=PartitionSpec(), check_vma=False))
+
+
+def _bar(total: int, label: str) -> Any:
+    from tqdm.auto import tqdm  # here, because it probes for a notebook on import
+
+    hidden = jax.process_index() > 0 or not ("ipykernel" in sys.modules or sys.stderr.isatty())
+    return tqdm(total=total, desc=label, unit="fit", leave=False, delay=1, disable=hidden)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _power_below(value: int) -> int:
+    return 1 << max(0, int(value).bit_length() - 1)

@@ -1,0 +1,1 @@
+"""Covariances, tests and the delta method, on arrays."""

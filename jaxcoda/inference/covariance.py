@@ -1,0 +1,140 @@
+"""Classical and sandwich covariances of an estimator, each given as a root L with covariance L L'.
+
+A root survives the change back from the whitened design with the precision that a covariance would lose.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxcoda.errors import check_count
+from jaxcoda.methods import Method, Params
+from jaxcoda.optim.host import host_jit
+from jaxcoda.optim.rows import Rows, flatten
+
+MAX_PARAMETERS = 5000
+"""The most parameters for which a covariance is formed."""
+
+
+@dataclass(frozen=True)
+class NeweyWest:
+    """Errors that allow for heteroskedasticity and for autocorrelation up to `lags` rows apart.
+
+    Rows must be in time order. It uses Bartlett's weights with no small-sample factor, so 0 lags give "HC0".
+    """
+
+    lags: int
+
+    def __post_init__(self) -> None:
+        check_count("lags", self.lags, 0)
+
+    def __str__(self) -> str:
+        return f"Newey-West, {self.lags} lags"
+
+
+@host_jit(static_argnames="method")
+def bread(method: Method, params: Params, rows: Rows) -> Float[Array, "P P"]:
+    return method.bread(params, rows)
+
+
+@host_jit(static_argnames="method")
+def _scores(method: Method, params: Params, rows: Rows) -> Float[Array, "n P"]:
+    return method.scores(params, rows)
+
+
+def weighted_scores(method: Method, params: Params, rows: Rows, n: int) -> Iterator[tuple[slice, np.ndarray]]:
+    """Weight times score of the first `n` rows, in runs, so that no n x P array is held."""
+    total = len(rows.weights)
+    size = min(total, max(64, (1 << 22) // len(flatten(params))))
+    for start in range(0, n, size):
+        first = min(start, total - size)  # the last run overlaps the one before, to keep one shape
+        held = slice(start, min(start + size, n))
+        scores = np.asarray(_scores(method, params, rows.take(slice(first, first + size))))
+        yield held, scores[start - first : held.stop - first] * np.asarray(rows.weights[held, None])
+
+
+def group_scores(method: Method, params: Params, rows: Rows, groups: np.ndarray) -> Float[np.ndarray, "G P"]:
+    """The weighted scores, summed within numbered groups."""
+    sums = np.zeros((groups.max() + 1, len(flatten(params))))
+    for held, scores in weighted_scores(method, params, rows, len(groups)):
+        np.add.at(sums, groups[held], scores)
+    return sums
+
+
+def leverage(rows: Rows, n: int, k: int) -> Float[np.ndarray, " n"]:
+    """Each row's leverage in the weighted design, whose `k` whitened columns are orthonormal."""
+    x = np.asarray(rows.x[:k, :n])
+    return np.einsum("kn,kn->n", x, x) * np.asarray(rows.weights[:n])
+
+
+def covariance_root(
+    method: Method, params: Params, rows: Rows, n: int, k: int, vcov: str | NeweyWest, clusters: np.ndarray | None
+) -> Float[np.ndarray, "P P"]:
+    """The root of H^-1 M H^-T, for the observed Hessian H and the variance M of the mean score that `vcov` names."""
+    hessian = np.asarray(bread(method, params, rows))
+    if clusters is not None:
+        sums = group_scores(method, params, rows, clusters)
+        meat = sums.T @ sums * len(sums) / (len(sums) - 1) * (n - 1) / (n - k)
+    elif isinstance(vcov, NeweyWest):
+        meat = _bartlett(weighted_scores(method, params, rows, n), vcov.lags, len(hessian))
+    elif vcov == "classical":
+        meat = method.classical_meat(params, rows, hessian, n, k) / n
+    elif vcov == "HC3":
+        meat = _leave_one_out(method, params, rows, n, k, hessian)
+    else:
+        meat = sum(s.T @ s for _, s in weighted_scores(method, params, rows, n)) * (n / (n - k) if vcov == "HC1" else 1)
+    return solve(hessian, matrix_root(meat))
+
+
+def solve(hessian: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """H^-1 right, with H scaled to a unit diagonal so that small parts keep their precision."""
+    scale = _unit_scale(hessian)
+    return np.linalg.solve(hessian / scale / scale.T, right / scale) / scale
+
+
+def matrix_root(matrix: np.ndarray) -> np.ndarray:
+    """A root of a positive semi-definite matrix."""
+    scale = _unit_scale(matrix)
+    values, vectors = np.linalg.eigh(matrix / scale / scale.T)
+    return scale * vectors * np.sqrt(np.where(values > 1e-14 * values[-1], values, 0))
+
+
+def _unit_scale(matrix: np.ndarray) -> np.ndarray:
+    diagonal = np.abs(np.diagonal(matrix))
+    return np.sqrt(np.where(diagonal > 0, diagonal, 1))[:, None]
+
+
+def _leave_one_out(method: Method, params: Params, rows: Rows, n: int, k: int, hessian: np.ndarray) -> np.ndarray:
+    """HC3. A row of leverage 1 is fitted exactly and so shows no variance: it is given that of a typical row."""
+    room, w = 1 - leverage(rows, n, k), np.asarray(rows.weights)
+    alone = room < 1e-8
+    inflation = np.where(alone, 0, 1 / np.maximum(room, 1e-8))[:, None]
+    meat = np.zeros_like(hessian)
+    for held, scores in weighted_scores(method, params, rows, n):
+        scores *= inflation[held]
+        meat += scores.T @ scores
+    if alone.any():
+        own, others = (
+            np.asarray(bread(method, params, rows.replace(weights=w**2 * np.pad(chosen, (0, len(w) - n)))))
+            for chosen in (alone, inflation[:, 0])
+        )
+        dispersion = np.trace(solve(hessian, meat)) / np.trace(solve(hessian, others))
+        meat += dispersion * (own + own.T) / 2
+    return meat
+
+
+def _bartlett(runs: Iterator[tuple[slice, np.ndarray]], lags: int, size: int) -> np.ndarray:
+    """Bartlett's weights make the meat a mean square of moving sums, which takes one pass for any number of lags."""
+    meat, earlier = np.zeros((size, size)), np.zeros((lags, size))
+
+    def windows(scores: np.ndarray) -> np.ndarray:
+        running = np.cumsum(np.concatenate([np.zeros((1, size)), scores]), axis=0)
+        sums = running[lags + 1 :] - running[: len(running) - lags - 1]
+        return sums.T @ sums
+
+    for _, scores in runs:
+        joined = np.concatenate([earlier, scores])
+        meat, earlier = meat + windows(joined), joined[len(joined) - lags :]
+    return (meat + windows(np.concatenate([earlier, np.zeros_like(earlier)]))) / (lags + 1)

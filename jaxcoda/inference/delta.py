@@ -1,0 +1,143 @@
+"""One mechanism for the error of anything derived from a fitted model: the delta method, or bootstrap draws."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxcoda.optim.host import chunks, host_jit
+from jaxcoda.optim.rows import flatten, unflatten
+
+Quantity = Callable[[Any, Any], Array]
+"""A function of (model, one row of inputs). It must be a pytree, such as an equinox module, so that equal ones share
+compiled code. It returns NaN for an entry that does not apply to the row, and averages skip those."""
+
+
+class Spread(NamedTuple):
+    """The sampling variation of a parameter vector: a `root` of its covariance, and any bootstrap `draws`."""
+
+    root: Float[np.ndarray, "P r"]
+    df: int
+    draws: Float[np.ndarray, "R P"] | None = None
+
+
+class Estimates(NamedTuple):
+    """Arrays of one shape. All but `estimate` are NaN for a fit that has no standard errors."""
+
+    estimate: np.ndarray
+    std_error: np.ndarray
+    conf_low: np.ndarray
+    conf_high: np.ndarray
+
+
+def critical_value(level: float, df: float) -> float:
+    """The two-sided quantile of Student's t."""
+    from scipy import special  # here, because it takes a tenth of a second to import
+
+    return float(special.stdtrit(df, (1 + level) / 2))
+
+
+def interval(
+    estimate: np.ndarray, varied: np.ndarray | None, spread: Spread | None, level: float, shares: bool = False
+) -> Estimates:
+    """Errors and intervals from `varied`: on its first axis, the changes along the root's columns, or the draws.
+
+    With `shares`, a delta-method interval is formed on the logit scale, and so stays inside [0, 1].
+    """
+    if spread is None or varied is None:
+        return Estimates(estimate, *(np.full_like(estimate, np.nan) for _ in range(3)))
+    if spread.draws is not None:
+        return Estimates(
+            estimate, varied.std(axis=0, ddof=1), *np.quantile(varied, [(1 - level) / 2, (1 + level) / 2], 0)
+        )
+    error = np.hypot.reduce(varied, axis=0, initial=0)
+    reach = critical_value(level, spread.df) * error
+    if not shares:
+        return Estimates(estimate, error, estimate - reach, estimate + reach)
+    estimate = np.minimum(estimate, 1)
+    odds = np.exp(np.minimum(reach / np.maximum(estimate * (1 - estimate), 1e-300), 600))
+    return Estimates(estimate, error, *(estimate * f / (estimate * f + (1 - estimate)) for f in (1 / odds, odds)))
+
+
+def evaluate(
+    quantity: Quantity,
+    model: Any,
+    inputs: Any,
+    spread: Spread | None,
+    *,
+    weights: np.ndarray | None = None,
+    level: float = 0.95,
+    shares: bool = False,
+    then: Callable[[np.ndarray], np.ndarray] = np.asarray,
+) -> Estimates:
+    """A quantity with its errors, for each row of `inputs` or, given `weights`, averaged over them.
+
+    Rows are taken in chunks, so memory does not grow with their number beyond the result.
+
+    Args:
+        quantity: See `Quantity`.
+        model: The fitted module.
+        inputs: A pytree of NumPy arrays with rows on the first axis.
+        spread: For parameters that begin with `flatten(model)`; `None` gives estimates alone.
+        weights: Row weights for the average.
+        level: The confidence level.
+        shares: Whether the quantity is a share.
+        then: A linear function of the quantity's own axes (the last ones), applied after differentiating.
+    """
+    size, drawn = len(flatten(model)), spread is not None and spread.draws is not None
+    variants = None if spread is None else spread.draws[:, :size] if drawn else spread.root[:size].T  # type: ignore[index]
+    with jax.enable_x64(True):
+        row = jax.tree.map(lambda leaf: leaf[0], inputs)
+        outputs = int(np.prod(jax.eval_shape(_call, quantity, model, row).shape))
+    width = max(outputs, len(flatten(row)) if jax.tree.leaves(row) else 1) * (1 if variants is None else min(size, 8))
+    if weights is None:
+        pieces = []
+        for held, chunk in chunks(inputs, max(width, outputs * (1 if variants is None else len(variants)))):
+            values, varied = _by_row(quantity, model, chunk, variants, drawn)
+            count = held.stop - held.start
+            varied = None if varied is None else then(varied[:, :count])
+            pieces.append(interval(then(values[:count]), varied, spread, level, shares))
+        return Estimates(*map(np.concatenate, zip(*pieces, strict=True)))
+    totals: Any = None
+    for held, (chunk, w) in chunks((inputs, weights), max(width, outputs * min(outputs, size))):
+        sums = _summed(quantity, model, chunk, w * (np.arange(len(w)) < held.stop - held.start), variants, drawn)
+        totals = sums if totals is None else jax.tree.map(np.add, totals, sums)
+    mass, total, varied = totals
+    mass = np.where(mass > 0, mass, np.nan)
+    return interval(then(total / mass), None if varied is None else then(varied / mass), spread, level, shares)
+
+
+@jax.jit
+def _call(quantity: Quantity, model: Any, row: Any) -> Array:
+    return quantity(model, row)
+
+
+@host_jit(static_argnames="drawn")
+def _by_row(quantity: Quantity, model: Any, chunk: Any, variants: Any, drawn: bool) -> tuple[Any, Any]:
+    def values(vector: Array) -> Array:
+        return jax.vmap(partial(quantity, unflatten(model, vector)))(chunk)
+
+    vector = flatten(model)
+    if variants is None or drawn:
+        return values(vector), None if variants is None else jax.lax.map(values, variants)
+    return jax.vmap(lambda direction: jax.jvp(values, (vector,), (direction,)), out_axes=(None, 0))(variants)
+
+
+@host_jit(static_argnames="drawn")
+def _summed(quantity: Quantity, model: Any, chunk: Any, weights: Array, variants: Any, drawn: bool) -> tuple[Any, ...]:
+    def total(vector: Array) -> tuple[Array, tuple[Array, Array]]:
+        values = jax.vmap(partial(quantity, unflatten(model, vector)))(chunk)
+        applies = ~jnp.isnan(values)
+        summed = jnp.tensordot(weights, jnp.where(applies, values, 0), 1)
+        return summed, (jnp.tensordot(weights, applies.astype(weights.dtype), 1), summed)
+
+    vector = flatten(model)
+    if variants is None or drawn:
+        return *total(vector)[1], None if variants is None else jax.lax.map(lambda draw: total(draw)[0], variants)
+    few_outputs = jax.eval_shape(total, vector)[0].size < len(vector)
+    jacobian, sums = (jax.jacrev if few_outputs else jax.jacfwd)(total, has_aux=True)(vector)
+    return *sums, jnp.tensordot(variants, jacobian, (1, -1))

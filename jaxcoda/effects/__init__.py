@@ -1,0 +1,1 @@
+"""What a fit means: elasticities, share ratios and scenarios, all taken from the fitted map."""

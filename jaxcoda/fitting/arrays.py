@@ -1,0 +1,176 @@
+"""`fit_batch`: many fits of one shape, from arrays."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxcoda.batch.engine import map_members, warn_of_failures
+from jaxcoda.batch.members import OwnRows, working_set
+from jaxcoda.design.conditioning import check_size
+from jaxcoda.design.whitening import empty, whiten
+from jaxcoda.errors import DataError, check_count, in_rows
+from jaxcoda.fitting.single import solve
+from jaxcoda.methods import Method, find_method
+from jaxcoda.methods.base import MAX_STEPS
+from jaxcoda.optim.rows import Rows, padded_size
+
+
+@dataclass(frozen=True, eq=False)
+class BatchFit:
+    """The results of `fit_batch`. Every array begins with the batch's leading axes.
+
+    Attributes:
+        params: Coefficients in clr space, (..., p + 1, D), with the intercept first. NaN where the fit failed.
+        objective: As `Fit.objective`. NaN where the fit failed.
+        converged: Which fits succeeded.
+        steps: The solver's steps.
+    """
+
+    params: np.ndarray
+    objective: np.ndarray
+    converged: np.ndarray
+    steps: np.ndarray
+
+    @property
+    def failed(self) -> int:
+        """How many fits failed."""
+        return int(np.sum(~self.converged))
+
+
+def fit_batch(
+    y: Any,
+    x: Any,
+    method: str | Method = "kl",
+    weights: Any = None,
+    *,
+    max_steps: int = MAX_STEPS,
+    progress: bool = True,
+) -> BatchFit:
+    """Fit many data sets of one shape in compiled batches. Leading axes broadcast, and may be absent.
+
+    A member fails if a row of positive weight is invalid, its design is collinear, or it has no finite optimum. It is
+    then flagged and spoils no other. If every member has invalid rows, that is an error.
+
+    Args:
+        y: Amounts, (..., n, D). Rows are closed.
+        x: Covariates, (..., n, p), without an intercept column.
+        method: As in `fit`, without precision covariates or a total.
+        weights: Row weights, (..., n). Weight 0 drops a row, so shorter data sets can be padded.
+        max_steps: The most steps for each fit.
+        progress: Show a bar on a terminal or in a notebook.
+
+    >>> y, x = [[1, 4], [2, 4], [4, 1], [3, 2]], [[0], [1], [2], [4]]
+    >>> fit_batch(y, x, weights=[[1, 1, 1, 1], [1, 1, 1, 0]]).params[:, 1, 0].round(2)
+    array([0.24, 0.69])
+    """
+    record, max_steps = find_method(method), check_count("max_steps", max_steps)
+    if record.formulas.get("precision", "1").strip() != "1" or getattr(record, "total", False):
+        raise DataError("fit_batch takes no precision covariates and no total. Use fit_groups with a formula.")
+    y, x, weights, shape = _arrays(y, x, weights)
+    (n, D), k = y.shape[-2:], x.shape[-1] + 1
+    check_size(k, D)
+    size = -(-n // 8) * 8 if shape and n <= 320 else padded_size(n)
+    design, shares, w, valid = _checked(y, x, weights, size, record.needs_positive)
+    own_axes = tuple(axis for axis in range(len(shape)) if design.shape[axis] == 1)
+    whitening = whiten(design, w.mean(axis=own_axes, keepdims=True), np.eye(k), True)
+    valid = np.broadcast_to(valid & ~whitening.collinear, shape)
+    rows = record.arrange(Rows(design, shares, w), None)  # type: ignore[arg-type]
+    if not shape:
+        record.check(rows)
+    solution = _run(record, rows, shape, max_steps, progress) if shape else solve(record, rows, None, max_steps)
+    converged = np.asarray(valid & solution.converged & np.isfinite(solution.objective))
+    params = whitening.to_raw @ np.where(converged[..., None, None], solution.model.model.clr, np.nan)
+    objective = np.where(converged, solution.objective * np.count_nonzero(w, axis=-1), np.nan)
+    result = BatchFit(params, objective, converged, np.asarray(solution.steps))
+    warn_of_failures(result.failed, converged.size, "fits")
+    return result
+
+
+def _arrays(y: Any, x: Any, weights: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray, tuple[int, ...]]:
+    """Float arrays with the same number of leading axes, and the shape to which those broadcast."""
+    try:
+        y, x = np.asarray(y, float), np.asarray(x, float)
+        weights = np.ones(y.shape[-2:-1]) if weights is None else np.asarray(weights, float)
+    except (TypeError, ValueError) as error:
+        raise DataError(f"`y`, `x` and `weights` must be arrays of numbers: {error}.") from error
+    wanted = "`y` must be (..., n, D) with at least two parts, `x` (..., n, p) and `weights` (..., n)"
+    problem = DataError(
+        f"{wanted}, with leading axes that broadcast. They are {y.shape}, {x.shape} and {weights.shape}."
+    )
+    if min(y.ndim, x.ndim) < 2 or y.shape[-1] < 2 or not y.shape[-2:-1] == x.shape[-2:-1] == weights.shape[-1:]:
+        raise problem
+    try:
+        shape = np.broadcast_shapes(y.shape[:-2], x.shape[:-2], weights.shape[:-1])
+    except ValueError:
+        raise problem from None
+    if 0 in shape or y.shape[-2] <= x.shape[-1] + 1:
+        raise DataError(f"A batch needs a member, and more rows than its {x.shape[-1] + 1} columns; `y` is {y.shape}.")
+    y, x, weights = (
+        a.reshape((1,) * (len(shape) + own - a.ndim) + a.shape) for a, own in ((y, 2), (x, 2), (weights, 1))
+    )
+    return y, x, weights, shape
+
+
+def _checked(y: np.ndarray, x: np.ndarray, weights: np.ndarray, size: int, positive: bool) -> tuple[np.ndarray, ...]:
+    """The padded design, closed shares and scaled weights with invalid rows made harmless, and the valid members."""
+    n, D = y.shape[-2:]
+    design, shares = empty((*x.shape[:-2], x.shape[-1] + 1, size)), empty((*y.shape[:-2], D, size))
+    design[..., 0, :], design[..., 1:, n:], shares[..., n:] = 1, 0, 1
+    for start in range(0, n, 1024):  # a transpose in blocks stays in cache
+        rows = slice(start, min(start + 1024, n))
+        design[..., 1:, rows], shares[..., rows] = x[..., rows, :].mT, y[..., rows, :].mT
+    with np.errstate(all="ignore"):
+        totals, least = shares.sum(axis=-2), shares.min(axis=-2)
+        faults = {
+            "`x` is missing or infinite": ~np.isfinite(design.sum(axis=-2)),
+            "`y` is missing, infinite, negative or all 0": ~(np.isfinite(totals) & (totals > 0) & (least >= 0)),
+            "`y` has zeros, which this method cannot take (use 'kl' or 'zadr', or replace_zeros),": positive
+            & (least == 0),
+        }
+        shares /= totals[..., None, :]
+    w = np.zeros((*weights.shape[:-1], size))
+    w[..., :n] = weights
+    odd = ~((w >= 0) & (w < np.inf)) | ~(w > 0).any(axis=-1, keepdims=True)
+    w[odd], valid = 1, np.ones((), bool)
+    for what, bad in (faults | {"`weights` is missing, negative or all 0": odd}).items():
+        if bad.any():
+            counted = bad & (w > 0)
+            valid = valid & ~counted.any(axis=-1)
+            if counted.any(axis=-1).all():
+                where = in_rows(np.flatnonzero(counted.reshape(-1, size)[0, :n]))
+                raise DataError(f"{what} {where}. Correct those rows, or give them weight 0.")
+    bad_x, bad_y, zero_y = faults.values()
+    bad_x[..., n:] = True
+    for array, bad, fill in (
+        (design, bad_x, np.nan_to_num(design[..., :1], posinf=0, neginf=0)),
+        (shares, bad_y | zero_y, 1 / D),
+    ):
+        first = int(np.argmax(bad.reshape(-1, size).any(axis=0)))
+        np.copyto(array[..., first:], fill, where=bad[..., None, first:])
+    w /= w.max(axis=-1, keepdims=True)
+    return design, shares, w / w.sum(axis=-1, keepdims=True), valid & (shares @ w[..., None] > 0).all(axis=(-2, -1))
+
+
+def _run(method: Method, rows: Rows, shape: tuple[int, ...], max_steps: int, progress: bool) -> Any:
+    """Fit each member. An array that is broadcast is indexed chunk by chunk, never copied whole."""
+    fields = {name: a for name in ("x", "y", "weights", "available", "extra") if (a := getattr(rows, name)) is not None}
+    shared = {
+        name: a.reshape(a.shape[len(shape) :])
+        for name, a in fields.items()
+        if a.shape[: len(shape)] == (1,) * len(shape)
+    }
+    shared.pop("weights", None)
+
+    def own(numbers: np.ndarray) -> dict[str, np.ndarray]:
+        index = np.unravel_index(numbers, shape)
+        return {
+            name: np.broadcast_to(a, shape + a.shape[len(shape) :])[index]
+            for name, a in fields.items()
+            if name not in shared
+        }
+
+    count = int(np.prod(shape))
+    solution = map_members(OwnRows(method), (shared, max_steps), own, count, working_set(rows), progress=progress)
+    return jax.tree.map(lambda leaf: leaf.reshape(shape + leaf.shape[1:]), solution)

@@ -1,0 +1,177 @@
+"""Comparing methods: by cross-validation on a table, and by simulation (Alenazi, section 3)."""
+
+import itertools
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxcoda.batch.engine import map_members, warn_of_failures
+from jaxcoda.batch.members import HeldOut, fold_seed, working_set
+from jaxcoda.batch.simulation import Trial, true_coefficients
+from jaxcoda.design.conditioning import check_size, whitened
+from jaxcoda.design.problem import pad, prepare
+from jaxcoda.errors import DataError, check_count
+from jaxcoda.fitting.folds import assign_folds, fold_average
+from jaxcoda.methods import METHODS, Method, find_method
+from jaxcoda.optim.rows import Rows
+
+Methods = Sequence[str | Method] | str
+
+
+def compare_methods(
+    formula: str,
+    data: Any,
+    methods: Methods,
+    folds: Any = 10,
+    repeats: int = 1,
+    seed: int = 0,
+    *,
+    progress: bool = True,
+    **options: Any,
+) -> pd.DataFrame:
+    """Score methods by repeated K-fold cross-validation, on the same folds.
+
+    Held-out rows are scored as observed, before any zero replacement. Spline knots come from the whole table.
+
+    Args:
+        formula: As in `fit`, with a compositional response.
+        data: As in `fit`.
+        methods: Names or method objects.
+        folds: A number of folds, or one label for each row.
+        repeats: How many random splits to average.
+        seed: For the splits.
+        progress: Show a bar on a terminal or in a notebook.
+        **options: `parts`, `weights`, `zeros`, `available` and `nests` as in `fit`; `cluster` keeps clusters whole.
+
+    Returns:
+        By method: the mean held-out divergence per row (`kl`, `js`), its standard error over the folds of a split
+        (`kl_std_error`, `js_std_error`), and how many folds `failed` and are left out.
+    """
+    records, reference = _named(methods), prepare(formula, data, method="kl", **options)
+    numbers = assign_folds(reference, folds, repeats, seed)
+    size, count = len(reference.rows.weights), numbers.max() + 1
+    offered = None if reference.available is None else pad(reference.available, size, True)
+    table = {}
+    for name, record in records.items():
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # dropped rows were reported above
+            problem = whitened(prepare(formula, data, method=record, **options))
+        if problem.n != reference.n:
+            raise DataError(f"{name} has covariates of its own with missing values. Drop those rows first.")
+        shared = (problem.rows, reference.rows.y, offered, np.pad(numbers, ((0, 0), (0, size - problem.n))))
+        sums = map_members(
+            HeldOut(problem.method),
+            shared,
+            lambda i: np.divmod(i, count),
+            len(numbers) * count,
+            working_set(problem.rows),
+            progress=progress,
+            label=name,
+        ).reshape(len(numbers), count, 3)
+        scored = np.isfinite(sums).all(axis=-1)
+        splits = [fold_average(s[ok, 1:] / s[ok, :1], s[ok, 0]) for s, ok in zip(sums, scored, strict=True) if ok.any()]
+        (kl, js), (kl_error, js_error) = np.mean(splits, axis=0) if splits else np.full((2, 2), np.nan)
+        table[name] = {
+            "kl": kl,
+            "kl_std_error": kl_error,
+            "js": js,
+            "js_std_error": js_error,
+            "failed": int(np.sum(~scored)),
+        }
+        warn_of_failures(table[name]["failed"], scored.size, f"folds of {name}")
+    return pd.DataFrame.from_dict(table, "index").rename_axis("method")
+
+
+def bias_study(
+    n: Sequence[int],
+    n_parts: Sequence[int],
+    n_covariates: Sequence[int],
+    methods: Methods,
+    with_zeros: bool = False,
+    with_outliers: bool = False,
+    replicates: int = 500,
+    seed: int = 0,
+    *,
+    progress: bool = True,
+) -> pd.DataFrame:
+    """Alenazi's simulation study: how far each method's coefficients fall from those of a logistic-normal truth.
+
+    Args:
+        n: Sample sizes.
+        n_parts: Numbers of parts.
+        n_covariates: Numbers of covariates.
+        methods: Names or method objects. All see the same data sets.
+        with_zeros: A quarter of the rows each lose ceil(0.4 D) - 1 parts at random.
+        with_outliers: The 5% of rows with the longest alr have it tripled.
+        replicates: Data sets for each cell.
+        seed: For the true coefficients and the data. A cell's result does not depend on the other cells.
+        progress: Show a bar on a terminal or in a notebook.
+
+    Returns:
+        For each cell and method: `error`, the mean Frobenius distance of the alr coefficients from the truth (the
+        paper's "bias"); `mc_error`, its standard error; `relative`, its ratio to KL's; `bias`, the norm of the mean
+        difference; and how many fits `failed` and are left out.
+    """
+    records, replicates, seed = _named(methods), check_count("replicates", replicates, 2), check_count("seed", seed, 0)
+    for name, record in records.items():
+        if with_zeros and record.needs_positive:
+            raise DataError(f"Method {name!r} cannot fit zeros. Use 'zadr' or a divergence with `with_zeros`.")
+        if record.formulas.get("precision", "1").strip() != "1":
+            raise DataError("The study has no precision covariates. Use method 'dirichlet' or 'zadr'.")
+    axes = [("n", n, 4), ("n_parts", n_parts, 2), ("n_covariates", n_covariates, 1)]
+    cells = list(
+        itertools.product(
+            *([check_count(name, v, least) for v in np.atleast_1d(given).tolist()] for name, given, least in axes)
+        )
+    )
+    for size, D, p in cells:
+        check_size(p + 1, D)
+        if size <= p + 1:
+            raise DataError(f"n = {size} is too few rows for {p} covariates.")
+    table = []
+    for size, D, p in cells:
+        shared = (true_coefficients(seed, D, p), fold_seed(seed, size, D, p), bool(with_zeros), bool(with_outliers))
+        work = working_set(Rows(*(np.broadcast_to(0.0, (rows, size)) for rows in (p + 1, D, 1))))  # type: ignore[arg-type]
+        cell = {}
+        for name, record in ({"kl": METHODS["kl"]} | records).items():
+            label = f"n = {size}, D = {D}, p = {p}, {name}"
+            gaps = map_members(
+                Trial(record, size), shared, np.asarray, replicates, work, progress=progress, label=label
+            )
+            cell[name] = _errors(gaps)
+            warn_of_failures(cell[name]["failed"], replicates, f"fits ({label})")
+        keys = {"n": size, "n_parts": D, "n_covariates": p}
+        table += [
+            keys | {"method": name, "relative": cell[name]["error"] / cell["kl"]["error"]} | cell[name]
+            for name in records
+        ]
+    return pd.DataFrame(
+        table, columns=["n", "n_parts", "n_covariates", "method", "error", "mc_error", "relative", "bias", "failed"]
+    )
+
+
+def _errors(gaps: np.ndarray) -> dict[str, Any]:
+    kept = gaps[np.isfinite(gaps).all(axis=(1, 2))]
+    if len(kept) < 2:
+        return {"error": np.nan, "mc_error": np.nan, "bias": np.nan, "failed": len(gaps) - len(kept)}
+    distances = np.linalg.norm(kept, axis=(1, 2))
+    spread = distances.std(ddof=1) / np.sqrt(len(kept))
+    return {
+        "error": distances.mean(),
+        "mc_error": spread,
+        "bias": np.linalg.norm(kept.mean(axis=0)),
+        "failed": len(gaps) - len(kept),
+    }
+
+
+def _named(methods: Methods) -> dict[str, Method]:
+    """The records by name; a name that recurs is numbered."""
+    named: dict[str, Method] = {}
+    for method in [methods] if isinstance(methods, str | Method) else methods:
+        record = find_method(method)
+        named[record.name if record.name not in named else f"{record.name} ({len(named) + 1})"] = record
+    if not named:
+        raise DataError("`methods` needs at least one method.")
+    return named

@@ -1,0 +1,48 @@
+"""Assigning rows to folds, and averaging over folds."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Int
+
+from jaxcoda.design.problem import Problem
+from jaxcoda.errors import DataError, check_count
+
+
+def assign_folds(problem: Problem, folds: Any, repeats: int = 1, seed: int = 0) -> Int[np.ndarray, "repeats n"]:
+    """Each fitted row's fold number in each repeat.
+
+    `folds` is a count, for a seeded random split that keeps clusters whole, or one label for each row of the table.
+    """
+    if np.ndim(folds) == 0:
+        units = np.arange(problem.n) if problem.clusters is None else problem.clusters
+        count, rng = check_count("folds", folds, 2), np.random.default_rng(check_count("seed", seed, 0))
+        if count > units.max() + 1:
+            raise DataError(
+                f"{count} folds need as many {'clusters' if problem.cluster else 'rows'}, not {units.max() + 1}."
+            )
+        return np.stack(
+            [rng.permutation(units.max() + 1)[units] % count for _ in range(check_count("repeats", repeats))]
+        )
+    if repeats != 1:
+        raise DataError(
+            "Folds that are given by label cannot be repeated. Leave `repeats` out, or give a number of folds."
+        )
+    if isinstance(folds, pd.Series) and folds.index.is_unique and problem.frame.index.isin(folds.index).all():
+        labels = folds.loc[problem.frame.index].to_numpy()
+    elif np.ndim(folds) == 1 and len(folds) == len(problem.kept):
+        labels = np.asarray(folds)[problem.kept]
+    else:
+        raise DataError(f"`folds` is a number, or one label for each of the table's {len(problem.kept):,} rows.")
+    numbers, distinct = pd.factorize(labels)
+    if (numbers < 0).any() or len(distinct) < 2:
+        raise DataError("`folds` needs a label for every row, and at least two different labels.")
+    return numbers[None]
+
+
+def fold_average(means: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The mean per row and its standard error, from fold means (first axis) and fold weights, as in `cv.glmnet`."""
+    mean = np.average(means, axis=0, weights=sizes)
+    spread = np.average((means - mean) ** 2, axis=0, weights=sizes)
+    return mean, np.sqrt(spread / (len(sizes) - 1)) if len(sizes) > 1 else np.full_like(mean, np.nan)

@@ -1,0 +1,115 @@
+"""`fit`: one regression from a formula and a table."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import optax
+import pandas as pd
+
+from jaxcoda.batch.devices import spread_rows
+from jaxcoda.design.compositions import Parts
+from jaxcoda.design.conditioning import whitened
+from jaxcoda.design.nests import Nests
+from jaxcoda.design.problem import Problem, prepare
+from jaxcoda.design.replacement import ZeroReplacement
+from jaxcoda.errors import DataError, check_count
+from jaxcoda.fitting.failures import failure
+from jaxcoda.inference.covariance import NeweyWest
+from jaxcoda.methods import Method
+from jaxcoda.methods.base import MAX_GRADIENT_STEPS, MAX_STEPS, estimate_on_host, estimate_with
+from jaxcoda.optim.loop import Solution
+from jaxcoda.optim.rows import Rows
+from jaxcoda.results.fit import Fit
+from jaxcoda.results.uncertainty import choose_vcov, warn_of_rare_levels
+
+
+def fit(
+    formula: str,
+    data: Any,
+    *,
+    parts: Parts | None = None,
+    method: str | Method | None = None,
+    weights: str | None = None,
+    vcov: str | NeweyWest | None = None,
+    cluster: str | None = None,
+    zeros: ZeroReplacement | Mapping[str, ZeroReplacement] | None = None,
+    available: Any = None,
+    nests: Mapping[str, Any] | Nests | None = None,
+    penalty: Any = None,
+    optimizer: optax.GradientTransformation | None = None,
+    max_steps: int | None = None,
+) -> Fit:
+    """Regress shares, or one number per row, on scalar, factor and compositional covariates.
+
+    Rows with a missing value in any column used are dropped together, with one warning.
+
+    Args:
+        formula: In formulaic's syntax. The left side is a name from `parts`, parts joined by `+`, or one expression.
+            The right side takes columns, transforms, factors, interactions, names from `parts` and `log_total(name)`.
+        data: A pandas, Polars or Arrow table. It is never changed.
+        parts: Each composition's name with its columns, as a list or a glob. Rows are closed, so any units will do.
+        method: "kl" (the default), "js", "hellinger", "chi2", "tv", "logratio", "dirichlet" or "zadr"; or
+            `LogRatio`, `Dirichlet`, `ZADR` or `FDivergence` with options. A scalar response takes none.
+        weights: A column of weights, on any scale. Weight 0 drops the row.
+        vcov: "classical", "HC0", "HC1", "HC3", "bootstrap" or `NeweyWest(lags)`. The default is "classical" for
+            unweighted least squares and likelihoods, "bootstrap" for "tv", and "HC3" otherwise.
+        cluster: A column of cluster labels, for clustered errors.
+        zeros: A `ZeroReplacement`, or one for each composition by name. It applies only under a logarithm.
+        available: A boolean frame with the response's columns, or "nonzero": which parts were on offer.
+        nests: Each nest's name with its parts, or `Nests`, for a nested logit.
+        penalty: `Lasso`, `Ridge` or `ElasticNet`.
+        optimizer: Any optax optimizer, in place of the default. Where it stops, the default confirms the optimum.
+        max_steps: The most steps: by default 300, or 20,000 with an `optimizer`.
+
+    Raises:
+        DataError: The input cannot be used, or has no finite optimum.
+        ConvergenceError: The solver stopped short.
+
+    >>> data = pd.DataFrame({"a": [1, 2, 4, 3], "b": [4, 4, 1, 2], "x": [0, 1, 2, 4]})
+    >>> fit("a + b ~ x", data).params.round(2).loc["x"].tolist()
+    [0.24, -0.24]
+    """
+    max_steps = None if max_steps is None else check_count("max_steps", max_steps)
+    if optimizer is not None and not isinstance(optimizer, optax.GradientTransformation):
+        raise DataError(f"`optimizer` must be an optax optimizer, such as optax.lbfgs(); not {optimizer!r}.")
+    reading = {"parts": parts, "method": method, "weights": weights, "cluster": cluster, "nests": nests}
+    problem = prepare(formula, data, zeros=zeros, available=available, **reading)
+    refit = refitter(problem, **reading, vcov=vcov, penalty=penalty)
+    if penalty is not None:
+        raise NotImplementedError("penalty")
+    problem = whitened(problem)
+    vcov = choose_vcov(problem, vcov)
+    return finish(problem, solve(problem.method, problem.rows, optimizer, max_steps), vcov, refit)
+
+
+def solve(method: Method, rows: Rows, optimizer: Any = None, max_steps: int | None = None) -> Solution:
+    """Solve whitened rows, on all devices if they are many."""
+    if optimizer is not None:
+        return estimate_with(method, spread_rows(rows), optimizer, np.asarray(max_steps or MAX_GRADIENT_STEPS))
+    return estimate_on_host(method, spread_rows(rows), None, np.asarray(max_steps or MAX_STEPS))
+
+
+def finish(problem: Problem, solution: Solution, vcov: str | NeweyWest, refit: Any = None) -> Fit:
+    """The `Fit` of a solution, or the error that says why there is none."""
+    objective = problem.n * float(solution.objective)
+    result = Fit(problem, solution.model, objective, bool(solution.converged), int(solution.steps), vcov, _refit=refit)
+    if not result.converged:
+        raise failure(result, int(solution.status))
+    if vcov != "classical":
+        warn_of_rare_levels(problem)
+    return result
+
+
+def refitter(problem: Problem, **options: Any) -> Any:
+    """A picklable function of (fit, replacement value) that refits with these options, if any zeros were replaced."""
+    return functools.partial(_with_replacement, options | {"parts": problem.parts}) if problem.replaced else None
+
+
+def _with_replacement(options: dict[str, Any], original: Fit, value: float) -> Fit:
+    problem = original._problem
+    zeros = {name: replaced.rule.resized(value) for name, replaced in problem.replaced.items()}
+    offered = problem.available
+    offered = None if offered is None else pd.DataFrame(offered.T, problem.frame.index, list(problem.response.parts))
+    return fit(problem.formula, problem.frame, zeros=zeros, available=offered, **options)

@@ -1,0 +1,1 @@
+"""A `Fit`, and the modules to which its members hand over."""

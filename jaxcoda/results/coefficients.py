@@ -1,0 +1,190 @@
+"""Coefficient tables. Each is a linear function of the parameters, so its errors need no compiled code."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from jaxcoda.design.compositions import coordinates
+from jaxcoda.errors import DataError, unknown
+from jaxcoda.inference.delta import Estimates, interval
+from jaxcoda.methods import Params
+from jaxcoda.methods.nested import Nested
+from jaxcoda.optim.rows import unflatten
+from jaxcoda.results.uncertainty import check_level, require_errors
+
+if TYPE_CHECKING:
+    from jaxcoda.results.fit import Fit
+
+SPACES = ("clr", "alr", "ilr", "simplex")
+
+
+class Table(NamedTuple):
+    """Labeled coefficients. `read` gives them as (..., terms, parts) from parameters with leading axes."""
+
+    terms: Sequence[str]
+    parts: Sequence[str]
+    read: Callable[[Params], Any]
+    equation: str = "mean"
+
+
+def main_table(fit: "Fit") -> Table:
+    """The clr coefficients, or those of a scalar response."""
+    if isinstance(fit.method, Nested):
+        raise DataError("A nested fit has no single coefficient matrix. See `tidy()` and `dissimilarity`.")
+    response = fit._problem.response
+    return Table(
+        fit._problem.design.columns, response.parts, lambda p: p.model.clr if response.compositional else p.model.coef
+    )
+
+
+def tables(fit: "Fit") -> list[Table]:
+    """The coefficients of the mean: one table, or three for a nested fit."""
+    method, design, parts = fit.method, fit._problem.design, fit._problem.response.parts
+    if not isinstance(method, Nested):
+        return [main_table(fit)]
+    x, z = ([design.columns[i] for i in span] for span in (design.spans[0], design.spans[-1]))
+    return [
+        Table(x, [parts[j] for nest in method.nests for j in nest[:-1]], lambda p: p.model.within, "within"),
+        Table(z, method.labels[:-1], lambda p: p.model.between, "between"),
+        Table(
+            ["dissimilarity"],
+            [method.labels[b] for b in method.branching],
+            lambda p: p.model.dissimilarity[..., None, :],
+            "dissimilarity",
+        ),
+    ]
+
+
+def labels(fit: "Fit") -> pd.MultiIndex:
+    """(term, part) for each entry of `stacked`."""
+    pairs = [(term, part) for table in tables(fit) for term in table.terms for part in table.parts]
+    return pd.MultiIndex.from_tuples(pairs, names=["term", "part"])
+
+
+def stacked(fit: "Fit", vectors: np.ndarray) -> np.ndarray:
+    """All coefficients of the mean, for raw parameter vectors given one to a row."""
+    params = unflatten(fit._raw, vectors)
+    return np.hstack([table.read(params).reshape(len(vectors), -1) for table in tables(fit)])
+
+
+def estimates(fit: "Fit", table: Table, level: float = 0.95) -> Estimates:
+    spread = fit._spread
+    vectors = None if spread is None else spread.root.T if spread.draws is None else spread.draws
+    varied = None if vectors is None else table.read(unflatten(fit._raw, vectors))
+    return interval(np.asarray(table.read(fit._raw)), varied, spread, check_level(level))
+
+
+def matrix_frame(table: Table, values: np.ndarray) -> pd.DataFrame:
+    return pd.DataFrame(np.array(values), pd.Index(table.terms, name="term"), pd.Index(table.parts, name="part"))
+
+
+def covariance(fit: "Fit") -> pd.DataFrame:
+    root = stacked(fit, require_errors(fit).root.T)
+    return pd.DataFrame(root.T @ root, labels(fit), labels(fit))
+
+
+def long_frame(fit: "Fit", table: Table, values: Estimates, null: Any = 0.0) -> pd.DataFrame:
+    """The rows of `tidy()` for one table."""
+    from scipy import special  # here, because it takes a tenth of a second to import
+
+    estimate, error, low, high = (array.ravel() for array in values)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        statistic = np.where((estimate == null) & (error == 0), 0, (estimate - null) / error)
+    df = 1 if fit._spread is None else fit._spread.df
+    names = {
+        "term": np.repeat(np.array(table.terms, object), len(table.parts)),
+        "part": list(table.parts) * len(table.terms),
+    }
+    tests = {"statistic": statistic, "p_value": 2 * special.stdtr(df, -np.abs(statistic))}
+    return pd.DataFrame(
+        names | {"estimate": estimate, "std_error": error} | tests | {"conf_low": low, "conf_high": high}
+    )
+
+
+def tidy(fit: "Fit", space: str | None, reference: Any, basis: Any, level: float) -> pd.DataFrame:
+    if space is not None and space not in SPACES:
+        raise unknown("space", space, SPACES)
+    if reference is not None and space != "alr":
+        raise DataError("`reference` belongs to space='alr'.")
+    if basis is not None and space != "ilr":
+        raise DataError("`basis` belongs to space='ilr'.")
+    if isinstance(fit.method, Nested):
+        if space not in (None, "alr") or reference is not None:
+            raise DataError(
+                "A nested fit's coefficients are log-ratios to each nest's last part and to the last nest. Call tidy()."
+            )
+        frames = [long_frame(fit, t, estimates(fit, t, level)).assign(equation=t.equation) for t in tables(fit)]
+        return pd.concat(frames, ignore_index=True)
+    table = main_table(fit)
+    if not fit._problem.response.compositional:
+        frame = _scalar_tidy(fit, table, space, reference, basis, level)
+    elif space == "simplex":
+        frame = _on_simplex(fit, table, level)
+    else:
+        parts, change = coordinates(table.parts, space, reference, basis)
+        table = Table(table.terms, parts, lambda p: p.model.clr @ change)
+        frame = long_frame(fit, table, estimates(fit, table, level))
+    if not getattr(fit.method, "total", False):
+        return frame
+    total = Table(table.terms, ["log_total"], lambda p: p.nuisance[..., None])
+    return pd.concat([frame, long_frame(fit, total, estimates(fit, total, level))], ignore_index=True)
+
+
+def precision_tidy(fit: "Fit", level: float) -> pd.DataFrame:
+    design = fit._problem.precision
+    if design is None:
+        raise DataError(f"Only Dirichlet and ZADR fits have a precision; this one is {fit.method.name!r}.")
+    table = Table(design.columns, ["log_precision"], lambda p: p.nuisance[..., None])
+    return long_frame(fit, table, estimates(fit, table, level))
+
+
+def _on_simplex(fit: "Fit", table: Table, level: float) -> pd.DataFrame:
+    """Each row of clr coefficients as a composition. The test stays that of the clr coefficient."""
+
+    def closed(clr: np.ndarray) -> np.ndarray:
+        return np.exp(clr - np.logaddexp.reduce(clr, axis=-1, keepdims=True))
+
+    shares, spread, varied = closed(table.read(fit._raw)), fit._spread, None
+    if spread is not None and spread.draws is not None:
+        varied = closed(table.read(unflatten(fit._raw, spread.draws)))
+    elif spread is not None:
+        moves = table.read(unflatten(fit._raw, spread.root.T))
+        varied = shares * (moves - np.sum(shares * moves, axis=-1, keepdims=True))
+    values = interval(shares, varied, spread, check_level(level), shares=True)
+    frame = long_frame(fit, table, estimates(fit, table, level))
+    return frame.assign(**{name: array.ravel() for name, array in values._asdict().items()})
+
+
+def _scalar_tidy(fit: "Fit", table: Table, space: Any, reference: Any, basis: Any, level: float) -> pd.DataFrame:
+    """For a scalar response the spaces apply to the coefficients of each covariate composition's main effect."""
+    design, frames, references = fit._problem.design, [], []
+    if space in (None, "clr"):
+        return long_frame(fit, table, estimates(fit, table, level))
+    for block in design.blocks:
+        factors = [design.factors[name] for name, _ in block.factors]
+        parts = getattr(factors[0], "parts", ()) if len(factors) == 1 else ()
+        own = Table(
+            [table.terms[i] for i in block.columns],
+            table.parts,
+            lambda p, i=list(block.columns): p.model.coef[..., i, :],
+        )
+        if parts and space == "simplex":
+            turned = Table(own.parts, own.terms, lambda p, read=own.read: read(p).mT)
+            frames.append(_on_simplex(fit, turned, level).assign(term=own.terms, part=own.parts[0]))
+            continue
+        if parts:
+            references += parts
+            names, change = coordinates(parts, space, reference if reference in parts else None, basis)
+            # Coefficients of coordinates change by the inverse transpose; for alr that drops the reference's.
+            change = change.T if space == "ilr" else np.eye(len(parts))[[parts.index(name) for name in names]]
+            own = Table(
+                [f"{factors[0].label}[{name}]" for name in names],
+                own.parts,
+                lambda p, m=change, read=own.read: m @ read(p),
+            )
+        frames.append(long_frame(fit, own, estimates(fit, own, level)))
+    if reference is not None and reference not in references:
+        raise unknown("reference part", reference, references)
+    return pd.concat(frames, ignore_index=True)

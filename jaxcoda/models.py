@@ -34,7 +34,7 @@ class LogitShares(eqx.Module):
         return cls(jnp.zeros((columns, parts - 1)))
 
     @property
-    def others(self) -> Int[Array, " D-1"]:
+    def others(self) -> Any:
         """The positions of the parts that have coefficients."""
         positions = np.arange(self.coef.shape[-1])
         return positions + (positions >= self.reference[..., None] % (len(positions) + 1))
@@ -94,7 +94,7 @@ class NestedLogitShares(eqx.Module):
         placed = np.eye(D, dtype=self.within.dtype)[[part for nest in self.nests for part in nest[:-1]]]
         logits = x[: len(self.within)] @ self.within @ placed
         offered = member if available is None else member & available
-        alive = offered.any(axis=1)
+        alive: Any = offered.any(axis=1)
         # A nest with nothing on offer gets a finite stand-in, which keeps NaN out of the gradient.
         inclusive = jax.nn.logsumexp(jnp.where(offered | ~alive[:, None], logits, -jnp.inf), axis=1)
         slopes = jnp.ones(K, logits.dtype)

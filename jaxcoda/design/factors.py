@@ -183,7 +183,7 @@ def _numeric(expression: str, label: str, state: dict[str, Any], value: Any, n: 
     if columns.shape[1:] != (n,):
         raise _reads_other_rows(label)
     if isinstance(value, dict):
-        fields = tuple(value)
+        fields: Any = tuple(value)
     else:
         fields = (getattr(metadata, "column_names", None) or tuple(range(len(columns)))) if np.ndim(value) > 1 else None
     return Numeric(expression, label, state, fields, bool(metadata and metadata.spans_intercept))

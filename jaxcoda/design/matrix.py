@@ -104,7 +104,8 @@ class Design:
             return helmert_basis(size) if isinstance(self.factors[name], Composition) else np.eye(size)
 
         blocks = [block for block in self.blocks if block.columns.start in span]
-        pieces = [functools.reduce(np.kron, (own(*f) for f in reversed(b.factors)), np.eye(1)) for b in blocks]
+        kron: Any = np.kron
+        pieces = [functools.reduce(kron, (own(*f) for f in reversed(b.factors)), np.eye(1)) for b in blocks]
         basis, column = np.zeros((len(span), sum(piece.shape[1] for piece in pieces))), 0
         for block, piece in zip(blocks, pieces, strict=True):
             row = block.columns.start - span.start

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -44,7 +45,7 @@ class ZeroReplacement:
             object.__setattr__(self, "value", pd.Series(self.value).rename(str).copy())
         elif np.ndim(self.value) == 2 and not isinstance(self.value, np.ndarray | list):
             object.__setattr__(self, "value", as_frame(self.value, "value").copy())
-        elif not (np.isscalar(self.size) and np.isreal(self.size) and 0 < self.size < np.inf):
+        elif not (isinstance(self.size, Real) and 0 < float(self.size) < np.inf):
             raise DataError(
                 f"The replacement must be a positive number (or, for `value`, a Series by part or a frame by cell), "
                 f"not {self.size!r}."

@@ -72,7 +72,8 @@ class RowMap(eqx.Module):
     @classmethod
     def of(cls, design: Design, variables: Variables) -> "RowMap":
         """The map of a design, given the variables of the rows that it was learned on."""
-        pieces, traced = {}, set()
+        pieces: dict[str, Piecewise] = {}
+        traced = set()
         for expression, factor in design.factors.items():
             tree = _parsed(expression)
             kinds = {alias: source.kind for alias, source in design.names.used(expression).items()}
@@ -179,7 +180,7 @@ def _interpolate(call: ast.Call, factor: Numeric, variables: Variables) -> Piece
     nodes = np.cos(np.pi * (np.arange(degree + 1) + 0.5) / (degree + 1))
     edges = np.r_[2 * breaks[0] - breaks[1], breaks, 2 * breaks[-1] - breaks[-2]]
     middle, half = (edges[1:] + edges[:-1]) / 2, np.diff(edges) / 2
-    coef = {}
+    coef: dict[int, np.ndarray] = {}
     for i in (*range(1, len(breaks)), 0, len(breaks)):
         try:
             values = transform(middle[i] + half[i] * nodes)

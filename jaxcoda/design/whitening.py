@@ -1,7 +1,7 @@
 """Whitening a design by its QR factorization, so that the solver never meets its scale or near-collinearity."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -63,7 +63,7 @@ def whiten(
     correlation = gram / spread[..., :, None] / spread[..., None, :]
     if np.all(np.linalg.eigvalsh(correlation)[..., 0] > 1e-4):
         # Far from collinear, Cholesky gives the same R at a fraction of the cost.
-        r = np.linalg.cholesky(correlation).mT
+        r: Any = np.linalg.cholesky(correlation).mT
         collinear, null = np.zeros(x.shape[:-2], bool), np.zeros(x.shape[:-1])
     else:
         r = np.zeros((*x.shape[:-2], k, k))

@@ -126,7 +126,8 @@ def _collecting(notes: list[str], key: Hashable) -> Iterator[None]:
 
 def _solve(problems: dict[Hashable, Problem], max_steps: int, progress: bool) -> dict[Hashable, Solution]:
     """Batch the groups that have the same columns and whose sizes lie within a factor of four."""
-    buckets, solutions = collections.defaultdict(list), {}
+    buckets = collections.defaultdict(list)
+    solutions: dict[Hashable, Solution] = {}
     for key, problem in problems.items():
         shapes = tuple(leaf.shape[:-1] for leaf in jax.tree.leaves(problem.rows))
         buckets[problem.method, shapes, (len(problem.rows.weights) - 1).bit_length() // 2].append(key)

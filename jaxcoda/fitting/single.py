@@ -74,7 +74,7 @@ def fit(
     max_steps = None if max_steps is None else check_count("max_steps", max_steps)
     if optimizer is not None and not isinstance(optimizer, optax.GradientTransformation):
         raise DataError(f"`optimizer` must be an optax optimizer, such as optax.lbfgs(); not {optimizer!r}.")
-    reading = {"parts": parts, "method": method, "weights": weights, "cluster": cluster, "nests": nests}
+    reading: dict[str, Any] = {"parts": parts, "method": method, "weights": weights, "cluster": cluster, "nests": nests}
     problem = prepare(formula, data, zeros=zeros, available=available, **reading)
     refit = refitter(problem, **reading, vcov=vcov, penalty=penalty)
     if penalty is not None:

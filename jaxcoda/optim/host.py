@@ -12,7 +12,7 @@ from jaxcoda.optim.rows import padded_size
 SMALL = 1 << 14
 """Up to this many input values, a program runs for far less time than it takes to optimize it."""
 
-_QUICK = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 2}
+_QUICK: dict[str, Any] = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 2}
 
 
 def host_jit(fn: Callable[..., Any] | None = None, *, static_argnames: str | Sequence[str] = ()) -> Any:

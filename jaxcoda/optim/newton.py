@@ -66,7 +66,7 @@ def damped_direction(gradient: Array, hessian: Array, hint: Array, wanted: Array
         return factor, trial, following, found, done
 
     zero = jnp.zeros((), gradient.dtype)
-    start = (eye, zero, zero, jnp.array(False), jnp.array(False))
+    start: tuple[Array, ...] = (eye, zero, zero, jnp.array(False), jnp.array(False))
     factor, damping, *_ = jax.lax.while_loop(lambda state: ~state[-1], factorize, start)
     step = -scale * jax.scipy.linalg.cho_solve((factor, True), scale * gradient)
     return Direction(step, damping, jnp.min(jnp.diagonal(factor)) ** 2)

@@ -7,6 +7,8 @@ import numpy as np
 import pandas as pd
 
 from jaxcoda.design.compositions import coordinates
+from jaxcoda.design.factors import Composition
+from jaxcoda.design.matrix import Block
 from jaxcoda.errors import DataError, unknown
 from jaxcoda.inference.delta import Estimates, interval
 from jaxcoda.methods import Params
@@ -159,32 +161,28 @@ def _on_simplex(fit: "Fit", table: Table, level: float) -> pd.DataFrame:
 
 def _scalar_tidy(fit: "Fit", table: Table, space: Any, reference: Any, basis: Any, level: float) -> pd.DataFrame:
     """For a scalar response the spaces apply to the coefficients of each covariate composition's main effect."""
-    design, frames, references = fit._problem.design, [], []
     if space in (None, "clr"):
         return long_frame(fit, table, estimates(fit, table, level))
-    for block in design.blocks:
-        factors = [design.factors[name] for name, _ in block.factors]
-        parts = getattr(factors[0], "parts", ()) if len(factors) == 1 else ()
-        own = Table(
-            [table.terms[i] for i in block.columns],
-            table.parts,
-            lambda p, i=list(block.columns): p.model.coef[..., i, :],
-        )
-        if parts and space == "simplex":
-            turned = Table(own.parts, own.terms, lambda p, read=own.read: read(p).mT)
-            frames.append(_on_simplex(fit, turned, level).assign(term=own.terms, part=own.parts[0]))
-            continue
-        if parts:
-            references += parts
-            names, change = coordinates(parts, space, reference if reference in parts else None, basis)
-            # Coefficients of coordinates change by the inverse transpose; for alr that drops the reference's.
-            change = change.T if space == "ilr" else np.eye(len(parts))[[parts.index(name) for name in names]]
-            own = Table(
-                [f"{factors[0].label}[{name}]" for name in names],
-                own.parts,
-                lambda p, m=change, read=own.read: m @ read(p),
+    design = fit._problem.design
+    known = [part for factor in design.factors.values() for part in getattr(factor, "parts", ())]
+    if reference is not None and reference not in known:
+        raise unknown("reference part", reference, known)
+
+    def block_frame(block: Block) -> pd.DataFrame:
+        rows = slice(block.columns.start, block.columns.stop)
+        factor = design.factors[block.factors[0][0]] if len(block.factors) == 1 else None
+        terms, change = table.terms[rows], np.eye(len(block.columns))
+        if isinstance(factor, Composition) and space == "simplex":
+            turned = Table(table.parts, terms, lambda p: p.model.coef[..., rows, :].mT)
+            return _on_simplex(fit, turned, level).assign(term=terms, part=table.parts[0])
+        if isinstance(factor, Composition):
+            names, basis_used = coordinates(
+                factor.parts, space, reference if reference in factor.parts else None, basis
             )
-        frames.append(long_frame(fit, own, estimates(fit, own, level)))
-    if reference is not None and reference not in references:
-        raise unknown("reference part", reference, references)
-    return pd.concat(frames, ignore_index=True)
+            # Coefficients of coordinates change by the inverse transpose, which for alr drops the reference's.
+            change = basis_used.T if space == "ilr" else change[[factor.parts.index(name) for name in names]]
+            terms = [f"{factor.label}[{name}]" for name in names]
+        own = Table(terms, table.parts, lambda p: change @ p.model.coef[..., rows, :])
+        return long_frame(fit, own, estimates(fit, own, level))
+
+    return pd.concat(map(block_frame, design.blocks), ignore_index=True)

@@ -107,10 +107,8 @@ def _goodness(fit: "Fit") -> str:
     y, m, w = problem.observed, fit._fitted, problem.row_weights
     error = w @ np.abs(y - m).mean(axis=1)
     if not problem.response.compositional:
-        return (
-            f"R-squared {_explained(w @ (y - m)[:, 0] ** 2, w @ (y - w @ y)[:, 0] ** 2)}, mean absolute error "
-            f"{error:.4g}"
-        )
+        left, whole = (w @ (y - a)[:, 0] ** 2 for a in (m, w @ y))
+        return f"R-squared {_explained(left, whole)}, mean absolute error {error:.4g}"
     if fit.method.needs_positive and fit.precision is None:
         gap, logs = np.log(y) - np.log(np.maximum(m, 1e-300)), np.log(y)
         name, left, whole = "Aitchison", w @ gap.var(axis=1), w @ (logs - w @ logs).var(axis=1)

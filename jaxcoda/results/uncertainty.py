@@ -87,7 +87,7 @@ def spread(fit: "Fit") -> Spread | None:
         return Spread(to_raw(fit, covariance_root(problem.method, fit._solution, *arguments).T).T, df)
     draws = fit._draws[~np.isnan(fit._draws).any(axis=1)]
     deviations = (draws - draws.mean(axis=0)) / np.sqrt(len(draws) - 1)
-    return Spread(np.linalg.qr(deviations, mode="r").T, df, draws)
+    return Spread(np.transpose(np.linalg.qr(deviations, mode="r")), df, draws)
 
 
 def to_raw(fit: "Fit", vectors: np.ndarray) -> np.ndarray:

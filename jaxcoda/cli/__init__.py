@@ -1,0 +1,8 @@
+"""The `jaxcoda` command. Nothing heavy is imported until a command runs, so that `--help` answers at once."""
+
+
+def main() -> None:
+    """Run the command line."""
+    from jaxcoda.cli.commands import app
+
+    app(prog_name="jaxcoda")

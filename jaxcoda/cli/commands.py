@@ -1,0 +1,211 @@
+"""The commands. Each imports what it needs when it runs."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import jaxcoda as jc
+from jaxcoda.cli import options as o
+from jaxcoda.cli.console import messages, show, show_json, show_table
+from jaxcoda.cli.options import option
+from jaxcoda.cli.outputs import check_outputs, write_files
+from jaxcoda.errors import DataError
+
+MAX_REPLICATES = 100_000
+METHODS = "kl (the default), js, hellinger, chi2, tv, logratio, dirichlet or zadr."
+Report = Annotated[Path | None, option("--report", "OUT.html", "Write a self-contained report with plots.")]
+
+app = typer.Typer(
+    help="Regression on compositional data: shares, percentages and counts. Start with: jaxcoda demo",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        show(f"jaxcoda {jc.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _main(
+    version: Annotated[
+        bool, option("--version", None, "Show the version and exit.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    """Carries the options that come before a command."""
+
+
+@app.command()
+def demo(report: Report = None) -> None:
+    """Fit the 1992 UK election, print the results and write jaxcoda-demo.html."""
+    from jaxcoda.cli.demo import run_demo
+
+    with messages():
+        run_demo(report)
+
+
+@app.command()
+def fit(
+    file: o.File,
+    formula: o.Formula,
+    parts: o.Parts = None,
+    method: Annotated[str | None, option("--method", "NAME", METHODS)] = None,
+    precision: o.Precision = None,
+    total: Annotated[bool, option("--total", None, "Also model the row's total (logratio).")] = False,
+    weights: o.Weights = None,
+    vcov: Annotated[str | None, option("--vcov", "NAME", "classical, HC0, HC1, HC3, bootstrap or newey-west.")] = None,
+    lags: Annotated[int | None, option("--lags", "N", "Newey-West errors, for rows in time order.", min=0)] = None,
+    cluster: o.Cluster = None,
+    zero_value: o.ZeroValue = None,
+    zero_delta: o.ZeroDelta = None,
+    zero_method: o.ZeroMethod = None,
+    available: o.Available = None,
+    nest: o.Nests = None,
+    between: o.Between = None,
+    sequential: o.Sequential = False,
+    penalty: Annotated[o.Penalty | None, option("--penalty", None, "Shrink the coefficients.")] = None,
+    strength: Annotated[float | None, option("--strength", "X", "The penalty's strength.")] = None,
+    l1_ratio: Annotated[float | None, option("--l1-ratio", "X", "The lasso's share of an elastic net.")] = None,
+    grouped: Annotated[bool, option("--grouped", None, "Keep or drop a covariate for all parts at once.")] = False,
+    reference: Annotated[str | None, option("--reference", "PART", "Penalize log-ratios to this part.")] = None,
+    max_steps: Annotated[int | None, option("--max-steps", "N", "The solver's most steps.", min=1, max=10**9)] = None,
+    bootstrap: Annotated[
+        int | None, option("--bootstrap", "N", "Errors from N bootstrap replicates.", min=2, max=MAX_REPLICATES)
+    ] = None,
+    seed: o.Seed = 0,
+    predict: Annotated[Path | None, option("--predict", "NEW", "A file of new rows to predict.")] = None,
+    out: Annotated[Path | None, option("--out", "OUT.csv", "Where the predictions go.")] = None,
+    interval: Annotated[o.Interval | None, option("--interval", None, "Add 95% intervals to the predictions.")] = None,
+    json: o.Json = False,
+    report: Report = None,
+    sheet: o.Sheet = None,
+    decimal: o.DecimalMark = None,
+    encoding: o.Encoding = None,
+    missing: o.Missing = None,
+    skip_rows: o.SkipRows = None,
+    keep_totals: o.KeepTotals = False,
+) -> None:
+    """Fit a regression to a file, and print its summary."""
+    typed = dict(locals())
+    from jaxcoda.cli.model import Model, choose_penalty, choose_vcov
+    from jaxcoda.cli.predictions import as_text_file, predictions, read_new_rows
+
+    with messages() as warnings_so_far:
+        if (predict is None) != (out is None) or (interval and predict is None):
+            raise DataError("Predictions need both --predict NEW and --out OUT.csv.")
+        check_outputs({"--out": out, "--report": report}, [file, predict])
+        model = Model.of(typed)
+        table = model.read()
+        result = jc.fit(
+            formula,
+            table.frame,
+            method=model.methods([method], total)[0],
+            vcov=choose_vcov(vcov, lags),
+            penalty=choose_penalty(penalty, strength, l1_ratio, grouped, reference),
+            max_steps=max_steps,
+            **model.arguments(table),
+        )
+        notes = warnings_so_far()
+        new = predict and read_new_rows(predict, result, table, model.reading, interval)
+        if bootstrap and result.vcov != "bootstrap" and (vcov or lags is not None):
+            raise DataError("--bootstrap sets the errors itself. Leave out --vcov and --lags.")
+        if bootstrap or (result.vcov == "bootstrap" and result.penalty is None):
+            result = result.bootstrap(bootstrap or 1000, seed)
+        printed, files = _as_json(result) if json else str(result.summary()), {}
+        if new and out:
+            files[out] = as_text_file(predictions(result, new, interval), out.suffix)
+        if report:
+            from jaxcoda.report import render
+
+            files[report] = render(result, source=table.source, notes=notes).encode(errors="replace")
+        write_files(files)
+        show_json(printed) if json else show("\n\n".join([str(printed), *(f"Wrote {path}" for path in files)]))
+
+
+@app.command()
+def compare(
+    file: o.File,
+    formula: o.Formula,
+    methods: o.Methods = "kl,js,hellinger,chi2",
+    folds: Annotated[str, option("--folds", "N|COLUMN", "How many folds, or a column of fold labels.")] = "10",
+    repeats: Annotated[int, option("--repeats", "N", "How many random splits to average.", min=1, max=1000)] = 1,
+    seed: o.Seed = 0,
+    parts: o.Parts = None,
+    precision: o.Precision = None,
+    weights: o.Weights = None,
+    cluster: o.Cluster = None,
+    zero_value: o.ZeroValue = None,
+    zero_delta: o.ZeroDelta = None,
+    zero_method: o.ZeroMethod = None,
+    available: o.Available = None,
+    nest: o.Nests = None,
+    between: o.Between = None,
+    sequential: o.Sequential = False,
+    json: o.Json = False,
+    sheet: o.Sheet = None,
+    decimal: o.DecimalMark = None,
+    encoding: o.Encoding = None,
+    missing: o.Missing = None,
+    skip_rows: o.SkipRows = None,
+    keep_totals: o.KeepTotals = False,
+) -> None:
+    """Score methods on a file by cross-validation."""
+    typed = dict(locals())
+    from jaxcoda.cli.model import Model
+
+    with messages():
+        model, column = Model.of(typed), None if folds.isdecimal() else folds
+        table = model.read(column)
+        chosen = model.methods([*o.split_list(methods)])
+        split = int(folds) if column is None else table.frame[column]
+        scores = jc.compare_methods(formula, table.frame, chosen, split, repeats, seed, **model.arguments(table))
+        _show(scores.reset_index(), json, "Mean divergence of a held-out row from its prediction (lower is better)")
+
+
+@app.command()
+def study(
+    n: Annotated[str, option("--n", "N,...", "Sample sizes.")] = "100",
+    n_parts: Annotated[str, option("--n-parts", "N,...", "Numbers of parts.")] = "4",
+    n_covariates: Annotated[str, option("--n-covariates", "N,...", "Numbers of covariates.")] = "1",
+    methods: o.Methods = "kl,js,hellinger,chi2",
+    with_zeros: Annotated[bool, option("--with-zeros", None, "A quarter of the rows lose some parts.")] = False,
+    with_outliers: Annotated[bool, option("--with-outliers", None, "5% of the rows become outliers.")] = False,
+    replicates: Annotated[int, option("--replicates", "N", "Data sets a cell.", min=2, max=MAX_REPLICATES)] = 500,
+    seed: o.Seed = 0,
+    json: o.Json = False,
+) -> None:
+    """Simulate how far each method's coefficients fall from the truth."""
+    from jaxcoda.cli.reading.files import check_size
+
+    with messages():
+        axes = {"--n": n, "--n-parts": n_parts, "--n-covariates": n_covariates}
+        sizes, widths, covariates = (o.whole_numbers(flag, text or "?") or [0] for flag, text in axes.items())
+        check_size(cells=max(sizes) * (max(widths) + max(covariates)))
+        names = o.split_list(methods)
+        table = jc.bias_study(sizes, widths, covariates, names, with_zeros, with_outliers, replicates, seed)
+        _show(table, json, "Mean distance of the alr coefficients from the truth (error), and its ratio to KL's")
+
+
+def _show(table: Any, json: bool, title: str) -> None:
+    if json:
+        show_json(table)
+    else:
+        show(title)
+        show_table(table)
+
+
+def _as_json(fit: "jc.Fit") -> dict[str, Any]:
+    facts = {name: getattr(fit, name) for name in ("formula", "nobs", "objective", "converged", "llf", "aic", "bic")}
+    found = {"method": fit.method.name, **facts, "vcov": None if fit.penalty else str(fit.vcov)}
+    found |= {"dropped": fit.dropped.tolist(), "coefficients": fit.tidy()}
+    if fit.precision is not None:
+        found["log_precision"] = fit.tidy_precision().drop(columns="part")
+    if fit.penalty is not None:
+        found["selected"] = fit.selected
+    return found

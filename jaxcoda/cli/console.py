@@ -1,0 +1,88 @@
+"""What reaches the terminal: results on standard output, and warnings or one error on standard error."""
+
+import contextlib
+import json
+import math
+import re
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import typer
+
+from jaxcoda.errors import ConvergenceError, DataError
+
+BAD_INPUT, NOT_CONVERGED = 2, 1
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_IN_OPTIONS = {
+    r"zeros=ZeroReplacement\(value=\.\.\.\)|zeros=(?=\))": "--zero-value",
+    r"method=LogRatio\(total=True\)": "--method logratio --total",
+    r"penalty=Lasso\(([\d.]+)\)": r"--penalty lasso --strength \1",
+    r"\b(method|vcov)='(\w+)'": r"--\1 \2",
+    r"parts=\{'name': \[(.*?)\]\}": lambda match: "--parts name=" + ",".join(re.findall("'(.*?)'", match[1])),
+    r"Nests\(between=\.\.\.\)": "--between",
+    r"`nests`": "--nest",
+    r"`zeros`": "--zero-value",
+    r"`max_steps`": "--max-steps",
+    r"`(available|cluster|folds|method|methods|parts|repeats|replicates|vcov|weights)`": r"--\1",
+    r"; see `fit\.dropped`": "",
+    r"\bset them to NaN": "empty them",
+}
+"""The library's remedies, as they are typed on the command line."""
+
+
+def show(text: str, error: bool = False) -> None:
+    """Print text, so that no label in it can act on the terminal or fail to be encoded."""
+    stream = sys.stderr if error else sys.stdout
+    encoding = stream.encoding or "utf-8"
+    text = _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
+    print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+
+
+def show_table(table: Any) -> None:
+    show(table.to_string(index=False, float_format="{:.4g}".format))
+
+
+def show_json(value: Any) -> None:
+    show(json.dumps(_plain(value), indent=2, allow_nan=False))
+
+
+@contextlib.contextmanager
+def messages() -> Iterator[Callable[[], list[str]]]:
+    """Run a command. Its warnings follow it, a line each; an error takes their place and sets the exit status.
+
+    It gives a function that lists the warnings so far.
+    """
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+
+        def so_far() -> list[str]:
+            return list(dict.fromkeys(_reworded(warning.message) for warning in caught))
+
+        try:
+            yield so_far
+        except (DataError, ConvergenceError) as error:
+            show(f"Error: {_reworded(error)}", error=True)
+            raise typer.Exit(BAD_INPUT if isinstance(error, DataError) else NOT_CONVERGED) from None
+        for line in so_far():
+            show(f"Warning: {line}", error=True)
+
+
+def _reworded(message: Any) -> str:
+    text = " ".join(str(message).splitlines())
+    for pattern, typed in _IN_OPTIONS.items():
+        text = re.sub(pattern, typed, text)  # type: ignore[call-overload]
+    return text
+
+
+def _plain(value: Any) -> Any:
+    """A value in JSON's types: a table becomes its rows, and what is not finite becomes null."""
+    if hasattr(value, "columns"):
+        return _plain(value.to_dict("records"))
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_plain, value))
+    value = value.item() if hasattr(value, "item") else value
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,132 @@
+"""From typed options to the arguments of `jaxcoda.fit`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jaxcoda as jc
+from jaxcoda.cli.options import assignments, parse_parts, split_list, whole_numbers
+from jaxcoda.cli.reading import Options, Request, Table, read_table
+from jaxcoda.errors import DataError
+
+
+@dataclass(frozen=True)
+class Model:
+    """The options that `fit` and `compare` share, as they were typed."""
+
+    file: Path
+    formula: str
+    parts: list[str] | None
+    precision: str | None
+    weights: str | None
+    cluster: str | None
+    zero_value: list[str] | None
+    zero_delta: list[str] | None
+    zero_method: str | None
+    available: str | None
+    nest: list[str] | None
+    between: str | None
+    sequential: bool
+    sheet: str | None
+    decimal: str | None
+    encoding: str | None
+    missing: list[str] | None
+    skip_rows: str | None
+    keep_totals: bool
+
+    @classmethod
+    def of(cls, typed: dict[str, Any]) -> "Model":
+        """The shared options among a command's arguments."""
+        return cls(**{name: typed[name] for name in cls.__dataclass_fields__})
+
+    @property
+    def reading(self) -> Options:
+        decimal = None if self.decimal is None else {"point": ".", "comma": ","}[self.decimal]
+        skipped = frozenset(whole_numbers("--skip-rows", self.skip_rows or ""))
+        missing = [text.strip() for text in self.missing or ()]
+        return Options(self.sheet, decimal, self.encoding, missing, skipped, self.keep_totals)
+
+    def read(self, folds: str | None = None) -> Table:
+        """The file's table; with `folds`, the name of one more column of labels."""
+        if "~" not in self.formula:
+            raise DataError(f"A formula reads 'response ~ covariates', in quotation marks; not {self.formula!r}.")
+        request = Request(
+            formulas=[text for text in (self.formula, self.precision, self.between) if text],
+            parts=parse_parts(self.parts),
+            columns=[self.weights] if self.weights else [],
+            labels=[name for name in (self.cluster, folds) if name],
+        )
+        return read_table(self.file, request, self.reading)
+
+    def arguments(self, table: Table) -> dict[str, Any]:
+        """The keywords that `fit` and `compare_methods` have in common."""
+        return {
+            "parts": table.parts,
+            "weights": self.weights,
+            "cluster": self.cluster,
+            "zeros": self._zeros(),
+            "available": self.available and str(self.available),
+            "nests": self._nests(),
+        }
+
+    def methods(self, names: list[str | None], total: bool = False) -> list[Any]:
+        """The methods by these names, with the precision's formula and the total wherever they apply."""
+        from jaxcoda.methods import find_method
+
+        methods: list[Any] = [name and find_method(name) for name in names]
+        if self.precision is not None:
+            if not any(isinstance(method, jc.Dirichlet) for method in methods):
+                raise DataError("--precision needs the method dirichlet or zadr.")
+            methods = [type(m)(precision=self.precision) if isinstance(m, jc.Dirichlet) else m for m in methods]
+        if total and not isinstance(methods[0], jc.LogRatio):
+            raise DataError("--total needs --method logratio.")
+        return [jc.LogRatio(total=True)] if total else methods
+
+    def _zeros(self) -> Any:
+        rules = {}
+        for kind, given in (("value", self.zero_value), ("delta", self.zero_delta)):
+            for text in given or ():
+                name, _, size = (piece.strip() for piece in text.rpartition("="))
+                if name in rules or (rules and not (name and all(rules))):
+                    raise DataError("Give one --zero-value or --zero-delta, or one for each composition: NAME=0.5.")
+                try:
+                    rule: dict[str, Any] = {kind: float(size)}
+                except ValueError:
+                    raise DataError(f"--zero-{kind} takes a number such as 0.5, or NAME=0.5; not {text!r}.") from None
+                rules[name] = jc.ZeroReplacement(**rule, method=self.zero_method or "multiplicative")
+        if self.zero_method and not rules:
+            raise DataError("--zero-method needs --zero-value or --zero-delta.")
+        return rules.get("", rules or None)
+
+    def _nests(self) -> Any:
+        groups = {name: split_list(text) for name, text in assignments("--nest", self.nest).items()}
+        if not groups and (self.between or self.sequential):
+            raise DataError("--between and --sequential need nests. Give each with --nest NAME=A,B.")
+        return jc.Nests(groups, self.between, self.sequential) if groups else None
+
+
+def choose_vcov(vcov: str | None, lags: int | None) -> Any:
+    """The covariance that `--vcov` and `--lags` ask for."""
+    newey_west = vcov is not None and vcov.lower().replace("-", "") == "neweywest"
+    if newey_west and lags is None:
+        raise DataError("--vcov newey-west needs --lags.")
+    if lags is not None and vcov is not None and not newey_west:
+        raise DataError(f"--lags gives Newey-West errors. Leave out --vcov {vcov}.")
+    return vcov if lags is None else jc.NeweyWest(lags)
+
+
+def choose_penalty(
+    name: str | None, strength: float | None, l1_ratio: float | None, grouped: bool, reference: str | None
+) -> Any:
+    """The penalty that `--penalty` and its options ask for."""
+    if name is None:
+        if grouped or any(value is not None for value in (strength, l1_ratio, reference)):
+            raise DataError("--strength, --l1-ratio, --grouped and --reference need --penalty.")
+        return None
+    if strength is None:
+        raise DataError("--penalty needs --strength, such as 0.01.")
+    if (name == "elasticnet") != (l1_ratio is not None):
+        raise DataError("--penalty elasticnet needs --l1-ratio, and the other penalties take none.")
+    if l1_ratio is not None:
+        return jc.ElasticNet(strength, l1_ratio, grouped=grouped, reference=reference)
+    return (jc.Lasso if name == "lasso" else jc.Ridge)(strength, grouped=grouped, reference=reference)

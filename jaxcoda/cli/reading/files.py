@@ -1,0 +1,159 @@
+"""From a file's bytes to rows of cells, numbered as the user sees them."""
+
+import codecs
+import csv
+import io
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from bs4.dammit import UnicodeDammit
+
+from jaxcoda.cli.reading.request import Request
+from jaxcoda.errors import DataError
+
+MAX_BYTES = 100_000_000
+"""The largest file, and the most that a workbook or a Parquet file may unpack to."""
+
+MAX_CELLS = 5_000_000
+"""The most cells in a table."""
+
+HEADER_SEARCH = 200
+"""How many rows from the top are searched for the header."""
+
+SEPARATORS = ",;\t| "
+Row = tuple[int, Sequence[Any]]
+"""A row's number in the file, and its cells."""
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The rows of a text file, with its separator, or of a sheet, with its name."""
+
+    rows: list[Row]
+    separator: str | None = None
+    sheet: str | None = None
+
+
+def read_bytes(path: Path) -> bytes:
+    """A file's content, if it is within the limit."""
+    try:
+        check_size(path.stat().st_size)
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)  # a pipe has no size
+    except OSError as error:
+        raise DataError(f"Cannot read the file: {error.strerror}.") from None
+    check_size(len(data))
+    if not data.strip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n"):
+        raise DataError("The file is empty.")
+    return data
+
+
+def check_size(size: int = 0, cells: int = 0) -> None:
+    """Refuse a table past the limits."""
+    if size > MAX_BYTES or cells > MAX_CELLS:
+        limit = f"{MAX_CELLS:,} cells" if cells > MAX_CELLS else f"{MAX_BYTES / 1e6:g} MB (unpacked, if compressed)"
+        raise DataError(
+            f"The table is over the limit of {limit}. Remove the columns that the model does not use, or load it in "
+            "Python and call jaxcoda.fit."
+        )
+
+
+def best_row(rows: Iterable[Row], request: Request) -> tuple[int, int]:
+    """The score and position of the likeliest header: the first row with the most names, or else with any cell."""
+    top = itertools.islice(rows, HEADER_SEARCH)
+    ranks = [(request.score(cells), any(cell != "" for cell in cells), -i) for i, (_, cells) in enumerate(top)]
+    score, _, position = max(ranks, default=(0, False, 0))
+    return score, -position
+
+
+def read_text(data: bytes, request: Request, encoding: str | None) -> Grid:
+    """Delimited text, split by the separator under which a row holds the most of the requested names."""
+    try:
+        declared = [codecs.lookup(encoding).name] if encoding else []
+    except LookupError:
+        raise DataError(f"Unknown --encoding {encoding!r}. Give a name such as cp1251 or shift_jis.") from None
+    # It tries the declared encoding, then a byte-order mark's, then these two, each strictly and in this order.
+    text = UnicodeDammit(data, declared, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
+    if "\0" in text:
+        raise DataError(
+            "This is not a CSV, TSV, xlsx or Parquet file. Unpack it or save it as one of those; for UTF-16 text with "
+            "no byte-order mark, add --encoding utf-16-le."
+        )
+    check_size(cells=max(text.count("\n"), text.count("\r")))
+    lines = io.StringIO(text.rstrip("\x1a"), newline=None).readlines()
+
+    def merit(separator: str) -> tuple[int, bool, int]:
+        top = list(_split(lines[:HEADER_SEARCH], separator))
+        score, at = best_row(top, request)
+        width = len(top[at][1]) if top else 0
+        return score, separator != " ", width
+
+    separator = max(SEPARATORS, key=merit)
+    check_size(cells=len(lines) + (text.count(separator) if separator != " " else 0))
+    rows, cells = [], 0
+    for row in _split(lines, separator):
+        rows.append(row)
+        if (cells := cells + len(row[1])) > MAX_CELLS:
+            check_size(cells=cells)
+    _check_quotes(rows, lines, separator, len(rows[best_row(rows, request)[1]][1]) if rows else 0)
+    return Grid(rows, separator)
+
+
+def read_parquet(data: bytes) -> pd.DataFrame:
+    """A Parquet table with its rows numbered from 1."""
+    import pyarrow as pa
+    from pyarrow import parquet
+
+    try:
+        file = parquet.ParquetFile(pa.BufferReader(data))
+        about, fields = file.metadata, list(file.schema_arrow)
+        unpacked = sum(about.row_group(i).total_byte_size for i in range(about.num_row_groups))
+        values = (about.row_group(i).column(j) for i in range(about.num_row_groups) for j in range(about.num_columns))
+        check_size(unpacked, max(about.num_rows * about.num_columns, sum(chunk.num_values for chunk in values)))
+        # Read as dictionaries, a text that recurs in every row is held once.
+        kinds = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
+        texts = [field.name for field in fields if field.type in kinds]
+        table = parquet.ParquetFile(pa.BufferReader(data), read_dictionary=texts).read()
+        columns = [column.to_pandas() for column in table.columns]
+    except (pa.ArrowException, OSError) as error:
+        raise DataError(f"The Parquet file is damaged: {error}") from None
+    for i, field in enumerate(fields):
+        if field.name in texts:
+            columns[i] = columns[i].astype(object)
+        elif pa.types.is_decimal(field.type):
+            columns[i] = columns[i].astype(float)
+        elif pa.types.is_nested(field.type):
+            columns[i] = columns[i].map(str)
+    frame = pd.DataFrame(dict(enumerate(columns))).set_axis(table.column_names, axis=1)
+    return frame.set_axis(pd.RangeIndex(1, len(frame) + 1))
+
+
+def _split(lines: Sequence[str], separator: str) -> Iterator[Row]:
+    source = (line.strip() + "\n" for line in lines) if separator == " " else lines
+    reader, start = csv.reader(source, delimiter=separator, skipinitialspace=True), 1
+    try:
+        for cells in reader:
+            yield start, [cell.strip() for cell in cells]
+            start = reader.line_num + 1
+    except csv.Error:
+        if len(lines) > HEADER_SEARCH or reader.line_num == start:
+            raise DataError(
+                f"Line {start} starts a cell of over {csv.field_size_limit():,} characters. Look for a quotation mark "
+                "that is not closed."
+            ) from None
+        yield start, []
+
+
+def _check_quotes(rows: list[Row], lines: list[str], separator: str, width: int) -> None:
+    """Refuse a quoted cell that has swallowed the rows below it."""
+    starts = [number for number, _ in rows] + [len(lines) + 1]
+    for start, stop in itertools.pairwise(starts):
+        if stop - start > 1 and sum(line.count(separator) >= width - 1 for line in lines[start - 1 : stop - 1]) > 1:
+            raise DataError(
+                f'A quotation mark (") in line {start} is not closed there, so that lines {start} to {stop - 1} would '
+                "be read as one row. Close it or remove it."
+            )

@@ -1,0 +1,120 @@
+"""Finding the table among a file's rows: its header, its body, and the rows that are not data."""
+
+import collections
+import re
+from collections.abc import Collection, Sequence
+
+import numpy as np
+import pandas as pd
+
+from jaxcoda.cli.reading.files import HEADER_SEARCH, Grid, Row, best_row, check_size
+from jaxcoda.cli.reading.numerals import numeral
+from jaxcoda.cli.reading.request import Request, tidy
+from jaxcoda.errors import DataError, in_rows, listing, warn
+
+_RULE = re.compile(r":?-{3,}:?|={3,}|`{3}\w*")
+_TOTAL = re.compile(r"\W*((grand|sub)\W?)?total(s|e)?\b.*|.*\btotal\W*|\W*(summe|gesamt|insgesamt|totaal)\W*", re.I)
+_SUMMARY = re.compile(r"\W*(sum|all|overall|mean|average|avg|median|ensemble|moyenne|mittelwert)\W*", re.I)
+
+
+def split(grid: Grid, request: Request, skip: Collection[int]) -> tuple[list[str], list[Row]]:
+    """The header, and the rows below it that hold anything."""
+    rows = [row for row in grid.rows if row[0] not in skip and not _is_empty(row[1])]
+    if not rows:
+        raise DataError("The file has no rows.")
+    score, at = best_row(rows, request)
+    if not score and (request.names or request.globs):
+        wanted = listing([*request.names, *request.globs.values()], 8)
+        raise DataError(
+            f"None of the first {HEADER_SEARCH} rows names a column of the model ({wanted}). The table needs a header "
+            f"row. Row {rows[0][0]} reads: {listing((repr(tidy(cell)[:40]) for cell in rows[0][1]), 15)}."
+        )
+    header = rows[at][1]
+    body = [row for row in rows[at + 1 :] if row[1] != header]
+    if repeated := [number for number, cells in rows[at + 1 :] if cells == header]:
+        warn(f"The header is repeated {in_rows(repeated)}. The rows on both sides were read as one table.")
+    return list(map(tidy, header)), body
+
+
+def tabulate(header: list[str], body: list[Row], used: Collection[str], separator: str | None) -> pd.DataFrame:
+    """The cells under the named columns, by row number, without any notes below the table."""
+    named = [i for i, name in enumerate(header) if name]
+    needed = [i for i in named if header[i] in used]
+    stop = len(body)
+    while stop > 1 and _is_note(body[stop - 1][1], needed, len(named)):
+        stop -= 1
+    if notes := body[stop:]:
+        text = " ".join(tidy(cell) for cell in notes[0][1]).strip()
+        warn(f"Left out the text below the table {in_rows([number for number, _ in notes])}: {text[:60]!r}.")
+    body = body[:stop]
+    check_size(cells=len(body) * len(named))
+    if separator is not None and body:
+        _check_widths(header, body, needed, separator)
+    index = pd.Index([number for number, _ in body], dtype=int)
+    columns = {i: pd.Series([cells[i] if i < len(cells) else "" for _, cells in body], index, object) for i in named}
+    return pd.DataFrame(columns).set_axis([header[i] for i in named], axis=1)
+
+
+def check_labels(cells: pd.DataFrame) -> None:
+    """Refuse a row that calls itself a total or, at either end of the table, a mean."""
+    for _, column in cells.items():
+        if column.dtype.kind != "O" or len(column) < 3:
+            continue
+        counts = column.value_counts()
+        texts = [cell for cell in counts.index if isinstance(cell, str) and not cell[-1:].isdigit() and len(cell) < 60]
+        found = [cell for cell in texts if _TOTAL.fullmatch(cell)]
+        found += [c for c in column.iloc[[0, -1]] if isinstance(c, str) and _SUMMARY.fullmatch(c) and counts[c] == 1]
+        if found and len(rows := column.index[column.isin(found)]) < len(column) / 2:
+            raise _total_error(rows.tolist(), f"it is labeled {column[rows[0]]!r}")
+
+
+def check_sums(numbers: pd.DataFrame) -> None:
+    """Refuse a row that is the sum of the others in two columns, or in the only one."""
+    values = numbers.to_numpy(float, na_value=0.0)
+    # With signs, or with few other values, a row can equal the rest by chance.
+    telling = (values >= 0).all(axis=0) & ((values > 0).sum(axis=0) > 3)
+    sums = (np.abs(values.sum(axis=0) - 2 * values) <= 2e-3 * values) & telling
+    least = np.full(len(values), 2)
+    least[-1:] = 1 if len(values) > 10 or numbers.shape[1] == 1 else 2
+    if len(rows := np.flatnonzero(sums.sum(axis=1) >= least)):
+        names = listing(map(repr, numbers.columns[sums[rows[0]]]))
+        raise _total_error(numbers.index[rows].tolist(), f"it is the sum of the other rows in {names}")
+
+
+def _total_error(rows: list[int], reason: str) -> DataError:
+    return DataError(
+        f"Row {rows[0]} looks like a total, not an observation: {reason}. Leave it out with --skip-rows "
+        f"{','.join(map(str, rows[:50]))}, or fit it with --keep-totals."
+    )
+
+
+def _is_empty(cells: Sequence[object]) -> bool:
+    return all(cell == "" or (isinstance(cell, str) and _RULE.fullmatch(cell)) for cell in cells)
+
+
+def _is_note(cells: Sequence[object], needed: list[int], width: int) -> bool:
+    """Whether a last row is text with gaps in the columns used, so that it could not be fitted in any case."""
+    filled = [i for i, cell in enumerate(cells) if cell != ""]
+    words = all(numeral(cells[i]) is None for i in filled)
+    brief = words or len(filled) <= max(width / 2, 2)
+    return brief and numeral(cells[filled[0]]) is None and not set(needed) <= set(filled)
+
+
+def _check_widths(header: list[str], body: list[Row], needed: list[int], separator: str) -> None:
+    """Refuse a line whose cells may have slipped into the wrong columns."""
+    usual = collections.Counter(len(cells) for _, cells in body).most_common(1)[0][0]
+    last = max(i for i, name in enumerate(header) if name)
+    sample = [cells for _, cells in body[:1000]]
+    numeric = [i for i in range(last + 1) if any(i < len(cells) and numeral(cells[i]) for cells in sample)]
+    for number, cells in body:
+        if len(cells) > max(len(header), usual) or any(cells[len(header) :]):
+            raise DataError(
+                f"Line {number} has {len(cells)} cells, and the header has {len(header)}. Put quotation marks around a "
+                f"cell that contains {separator!r} (such as a number with a comma), or name the extra column."
+            )
+        # A row that stops short of a column in use is dropped as incomplete, wherever its gap lies.
+        if max(needed, default=0) < len(cells) <= max(numeric, default=0):
+            raise DataError(
+                f"Line {number} has {len(cells)} cells, and the header has {last + 1}, so it is unclear which is "
+                f"missing. Add a {separator!r} for each empty cell."
+            )

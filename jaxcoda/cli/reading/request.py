@@ -1,0 +1,135 @@
+"""What a command needs from a file, and how the names that the user typed are found among its headers."""
+
+import fnmatch
+import functools
+import re
+import unicodedata
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from jaxcoda.errors import DataError, listing
+
+_INVISIBLE = dict.fromkeys([0xAD, 0x200B, 0x200E, 0x200F, 0x2060, 0xFEFF])
+_TOKEN = re.compile(
+    r"""(?P<factor>\bC\(\s*)?(?:`(?P<ticked>[^`]+)`|\bQ\(\s*(?P<mark>["'])(?P<quoted>.*?)(?P=mark)\s*\)"""
+    r"""|"[^"]*"|'[^']*'|(?<![\w.])(?P<words>[^\W\d][\w.]*(?: +\w[\w.]*)*))(?=(?P<next>\s*(?:[(),]|=(?!=)))?)"""
+)
+
+
+def tidy(cell: Any) -> str:
+    """A label without stray spaces, line breaks or invisible characters."""
+    if not isinstance(cell, str):
+        return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
+    return " ".join((cell if cell.isascii() else unicodedata.normalize("NFC", cell.translate(_INVISIBLE))).split())
+
+
+def loose(name: str) -> str:
+    """What two spellings of one header have in common.
+
+    >>> loose(" Water  Depth") == loose("water_depth")
+    True
+    """
+    return unicodedata.normalize("NFKC", tidy(name)).casefold().replace(" ", "_")
+
+
+@dataclass(frozen=True)
+class Options:
+    """What the user says about a file, where the file itself does not."""
+
+    sheet: str | None = None
+    decimal: str | None = None
+    encoding: str | None = None
+    missing: Sequence[str] = ()
+    skip_rows: Collection[int] = ()
+    keep_totals: bool = False
+
+
+@dataclass(frozen=True)
+class Request:
+    """The columns that a command reads.
+
+    Attributes:
+        formulas: The model's formula first, and then any other right-hand sides.
+        parts: Each composition's columns, as a list or a glob.
+        columns: Other columns, such as the weights.
+        labels: Columns that name groups, such as the clusters.
+        texts: Columns that are text, whatever they look like.
+    """
+
+    formulas: Sequence[str] = ()
+    parts: Mapping[str, Sequence[str] | str] = field(default_factory=dict)
+    columns: Sequence[str] = ()
+    labels: Sequence[str] = ()
+    texts: Sequence[str] = ()
+
+    @functools.cached_property
+    def names(self) -> dict[str, bool]:
+        """Every name that may be a column's, and whether it only ever stands for a label."""
+        mentions = [mention for formula in self.formulas for mention in _mentions(formula)]
+        mentions = [(name, label) for name, label in mentions if name not in self.parts]
+        listed = [name for given in self.parts.values() if not isinstance(given, str) for name in given]
+        mentions += [(name, False) for name in (*listed, *self.columns)]
+        mentions += [(name, True) for name in (*self.labels, *self.texts)]
+        measured = {name for name, label in mentions if not label}
+        return {name: name not in measured for name, _ in mentions}
+
+    @functools.cached_property
+    def globs(self) -> dict[str, str]:
+        return {name: given for name, given in self.parts.items() if isinstance(given, str)}
+
+    @property
+    def takes_all(self) -> bool:
+        """Whether a formula has the `.` that stands for all other columns."""
+        return any(re.search(r"(?<![\w.)\]`])\.(?![\w.])", _TOKEN.sub("x", formula)) for formula in self.formulas)
+
+    @property
+    def summed(self) -> list[str]:
+        """The names on the left of the formula, if it is a plain sum of them."""
+        left = self.formulas[0].partition("~")[0] if self.formulas else ""
+        pieces = [piece.strip(" ()").strip("`") for piece in left.split("+")]
+        return pieces if all(piece in self.names for piece in pieces) else []
+
+    def score(self, row: Sequence[Any]) -> int:
+        """How many of the names and patterns a row holds: the header is the row with the most."""
+        cells = {loose(tidy(cell)) for cell in row}
+        found = len(cells.intersection(map(loose, self.names)))
+        return found + sum(bool(fnmatch.filter(cells, loose(pattern))) for pattern in self.globs.values())
+
+    def respell(self, header: Sequence[str]) -> list[str]:
+        """The header with the user's spelling of each name. A column spelled exactly so is preferred."""
+        spelled = {tidy(name): name for name in self.names}
+        lacking = {loose(name): name for exact, name in spelled.items() if exact not in header}
+        return [spelled.get(name) or lacking.get(loose(name), name) for name in header]
+
+    def resolve(self, header: Sequence[str]) -> dict[str, list[str]]:
+        """Each composition's columns. A pattern ignores letter case, unless another takes the column as spelled."""
+        parts = {name: list(given) for name, given in self.parts.items()}
+        exact = {name: {c for c in header if fnmatch.fnmatchcase(c, glob)} for name, glob in self.globs.items()}
+        claimed = set(self.names).union(*exact.values())
+        for name, glob in self.globs.items():
+            alike = {c for c in header if c not in claimed and fnmatch.fnmatchcase(loose(c), loose(glob))}
+            parts[name] = [c for c in header if c and (c in exact[name] or c in alike)]
+            if len(parts[name]) < 2:
+                raise DataError(
+                    f"The pattern {glob!r} for {name!r} matches {listing(parts[name]) or 'no column'}, and a "
+                    f"composition needs at least two parts. The columns are: {listing(filter(None, header), 15)}."
+                )
+        return parts
+
+
+def _mentions(formula: str) -> list[tuple[str, bool]]:
+    """The names in a formula, each with whether it stands alone in `C(...)`."""
+    found = []
+    for match in _TOKEN.finditer(formula):
+        after, words = (match["next"] or "").strip(), match["words"]
+        name = match["ticked"] or match["quoted"] or words
+        if not name or after == "=":
+            continue
+        if after != "(":
+            found.append((name, bool(match["factor"]) and after in (")", ",")))
+        if words and (" " in words or "." in words):  # `a if b else c`, or a method of a column: x.clip(0)
+            pieces = [word.split(".") for word in words.split()]
+            if " " not in words or {"if", "in", "and", "or", "not"} & set(words.split()):
+                found += [(".".join(dotted[: i + 1]), False) for dotted in pieces for i in range(len(dotted))]
+    return found

@@ -1,0 +1,83 @@
+"""Reading the right sheet of an xlsx workbook, with each cell as the spreadsheet shows it."""
+
+import datetime
+import io
+import re
+import warnings
+import zipfile
+from collections.abc import Iterator
+from typing import Any
+
+import openpyxl
+
+from jaxcoda.cli.reading.files import Grid, Row, best_row, check_size
+from jaxcoda.cli.reading.numerals import Percent, Uncalculated
+from jaxcoda.cli.reading.request import Request, loose
+from jaxcoda.errors import DataError, listing, unknown
+
+
+def read_workbook(data: bytes, request: Request, sheet: str | None) -> Grid:
+    """The sheet named, or the only one that holds the most of the requested names."""
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            check_size(sum(member.file_size for member in archive.infolist()))
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # of styles and extensions that it skips
+            values, formulas = (
+                openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=cached) for cached in (True, False)
+            )
+            name = _choose(values, request, sheet)
+            rows = list(_rows(values[name]))
+            if any("" in cells for _, cells in rows):
+                _mark_uncalculated(rows, formulas[name])
+    except DataError:
+        raise
+    except Exception as error:  # openpyxl lets through whatever its zip and XML parsers raise
+        raise DataError(
+            f"This is not a readable xlsx workbook ({str(error).strip('.')}). Save it as xlsx or CSV."
+        ) from None
+    return Grid([(number, ["" if cell is None else cell for cell in cells]) for number, cells in rows], sheet=name)
+
+
+def _choose(book: Any, request: Request, name: str | None) -> str:
+    titles = [sheet.title for sheet in book.worksheets]
+    if name is not None:
+        if not (found := [title for title in titles if loose(title) == loose(name)]):
+            raise unknown("sheet", name, titles)
+        return name if name in found else found[0]
+    visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+    scores = {sheet.title: best_row(_rows(sheet), request)[0] for sheet in visible}
+    best = [title for title, score in scores.items() if score == max(scores.values())]
+    if len(best) > 1 and scores[best[0]]:
+        raise DataError(f"The sheets {listing(map(repr, best))} all have these columns. Choose one with --sheet.")
+    return best[0]
+
+
+def _rows(sheet: Any) -> Iterator[Row]:
+    sheet.reset_dimensions()  # the stated extent can be too small, which would lose rows
+    count = 0
+    for number, cells in enumerate(sheet.iter_rows(), 1):
+        check_size(cells=(count := count + max(len(cells), 1)))
+        yield number, [_shown(cell) for cell in cells]
+
+
+def _shown(cell: Any) -> Any:
+    """A cell's number or text; "" if it has no stored value, and `None` if a formula gave empty text."""
+    value = cell.value
+    if value is None:
+        return None if cell.data_type == "str" else ""
+    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
+        value = value.date()
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        return str(value).strip() or None
+    # A % in quotes or after a backslash is only printed; any other also multiplies by 100.
+    if "%" in (style := cell.number_format or ""):
+        return Percent(f"{value * 100:.15g}" if "%" in re.sub(r'"[^"]*"|[\\_*].', "", style) else value)
+    return str(value).zfill(len(style)) if isinstance(value, int) and re.fullmatch("00+", style) else value
+
+
+def _mark_uncalculated(rows: list[Any], sheet: Any) -> None:
+    sheet.reset_dimensions()
+    for (_, cells), written in zip(rows, sheet.iter_rows(), strict=True):
+        for i, cell in enumerate(written):
+            if cell.data_type == "f" and cells[i] == "":
+                cells[i] = Uncalculated(cell.value if isinstance(cell.value, str) else "=")

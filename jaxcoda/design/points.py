@@ -45,6 +45,13 @@ class Points:
         """The raw design rows, which `Fit.model` reads."""
         return self.design.matrix(self.variables, self.frame.index).T
 
+    def take(self, positions: np.ndarray) -> "Points":
+        """Some of the complete rows."""
+        frame, weights = self.frame.iloc[positions], self.weights[positions]
+        available = None if self.available is None else self.available[positions]
+        weights = weights / weights.sum() if weights.any() else np.full(len(frame), 1 / len(frame))
+        return Points(self.design, frame.index, np.ones(len(frame), bool), frame, available, weights)
+
     def spread(self, values: np.ndarray) -> np.ndarray:
         """Values of the complete rows, with NaN for the others."""
         if self.complete.all():

@@ -1,24 +1,27 @@
-"""The design row as a JAX function of a row's raw variables, so that elasticities can differentiate through it.
+"""The design row as a JAX function of a row's raw numbers, so that elasticities can differentiate through it.
 
-JAX cannot trace formulaic's transforms. Arithmetic and elementwise functions have direct twins. Every stateful
-transform (`scale`, `poly`, the splines) is a polynomial between its stored knots, so its twin is found by
-evaluating formulaic itself at a few points of each piece. Any other factor is encoded on the host and held fixed.
+JAX cannot trace formulaic's transforms. Arithmetic and elementwise functions have direct twins, and the stateful
+transforms have piecewise polynomial ones. Any other factor, or piece of an expression, is evaluated on the host and
+held fixed: the variables that it reads have no derivative.
 """
 
 import ast
 import operator
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from jaxtyping import Array, Float
 
-from jaxcoda.design.factors import NAMESPACE, Composition, Numeric, Variables, as_columns, evaluate
-from jaxcoda.design.formula import ALIAS, Source
+from jaxcoda.design import piecewise
+from jaxcoda.design.factors import Categorical, Factor, Numeric, Variables, as_columns, evaluate
+from jaxcoda.design.formula import ALIAS
 from jaxcoda.design.matrix import Block, Design, product
+from jaxcoda.design.moves import Slots
 
 _OPERATORS: dict[type, Any] = {
     ast.Add: operator.add,
@@ -31,164 +34,146 @@ _OPERATORS: dict[type, Any] = {
 }
 _ELEMENTWISE = (
     *("log", "log2", "log10", "log1p", "exp", "exp2", "expm1", "sqrt", "cbrt", "square", "power", "reciprocal"),
-    *("sin", "cos", "tan", "arcsin", "arccos", "arctan", "sinh", "cosh", "tanh", "arcsinh", "arctanh", "hypot"),
-    *("abs", "absolute", "maximum", "minimum", "clip", "deg2rad", "radians", "logaddexp"),
+    *("sin", "cos", "tan", "arcsin", "arccos", "arctan", "sinh", "cosh", "tanh", "arcsinh", "arccosh", "arctanh"),
+    *("abs", "absolute", "maximum", "minimum", "clip", "deg2rad", "radians", "logaddexp", "hypot"),
+    *("add", "subtract", "multiply", "divide"),
 )
 _FUNCTIONS: dict[str, Any] = {
     **{prefix + name: getattr(jnp, name) for name in _ELEMENTWISE for prefix in ("", "np.")},
+    "exp10": lambda x: 10.0**x,
+    "pow": operator.pow,
     "I": lambda x: x,
 }
-_CONSTANTS = {"np.pi": np.pi, "np.e": np.e}
-_PIECEWISE = ("scale", "center", "standardize", "poly", "bs", "cr", "cs", "cc")
-
-
-class Piecewise(NamedTuple):
-    """Polynomials in (x - middle) / half, one between each pair of `breaks` and one beyond either end."""
-
-    breaks: Float[np.ndarray, " m"]
-    middle: Float[np.ndarray, " m+1"]
-    half: Float[np.ndarray, " m+1"]
-    coef: Float[np.ndarray, "m+1 degree+1 c"]
-
-    def __call__(self, x: Array, cyclic: bool) -> Float[Array, " c"]:
-        if cyclic:
-            x = self.breaks[0] + (x - self.breaks[0]) % (self.breaks[-1] - self.breaks[0])
-        piece = jnp.sum(x >= self.breaks[:-1]) + (x > self.breaks[-1])
-        t = (x - jnp.asarray(self.middle)[piece]) / jnp.asarray(self.half)[piece]
-        total = jnp.zeros(self.coef.shape[-1])
-        for coefficients in jnp.asarray(self.coef)[piece]:
-            total = total * t + coefficients
-        return total
+_STEEP = (operator.pow, jnp.power, jnp.sqrt, jnp.cbrt, jnp.arcsin, jnp.arccos, jnp.arccosh)
+"""The functions whose slope can be infinite where their value is finite."""
 
 
 class RowMap(eqx.Module):
-    """The function from one row of `inputs` to its design row. Designs of the same form share compiled code."""
+    """The function from one row of `inputs` to its design row. Designs of the same form share compiled code.
 
-    pieces: dict[str, Piecewise]
-    sources: tuple[tuple[str, Source], ...] = eqx.field(static=True)
+    Attributes:
+        pieces: The twin of each stateful transform.
+        constants: The value of each piece of an expression that reads no variable.
+        slots: The raw numbers.
+        blocks: The runs of design columns.
+        held: What the host evaluates, as (factor, piece of its expression); the piece is "" for the whole factor.
+    """
+
+    pieces: dict[str, piecewise.Piecewise]
+    constants: tuple[tuple[str, float], ...] = eqx.field(static=True)
+    slots: Slots = eqx.field(static=True)
     blocks: tuple[Block, ...] = eqx.field(static=True)
-    traced: frozenset[str] = eqx.field(static=True)
+    held: tuple[tuple[str, str], ...] = eqx.field(static=True)
 
     @classmethod
     def of(cls, design: Design, variables: Variables) -> "RowMap":
         """The map of a design, given the variables of the rows that it was learned on."""
-        pieces: dict[str, Piecewise] = {}
-        traced = set()
+        slots, pieces, constants, held = Slots.of(design, variables), {}, {}, []
         for expression, factor in design.factors.items():
-            tree = _parsed(expression)
-            kinds = {alias: source.kind for alias, source in design.names.used(expression).items()}
-            readable = all(kind != "column" or alias in design.numeric for alias, kind in kinds.items())
-            if isinstance(factor, Composition) or (isinstance(factor, Numeric) and readable and _traceable(tree)):
-                traced.add(expression)
-                calls = [node for node in ast.walk(tree) if _function(node) in _PIECEWISE]
-                pieces |= {ast.unparse(call): _interpolate(call, factor, variables) for call in calls}  # type: ignore[arg-type]
-        aliases = {alias for expression in traced for alias in ALIAS.findall(expression)}
-        sources = tuple(item for item in design.names.sources.items() if item[0] in aliases)
-        return cls(pieces, sources, tuple(design.blocks), frozenset(traced))
+            nodes = [] if isinstance(factor, Categorical) else list(_nodes(_parsed(expression), slots))
+            texts = [ast.unparse(node) for node, role in nodes if role == "held"]
+            if not nodes or nodes[0][1] == "held" or not all(_one_number(text, factor, variables) for text in texts):
+                held.append((expression, ""))
+                continue
+            held += [(expression, text) for text in texts]
+            for node, role in nodes:
+                if role == "constant":
+                    constants[ast.unparse(node)] = np.asarray(piecewise.constant(node)).item()
+                elif role == "stateful":
+                    pieces[ast.unparse(node)] = piecewise.interpolate(node, factor, variables)
+        return cls(pieces, tuple(constants.items()), slots, tuple(design.blocks), tuple(held))
 
-    def inputs(self, design: Design, variables: Variables, index: pd.Index) -> dict[str, np.ndarray]:
-        """What the map reads, with rows on the first axis: raw variables by alias, and the factors held fixed."""
-        inputs = {alias: np.asarray(variables[alias], float).T for alias, _ in self.sources}
-        for name, reduced in {factor for block in self.blocks for factor in block.factors}:
-            if name not in self.traced:
-                inputs[f"{name} {reduced}"] = design.factors[name].encode(variables, index, reduced).T
-        return inputs
+    def blockers(self, aliases: set[str]) -> list[str]:
+        """The factors in which one of these variables has no derivative."""
+        return [name for name, text in self.held if not aliases.isdisjoint(ALIAS.findall(text or name))]
 
-    def __call__(
-        self, inputs: Mapping[str, Array], log_scale: Mapping[str, Any] = {}, shift: Mapping[str, Any] = {}
-    ) -> Float[Array, " c"]:
-        """The design row, after each named column has become column x exp(log_scale) + shift. Totals stay fixed."""
-
-        def moved(value: Array, column: str) -> Array:
-            value = value * jnp.exp(log_scale[column]) if column in log_scale else value
-            return value + shift[column] if column in shift else value
-
-        values = {}
-        for alias, source in self.sources:
-            if source.kind == "composition":
-                amounts = inputs[alias]
-                if any(column in log_scale or column in shift for column in source.columns):
-                    amounts = jnp.stack([moved(amounts[j], column) for j, column in enumerate(source.columns)])
-                values[alias] = jnp.log(amounts) - jnp.mean(jnp.log(amounts))
+    def inputs(self, design: Design, variables: Variables, index: pd.Index) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """What the map reads, with rows on the first axis: the raw numbers, and the values held fixed."""
+        fixed = {}
+        for name, text in self.held:
+            factor = design.factors[name]
+            if text:
+                fixed[text] = as_columns(evaluate(text, factor.label, variables, factor.state))[0]
             else:
-                values[alias] = moved(inputs[alias], source.name) if source.kind == "column" else inputs[alias]
+                codings = {reduced for block in self.blocks for used, reduced in block.factors if used == name}
+                fixed |= {f"{name} {reduced}": factor.encode(variables, index, reduced).T for reduced in codings}
+        return self.slots.read(variables, index), fixed
+
+    def __call__(self, numbers: Float[Array, " S"], fixed: dict[str, Array]) -> Float[Array, " c"]:
+        """The design row."""
+        known: dict[str, Any] = dict(self.constants) | fixed
+        for alias, source, span in self.slots.spans():
+            if source.kind == "composition":
+                known[alias] = jnp.log(numbers[span]) - jnp.mean(jnp.log(numbers[span]))
+            else:
+                known[alias] = numbers[span.start]
 
         def encode(name: str, reduced: bool) -> Array:
-            if name not in self.traced:
-                return inputs[f"{name} {reduced}"]
-            return jnp.atleast_1d(self._value(_parsed(name), values))[int(reduced) :]
+            if (name, "") in self.held:
+                return fixed[f"{name} {reduced}"]
+            return jnp.atleast_1d(self._value(_parsed(name), known))[int(reduced) :]
 
         return jnp.concatenate([jnp.atleast_1d(product(block, encode)) for block in self.blocks])
 
-    def _value(self, node: Any, values: Mapping[str, Array]) -> Any:
-        if isinstance(node, ast.Name):
-            return values[node.id]
-        if isinstance(node, ast.Constant):
-            return node.value
-        if isinstance(node, ast.Attribute):
-            return _CONSTANTS[ast.unparse(node)]
-        if isinstance(node, ast.UnaryOp):
-            return _OPERATORS[type(node.op)](self._value(node.operand, values))
-        if isinstance(node, ast.BinOp):
-            return _OPERATORS[type(node.op)](self._value(node.left, values), self._value(node.right, values))
-        if (name := _function(node)) in _PIECEWISE:
-            return self.pieces[ast.unparse(node)](jnp.reshape(self._value(node.args[0], values), ()), name == "cc")
-        return _FUNCTIONS[name](*(self._value(argument, values) for argument in node.args))
+    def _value(self, node: Any, known: dict[str, Any]) -> Any:
+        if (text := ast.unparse(node)) in known:
+            return known[text]
+        arguments = [self._value(operand, known) for operand in _operands(node)]
+        if text in self.pieces:
+            return self.pieces[text](jnp.reshape(arguments[0], ()))
+        fn = _FUNCTIONS[piecewise.function(node)] if isinstance(node, ast.Call) else _OPERATORS[type(node.op)]
+        return _at_rest(fn, arguments) if fn in _STEEP else fn(*arguments)
+
+
+def _at_rest(fn: Callable[..., Array], arguments: list[Any]) -> Array:
+    """`fn(*arguments)`, whose change is 0, and not 0 times infinity, where the arguments do not change."""
+    moving = [i for i, argument in enumerate(arguments) if isinstance(argument, jax.Array)]
+
+    def plain(*values: Array) -> Array:
+        given = dict(zip(moving, values, strict=True))
+        return fn(*(given.get(i, argument) for i, argument in enumerate(arguments)))
+
+    def rule(values: tuple[Array, ...], changes: tuple[Array, ...]) -> tuple[Array, Array]:
+        value, change = jax.jvp(plain, values, changes)
+        return value, jnp.where(sum(map(jnp.abs, changes)) == 0, 0, change)
+
+    guarded = jax.custom_jvp(plain)
+    guarded.defjvp(rule)
+    return guarded(*(arguments[i] for i in moving))
 
 
 def _parsed(expression: str) -> ast.expr:
     return ast.parse(expression, mode="eval").body
 
 
-def _function(node: ast.AST) -> str:
-    return ast.unparse(node.func) if isinstance(node, ast.Call) else ""
+def _operands(node: Any) -> list[ast.expr]:
+    if isinstance(node, ast.Call):
+        return node.args[:1] if piecewise.function(node) in piecewise.NAMES else node.args
+    return [node.operand] if isinstance(node, ast.UnaryOp) else [node.left, node.right]
 
 
-def _traceable(node: Any, top: bool = True) -> bool:
-    if isinstance(node, ast.Name):
-        return bool(ALIAS.fullmatch(node.id))
-    if isinstance(node, ast.Constant):
-        return isinstance(node.value, int | float | None)
-    if isinstance(node, ast.Attribute):
-        return ast.unparse(node) in _CONSTANTS
-    if isinstance(node, ast.UnaryOp | ast.BinOp):
-        operands = [node.operand] if isinstance(node, ast.UnaryOp) else [node.left, node.right]
-        return type(node.op) in _OPERATORS and all(_traceable(operand, False) for operand in operands)
-    if (name := _function(node)) in _PIECEWISE:
-        options = " ".join(map(ast.unparse, [*node.args[1:], *node.keywords]))
-        fixed = bool(node.args) and not ALIAS.search(options) and (top or name in _PIECEWISE[:3])
-        return fixed and _traceable(node.args[0], False)
-    return name in _FUNCTIONS and not node.keywords and all(_traceable(argument, False) for argument in node.args)
-
-
-def _interpolate(call: ast.Call, factor: Numeric, variables: Variables) -> Piecewise:
-    """The pieces of one stateful transform, from its values at Chebyshev points."""
-    name, state = _function(call), factor.state.get(ast.unparse(call), {})
-    args = [_constant(node) for node in call.args[1:]]
-    keywords = {str(keyword.arg): _constant(keyword.value) for keyword in call.keywords}
-
-    def transform(x: np.ndarray) -> np.ndarray:
-        return as_columns(NAMESPACE[name](x, *args, **keywords, _state=dict(state))).T
-
-    if "knots" in state:
-        breaks = np.unique(state["knots"])
+def _nodes(node: Any, slots: Slots, top: bool = True) -> Iterator[tuple[Any, str]]:
+    """The nodes of an expression from the top down, each with how it is computed."""
+    if not ALIAS.search(ast.unparse(node)):
+        yield node, "held" if top or np.ndim(piecewise.constant(node)) else "constant"
+    elif isinstance(node, ast.Name):
+        yield node, "slot" if node.id in dict(slots.sources) else "held"
+    elif piecewise.has_twin(node, top) or _has_twin(node):
+        yield node, "stateful" if piecewise.function(node) in piecewise.NAMES else "direct"
+        for operand in _operands(node):
+            yield from _nodes(operand, slots, False)
     else:
-        seen = as_columns(evaluate(ast.unparse(call.args[0]), factor.label, variables, factor.state))
-        breaks = np.array([seen.min(), seen.max() if seen.max() > seen.min() else seen.min() + 1])
-    degree = {"poly": len(factor.names(False)), "bs": np.sum(state.get("knots", 0) == breaks[-1]) - 1}.get(name, 3)
-    degree = 1 if name in _PIECEWISE[:3] else degree
-    nodes = np.cos(np.pi * (np.arange(degree + 1) + 0.5) / (degree + 1))
-    edges = np.r_[2 * breaks[0] - breaks[1], breaks, 2 * breaks[-1] - breaks[-2]]
-    middle, half = (edges[1:] + edges[:-1]) / 2, np.diff(edges) / 2
-    coef: dict[int, np.ndarray] = {}
-    for i in (*range(1, len(breaks)), 0, len(breaks)):
-        try:
-            values = transform(middle[i] + half[i] * nodes)
-        except ValueError:  # the transform refuses points beyond its bounds, so the host has refused such rows
-            values = np.zeros((degree + 1, coef[1].shape[1]))
-        coef[i] = np.linalg.solve(np.vander(nodes), np.nan_to_num(values))
-    return Piecewise(breaks, middle, half, np.stack([coef[i] for i in range(len(middle))]))
+        yield node, "held"
 
 
-def _constant(node: ast.expr) -> Any:
-    return evaluate(ast.unparse(node), ast.unparse(node), {}, {})
+def _has_twin(node: Any) -> bool:
+    if isinstance(node, ast.UnaryOp | ast.BinOp):
+        return type(node.op) in _OPERATORS
+    return piecewise.function(node) in _FUNCTIONS and not node.keywords
+
+
+def _one_number(text: str, factor: Factor, variables: Variables) -> bool:
+    """Whether a piece of an expression gives one number for each row."""
+    value = evaluate(text, factor.label, variables, factor.state)
+    single = isinstance(factor, Numeric) and bool(ALIAS.search(text)) and np.ndim(value) == 1
+    return single and np.asarray(value).dtype.kind in "biuf"

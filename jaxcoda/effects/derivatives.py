@@ -1,44 +1,134 @@
 """Elasticities and marginal effects: `jax.jacfwd` of the fitted map, through every term that a variable enters."""
 
-from typing import TYPE_CHECKING, Any
+import dataclasses
+from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
-from jaxcoda.design.points import points
+from jaxcoda.design.moves import Move
 from jaxcoda.design.tracing import RowMap
-from jaxcoda.errors import unknown
-from jaxcoda.inference.delta import evaluate
+from jaxcoda.effects.rows import Request, names
+from jaxcoda.effects.variables import Variable
+from jaxcoda.errors import DataError, in_rows, unknown
+from jaxcoda.inference.delta import Estimates
 
-if TYPE_CHECKING:
-    from jaxcoda.results.fit import Fit
+KINDS = ("eyex", "eydx", "dyex", "dydx")
 
 
 class Slopes(eqx.Module):
-    """The derivative of the model's output in the logs of some columns, for one row of (inputs, available)."""
+    """The derivatives of one row's response along m moves. The variable, the kind and the reference are arrays, so
+    that changing them compiles nothing.
+
+    Attributes:
+        logarithmic: Whether it is the response's logarithm that is differentiated.
+        against: Marks the parts whose mean derivative is subtracted from every part's.
+    """
 
     row_map: RowMap
-    columns: tuple[str, ...] = eqx.field(static=True)
+    move: Move
+    logarithmic: Bool[np.ndarray, ""]
+    against: Bool[np.ndarray, " D"]
 
-    def __call__(self, model: Any, row: tuple[Any, Any]) -> Float[Array, "D m"]:
-        def output(step: Array) -> Array:
-            return model(self.row_map(row[0], dict(zip(self.columns, step, strict=True))), row[1])
+    def __call__(self, model: Any, row: tuple[Any, Array | None]) -> Float[Array, "D m"]:
+        (numbers, fixed), available = row
 
-        return jax.jacfwd(output)(jnp.zeros(len(self.columns)))
+        def output(step: Array) -> tuple[Array, Array]:
+            value = model(self.row_map(self.move.apply(numbers, step, jnp), fixed), available)
+            return value, value
+
+        slopes, value = jax.jacfwd(output, has_aux=True)(jnp.zeros(len(self.move.scale)))
+        if len(value) > 1:  # log shares
+            slopes = slopes * jnp.where(self.logarithmic, 1, jnp.exp(value))[:, None]
+        else:
+            slopes = slopes / jnp.where(self.logarithmic, jnp.maximum(value, 0), 1)
+        against = self.against if available is None else self.against & available
+        slopes = slopes - (against / jnp.maximum(against.sum(), 1)) @ slopes
+        # Averages skip NaN, which is kept for a part that is not on offer. A missing derivative must spoil them.
+        slopes = jnp.where(jnp.isnan(slopes), jnp.inf, slopes)
+        if available is None:
+            return slopes
+        return jnp.where((available & (against.any() | ~self.against.any()))[:, None], slopes, jnp.nan)
 
 
-def elasticities(fit: "Fit", variable: str, kind: str | None, at: Any) -> pd.DataFrame:
-    problem = fit._problem
-    sources = {source.name: source for source in problem.design.names.sources.values() if source.kind != "total"}
-    if variable not in sources:
-        raise unknown("variable", variable, sources)
-    row_map, where = RowMap.of(problem.design, points(problem).variables), points(problem, at, weighted=True)
-    inputs = row_map.inputs(problem.design, where.variables, where.frame.index), where.available
-    columns, parts = sources[variable].columns, problem.response.parts
-    values = evaluate(Slopes(row_map, columns), fit.model, inputs, fit._spread, weights=where.weights)
-    names = {"part": np.repeat(parts, len(columns)), "term": list(columns) * len(parts)}
-    return pd.DataFrame(names | {name: array.ravel() for name, array in values._asdict().items()})
+def choose_kind(request: Request, variable: Variable, kind: Any) -> str:
+    """The kind asked for, or the response's default."""
+    if kind is None:
+        return "eyex" if request.fit._problem.response.compositional else "dyex"
+    if kind not in KINDS:
+        raise unknown("kind", kind, KINDS)
+    if variable.compositional and kind.endswith("dx"):
+        raise DataError(
+            f"One part of {variable.name!r} cannot grow by a unit while the others stay, so it has no {kind!r}. Use "
+            f"kind='{kind[:2]}ex', or `reallocate` to move an amount between parts."
+        )
+    return kind
+
+
+def slopes(
+    request: Request, variable: Variable, logs: Float[np.ndarray, "m Dx"], kind: str, against: Any = (), **options: Any
+) -> Estimates:
+    """Derivatives along each row of `logs`, as (rows, parts, m), less their mean over the parts listed in `against`."""
+    if reason := variable.why_discrete():
+        raise DataError(
+            f"{variable.name!r} {reason}, so it has no elasticity. Use contrasts({variable.name!r}) for the change "
+            f"between its values, or scenario({variable.name!r}, at) for the response along a path."
+        )
+    rows, parts = request.rows, request.fit._problem.response.parts
+    marked = np.isin(np.arange(len(parts)), against)
+    quantity = Slopes(variable.row_map, variable.move(logs, kind.endswith("ex")), np.array(kind[:2] == "ey"), marked)
+    inputs = variable.row_map.inputs(rows.design, rows.variables, rows.frame.index)
+    values = request.evaluate(quantity, inputs, **options)
+    if np.isinf(values.estimate).any() or np.isnan(values.estimate).any():
+        by_row = dataclasses.replace(request, average=False, level=None).evaluate(quantity, inputs).estimate
+        if (steep := np.isinf(by_row).any(axis=(1, 2))).any():
+            negative = "the fitted value is not positive, or " if len(parts) == 1 and kind[:2] == "ey" else ""
+            raise DataError(
+                f"The {kind!r} effect of {variable.name!r} is not finite {in_rows(rows.frame.index[steep])}: "
+                f"{negative}a term is infinitely steep there, as a square root is at 0. Leave those rows out of `at`, "
+                "or use another `kind`."
+            )
+    return values
+
+
+def directions(variable: Variable, direction: Any, normalize: bool) -> tuple[list[str], Float[np.ndarray, "m Dx"]]:
+    """The terms of a table with the logarithms of their directions: by default every vertex of a composition."""
+    if direction is None and variable.compositional:
+        return list(variable.columns), np.stack([variable.direction(part, normalize) for part in variable.columns])
+    logs = variable.direction(direction, normalize)
+    return [direction if isinstance(direction, str) else variable.name], logs[None]
+
+
+def elasticities(request: Request, variable: Variable, kind: Any, direction: Any, normalize: bool) -> pd.DataFrame:
+    terms, logs = directions(variable, direction, normalize)
+    values = slopes(request, variable, logs, choose_kind(request, variable, kind))
+    return request.table({"part": names(request.fit._problem.response.parts)[:, None], "term": names(terms)}, values)
+
+
+def differences(
+    request: Request, variable: Variable, reference: Any, kind: Any, direction: Any, normalize: bool
+) -> pd.DataFrame:
+    response, kind = request.fit._problem.response, choose_kind(request, variable, kind)
+    terms, logs = directions(variable, direction, normalize)
+    if not response.compositional:
+        if not variable.compositional or direction is not None:
+            raise DataError(
+                f"{response.name!r} is one number per row, so its differences compare the parts of a covariate "
+                f"composition, without a `direction`. Use elasticities({variable.name!r})."
+            )
+        logs = logs - (0 if reference is None else logs[variable.part(reference)])
+        labels = {"part": names(response.parts)[:, None], "term": names(terms)}
+        table = request.table(labels, slopes(request, variable, logs, kind))
+        return table[table["term"] != reference].reset_index(drop=True)
+    if reference is not None and reference not in response.parts:
+        raise unknown("reference (a part of the response)", reference, response.parts)
+    against = [j for j, part in enumerate(response.parts) if reference in (None, part)]
+    values = slopes(request, variable, logs, kind, against)
+    table = request.table({"part": names(response.parts)[:, None], "term": names(terms)}, values)
+    if table.empty:
+        raise DataError(f"The reference {reference!r} is not available in any row of `at`. Choose another part.")
+    return table[table["part"] != reference].reset_index(drop=True)

@@ -4,12 +4,167 @@ from typing import Any
 
 import pandas as pd
 
-from jaxcoda.effects import derivatives
+from jaxcoda.effects import changes, derivatives, ratios
+from jaxcoda.effects.rows import request
+from jaxcoda.effects.variables import find, kinds
 
 
 class Interpretation:
-    """The part of `Fit` that says what it means."""
+    """The part of `Fit` that says what it means.
 
-    def elasticities(self: Any, variable: str, kind: str | None = None, at: Any = None) -> pd.DataFrame:
-        """Average elasticities of the response to a column or a composition, with errors."""
-        return derivatives.elasticities(self, variable, kind, at)
+    The tables share their arguments, which `elasticities` describes. All but `variation_table` end in `estimate,
+    std_error, conf_low, conf_high`; the last three are NaN for a fit that has no standard errors.
+    """
+
+    @property
+    def variables(self: Any) -> dict[str, str]:
+        """The names that the tables take, each with its kind.
+
+        A "composition" and a "continuous" variable have `elasticities`. A "discrete" one (a factor, a 0/1 column, or
+        a number inside a term such as `I(x > 3)`) has `contrasts`.
+        """
+        return kinds(self._problem)
+
+    def elasticities(
+        self: Any,
+        variable: str,
+        kind: str | None = None,
+        at: Any = None,
+        average: bool = True,
+        direction: Any = None,
+        *,
+        normalize: bool = False,
+        available: Any = None,
+        level: float = 0.95,
+    ) -> pd.DataFrame:
+        """The derivative of the response through every term that a variable enters, by `part` and `term`.
+
+        Args:
+            variable: A column, a name from `parts`, or "log_total(name)". A composition moves with its total fixed.
+            kind: "eyex" is d log y / d log x, the default for shares. "dyex" is d y / d log x, the default for a
+                scalar response. "eydx" and "dydx" are per unit of x, which a composition does not have.
+            at: The rows at which to evaluate; by default those fitted.
+            average: The weighted mean over those rows, or a line for each, labeled in `row`.
+            direction: How a composition moves: toward a part, as a pair (the first at the expense of the second), or
+                along a positive vector. By default, toward each part in turn.
+            normalize: Scale the direction to an Aitchison norm of 1.
+            available: The parts on offer in `at`, as in `predict`. A part's effect covers the rows that offer it.
+            level: The confidence level.
+        """
+        rows = request(self, at, available, average, level)
+        return derivatives.elasticities(rows, find(self._problem, variable), kind, direction, normalize)
+
+    def elasticity_differences(
+        self: Any,
+        variable: str,
+        reference: str | None,
+        kind: str | None = None,
+        at: Any = None,
+        average: bool = True,
+        direction: Any = None,
+        *,
+        normalize: bool = False,
+        available: Any = None,
+        level: float = 0.95,
+    ) -> pd.DataFrame:
+        """Each other part's elasticity less that of `reference`, by `part` and `term`: the elasticity of their ratio.
+
+        `reference` is a part of the response; for a scalar response, a part of `variable`. `None` takes the mean
+        over the parts, which for a plain term gives its clr coefficients.
+        """
+        rows = request(self, at, available, average, level)
+        return derivatives.differences(rows, find(self._problem, variable), reference, kind, direction, normalize)
+
+    def share_ratio_elasticities(
+        self: Any,
+        variable: str,
+        direction: Any = None,
+        at: Any = None,
+        average: bool = True,
+        *,
+        available: Any = None,
+        level: float = 0.95,
+    ) -> pd.DataFrame:
+        """d log(`y_num` / `y_den`) / d log(`x_num` / `x_den`) as a composition moves; d y for a scalar response.
+
+        With no `direction`, `x_num` grows at the expense of `x_den`. With one, ratios that it leaves unchanged are
+        left out.
+        """
+        rows = request(self, at, available, average, level)
+        return ratios.share_ratios(rows, find(self._problem, variable), direction)
+
+    def variation_table(
+        self: Any,
+        variable: str,
+        at: Any,
+        h: float = 0.1,
+        direction: Any = None,
+        total: float | None = None,
+        *,
+        relative: bool = False,
+        normalize: bool = False,
+        available: Any = None,
+    ) -> pd.DataFrame:
+        """What one step `h` does, by part: `initial, new, elasticity, percent, points, units, new_linear`.
+
+        `new` is exact, and `new_linear` is the first-order value. `elasticity` is d log y / dh (d y / dh for a scalar
+        response). `units` is the change times `total`; for shares it is NaN without one. A scalar variable moves by
+        `+h`, or by a factor exp(h) if `relative`. With several rows in `at`, the table is that of their mean response.
+        """
+        rows = request(self, at, available, True, None)
+        return changes.variation_table(rows, find(self._problem, variable), h, direction, total, relative, normalize)
+
+    def scenario(
+        self: Any,
+        variable: str,
+        at: Any,
+        h: Any = None,
+        direction: Any = None,
+        *,
+        relative: bool = False,
+        normalize: bool = False,
+        average: bool = True,
+        available: Any = None,
+        level: float = 0.95,
+    ) -> pd.DataFrame:
+        """The response along a path from `at`, by `h`, the moved variable's columns and `part`.
+
+        A composition x moves to x times direction ** h, closed to its old total. A scalar variable moves by `+h`, or
+        by a factor exp(h) if `relative`. By default the steps span the range of the data fitted.
+        """
+        rows = request(self, at, available, average, level)
+        return changes.scenario(rows, find(self._problem, variable), h, direction, relative, normalize)
+
+    def reallocate(
+        self: Any,
+        variable: str,
+        amount: float,
+        source: str,
+        target: str,
+        at: Any = None,
+        average: bool = True,
+        *,
+        available: Any = None,
+        level: float = 0.95,
+    ) -> pd.DataFrame:
+        """The change in the response, by `part`, when `amount` (in the data's units) moves between two parts."""
+        rows = request(self, at, available, average, level)
+        return changes.reallocate(rows, find(self._problem, variable), amount, source, target)
+
+    def contrasts(
+        self: Any,
+        variable: str,
+        at: Any = None,
+        average: bool = True,
+        *,
+        levels: Any = None,
+        available: Any = None,
+        level: float = 0.95,
+    ) -> pd.DataFrame:
+        """The change in the response, by `part` and `level`, from a factor's base level to each other level.
+
+        `levels` lists the values to compare, the base first. For a numeric column they default to its distinct
+        values or, if there are more than 12, to its minimum, quartiles and maximum.
+        """
+        rows = request(self, at, available, average, level)
+        return changes.contrasts(rows, find(self._problem, variable), levels)

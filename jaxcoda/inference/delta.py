@@ -1,6 +1,6 @@
 """One mechanism for the error of anything derived from a fitted model: the delta method, or bootstrap draws."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from jaxcoda.optim.rows import flatten, unflatten
 Quantity = Callable[[Any, Any], Array]
 """A function of (model, one row of inputs). It must be a pytree, such as an equinox module, so that equal ones share
 compiled code. It returns NaN for an entry that does not apply to the row, and averages skip those."""
+Linear = Callable[[np.ndarray], np.ndarray]
 
 
 class Spread(NamedTuple):
@@ -54,11 +55,11 @@ def interval(
         return Estimates(
             estimate, varied.std(axis=0, ddof=1), *np.quantile(varied, [(1 - level) / 2, (1 + level) / 2], 0)
         )
-    error = np.hypot.reduce(varied, axis=0, initial=0)
+    error = _norm(varied)
     reach = critical_value(level, spread.df) * error
     if not shares:
         return Estimates(estimate, error, estimate - reach, estimate + reach)
-    estimate = np.minimum(estimate, 1)
+    estimate = np.where(np.isinf(estimate), estimate, np.minimum(estimate, 1))
     odds = np.exp(np.minimum(reach / np.maximum(estimate * (1 - estimate), 1e-300), 600))
     return Estimates(estimate, error, *(estimate * f / (estimate * f + (1 - estimate)) for f in (1 / odds, odds)))
 
@@ -72,7 +73,7 @@ def evaluate(
     weights: np.ndarray | None = None,
     level: float = 0.95,
     shares: bool = False,
-    then: Callable[[np.ndarray], np.ndarray] = np.asarray,
+    then: Linear | Sequence[Linear] = np.asarray,
 ) -> Estimates:
     """A quantity with its errors, for each row of `inputs` or, given `weights`, averaged over them.
 
@@ -86,29 +87,52 @@ def evaluate(
         weights: Row weights for the average.
         level: The confidence level.
         shares: Whether the quantity is a share.
-        then: A linear function of the quantity's own axes (the last ones), applied after differentiating.
+        then: A linear function of the quantity's own axes (the last ones), applied after differentiating. Given
+            several, which each return one axis, their results are joined, and only one's variation is held at a time.
     """
     size, drawn = len(flatten(model)), spread is not None and spread.draws is not None
     variants = None if spread is None else spread.draws[:, :size] if drawn else spread.root[:size].T  # type: ignore[index]
     with jax.enable_x64(True):
         row = jax.tree.map(lambda leaf: leaf[0], inputs)
         outputs = int(np.prod(jax.eval_shape(_call, quantity, model, row).shape))
-    width = max(outputs, len(flatten(row)) if jax.tree.leaves(row) else 1) * (1 if variants is None else min(size, 8))
+    given = sum(np.size(leaf) for leaf in jax.tree.leaves(row))
+
+    def finish(values: np.ndarray, varied: np.ndarray | None) -> Estimates:
+        blocks = [
+            interval(block(values), None if varied is None else block(varied), spread, level, shares)
+            for block in ([then] if callable(then) else then)
+        ]
+        return blocks[0] if callable(then) else _joined(blocks, -1)
+
     if weights is None:
-        pieces = []
-        for held, chunk in chunks(inputs, max(width, outputs * (1 if variants is None else len(variants)))):
+        pieces, copies = [], 1 if variants is None else len(variants)
+        for held, chunk in chunks(inputs, max(given * min(copies, 8), outputs * copies)):
             values, varied = _by_row(quantity, model, chunk, variants, drawn)
             count = held.stop - held.start
-            varied = None if varied is None else then(varied[:, :count])
-            pieces.append(interval(then(values[:count]), varied, spread, level, shares))
-        return Estimates(*map(np.concatenate, zip(*pieces, strict=True)))
+            pieces.append(finish(values[:count], None if varied is None else varied[:, :count]))
+        return _joined(pieces, 0)
     totals: Any = None
-    for held, (chunk, w) in chunks((inputs, weights), max(width, outputs * min(outputs, size))):
+    copies = 1 if variants is None or drawn else min(outputs, size)
+    for held, (chunk, w) in chunks((inputs, weights), max(given * min(copies, 8), outputs * copies)):
         sums = _summed(quantity, model, chunk, w * (np.arange(len(w)) < held.stop - held.start), variants, drawn)
         totals = sums if totals is None else jax.tree.map(np.add, totals, sums)
     mass, total, varied = totals
+    if variants is not None and not drawn:
+        varied = np.tensordot(variants, varied, (1, -1))
     mass = np.where(mass > 0, mass, np.nan)
-    return interval(then(total / mass), None if varied is None else then(varied / mass), spread, level, shares)
+    return finish(total / mass, None if varied is None else varied / mass)
+
+
+def _joined(pieces: Sequence[Estimates], axis: int) -> Estimates:
+    return Estimates(*(np.concatenate(arrays, axis) for arrays in zip(*pieces, strict=True)))
+
+
+def _norm(varied: np.ndarray) -> np.ndarray:
+    """The Euclidean norm over the first axis. `hypot` is slow, so it serves only where squares leave float64."""
+    norm = np.array(np.sqrt(np.einsum("r...,r...->...", varied, varied)))
+    extreme = (norm < 1e-140) | (norm > 1e140)
+    norm[extreme] = np.hypot.reduce(varied[:, extreme], axis=0, initial=0)
+    return norm
 
 
 @jax.jit
@@ -140,4 +164,4 @@ def _summed(quantity: Quantity, model: Any, chunk: Any, weights: Array, variants
         return *total(vector)[1], None if variants is None else jax.lax.map(lambda draw: total(draw)[0], variants)
     few_outputs = jax.eval_shape(total, vector)[0].size < len(vector)
     jacobian, sums = (jax.jacrev if few_outputs else jax.jacfwd)(total, has_aux=True)(vector)
-    return *sums, jnp.tensordot(variants, jacobian, (1, -1))
+    return *sums, jacobian

@@ -1,0 +1,98 @@
+"""A row's raw numbers as one vector, and the ways to move them: the same code serves derivatives and finite steps."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool, Float
+
+from jaxcoda.design.compositions import locate
+from jaxcoda.design.factors import Variables
+from jaxcoda.design.formula import Source
+from jaxcoda.design.frames import is_number, numbers
+from jaxcoda.design.matrix import Design
+from jaxcoda.errors import DataError
+
+
+@dataclass(frozen=True)
+class Slots:
+    """The layout of the vector: a slot for each numeric column, each part of a composition and each log total.
+
+    A column that is a part and also stands alone has a slot for each use.
+    """
+
+    sources: tuple[tuple[str, Source], ...]
+
+    @classmethod
+    def of(cls, design: Design, variables: Variables) -> "Slots":
+        """The slots of a design, given the variables of the rows that it was learned on."""
+        sources = design.names.sources.items()
+        return cls(tuple(item for item in sources if item[1].kind != "column" or is_number(variables[item[0]])))
+
+    def spans(self) -> Iterator[tuple[str, Source, slice]]:
+        """Each variable's alias, source and slots."""
+        start = 0
+        for alias, source in self.sources:
+            stop = start + (len(source.columns) if source.kind == "composition" else 1)
+            yield alias, source, slice(start, stop)
+            start = stop
+
+    @property
+    def names(self) -> np.ndarray:
+        """The column that each slot holds, or `log_total(name)`."""
+        names = [[str(source)] if source.kind == "total" else source.columns for _, source in self.sources]
+        return np.array([name for group in names for name in group], object)
+
+    def aliases(self, marked: Bool[np.ndarray, " S"]) -> set[str]:
+        """The variables that have one of the marked slots."""
+        return {alias for alias, _, span in self.spans() if marked[span].any()}
+
+    def read(self, variables: Variables, index: pd.Index) -> Float[np.ndarray, "n S"]:
+        """The vectors of some rows. A composition's zeros have been replaced."""
+        values = np.empty((len(self.names), len(index)))
+        for alias, source, span in self.spans():
+            column = variables[alias]
+            values[span] = column if source.kind == "composition" else numbers(column.set_axis(index))
+        return values.T
+
+    def write(self, variables: Variables, values: np.ndarray, marked: np.ndarray, index: pd.Index) -> Variables:
+        """`variables`, with new values for those that have a marked slot."""
+        changed, touched = dict(variables), self.aliases(marked)
+        for alias, source, span in self.spans():
+            if alias not in touched:
+                continue
+            block, composition = values[:, span].T, source.kind == "composition"
+            if (lost := ~np.isfinite(block) | ((block <= 0) & composition)).any():
+                fault = "no longer a positive amount" if composition else "too large for a number"
+                raise DataError(f"After the move, {locate(lost, self.names[span], index)} is {fault}.")
+            changed[alias] = block if composition else pd.Series(block[0])
+        return changed
+
+
+class Move(NamedTuple):
+    """m ways to move a row: a step s takes its numbers v to v exp(s @ scale) + s @ shift.
+
+    Attributes:
+        scale: The logarithms of the factors.
+        shift: The amounts added.
+        anchor: The slots of a composition that is then closed again to its old total; all 0 for none.
+        follow: The slots that this closure rescales: the anchor's, and other uses of the same columns.
+    """
+
+    scale: Float[np.ndarray, "m S"]
+    shift: Float[np.ndarray, "m S"]
+    anchor: Float[np.ndarray, " S"]
+    follow: Float[np.ndarray, " S"]
+
+    @property
+    def marked(self) -> Bool[np.ndarray, " S"]:
+        """The slots that change."""
+        return self.scale.any(axis=0) | self.shift.any(axis=0) | (self.follow > 0)
+
+    def apply(self, values: Any, step: Any, xp: Any = np) -> Any:
+        """The moved numbers, with slots on the last axis. `xp` is NumPy or `jax.numpy`."""
+        scaled, free = values * xp.exp(step @ self.scale), 1 - self.anchor.max()
+        closure = (values @ self.anchor + free) / (scaled @ self.anchor + free)
+        return scaled * xp.where(self.follow > 0, closure[..., None], 1) + step @ self.shift

@@ -52,6 +52,8 @@ class Method(abc.ABC):
     least_squares: ClassVar[bool] = False
     """Whether the fit is linear least squares on `coordinates`, which has exact finite-sample theory."""
     allows_nests: ClassVar[bool] = True
+    absolute_error: ClassVar[bool] = False
+    """Whether the loss is sum |y - m|, whose kinks a penalized solver must smooth."""
 
     @property
     @abc.abstractmethod

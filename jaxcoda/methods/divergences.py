@@ -119,6 +119,7 @@ class TV(Divergence):
     cell = staticmethod(losses.tv_cell)
     default_vcov: ClassVar[str] = "bootstrap"
     allows_nests: ClassVar[bool] = False
+    absolute_error: ClassVar[bool] = True
 
     @property
     def for_replicates(self) -> "TV":

@@ -78,7 +78,9 @@ def variation_table(
         total = np.nan if response.compositional else 1.0
     elif check_number("total", total) <= 0:
         raise DataError(f"`total` is the positive number of units that the shares divide, not {total!r}.")
-    slope = slopes(request, variable, logs[None], "dyex" if relative or variable.compositional else "dydx").estimate[0, :, 0]
+    slope = slopes(request, variable, logs[None], "dyex" if relative or variable.compositional else "dydx").estimate[
+        0, :, 0
+    ]
     initial = _response(request, request.rows.matrix(), None).estimate[0]
     new = _response(request, _moved(request.rows, variable, move, h)[1], None).estimate[0]
     with np.errstate(divide="ignore", invalid="ignore"):  # a change from exactly 0 has no percentage
@@ -108,13 +110,7 @@ def reallocate(request: Request, variable: Variable, amount: Any, source: Any, t
 
 
 def contrasts(request: Request, variable: Variable, levels: Any) -> pd.DataFrame:
-    if variable.source.kind != "column":
-        raise DataError(f"{variable.name!r} has no levels. Use `elasticities`, `scenario` or `reallocate`.")
-    if levels is None:
-        levels = _default_levels(variable)
-    elif np.ndim(levels) != 1 or len(levels) < 2 or pd.isna(list(levels)).any():
-        raise DataError(f"`levels` lists the base value and then at least one other, not {levels!r}.")
-    rows, (base, *others) = request.rows, list(levels)
+    rows, (base, *others) = request.rows, choose_levels(variable, levels)
     dtype = variable.fitted.frame[variable.name].dtype
 
     def design_at(level: Any) -> np.ndarray:
@@ -128,6 +124,17 @@ def contrasts(request: Request, variable: Variable, levels: Any) -> pd.DataFrame
     values = _stacked([_response(request, design_at(level), before) for level in others], 2)
     labels = {"part": names(request.fit._problem.response.parts)[:, None], "level": names(others)}
     return request.table(labels, values).infer_objects()
+
+
+def choose_levels(variable: Variable, levels: Any) -> list[Any]:
+    """The values that `contrasts` compares, with the base first."""
+    if variable.source.kind != "column":
+        raise DataError(f"{variable.name!r} has no levels. Use `elasticities`, `scenario` or `reallocate`.")
+    if levels is None:
+        return _default_levels(variable)
+    if np.ndim(levels) != 1 or len(levels) < 2 or pd.isna(list(levels)).any():
+        raise DataError(f"`levels` lists the base value and then at least one other, not {levels!r}.")
+    return list(levels)
 
 
 def along(variable: Variable, rows: Points, logs: np.ndarray, relative: bool) -> Float[np.ndarray, " n"]:

@@ -1,0 +1,139 @@
+"""`Plots`: what `fit.plot` returns. Each method hands over to the module that draws that kind of picture."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from jaxcoda.effects.rows import Request, request
+from jaxcoda.effects.variables import Variable, find
+from jaxcoda.plots import diagnostics, images, intervals, scenarios
+from jaxcoda.plots.style import Figure
+
+if TYPE_CHECKING:
+    from jaxcoda.results.fit import Fit
+
+
+@dataclass(frozen=True, eq=False)
+class Plots:
+    """Pictures of a fit. Each takes the arguments of the matching table, and returns a matplotlib `Figure`."""
+
+    fit: "Fit"
+
+    def coefficients(
+        self,
+        space: str | None = None,
+        reference: str | None = None,
+        basis: Any = None,
+        level: float = 0.95,
+        *,
+        variable: str | None = None,
+        image: bool | None = None,
+    ) -> Figure:
+        """The coefficients of `tidy`, without the intercept, or only those of one `variable`.
+
+        `image` draws colored cells in place of intervals. It is the default beyond 24 terms.
+        """
+        return images.coefficients(self.fit, variable, image, space, reference, basis, level)
+
+    def elasticities(
+        self,
+        variable: str,
+        kind: str | None = None,
+        at: Any = None,
+        average: bool = True,
+        direction: Any = None,
+        *,
+        normalize: bool = False,
+        available: Any = None,
+        level: float = 0.95,
+    ) -> Figure:
+        """Average effects with intervals, over the spread of the rows' own. Both show, whatever `average` is."""
+        return intervals.elasticities(*self._ask(variable, at, available, level), kind, direction, normalize)
+
+    def bounds(
+        self, variable: str, kind: str | None = None, at: Any = None, *, available: Any = None, level: float = 0.95
+    ) -> Figure:
+        """clr values with intervals, and the spread and bounds of the shift that turns them into elasticities."""
+        return intervals.bounds(*self._ask(variable, at, available, level), kind)
+
+    def differences(
+        self,
+        variable: str,
+        reference: str | None,
+        kind: str | None = None,
+        at: Any = None,
+        *,
+        direction: Any = None,
+        normalize: bool = False,
+        available: Any = None,
+        level: float = 0.95,
+    ) -> Figure:
+        """`elasticity_differences`, with intervals."""
+        return intervals.differences(*self._ask(variable, at, available, level), reference, kind, direction, normalize)
+
+    def share_ratios(self, variable: str, direction: Any = None, at: Any = None, *, available: Any = None) -> Figure:
+        """`share_ratio_elasticities` as a heat map, in blocks by denominator. A ratio that is left out is gray."""
+        return images.share_ratios(*self._ask(variable, at, available, None), direction)
+
+    def contrasts(
+        self, variable: str, at: Any = None, *, levels: Any = None, available: Any = None, level: float = 0.95
+    ) -> Figure:
+        """`contrasts`, with intervals."""
+        return intervals.contrasts(*self._ask(variable, at, available, level), levels)
+
+    def scenario(
+        self,
+        variable: str,
+        at: Any,
+        h: Any = None,
+        direction: Any = None,
+        *,
+        relative: bool = False,
+        normalize: bool = False,
+        available: Any = None,
+        level: float = 0.95,
+        stacked: bool = False,
+    ) -> Figure:
+        """The response along a path with its bands, or as `stacked` areas. The data's range is marked."""
+        path = scenarios.course(*self._ask(variable, at, available, level), h, direction, relative, normalize)
+        return scenarios.scenario(path, stacked)
+
+    def ternary(
+        self,
+        variable: str,
+        at: Any,
+        h: Any = None,
+        direction: Any = None,
+        *,
+        relative: bool = False,
+        normalize: bool = False,
+        available: Any = None,
+        parts: Any = None,
+    ) -> Figure:
+        """A scenario on two ternary diagrams, the variable's and the response's, linked by the color of h.
+
+        `parts` lists three parts of either or both. By default a diagram shows the three whose shares change most.
+        """
+        path = scenarios.course(*self._ask(variable, at, available, None), h, direction, relative, normalize)
+        return scenarios.ternary(path, parts)
+
+    def simplex_path(
+        self,
+        variable: str,
+        at: Any,
+        h: Any = None,
+        direction: Any = None,
+        *,
+        normalize: bool = False,
+        parts: Any = None,
+    ) -> Figure:
+        """The path of a covariate composition alone: as stacked areas, as lines and on a ternary diagram."""
+        available = None if self.fit._problem.available is None else True
+        path = scenarios.course(*self._ask(variable, at, available, None), h, direction, False, normalize)
+        return scenarios.simplex_path(path, parts)
+
+    def diagnostics(self, kind: str = "response") -> Figure:
+        """Observed against fitted values for each part, over the `residuals` of that kind."""
+        return diagnostics.diagnostics(self.fit, kind)
+
+    def _ask(self, variable: str, at: Any, available: Any, level: float | None) -> tuple[Request, Variable]:
+        return request(self.fit, at, available, True, level), find(self.fit._problem, variable)

@@ -1,0 +1,132 @@
+"""Tables as colored cells: the share-ratio elasticities in blocks, and the coefficients."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from jaxcoda.effects import ratios
+from jaxcoda.effects.rows import Request
+from jaxcoda.effects.variables import Variable, find
+from jaxcoda.errors import DataError
+from jaxcoda.plots.intervals import forest
+from jaxcoda.plots.style import DIVERGING, GRAY, INK, Figure, new_figure, palette, plain, room
+
+if TYPE_CHECKING:
+    from jaxcoda.results.fit import Fit
+
+MOST_PANELS = 24
+"""With more terms than this, coefficients are drawn as an image."""
+MOST_TICKS = 60
+"""With more cells than this along a side, only blocks, or every few cells, are labeled."""
+
+
+def coefficients(
+    fit: "Fit", variable: str | None, image: bool | None, space: Any, reference: Any, basis: Any, level: float
+) -> Figure:
+    table, response = fit.tidy(space, reference, basis, level), fit._problem.response
+    if variable is not None:
+        table = _terms_of(fit, variable, table)
+    elif (table["term"] != "Intercept").any():
+        table = table[table["term"] != "Intercept"]
+    if "equation" in table:
+        table = table.assign(part=table["part"].where(table["equation"] == "within", "nest " + table["part"]))
+    scale = "nested logit" if "equation" in table else space or ("clr" if response.compositional else "")
+    what = f"{scale} coefficient".strip()
+    title = f"Coefficients of {response.name}" if len(response.name) <= 60 else "Coefficients"
+    terms = table["term"].nunique()
+    if image or (image is None and terms > (MOST_PANELS if response.compositional else MOST_TICKS)):
+        return _coefficient_image(table, title, what, level, relative=variable is None and response.compositional)
+    label = what + (f", with {100 * level:g}% interval" if table["conf_low"].notna().any() else "")
+    if response.compositional:
+        return forest(table, palette(response.parts), title, label, shared=False)
+    return forest(table, {}, title, label, panels="part", lines="term")
+
+
+def share_ratios(request: Request, variable: Variable, direction: Any) -> Figure:
+    table, response = ratios.share_ratios(request, variable, direction), request.fit._problem.response
+    title, xs = f"Share-ratio elasticities to {variable.name}", variable.columns
+    if not response.compositional:
+        cells = table.pivot(index="x_num", columns="x_den", values="estimate").reindex(index=xs, columns=xs)
+        figure, ax = _image(cells.to_numpy(), xs, xs, title, f"d {response.name} / d log ratio")
+        ax.set(xlabel="denominator", ylabel="numerator")
+        return figure
+    ys = response.parts
+    cells = np.full((len(xs) * (len(xs) - 1), len(ys) * (len(ys) - 1)), np.nan)
+    cells[_place(table["x_num"], table["x_den"], xs), _place(table["y_num"], table["y_den"], ys)] = table["estimate"]
+    sides = [[f"{num} / {den}" for den in parts for num in parts if num != den] for parts in (xs, ys)]
+    blocked = [len(side) > MOST_TICKS for side in sides]
+    rows, columns = ([f"/ {den}" for den in p] if b else s for p, s, b in zip((xs, ys), sides, blocked, strict=True))
+    figure, ax = _image(cells, rows, columns, title, "d log y ratio / d log x ratio")
+    note = " (blocks by denominator; numerators in the same order)"
+    ax.set_ylabel(plain(f"ratios of {variable.name}" + note * blocked[0], 70), fontsize=9)
+    ax.set_xlabel("ratios of the response" + note * blocked[1], fontsize=9)
+    for rule, parts in ((ax.axhline, xs), (ax.axvline, ys)):
+        for block in range(1, len(parts)):
+            rule(
+                block * (len(parts) - 1) - 0.5,
+                color=GRAY if any(blocked) else INK,
+                linewidth=0.5 if any(blocked) else 1,
+            )
+    return figure
+
+
+def _terms_of(fit: "Fit", variable: str, table: pd.DataFrame) -> pd.DataFrame:
+    """The lines of a coefficient table in whose terms a variable occurs."""
+    source, design = find(fit._problem, variable).source, fit._problem.design
+    blocks = [b for b in design.blocks if any(source in design.names.used(f).values() for f, _ in b.factors)]
+    wanted = {design.columns[i] for block in blocks for i in block.columns}
+    own = table["term"].str.startswith(f"{variable}[") & (source.kind == "composition")
+    if not (chosen := table["term"].isin(wanted) | own).any():
+        raise DataError(f"{variable!r} has no coefficients of its own. Name the composition that it is a part of.")
+    return table[chosen]
+
+
+def _coefficient_image(table: pd.DataFrame, title: str, what: str, level: float, relative: bool) -> Figure:
+    terms, parts = list(table["term"].unique()), list(table["part"].unique())
+
+    def wide(values: pd.Series) -> np.ndarray:
+        cells = table.assign(value=values).pivot(index="term", columns="part", values="value")
+        return cells.reindex(index=terms, columns=parts).to_numpy(float)
+
+    cells = wide(table["estimate"])
+    if relative:  # terms come in different units
+        cells = cells / np.maximum(np.nanmax(np.abs(cells), axis=1, keepdims=True), 1e-300)
+    figure, ax = _image(cells, terms, parts, title, what + " / largest of its term" * relative, numbers=not relative)
+    if table["conf_low"].notna().any():
+        y, x = np.nonzero(wide((table["conf_low"] > 0) | (table["conf_high"] < 0)) == 1)
+        ax.scatter(x + 0.32, y - 0.28, s=9, color="white", edgecolors=INK, linewidths=0.5)
+        ax.set_xlabel(f"A dot marks a {100 * level:g}% interval that excludes 0", fontsize=9)
+    return figure
+
+
+def _place(num: pd.Series, den: pd.Series, parts: Sequence[str]) -> np.ndarray:
+    """Where each ratio lies along a side that is ordered by denominator."""
+    top, bottom = (pd.Index(parts).get_indexer(side) for side in (num, den))
+    return bottom * (len(parts) - 1) + top - (top > bottom)
+
+
+def _image(
+    cells: np.ndarray, rows: Sequence[Any], columns: Sequence[Any], title: str, label: str, numbers: bool = True
+) -> tuple[Figure, Any]:
+    """Cells on a scale centered at 0. Each label covers an equal run of cells."""
+    numbers = numbers and cells.shape[0] <= 30 and cells.shape[1] <= 12
+    across, down = (0.62, 0.36) if numbers else (0.26, 0.24)
+    width = max(across * min(len(columns), MOST_TICKS), 2.5) * (1.4 if cells.shape[1] > len(columns) else 1)
+    height = max(down * min(len(rows), MOST_TICKS), 1.8) * (1.4 if cells.shape[0] > len(rows) else 1)
+    figure = new_figure(width + room(rows) + 1.7, height + 0.8 * room(columns) + 1.1, title)
+    ax, reach = figure.add_subplot(), float(np.max(np.abs(np.nan_to_num(cells)))) or 1.0
+    drawn = ax.imshow(cells, cmap=DIVERGING, vmin=-reach, vmax=reach, aspect="auto", interpolation="nearest")
+    ax.set_facecolor("#cccccc")
+    for axis, labels, size in ((ax.yaxis, rows, cells.shape[0]), (ax.xaxis, columns, cells.shape[1])):
+        shown = np.arange(0, len(labels), -(-len(labels) // MOST_TICKS))
+        slant: dict[str, Any] = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if axis is ax.xaxis else {}
+        axis.set_ticks((shown + 0.5) * size / len(labels) - 0.5, [plain(labels[i]) for i in shown], fontsize=9, **slant)
+    for y, x in np.argwhere(np.isfinite(cells) & numbers):
+        text = f"{cells[y, x]:.2f}" if 0.1 <= reach < 100 else f"{cells[y, x]:.2g}"
+        ax.text(x, y, text, ha="center", va="center", size=8, color="white" if abs(cells[y, x]) > 0.6 * reach else INK)
+    bar = figure.colorbar(drawn, ax=ax, aspect=8 * height)
+    bar.set_label(plain(label, int(14 * height)), fontsize=9)
+    bar.ax.tick_params(labelsize=9)
+    return figure, ax

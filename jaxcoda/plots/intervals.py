@@ -1,0 +1,148 @@
+"""Estimates with their intervals, a panel for each term: coefficients, elasticities and their differences."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from jaxcoda.effects import changes, derivatives
+from jaxcoda.effects.rows import Request
+from jaxcoda.effects.variables import Variable
+from jaxcoda.errors import DataError
+from jaxcoda.plots.style import FAINT, GRAY, INK, Figure, grid_shape, new_figure, palette, plain, quiet, room
+
+if TYPE_CHECKING:
+    from jaxcoda.results.fit import Fit
+
+SAMPLE = 5000
+"""The most rows whose own values are drawn. They are spaced evenly through the table."""
+_MEANING = {
+    "eyex": "Elasticity (d log y / d log x)",
+    "eydx": "Semi-elasticity (d log y / d x)",
+    "dyex": "Semi-elasticity (d y / d log x)",
+    "dydx": "Marginal effect (d y / d x)",
+}
+
+
+def forest(
+    table: pd.DataFrame,
+    colors: Mapping[Any, str],
+    title: str,
+    label: str,
+    *,
+    panels: str = "term",
+    lines: str = "part",
+    by_row: pd.DataFrame | None = None,
+    shared: bool = True,
+    below: str | None = None,
+) -> Figure:
+    """A dot and an interval for each line of a table, over the spread of any values `by_row`.
+
+    `shared` gives the panels one scale. `below` labels a further line, which the caller fills.
+    """
+    facets, entries = list(table[panels].unique()), list(table[lines].unique())
+    ticks, (rows, columns) = [*entries, *([below] if below else [])], grid_shape(len(facets))
+    pitch = 0.3 if len(ticks) <= 12 else 0.17
+    width = max(columns * min(max(2.3, room(facets)), 3.4), 4.5) + room(ticks) + 0.4
+    figure = new_figure(width, rows * (pitch * len(ticks) + 0.85) + 0.75, title)
+    spreads = {} if by_row is None else dict(list(by_row.groupby([panels, lines], sort=False)["estimate"]))
+    for i, facet in enumerate(facets):
+        ax = quiet(figure.add_subplot(rows, columns, i + 1, sharex=figure.axes[0] if shared and i else None))
+        own = table[table[panels] == facet]
+        y = [entries.index(entry) for entry in own[lines]]
+        shades = [colors.get(key, INK) for key in own["term" if lines == "term" else "part"]]
+        ax.axvline(0, color=GRAY, linewidth=0.8)
+        for position, entry, shade in zip(y, own[lines], shades, strict=True):
+            if (facet, entry) in spreads:
+                _spread(ax, spreads[facet, entry].dropna().to_numpy(), position, shade)
+        if own["conf_low"].notna().any():
+            ax.hlines(y, own["conf_low"], own["conf_high"], colors=shades, linewidth=1.8)
+        ax.scatter(own["estimate"], y, c=shades, s=90 * pitch, zorder=3)
+        ax.set_yticks(range(len(ticks)), [plain(tick) if i % columns == 0 else "" for tick in ticks])
+        ax.set_ylim(len(ticks) - 0.4, -0.6)
+        ax.set_title(plain(facet, 40 if columns > 1 else 55), fontsize=10)
+        ax.locator_params(axis="x", nbins=4)
+        ax.ticklabel_format(axis="x", scilimits=(-2, 4))
+        ax.grid(axis="y", color=FAINT, linewidth=0.6)
+        ax.set_axisbelow(True)
+    figure.supxlabel(plain(label, int(width * 13)), fontsize=9)
+    return figure
+
+
+def elasticities(request: Request, variable: Variable, kind: Any, direction: Any, normalize: bool) -> Figure:
+    table = derivatives.elasticities(request, variable, kind, direction, normalize)
+    by_row = None
+    if len(request.rows.frame) > 1:
+        by_row = derivatives.elasticities(_sampled(request), variable, kind, direction, normalize)
+    label = caption(request, table, _MEANING[derivatives.choose_kind(request, variable, kind)])
+    label += "" if by_row is None else "\nShaded: the range and the middle half of the rows' own values"
+    title = f"Effect of {variable.name}"
+    return forest(table, title=title, label=label, by_row=by_row, **_layout(request.fit, variable))
+
+
+def differences(
+    request: Request, variable: Variable, reference: Any, kind: Any, direction: Any, normalize: bool
+) -> Figure:
+    table = derivatives.differences(request, variable, reference, kind, direction, normalize)
+    title = f"Effect of {variable.name}, relative to {'the mean over parts' if reference is None else reference}"
+    label = caption(request, table, f"{_MEANING[derivatives.choose_kind(request, variable, kind)]}: differences")
+    return forest(table, title=title, label=label, **_layout(request.fit, variable))
+
+
+def contrasts(request: Request, variable: Variable, levels: Any) -> Figure:
+    levels = changes.choose_levels(variable, levels)
+    table, response = changes.contrasts(request, variable, levels), request.fit._problem.response
+    title = f"Effect of {variable.name}, from {levels[0]}"
+    label = caption(request, table, "Change in share" if response.compositional else "Change")
+    table = table.assign(level=table["level"].map(str))
+    if table["level"].nunique() > 12 or not response.compositional:
+        return forest(table, palette(response.parts), title, label, panels="part", lines="level")
+    return forest(table, palette(response.parts), title, label, panels="level")
+
+
+def bounds(request: Request, variable: Variable, kind: Any) -> Figure:
+    """An elasticity is its part's clr value less a shift, which is the share-weighted mean of the clr values."""
+    if not request.fit._problem.response.compositional or kind in ("dyex", "dydx"):
+        raise DataError("Bounds apply to the 'eyex' and 'eydx' effects on a composition. Use plot.elasticities.")
+    table, sample = derivatives.differences(request, variable, None, kind, None, False), _sampled(request)
+    kind, logs = derivatives.choose_kind(request, variable, kind), derivatives.directions(variable, None, False)[1]
+    by_row = derivatives.slopes(sample, variable, logs, kind).estimate
+    shift = -np.nanmean(by_row, axis=1)
+    centered = by_row + shift[:, None]
+    label = (
+        caption(request, table, "clr value") + "\nA row's elasticity is this less its shift, whose bounds are dashed"
+    )
+    title = f"Effect of {variable.name}: clr values and the rows' shifts"
+    figure = forest(table, title=title, label=label, below="shift", **_layout(request.fit, variable))
+    for j, ax in enumerate(figure.axes):
+        _spread(ax, shift[:, j], table["part"].nunique(), INK, alpha=0.4)
+        for bound in (np.nanmin(centered[..., j]), np.nanmax(centered[..., j])):
+            ax.axvline(bound, color=GRAY, linewidth=0.8, linestyle="--")
+    return figure
+
+
+def caption(request: Request, table: pd.DataFrame, what: str) -> str:
+    """What is drawn, with the number of rows averaged and the level of any interval."""
+    rows = len(request.rows.frame)
+    mean = f", mean of {rows:,} rows" if rows > 1 else ""
+    return what + mean + (f", with {100 * (request.level or 0):g}% interval" if table["conf_low"].notna().any() else "")
+
+
+def _layout(fit: "Fit", variable: Variable) -> dict[str, Any]:
+    """A panel for each term; but a scalar response has one panel, with a line for each term."""
+    response = fit._problem.response
+    if response.compositional:
+        return {"colors": palette(response.parts)}
+    return {"colors": palette(variable.columns, covariate=True), "panels": "part", "lines": "term"}
+
+
+def _sampled(request: Request) -> Request:
+    n = len(request.rows.frame)
+    return Request(request.fit, request.rows.take(np.linspace(0, n - 1, min(n, SAMPLE)).astype(int)), False, None)
+
+
+def _spread(ax: Any, values: np.ndarray, y: float, color: str, alpha: float = 0.18) -> None:
+    low, first, third, high = np.quantile(values, [0, 0.25, 0.75, 1])
+    ax.fill_between([low, high], y - 0.14, y + 0.14, color=color, alpha=alpha, linewidth=0)
+    ax.fill_between([first, third], y - 0.34, y + 0.34, color=color, alpha=alpha, linewidth=0)

@@ -73,8 +73,7 @@ def fit_batch(
     check_size(k, D)
     size = -(-n // 8) * 8 if shape and n <= 320 else padded_size(n)
     design, shares, w, valid = _checked(y, x, weights, size, record.needs_positive)
-    own_axes = tuple(axis for axis in range(len(shape)) if design.shape[axis] == 1)
-    whitening = whiten(design, w.mean(axis=own_axes, keepdims=True), np.eye(k), True)
+    whitening = whiten(design, _for_design(w, design), np.eye(k), True)
     valid = np.broadcast_to(valid & ~whitening.collinear, shape)
     rows = record.arrange(Rows(design, shares, w), None)  # type: ignore[arg-type]
     if not shape:
@@ -142,15 +141,17 @@ def _checked(y: np.ndarray, x: np.ndarray, weights: np.ndarray, size: int, posit
                 where = in_rows(np.flatnonzero(counted.reshape(-1, size)[0, :n]))
                 raise DataError(f"{what} {where}. Correct those rows, or give them weight 0.")
     bad_x, bad_y, zero_y = faults.values()
-    bad_x[..., n:] = True
-    for array, bad, fill in (
-        (design, bad_x, np.nan_to_num(design[..., :1], posinf=0, neginf=0)),
-        (shares, bad_y | zero_y, 1 / D),
-    ):
-        first = int(np.argmax(bad.reshape(-1, size).any(axis=0)))
-        np.copyto(array[..., first:], fill, where=bad[..., None, first:])
+    bad_x |= _for_design(w, design) == 0  # a dropped row may hold any filler, however large
+    for array, bad, fill in ((design[..., 1:, :n], bad_x[..., :n], 0), (shares, bad_y | zero_y, 1 / D)):
+        if bad.any():
+            np.copyto(array, fill, where=bad[..., None, :])
     w /= w.max(axis=-1, keepdims=True)
     return design, shares, w / w.sum(axis=-1, keepdims=True), valid & (shares @ w[..., None] > 0).all(axis=(-2, -1))
+
+
+def _for_design(w: np.ndarray, design: np.ndarray) -> np.ndarray:
+    """The weights averaged over the members that share a design."""
+    return w.mean(axis=tuple(axis for axis in range(w.ndim - 1) if design.shape[axis] == 1), keepdims=True)
 
 
 def _run(method: Method, rows: Rows, shape: tuple[int, ...], max_steps: int, progress: bool) -> Any:

@@ -46,8 +46,11 @@ def flip_test(method: Method, null: Params, rows: Rows, tested: np.ndarray, unit
     variance = (1 - shrink) * singular**2 + shrink * np.sum(singular**2) / q
     standard = left * singular / np.sqrt(variance + 1e-300)
 
-    observed, reached = float(np.sum(standard.sum(axis=0) ** 2)), 0
-    for _ in range(9):
-        signs = 2.0 * rng.integers(2, size=(FLIPS // 9, len(scores)), dtype=np.int8) - 1
-        reached += int(np.sum(np.sum((signs @ standard) ** 2, axis=1) >= observed * (1 - 1e-9)))
-    return FlipResult(observed, q, (1 + reached) / (1 + FLIPS))
+    total = standard.sum(axis=0)
+    observed, reached, made = float(total @ total), 0, 0
+    # A p-value that is plainly large needs few flips (Besag and Clifford, 1991).
+    while made < FLIPS and reached < 250:
+        bits = np.unpackbits(rng.integers(256, size=(FLIPS // 9, -(-len(scores) // 8)), dtype=np.uint8), axis=1)
+        flipped = total - 2 * (bits[:, : len(scores)].astype(float) @ standard)
+        reached, made = reached + int(np.sum(np.sum(flipped**2, axis=1) >= observed * (1 - 1e-9))), made + len(bits)
+    return FlipResult(observed, q, (1 + reached) / (1 + made))

@@ -114,16 +114,15 @@ def newton(tol: Any = None, *, max_step: float = 4.0, strict: bool = False) -> o
         negligible = decrement <= tolerance
         idle = jnp.where(accepted, jnp.where(negligible, state.idle + 1, 0), state.idle)
         arrived = negligible & (reach**2 <= tolerance)
-        singular = (direction.pivot < 1e4 * eps) | (direction.damping > 0)
+        if strict:
+            flat = (direction.pivot < 1e4 * eps) | (direction.damping > 0)
+        else:
+            # Along a redundant parameter the step is rounding error and never small, but the decrement collapses.
+            arrived, flat = arrived | (decrement <= tolerance**1.75), direction.damping > eps**0.25
         status = jnp.where((radius > eps**0.75) & jnp.isfinite(reach + best), Status.RUNNING, Status.STALLED)
-        # A model with redundant parameters may drift along them for ever; its decrement is all there is to judge.
-        saddle = direction.damping > eps**0.25
-        status = jnp.where(
-            idle > (12 if strict else 4), jnp.where(strict | saddle, Status.FLAT, Status.CONVERGED), status
-        )
-        status = jnp.where(
-            arrived & accepted, jnp.where(singular if strict else saddle, Status.FLAT, Status.CONVERGED), status
-        )
+        # On the way to infinity each step gains a fixed fraction of what is left, and no step gets shorter.
+        status = jnp.where(idle > 12, Status.FLAT, status)
+        status = jnp.where(arrived & accepted, jnp.where(flat, Status.FLAT, Status.CONVERGED), status)
 
         updates = unflatten(grads, (anchor - here) + length * jnp.nan_to_num(direction.step))
         return updates, NewtonState(anchor, best, direction, decrement, length, radius, idle, status.astype(jnp.int32))

@@ -1,0 +1,137 @@
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from samples import LAKE, SEDIMENT, close, simulated
+from scipy import special
+
+import jaxcoda as jc
+from jaxcoda.batch import engine
+from jaxcoda.batch.simulation import simulate, true_coefficients
+
+TABLES = [simulated(seed=seed) for seed in range(3)]
+Y, X = np.stack([t[list("abc")] for t in TABLES]), np.stack([t[["x"]] for t in TABLES])
+WEIGHTS = np.random.default_rng(0).exponential(size=(2, 1, 50))
+
+
+@pytest.mark.parametrize("method", ["kl", "js", "tv", "logratio", "zadr"])
+def test_leading_axes_broadcast_and_match_single_fits(method):
+    batch = jc.fit_batch(Y, X, method, WEIGHTS)
+    single = jc.fit("a + b + c ~ x", TABLES[2].assign(w=WEIGHTS[1, 0]), method=method, weights="w")
+    assert batch.params.shape == (2, 3, 2, 3) and batch.converged.all()
+    assert_allclose(batch.params[1, 2], single.params, atol=1e-5 if method == "tv" else 1e-9)
+    assert_allclose(batch.objective[1, 2], single.objective, rtol=1e-8)
+    assert_allclose(jc.fit_batch(Y[2], X[2], method, WEIGHTS[1, 0]).params, single.params, atol=1e-7)
+
+
+def test_bad_members_are_flagged_and_spoil_no_other():
+    y, x, w = np.stack([Y[0]] * 7), np.stack([X[0]] * 7), np.ones((7, 50))
+    y[1, 3, 0], x[2], y[3, :, 1], w[4, 2] = -1, 5, 0, -1
+    y[5] = np.eye(3)[np.digitize(X[0, :, 0], [-0.4, 0.4])]
+    x[6, 0], y[6, 1], x[6, 2], w[6, :3] = np.nan, np.nan, 1e200, 0
+    with pytest.warns(UserWarning, match="5 of 7"):
+        batch = jc.fit_batch(y, x, weights=w)
+    assert batch.converged.tolist() == [True, *[False] * 5, True] and np.isnan(batch.params[1:6]).all()
+    for member, rows in [(0, TABLES[0]), (6, TABLES[0][3:])]:
+        single = jc.fit("a + b + c ~ x", rows)
+        assert_allclose(batch.params[member], single.params, atol=1e-9)
+        assert_allclose(batch.objective[member], single.objective)
+
+
+@pytest.mark.parametrize(
+    ("y", "x", "method", "named"),
+    [
+        (Y, X[:2], "kl", "broadcast"),
+        (Y, X[..., 0], "kl", "must be"),
+        (-Y, X, "kl", "negative"),
+        (Y * [0, 1, 1], X, "dirichlet", "zadr"),
+    ],
+)
+def test_input_that_spoils_every_member_is_an_error(y, x, method, named):
+    with pytest.raises(jc.DataError, match=named):
+        jc.fit_batch(y, x, method)
+
+
+def test_bootstrap_agrees_with_the_sandwich_whatever_the_batch_size(lake, monkeypatch):
+    fit = jc.fit(LAKE, lake, vcov="HC0")
+    boot = fit.bootstrap(1000, seed=3)
+    assert boot.failed == 0 and boot.draws.shape == (1000, 2, 3) and "1,000 replicates" in str(boot.summary())
+    assert_allclose(boot.bse, fit.bse, rtol=0.15)
+    assert_allclose(boot.conf_int(0.9).conf_low, np.quantile(boot.draws, 0.05, axis=0).ravel())
+    assert_allclose(boot.bias, boot.draws.mean(axis=0) - fit.params)
+    monkeypatch.setattr(engine, "CPU_VALUES", 1)
+    assert_allclose(fit.bootstrap(7, seed=3).draws, boot.draws[:7], atol=1e-9)
+    assert not np.allclose(fit.bootstrap(7, seed=4).draws, boot.draws[:7])
+
+
+def test_cluster_bootstrap_moves_whole_clusters():
+    data = pd.concat([TABLES[0]] * 4).reset_index(names="g")
+    fit = jc.fit("a ~ x", data, cluster="g")
+    for kind in ("weights", "resample"):
+        assert_allclose(fit.bootstrap(1000, kind=kind).bse, fit.bse, rtol=0.15)
+
+
+@pytest.mark.parametrize("right", ["g", "0 + g"])
+def test_a_resample_that_loses_a_level_is_counted(right):
+    with pytest.warns(UserWarning, match="Fewer than five"):
+        fit = jc.fit(f"a + b + c ~ {right}", TABLES[0].assign(g=["rare"] * 2 + ["usual"] * 48))
+    with pytest.warns(UserWarning, match="bootstrap replicates failed"):
+        boot = fit.bootstrap(400, kind="resample")
+    assert 0.08 < boot.failed / 400 < 0.18 and np.isnan(boot.draws).any(axis=(1, 2)).sum() == boot.failed
+    assert np.isfinite(boot.bse).all(axis=None) and fit.bootstrap(400).failed == 0
+
+
+def test_tv_bootstraps_when_first_asked(lake):
+    fit = jc.fit(LAKE, lake, method="tv")
+    assert_allclose(fit.bse, jc.fit(LAKE, lake).bse, rtol=0.7)
+    assert fit.draws.shape == (1000, 2, 3)
+
+
+def test_groups_equal_their_own_fits():
+    tables = {"small": simulated(20, 1), "large": simulated(110, 2), "flat": simulated(30, 3).assign(x=1.0)}
+    data = pd.concat(tables, names=["g", None]).reset_index("g")
+    with pytest.warns(UserWarning, match="1 of 3 groups"):
+        fits = jc.fit_groups("a + b + c ~ scale(x)", data, by="g")
+    assert list(fits) == ["large", "small"] and "scale(x)" in fits.failed["flat"]
+    table = fits.tidy()
+    for name in fits:
+        want = jc.fit("a + b + c ~ scale(x)", tables[name]).tidy()
+        assert_allclose(table[table.g == name][["estimate", "std_error"]], want[["estimate", "std_error"]], atol=1e-9)
+    with pytest.raises(jc.DataError, match="Did you mean 'x'"):
+        jc.fit_groups("a + b + c ~ xx", data, by="g")
+
+
+def test_comparison_scores_the_rows_as_observed(lake):
+    lake.loc[4, "clay"], folds, zeros = 0, np.arange(39) % 3, jc.ZeroReplacement(value=0.5)
+    table = jc.compare_methods(LAKE, lake, ["kl", "logratio"], folds=folds, zeros=zeros)
+    for method in table.index:
+        fits = [jc.fit(LAKE, lake[folds != k], method=method, zeros=zeros) for k in range(3)]
+        means = [
+            special.rel_entr(close(lake[SEDIMENT])[folds == k], fits[k].predict(lake[folds == k]).to_numpy()).sum() / 13
+            for k in range(3)
+        ]
+        assert_allclose(table.loc[method, ["kl", "kl_std_error"]], [np.mean(means), np.std(means) / np.sqrt(2)])
+    repeated = [jc.compare_methods(LAKE, lake, ["kl"], folds=3, repeats=2, seed=seed).kl.item() for seed in (0, 0, 1)]
+    assert repeated[0] == repeated[1] != repeated[2]
+
+
+def test_simulated_data_follow_the_study(x64):
+    truth, draw = true_coefficients(0, 7, 2), jax.jit(simulate, static_argnums=2)
+    plain, zeros, outliers = (
+        draw(jax.random.key(0), truth, 2000, *flags) for flags in [(False, False), (True, False), (False, True)]
+    )
+    alr = np.log(plain.y[1:] / plain.y[0])
+    assert_allclose(np.std(alr - truth.T @ plain.x, axis=1), 1, atol=0.06)
+    assert np.bincount(np.sum(np.asarray(zeros.y) == 0, axis=0)).tolist() == [1500, 0, 500]
+    longest = np.argsort(np.linalg.norm(alr, axis=0))[-100:]
+    assert_allclose(np.log(outliers.y[1:] / outliers.y[0]), alr * np.where(np.isin(np.arange(2000), longest), 3, 1))
+
+
+def test_study_finds_least_squares_unbiased():
+    table = jc.bias_study([200], [3], [1], ["logratio"], replicates=200).iloc[0]
+    # Four coefficients with variance 1 / n each: the error is a chi variable on 4 degrees, over sqrt(n).
+    assert abs(table.error - 1.88 / np.sqrt(200)) < 3 * table.mc_error
+    assert table.bias < 0.03 and table.relative < 1 and table.failed == 0
+    with pytest.raises(jc.DataError, match="zadr"):
+        jc.bias_study([200], [3], [1], ["dirichlet"], with_zeros=True)

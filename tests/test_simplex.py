@@ -1,0 +1,97 @@
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.linalg
+from numpy.testing import assert_allclose
+from samples import SEDIMENT, close
+
+import jaxcoda as jc
+from jaxcoda import simplex
+
+pytestmark = pytest.mark.usefixtures("x64")
+X, Y = close(np.random.default_rng(0).random((2, 6, 4)))
+
+
+def test_operations_are_linear_in_clr_coordinates():
+    clr = np.log(X) - np.log(X).mean(axis=1, keepdims=True)
+    assert_allclose(simplex.clr(X), clr, atol=1e-14)
+    assert_allclose(simplex.clr(simplex.perturb(X, Y)), clr + simplex.clr(Y), atol=1e-14)
+    assert_allclose(simplex.clr(simplex.difference(X, Y)), clr - simplex.clr(Y), atol=1e-14)
+    assert_allclose(simplex.clr(simplex.power(X, np.arange(6.0))), np.arange(6.0)[:, None] * clr, atol=1e-13)
+    assert_allclose(simplex.inner(X, X), simplex.norm(X) ** 2)
+    assert_allclose(simplex.distance(X, Y), simplex.norm(simplex.difference(X, Y)))
+    assert_allclose(simplex.apply_matrix(2 * np.eye(4), X), close(X**2))
+    assert_allclose(simplex.center(X), close(np.exp(np.log(X).mean(axis=0))))
+    assert_allclose(simplex.variation(X)[0, 2], np.log(X[:, 0] / X[:, 2]).var(ddof=1))
+
+
+def test_a_path_toward_a_vertex_scales_one_part():
+    steps = np.array([-1.0, 0.5])
+    moved = np.asarray(simplex.path(X[0], simplex.vertex(4, 1), steps))
+    assert_allclose(moved, close(X[0] * np.exp(np.outer(steps, [0, 1, 0, 0]))))
+
+
+@pytest.mark.parametrize(
+    "basis",
+    [
+        simplex.helmert_basis(4),
+        simplex.pivot_basis(4),
+        simplex.partition_basis([[1, 1, -1, -1], [1, -1, 0, 0], [0, 0, 1, -1]]),
+    ],
+)
+def test_every_basis_is_an_isometry(basis):
+    assert_allclose(basis @ basis.T, np.eye(4) - 1 / 4, atol=1e-15)
+    assert_allclose(simplex.ilr_inv(simplex.ilr(X, basis), basis), X)
+
+
+def test_named_bases():
+    assert_allclose(simplex.helmert_basis(5), scipy.linalg.helmert(5).T)
+    pivot = np.sqrt(3 / 4) * np.log(X[:, 0] / X[:, 1:].prod(axis=1) ** (1 / 3))
+    assert_allclose(simplex.ilr(X, simplex.pivot_basis(4))[:, 0], pivot)
+    with pytest.raises(ValueError, match="partition"):
+        simplex.partition_basis([[1, 1], [-1, 0], [0, -1]])
+
+
+@pytest.mark.parametrize("reference", [0, 2, -1])
+def test_alr_round_trip_under_vmap(reference):
+    assert_allclose(jax.vmap(lambda x: simplex.alr_inv(simplex.alr(x, reference), reference))(X), X)
+
+
+def test_converted_coefficients_equal_direct_refits():
+    design = np.c_[np.ones(6), np.arange(6.0)]
+    alr, ilr = (np.linalg.lstsq(design, np.asarray(z))[0] for z in (simplex.alr(X, 1), simplex.ilr(X)))
+    assert_allclose(simplex.convert_coefficients(alr, "alr", "ilr", reference=1), ilr, atol=1e-13)
+    covariances = [np.kron(np.linalg.inv(design.T @ design), np.cov(z.T)) for z in (simplex.alr(X, 1), simplex.ilr(X))]
+    assert_allclose(simplex.convert_covariance(covariances[0], "alr", "ilr", terms=2, reference=1), covariances[1])
+    alr, ilr = (np.linalg.lstsq(np.asarray(z), Y[:, 0])[0] for z in (simplex.alr(X, 1), simplex.ilr(X)))
+    assert_allclose(simplex.convert_coefficients(alr, "alr", "ilr", reference=1, covariate=True), ilr)
+
+
+def test_tables_keep_labels_and_invert(lake):
+    table = lake[SEDIMENT].set_axis(list("ab") * 19 + ["c"])
+    shares = jc.closure(table)
+    assert_allclose(shares, close(table))
+    pd.testing.assert_frame_equal(jc.clr_inv(jc.clr(table)), shares)
+    pd.testing.assert_frame_equal(jc.ilr_inv(jc.ilr(table), parts=SEDIMENT), shares)
+    pd.testing.assert_frame_equal(jc.alr_inv(jc.alr(table, "silt"), "silt", parts=SEDIMENT), shares)
+    assert list(jc.alr_inv(jc.alr(table, "sand"), "sand")) == ["silt", "clay", "sand"]
+    assert_allclose(jc.clr(table.iloc[0]), jc.clr(table.to_numpy()[None])[0, 0])
+
+
+def test_tables_pass_missing_rows_and_refuse_zeros(lake):
+    table = lake[SEDIMENT].assign(clay=lake.clay.mask(lake.index == 3))
+    assert jc.clr(table).isna().all(axis=1).tolist() == (lake.index == 3).tolist()
+    with pytest.raises(jc.DataError, match="'clay' in row 3.*replace_zeros"):
+        jc.clr(table.fillna(0))
+    with pytest.raises(jc.DataError, match="orthonormal"):
+        jc.ilr(table, np.ones((3, 2)))
+
+
+def test_amalgamate(lake):
+    holed = lake.assign(clay=lake.clay.mask(lake.index == 3))
+    merged = jc.amalgamate(holed, {"mud": ["silt", "clay"]})
+    assert list(merged) == ["sample", "sand", "mud", "depth"] and "silt" in holed
+    assert_allclose(merged.mud, holed.silt + holed.clay)
+    with pytest.raises(jc.DataError, match="already has a column 'depth'"):
+        jc.amalgamate(lake, {"depth": ["silt", "clay"]})

@@ -16,10 +16,13 @@ _HOMES = {
     "fitting.arrays": ["BatchFit", "fit_batch"],
     "fitting.comparison": ["bias_study", "compare_methods"],
     "fitting.groups": ["GroupFits", "fit_groups"],
+    "fitting.path": ["fit_path"],
     "fitting.single": ["fit"],
     "inference.covariance": ["NeweyWest"],
     "methods": ["ZADR", "Dirichlet", "FDivergence", "LogRatio"],
+    "penalties": ["ElasticNet", "Lasso", "Ridge"],
     "results.fit": ["Fit"],
+    "results.path": ["PenaltyPath"],
 }
 _MODULES = ["datasets", "elasticities", "losses", "models", "optim", "simplex"]
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
@@ -34,10 +37,13 @@ if TYPE_CHECKING:
     from jaxcoda.fitting.arrays import BatchFit, fit_batch
     from jaxcoda.fitting.comparison import bias_study, compare_methods
     from jaxcoda.fitting.groups import GroupFits, fit_groups
+    from jaxcoda.fitting.path import fit_path
     from jaxcoda.fitting.single import fit
     from jaxcoda.inference.covariance import NeweyWest
     from jaxcoda.methods import ZADR, Dirichlet, FDivergence, LogRatio
+    from jaxcoda.penalties import ElasticNet, Lasso, Ridge
     from jaxcoda.results.fit import Fit
+    from jaxcoda.results.path import PenaltyPath
 
 
 def __getattr__(name: str) -> Any:

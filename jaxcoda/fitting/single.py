@@ -14,8 +14,10 @@ from jaxcoda.design.conditioning import whitened
 from jaxcoda.design.nests import Nests
 from jaxcoda.design.problem import Problem, prepare
 from jaxcoda.design.replacement import ZeroReplacement
+from jaxcoda.design.standardizing import for_penalty
 from jaxcoda.errors import DataError, check_count
 from jaxcoda.fitting.failures import failure
+from jaxcoda.fitting.penalized import check_penalty, fit_penalized
 from jaxcoda.inference.covariance import NeweyWest
 from jaxcoda.methods import Method
 from jaxcoda.methods.base import MAX_GRADIENT_STEPS, MAX_STEPS, estimate_on_host, estimate_with
@@ -59,9 +61,9 @@ def fit(
         zeros: A `ZeroReplacement`, or one for each composition by name. It applies only under a logarithm.
         available: A boolean frame with the response's columns, or "nonzero": which parts were on offer.
         nests: Each nest's name with its parts, or `Nests`, for a nested logit.
-        penalty: `Lasso`, `Ridge` or `ElasticNet`.
+        penalty: `Lasso`, `Ridge` or `ElasticNet`. It excludes `vcov`, `cluster`, `nests` and `optimizer`.
         optimizer: Any optax optimizer, in place of the default. Where it stops, the default confirms the optimum.
-        max_steps: The most steps: by default 300, or 20,000 with an `optimizer`.
+        max_steps: The most steps: by default 300, or 20,000 with an `optimizer` or a `penalty`.
 
     Raises:
         DataError: The input cannot be used, or has no finite optimum.
@@ -74,11 +76,13 @@ def fit(
     max_steps = None if max_steps is None else check_count("max_steps", max_steps)
     if optimizer is not None and not isinstance(optimizer, optax.GradientTransformation):
         raise DataError(f"`optimizer` must be an optax optimizer, such as optax.lbfgs(); not {optimizer!r}.")
+    if penalty is not None:
+        check_penalty(penalty, vcov=vcov, cluster=cluster, optimizer=optimizer)
     reading: dict[str, Any] = {"parts": parts, "method": method, "weights": weights, "cluster": cluster, "nests": nests}
     problem = prepare(formula, data, zeros=zeros, available=available, **reading)
     refit = refitter(problem, **reading, vcov=vcov, penalty=penalty)
     if penalty is not None:
-        raise NotImplementedError("penalty")
+        return fit_penalized(for_penalty(problem), penalty, max_steps, refit)
     problem = whitened(problem)
     vcov = choose_vcov(problem, vcov)
     return finish(problem, solve(problem.method, problem.rows, optimizer, max_steps), vcov, refit)

@@ -3,5 +3,6 @@
 from jaxcoda.optim.loop import Solution
 from jaxcoda.optim.minimize import minimize
 from jaxcoda.optim.newton import Status, newton
+from jaxcoda.optim.proximal import proximal
 
-__all__ = ["Solution", "Status", "minimize", "newton"]
+__all__ = ["Solution", "Status", "minimize", "newton", "proximal"]

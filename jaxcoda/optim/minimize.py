@@ -1,6 +1,7 @@
 """`minimize`: any equinox module, any loss and any optax optimizer, differentiable in the data."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -15,7 +16,10 @@ from jaxcoda.optim.absolute import residual_scale, run_absolute
 from jaxcoda.optim.curvature import Derivatives, generic_derivatives, logit_derivatives, model_shares, weighted_loss
 from jaxcoda.optim.loop import Solution, find_state, run_gradient, run_newton
 from jaxcoda.optim.newton import NewtonState, default_tolerance, newton
+from jaxcoda.optim.penalized import run_chain, run_kinked, run_proximal, stacked
+from jaxcoda.optim.proximal import ProximalState
 from jaxcoda.optim.rows import Rows, flatten, unflatten
+from jaxcoda.penalties import ElasticNet
 
 DENSE_LIMIT = 2500
 """The most parameters for which the solver forms a Hessian. Past it, L-BFGS takes over."""
@@ -29,7 +33,7 @@ def minimize(
     y: Float[Array, "n D"],
     *,
     weights: Float[Array, " n"] | None = None,
-    penalty: Any = None,
+    penalty: ElasticNet | None = None,
     optimizer: optax.GradientTransformation | None = None,
     tol: float | None = None,
     max_steps: int | None = None,
@@ -46,10 +50,14 @@ def minimize(
         x: An array, or a pytree of arrays, with one entry per row.
         y: Closed shares.
         weights: Row weights, which are scaled to mean 1.
-        penalty: Not supported yet.
-        optimizer: Any optax optimizer. The default is `newton()`, or L-BFGS past 2,500 parameters.
-        tol: For Newton steps, see `newton`. For other optimizers, the largest entry of the mean loss's gradient
-            that counts as zero (1e-7; 1e-4 in float32). For `losses.tv`, the last smoothing width (1e-6; 1e-3).
+        penalty: `Lasso`, `Ridge` or `ElasticNet`, added to the mean loss; `objective` leaves it out. It reads the
+            model's arrays of two or more axes as they are, with nothing standardized and groups along the last
+            axis. Vectors (biases) are free, and so is the intercept of a `LogitShares`.
+        optimizer: Any optax optimizer. The default is `newton()`, or L-BFGS past 2,500 parameters. With a
+            penalty the default is proximal gradient steps, and a chain of your own must end in `proximal`.
+        tol: For Newton steps, see `newton`. For other optimizers, the largest entry of the mean loss's gradient (or
+            of the KKT residual) that counts as zero (1e-7; 1e-4 in float32). For `losses.tv` without a penalty, the
+            last smoothing width (1e-6; 1e-3).
         max_steps: The most updates: by default 200 Newton steps, or 10,000 of any other kind.
 
     >>> x, y = jnp.ones((2, 1)), jnp.array([[0.1, 0.9], [0.4, 0.6]])
@@ -57,8 +65,6 @@ def minimize(
     >>> print(solution.converged, jnp.exp(solution.model(x[0])).round(3))
     True [0.25 0.75]
     """
-    if penalty is not None:
-        raise NotImplementedError("penalty")
     params, static = eqx.partition(model, eqx.is_array)
     dtype, n = flatten(params).dtype, len(y)
     weights = jnp.ones(n, dtype) if weights is None else weights
@@ -84,17 +90,27 @@ def minimize(
     dense, exact = len(flatten(params)) <= DENSE_LIMIT, default_tolerance(dtype) < 1e-8
     width = tol or (1e-6 if exact else 1e-3)
     absolute = loss is losses.tv and optimizer is None and dense
+    form, own = None if penalty is None else stacked(params, rows, penalty), optimizer
+    limits = tol or (1e-7 if exact else 1e-4), max_steps or 10_000
+    floating = eqx.filter(params, eqx.is_inexact_array)
+    if form is not None and own is not None and find_state(jax.eval_shape(own.init, floating), ProximalState) is None:
+        raise ValueError("With a penalty, `optimizer` must end in `proximal(penalty, learning_rate)`.")
     optimizer = optimizer or (newton(tol) if dense else optax.lbfgs())
 
     def solve(_: Any, vector: Array) -> tuple[Array, Array]:
         start = unflatten(params, vector)
-        if absolute:
+        floats, rest = eqx.partition(start, eqx.is_inexact_array)
+        if form is not None and absolute:
+            end = run_kinked(eqx.combine(start, static), rows, form, limits[0], max_steps or 200)
+        elif form is not None and own is None:
+            end = run_proximal(lambda a: objective(unflatten(params, a)), vector, form, *limits)
+        elif form is not None:
+            end = run_chain(lambda p: objective(eqx.combine(p, rest)), floats, form, own, *limits)
+        elif absolute:
             end = run_absolute(eqx.combine(start, static), rows, width, max_steps or 200)
         elif find_state(jax.eval_shape(optimizer.init, vector), NewtonState) is not None:
             end = run_newton(derivatives, start, optimizer, max_steps or 200)
         else:
-            floats, rest = eqx.partition(start, eqx.is_inexact_array)
-            limits = tol or (1e-7 if exact else 1e-4), max_steps or 10_000
             end = run_gradient(lambda p: objective(eqx.combine(p, rest)), floats, optimizer, *limits)
         return flatten(end.model), jnp.stack([end.status, end.steps]).astype(dtype)
 
@@ -104,18 +120,24 @@ def minimize(
             e = width * jax.lax.stop_gradient(residual_scale(rows, m))
             return jnp.sum(jnp.sqrt((rows.y - m) ** 2 + e**2) @ rows.weights)
 
-        return jax.grad(smoothed if loss is losses.tv else lambda a: objective(unflatten(params, a)))(vector)
+        gradient = jax.grad(smoothed if loss is losses.tv else lambda a: objective(unflatten(params, a)))(vector)
+        return gradient if form is None else form.fixed_point(vector, gradient)
 
-    tangent_solve = _dense_solve if dense else lambda product, b: jax.scipy.sparse.linalg.cg(product, b, tol=1e-10)[0]
+    tangent_solve = partial(_dense_solve if dense else _iterative_solve, symmetric=form is None)
     vector, ending = jax.lax.custom_root(stationarity, flatten(params), solve, tangent_solve, has_aux=True)
     status, steps = ending.astype(jnp.int32)
     fitted = unflatten(params, vector)
     return Solution(eqx.combine(fitted, static), n * objective(fitted), status, steps)
 
 
-def _dense_solve(product: Callable[[Array], Array], b: Array) -> Array:
+def _iterative_solve(product: Callable[[Array], Array], b: Array, symmetric: bool) -> Array:
+    solvers = jax.scipy.sparse.linalg
+    return (solvers.cg if symmetric else solvers.bicgstab)(product, b, tol=1e-10)[0]
+
+
+def _dense_solve(product: Callable[[Array], Array], b: Array, symmetric: bool) -> Array:
     """Solve H a = b given H as a linear function. The pseudo-inverse allows for redundant parameters."""
     hessian = jax.jacfwd(product)(jnp.zeros(b.shape, b.dtype))
     diagonal = jnp.abs(jnp.diagonal(hessian))
     scale = jax.lax.rsqrt(jnp.where(diagonal > 0, diagonal, 1))
-    return scale * (jnp.linalg.pinv(hessian * scale * scale[:, None], hermitian=True) @ (scale * b))
+    return scale * (jnp.linalg.pinv(hessian * scale * scale[:, None], hermitian=symmetric) @ (scale * b))

@@ -1,0 +1,197 @@
+"""Solving one penalized problem and its training folds together, at one strength after another.
+
+Every strength runs the same compiled programs. Proximal gradient steps come first, since they cost two matrix
+products for all the members. Members that they leave unsolved, and losses with kinks, take Newton steps.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Bool, Float
+
+from jaxcoda.errors import DataError
+from jaxcoda.methods import Method
+from jaxcoda.methods.penalized import Loss, Scales, gradient_steps, mean_model, measure, newton_steps, start_own
+from jaxcoda.optim.minimize import DENSE_LIMIT
+from jaxcoda.optim.newton import Status
+from jaxcoda.optim.rows import Rows
+from jaxcoda.optim.shrinkage import Shrinkage
+
+MAX_NEWTON_STEPS = 400
+"""The most Newton steps on one working set."""
+
+MAX_LOG_PRECISION = float(np.log(1e9))
+"""A precision beyond this counts as unbounded."""
+
+
+class Layout(NamedTuple):
+    """How a standardized design is penalized.
+
+    Attributes:
+        factors: For each member, what multiplies a column's coefficients before they are penalized. 0 leaves it free.
+        open: For each member, the coefficients that may differ from zero.
+        sums: For each constraint, ones on the columns whose coefficients sum to zero.
+        symmetric: Whether every part has coefficients of its own.
+        grouped: Whether a column's coefficients are penalized by their Euclidean norm.
+        unit: The size of a coefficient: 1 on the logit scale, or the spread of a scalar response.
+    """
+
+    factors: Float[np.ndarray, "F k"]
+    open: Bool[np.ndarray, "F D k"]
+    sums: Float[np.ndarray, "m k"]
+    symmetric: bool
+    grouped: bool
+    unit: float
+
+
+class Sweep:
+    """The members' current solutions, which each `solve` moves to another strength.
+
+    Attributes:
+        b: The coefficients, as `methods.penalized` lays them out.
+        pull: The gradient of the loss at `b`, up to multiples of the constraints.
+        live: The members still to be solved.
+        steps: How many steps have been taken in all.
+    """
+
+    def __init__(self, method: Method, rows: Rows, layout: Layout, coef: np.ndarray, max_steps: int) -> None:
+        """`rows.weights` is (F, n). `coef` is each member's start, (F, D, k)."""
+        self.loss, self.layout, self.max_steps, self.host_rows = Loss(method), layout, max_steps, rows
+        with jax.enable_x64(True):
+            self.rows = jax.device_put(rows)
+            one = rows.replace(weights=rows.weights[0])
+            has_own = jax.eval_shape(method.start_nuisance, mean_model(coef[0]), one) is not None
+        (F, D, self.k), own = coef.shape, start_own(self.loss, self.rows, coef) if has_own else coef[:, 0, :0]
+        first = np.arange(D)[:, None] == np.zeros(own.shape[1])
+        self.b = np.concatenate([coef, first * own[:, None]], axis=-1)
+        self.pull, self.live, self.steps = np.zeros_like(self.b), np.ones(F, bool), 0
+        self._open = np.concatenate([layout.open, np.broadcast_to(first, (F, *first.shape))], axis=-1)
+        self._factors, self._sums = (np.pad(a, ((0, 0), (0, own.shape[1]))) for a in (layout.factors, layout.sums))
+        self._gauged: Any = None
+        self._trail: list[tuple[float, np.ndarray]] = []
+        self._hard, self._cold, self._size = False, True, 0
+
+    def restart(self, b: np.ndarray) -> None:
+        """Go on from these coefficients, which are near a solution."""
+        self.b, self._trail, self._hard, self._cold = b, [], False, False
+
+    def solve(self, strength: float, l1_ratio: float, tol: float) -> np.ndarray:
+        """Move to this strength, and give each member's `Status`. At infinity every penalized coefficient is zero.
+
+        `tol` bounds the KKT residual, as a fraction of a row's typical slope. `FLAT` means an unbounded precision.
+        """
+        shrinkage, scales, start = self._shrinkage(strength, l1_ratio), self._scales(tol), self.b
+        status, used = np.where(self.live, Status.MAX_STEPS, Status.CONVERGED), 0
+        smooth = not self.loss.method.absolute_error
+        if smooth:
+            # About what the Newton steps would cost; but once they were needed, the next strength is no easier.
+            budget = max(60, start[0].size // 4) if self._hard else max(600, 2 * start[0].size)
+            self.b = self._guess(strength)
+            used = self._descend(shrinkage, scales, status, min(budget, self.max_steps))
+            self.b = np.where((status == Status.STALLED)[:, None, None], start, self.b)
+        self._hard = bool(self._pending(status).any())
+        while self._pending(status).any() and used < self.max_steps:
+            if (working := self._working(shrinkage, self._pending(status))) is None:
+                used += self._descend(shrinkage, scales, status, self.max_steps - used)
+                break
+            used += self._refine(shrinkage, scales, status, working, self.max_steps - used)
+            if not np.any(status == Status.RUNNING):
+                break
+        status[status == Status.RUNNING] = Status.MAX_STEPS
+        status[self.live & self._unbounded(status)] = Status.FLAT
+        self.steps, self._cold = self.steps + used, False
+        self._trail = [*self._trail[-2:], (strength, self.b)] if np.isfinite(strength) else []
+        return status
+
+    def _shrinkage(self, strength: float, l1_ratio: float) -> Shrinkage:
+        factors, null = self._factors[:, None], np.isinf(strength)
+        l1, l2 = (0.0, 0.0) if null else (strength * l1_ratio, strength * (1 - l1_ratio))
+        shifts = (self._factors[0] > 0) & (l1 + l2 > 0) if self.layout.symmetric else None
+        arrays: Any = (l1 * factors, l2 * factors**2, self._open & ((factors == 0) | ~null), self._sums, shifts)
+        return Shrinkage(*arrays).replace(grouped=self.layout.grouped)
+
+    def _scales(self, tol: float) -> Any:
+        """The scales, measured again whenever the method's own parameters have moved: they may multiply the loss."""
+        (_, D, K), k, unit, own = self.b.shape, self.k, self.layout.unit, self.b[:, 0, self.k :]
+        if self._gauged is None or np.abs(own - self._gauged[0])[self.live].max(initial=0) > 0.5:
+            if self.loss.method.absolute_error:
+                bend = slope = self.host_rows.weights @ self.host_rows.y.T
+            else:
+                bend, slope = (np.abs(a) for a in measure(self.loss, self.rows, self.b))
+            parts, rest = np.maximum(bend[:, :D], 1e-3 * slope / unit + 1e-100), np.maximum(bend[:, D:], 1e-2)
+            slope, total = np.maximum(slope, 1e-2 * parts * unit), parts.sum(axis=1, keepdims=True)
+
+            def spread(by_part: np.ndarray, by_own: np.ndarray) -> np.ndarray:
+                return np.where(np.arange(K) < k, by_part[..., None], np.pad(by_own, ((0, 0), (k, 0)))[:, None])
+
+            self._gauged = own, spread(parts, rest), spread(slope, rest + 1e-4 * total), 1e-14 * total[:, 0] * unit**2
+        _, curvature, slope, noise = self._gauged
+        # The slope of a smoothed kink is known to fewer digits than a derivative is.
+        return Scales(curvature, max(tol, 1e-7 * self.loss.method.absolute_error) * slope, noise)
+
+    def _guess(self, strength: float) -> np.ndarray:
+        """The line through the last two solutions, stopped where a coefficient would cross zero."""
+        if len(self._trail) < 2 or self._trail[-2][0] == self._trail[-1][0]:
+            return self.b
+        (before, earlier), (last, b) = self._trail[-2:]
+        guess = b + np.clip((strength - last) / (last - before), -1, 1) * (b - earlier)
+        product = np.sum(guess * b, axis=1, keepdims=True) if self.layout.grouped else guess * b
+        crossed = (product <= 0) & (self._factors[:, None] > 0) & ~self._sums.any(axis=0)
+        return np.where(crossed, 0, guess)
+
+    def _pending(self, status: np.ndarray) -> np.ndarray:
+        return (status != Status.CONVERGED) & ~self._unbounded()
+
+    def _unbounded(self, status: np.ndarray | None = None) -> np.ndarray:
+        """The members whose precision has run away; or, given how they ended, is running away unchecked."""
+        if "precision" not in self.loss.method.formulas:
+            return np.zeros(len(self.b), bool)
+        counted = self.host_rows.weights > 0
+        beyond = np.any(counted & (self.b[:, 0, self.k :] @ self.host_rows.extra > MAX_LOG_PRECISION), axis=1)
+        if status is None:
+            return beyond
+        saturated = np.count_nonzero(self.b[..., : self.k], axis=(1, 2)) >= counted.sum(1) * (self.b.shape[1] - 1)
+        return beyond | (saturated & (status != Status.CONVERGED))
+
+    def _descend(self, shrinkage: Shrinkage, scales: Scales, status: np.ndarray, max_steps: int) -> int:
+        chosen = status != Status.CONVERGED
+        end, gradient = gradient_steps(self.loss, self.rows, self.b, shrinkage, scales, chosen, np.asarray(max_steps))
+        return self._take(end, gradient, status, chosen)
+
+    def _refine(self, shrinkage: Shrinkage, scales: Scales, status: np.ndarray, working: Any, max_steps: int) -> int:
+        chosen = self._pending(status)
+        width = 1.0 if self._cold else 1e-2 if self.loss.method.absolute_error else 1e-3
+        limits = (np.asarray(self.layout.unit), np.asarray(width), chosen * min(max_steps, MAX_NEWTON_STEPS))
+        end, pull = newton_steps(self.loss, self.rows, self.b, shrinkage, scales, working, limits)
+        return self._take(end, pull, status, chosen)
+
+    def _take(self, end: Any, pull: np.ndarray, status: np.ndarray, chosen: np.ndarray) -> int:
+        mask = chosen[:, None, None]
+        self.b, self.pull = np.where(mask, end.model, self.b), np.where(mask, pull, self.pull)
+        status[chosen] = end.status[chosen]
+        return int(np.max(end.steps))
+
+    def _working(self, shrinkage: Any, chosen: np.ndarray) -> np.ndarray | None:
+        """Each member's columns for Newton steps: those in use, then those nearest to entering. `None` if too many."""
+        (F, D, _), k = self.b.shape, self.k
+        if D * k <= 200:
+            return np.tile(np.arange(k), (F, 1))
+        pull = np.where(shrinkage.open, self.pull, 0)[..., :k]
+        force = np.linalg.norm(pull, axis=1) if self.layout.grouped else np.abs(pull).max(axis=1)
+        l1, allowed = shrinkage.l1[:, 0, :k], shrinkage.open[..., :k].any(axis=1)
+        used = self.b[..., :k].any(axis=1) | (allowed & (l1 == 0))
+        urge = np.where(used, np.inf, np.where(allowed, force / np.where(l1 > 0, l1, 1), -1))
+        count = used.sum(axis=1)
+        wanted = np.max((count + np.minimum(np.sum(~used & (urge > 1), axis=1), count // 2 + 8))[chosen])
+        # Sizes only grow, and by powers of two, since each is compiled.
+        size = max(self._size, 1 << int(max(wanted, 100 // D)).bit_length())
+        self._size = size = min(k if 4 * size > 3 * k else size, DENSE_LIMIT // D)
+        if size < k and count[chosen].max() >= size:
+            if self.loss.method.absolute_error:
+                raise DataError(
+                    f"A penalized {self.loss.method.name!r} fit can keep at most {DENSE_LIMIT:,} for columns x parts, "
+                    "and this one needs more. Use a stronger lasso, fewer columns, or a smooth method such as 'js'."
+                )
+            return None
+        return np.sort(np.argsort(-urge, axis=1, kind="stable")[:, :size], axis=1)

@@ -1,0 +1,233 @@
+"""`fit_path`: penalized fits along a range of strengths, with cross-validation (Alenazi, section 4)."""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxcoda.batch.engine import _bar
+from jaxcoda.batch.sweep import Sweep
+from jaxcoda.design.problem import Problem, prepare
+from jaxcoda.design.standardizing import Standardized, check_cells, for_penalty, standardized
+from jaxcoda.errors import DataError, check_count, unknown, warn
+from jaxcoda.fitting.folds import assign_folds, fold_average
+from jaxcoda.fitting.penalized import (
+    EXACT,
+    check_held,
+    finish_penalized,
+    fit_penalized,
+    largest_strength,
+    log_shares,
+    reported_coef,
+    start_sweep,
+    vanished,
+)
+from jaxcoda.fitting.single import refitter
+from jaxcoda.optim.newton import Status
+from jaxcoda.penalties import ElasticNet, named_penalty
+from jaxcoda.results.fit import Fit
+from jaxcoda.results.path import PenaltyPath
+
+STRENGTHS = 100
+"""The length of a default path."""
+
+TOLERANCE = 1e-5
+"""The KKT tolerance along a path, as a fraction of a row's typical slope. `PenaltyPath.fit` solves on to `EXACT`."""
+
+OPTIONS = ("parts", "method", "weights", "cluster", "zeros", "available", "nests")
+
+
+def fit_path(
+    formula: str,
+    data: Any,
+    l1_ratio: float | Sequence[float] = 1.0,
+    grouped: bool = False,
+    strengths: Sequence[float] | None = None,
+    folds: Any = 10,
+    seed: int = 0,
+    *,
+    reference: Any = None,
+    max_steps: int | None = None,
+    progress: bool = True,
+    **options: Any,
+) -> PenaltyPath:
+    """Fit an elastic net at many strengths, and choose among them by cross-validation.
+
+    Covariates are standardized inside each training fold. The score is the mean held-out KL divergence per row,
+    before any zero replacement; for a scalar response, the squared error. A fold that cannot be fitted is left out
+    at every strength, with a warning.
+
+    Args:
+        formula: As in `fit`.
+        data: As in `fit`.
+        l1_ratio: From 0 (ridge) to 1 (lasso). Of a list, the one with the lowest score at its `one_se` is returned.
+        grouped: Keep or drop each covariate for all parts at once.
+        strengths: They are sorted into descending order. By default 100, from the smallest that zeroes everything.
+        folds: A number of folds, one label for each row, or `None` for no cross-validation.
+        seed: For the split into folds.
+        reference: A response part whose coefficients are held at zero.
+        max_steps: The most steps at one strength: by default 20,000.
+        progress: Show a bar on a terminal or in a notebook.
+        **options: `parts`, `method`, `weights`, `zeros` and `available` as in `fit`; `cluster` keeps clusters whole.
+
+    >>> data = pd.DataFrame({"a": [1, 2, 4, 3], "b": [4, 4, 1, 2], "x": [0, 1, 2, 4], "z": [1, 0, 1, 0]})
+    >>> path = fit_path("a + b ~ x + z", data, folds=None)
+    >>> path.fit(path.strengths[0]).selected, path.fit(path.strengths[1]).selected
+    ([], ['x'])
+    """
+    for name in options:
+        if name not in OPTIONS:
+            raise unknown("option of fit_path", name, [*OPTIONS, "reference", "max_steps", "progress"])
+    listed: Any = list(l1_ratio) if np.iterable(l1_ratio) and not isinstance(l1_ratio, str) else [l1_ratio]  # type: ignore[arg-type]
+    ratios = list(dict.fromkeys(float(ElasticNet(0, ratio, grouped).l1_ratio) for ratio in listed))
+    if not ratios or (len(ratios) > 1 and folds is None):
+        raise DataError("`l1_ratio` needs one value; or several, and `folds` to choose among them.")
+    given = None if strengths is None else _checked_strengths(strengths)
+    max_steps = None if max_steps is None else check_count("max_steps", max_steps)
+    problem = for_penalty(prepare(formula, data, **options))
+    held = _held_out(problem, folds, seed)
+    weights = np.tile(problem.rows.weights, (len(held) + 1, 1))
+    for own, rows in zip(weights[1:], held, strict=True):
+        own[rows] = 0
+    standard = standardized(problem, weights / weights.sum(axis=1, keepdims=True), bool(grouped), reference)
+
+    sweep = start_sweep(problem, standard, max_steps)
+    if problem.response.compositional:  # a training fold without some part would give it a share of 0
+        sweep.live &= np.all(weights @ problem.rows.y.T > 0, axis=1)
+    status = sweep.solve(np.inf, 1.0, EXACT)
+    if status[0] != Status.CONVERGED:
+        finish_penalized(problem, standard, sweep, status[0], named_penalty(1e300, ratios[0], grouped, reference))
+    check_held(problem, standard, sweep.b)
+    sweep.live &= (status == Status.CONVERGED) & [not vanished(standard, sweep.b, f).any() for f in range(len(status))]
+    top, null = largest_strength(standard, sweep.pull[0]), sweep.b
+    grids = [_default_strengths(problem, top, ratio) if given is None else given for ratio in ratios]
+
+    scorer = _Scorer(problem, standard, held, _observed(problem, standard, data, options))
+    bar, traces = _bar(sum(map(len, grids)), "strengths") if progress else None, []
+    try:
+        for ratio, grid in zip(ratios, grids, strict=True):
+            sweep.restart(null)
+            traces.append(_trace(sweep, scorer, grid, ElasticNet(top, ratio, grouped, reference), bar))
+    finally:
+        if bar is not None:
+            bar.close()
+
+    scored = sweep.live[1:]
+    if len(held) and scored.sum() < 2:
+        raise DataError(
+            f"Only {scored.sum()} of {len(held)} folds can be fitted: the others lose a part, or have no finite "
+            "optimum. Amalgamate rare parts, use more folds, or pass folds=None."
+        )
+    if not scored.all():
+        warn(
+            f"{np.sum(~scored)} of {len(held)} folds cannot be fitted (a part is missing from the other rows, or there "
+            "is no finite optimum or no convergence) and are left out at every strength; see `path.failed`."
+        )
+    reading = {name: options.get(name) for name in ("method", "weights")}
+    solver = functools.partial(_fit_near, problem, reading, max_steps)
+    paths = []
+    for ratio, grid, (points, scores) in zip(ratios, grids, traces, strict=True):
+        coef = np.stack([reported_coef(standard, b, ratio).T for b in points])
+        kept = (coef != 0).any(axis=2) & (np.array(problem.design.columns) != "Intercept")
+        table = pd.DataFrame({"strength": grid[: len(points)], "nonzero": kept.sum(axis=1)})
+        if len(held):
+            mean, error = fold_average(scores.T[scored], scorer.sizes[scored])
+            table = table.assign(mean=mean, std_error=error)[["strength", "mean", "std_error", "nonzero"]]
+        facts = (ratio, bool(grouped), reference, int(np.sum(~scored)))
+        scale = standard.scale * standard.layout.factors[0]
+        paths.append(PenaltyPath(*facts, problem, table, coef, scale, points, solver))
+    if len(paths) == 1:
+        return paths[0]
+    chosen = min(paths, key=lambda path: path.search["mean"].item())
+    return dataclasses.replace(chosen, _rivals=tuple(paths))
+
+
+class _Scorer:
+    """Each fold's mean held-out score."""
+
+    def __init__(self, problem: Problem, standard: Standardized, held: list[np.ndarray], y: np.ndarray) -> None:
+        self.problem, self.standard, offered = problem, standard, problem.available
+        self.sizes = np.array([problem.row_weights[rows].sum() for rows in held])
+        self.folds = [
+            (standard.rows.x[:, rows], y[:, rows], None if offered is None else offered[:, rows], w / w.sum())
+            for rows in held
+            for w in [problem.row_weights[rows]]
+        ]
+
+    def __call__(self, b: np.ndarray, live: np.ndarray) -> np.ndarray:
+        scores = np.full(len(self.folds), np.nan)
+        for f in np.flatnonzero(live):
+            x, y, offered, w = self.folds[f]
+            coef = b[f, :, : len(x)]
+            if len(y) == 1:
+                scores[f] = (y - coef @ x)[0] ** 2 @ w
+            else:
+                gap = np.log(np.where(y > 0, y, 1)) - np.where(y > 0, log_shares(coef, x, offered), 0)
+                scores[f] = np.sum(y * gap, axis=0) @ w
+        return scores
+
+
+def _trace(sweep: Sweep, scorer: _Scorer, grid: np.ndarray, top: ElasticNet, bar: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The whole table's solution and the folds' scores at each strength. `top.strength` is the lasso's largest."""
+    points, scores, null, ratio = [], [], sweep.b[0], top.l1_ratio
+    for strength in grid:
+        sweep.live[0] = strength * ratio < top.strength * (1 - 1e-12)
+        status = sweep.solve(strength, ratio, TOLERANCE)
+        if points and np.any(status == Status.FLAT):
+            warn(
+                f"The path ends after {len(points)} of {len(grid)} strengths: at {strength:.4g} the mean reproduces "
+                "the shares, and the precision is unbounded."
+            )
+            break
+        if status[0] != Status.CONVERGED:
+            penalty = named_penalty(strength, ratio, top.grouped, top.reference)
+            finish_penalized(scorer.problem, scorer.standard, sweep, status[0], penalty)
+        points.append(np.array(sweep.b[0]) if sweep.live[0] else null)
+        sweep.live &= status == Status.CONVERGED
+        scores.append(scorer(sweep.b[1:], sweep.live[1:]))
+        if bar is not None:
+            bar.update()
+    return np.stack(points), np.stack(scores)
+
+
+def _held_out(problem: Problem, folds: Any, seed: int) -> list[np.ndarray]:
+    """The positions of each fold's rows."""
+    numbers = np.full(problem.n, -1) if folds is None else assign_folds(problem, folds, 1, seed)[0]
+    check_cells(problem, int(numbers.max()) + 2)
+    return [np.flatnonzero(numbers == fold) for fold in range(numbers.max() + 1)]
+
+
+def _observed(problem: Problem, standard: Standardized, data: Any, options: dict[str, Any]) -> np.ndarray:
+    """The response to score against: as it was before any zeros were replaced."""
+    if problem.response.name not in problem.replaced or not problem.method.needs_positive:
+        return np.asarray(standard.rows.y)
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # dropped rows have been reported
+        plain = prepare(problem.formula, data, **options | {"method": "kl"})
+    return plain.observed[problem.kept[plain.kept]].T
+
+
+def _checked_strengths(strengths: Any) -> np.ndarray:
+    values = np.atleast_1d(strengths)
+    if values.ndim != 1 or values.dtype.kind not in "iuf" or not len(values) or not np.all(np.isfinite(values)):
+        raise DataError(f"`strengths` must be a list of finite numbers, not {strengths!r}.")
+    if values.min() < 0:
+        raise DataError(f"`strengths` cannot be negative, as {values.min():g} is.")
+    return np.unique(values.astype(float))[::-1]
+
+
+def _default_strengths(problem: Problem, top: float, l1_ratio: float) -> np.ndarray:
+    """Ridge zeroes nothing, so it starts where an `l1_ratio` of 0.001 would, as in glmnet. All end as the lasso does."""
+    if not top > 0:
+        raise DataError(
+            "There is no path, since no covariate moves the fit: the formula has none, or they or the response are "
+            "constant. Add a covariate that varies."
+        )
+    return np.geomspace(top / max(l1_ratio, 1e-3), top * (1e-4 if problem.n > problem.k else 1e-2), STRENGTHS)
+
+
+def _fit_near(problem: Problem, reading: dict[str, Any], max_steps: int | None, penalty: ElasticNet, near: Any) -> Fit:
+    return fit_penalized(problem, penalty, max_steps, refitter(problem, **reading, penalty=penalty), near)

@@ -1,0 +1,152 @@
+"""Proximal gradient steps, as optax transformations."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Bool, Float
+
+from jaxcoda.optim.loop import Solution, run
+from jaxcoda.optim.newton import Status
+from jaxcoda.optim.shrinkage import Coef, Multipliers, Shrinkage
+from jaxcoda.penalties import ElasticNet
+
+SCREENED = 64
+"""From this many columns on, it pays to leave out those that are far from entering."""
+
+
+class ProximalState(NamedTuple):
+    """The number of updates made, which a schedule reads."""
+
+    updates: Array
+
+
+def proximal(penalty: ElasticNet, learning_rate: optax.ScalarOrSchedule, mask: Any = None) -> Any:
+    """End a chain with the penalty's proximal map: params + updates becomes `penalty.prox(params + updates, rate)`.
+
+    After `optax.sgd` with the same learning rate, this is the proximal gradient method. Zeros are exact.
+
+    Args:
+        penalty: `Lasso`, `Ridge` or `ElasticNet`. A group is the last axis of an array.
+        learning_rate: That of the step before it, as a number or a schedule.
+        mask: Which entries are penalized: a pytree like the parameters, whose boolean leaves broadcast against
+            theirs. By default, all.
+
+    >>> from jaxcoda.penalties import Lasso
+    >>> optimizer, params = optax.chain(optax.sgd(0.5), proximal(Lasso(1.0), 0.5)), jnp.array([2.0, 0.75])
+    >>> updates, _ = optimizer.update(jnp.array([1.0, 1.0]), optimizer.init(params), params)
+    >>> print(optax.apply_updates(params, updates))
+    [1. 0.]
+    """
+
+    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, ProximalState]:
+        if params is None:
+            raise ValueError("The proximal step needs the parameters: call `update(grads, state, params)`.")
+        rate = learning_rate(state.updates) if callable(learning_rate) else learning_rate
+
+        def shrink(change: Array, leaf: Array, penalized: Any = True) -> Array:
+            return jnp.where(penalized, penalty.prox(jnp.where(penalized, leaf + change, 0), rate) - leaf, change)
+
+        masks = () if mask is None else (mask,)
+        return jax.tree.map(shrink, updates, params, *masks), ProximalState(state.updates + 1)
+
+    return optax.GradientTransformation(lambda _: ProximalState(jnp.zeros((), jnp.int32)), update)
+
+
+class SpectralState(NamedTuple):
+    """For each member: the last accepted point with its gradient and recent values, and the next step length.
+
+    `working` marks the columns whose gradient the next update needs. The others may be given as 0.
+    """
+
+    anchor: Coef
+    gradient: Coef
+    values: Float[Array, "F M"]
+    length: Float[Array, " F"]
+    short: Float[Array, " F"]
+    multipliers: Multipliers
+    status: Array
+    working: Bool[Array, " K"]
+
+
+def spectral(
+    shrinkage: Shrinkage, curvature: Coef, tolerance: Coef, noise: Array, live: Bool[Array, " F"]
+) -> optax.GradientTransformationExtraArgs:
+    """Proximal gradient steps of Barzilai-Borwein length, on F problems at once. Call `update(..., value=)`.
+
+    Each update is a trial, which is withdrawn and shortened if it ends above all recent values (Wright, Nowak and
+    Figueiredo, 2009). Columns far from entering are screened out, and are checked again before the end.
+
+    Args:
+        shrinkage: The penalty.
+        curvature: A positive guess at the diagonal of the Hessian, which scales the step.
+        tolerance: A member has converged once no entry of its KKT residual exceeds this.
+        noise: The rounding error of each member's value.
+        live: The members to solve. The others stay where they are.
+    """
+
+    def each(a: Array) -> Array:
+        return a[:, None, None]
+
+    def init(b: Any) -> SpectralState:
+        (F, D, K), half = b.shape, jnp.full(len(b), 0.5, b.dtype)
+        status = jnp.where(live, Status.RUNNING, Status.CONVERGED).astype(jnp.int32)
+        values, multipliers = jnp.full((F, 10), jnp.inf, b.dtype), jnp.zeros((F, D, len(shrinkage.sums)), b.dtype)
+        return SpectralState(b, jnp.zeros_like(b), values, half, half, multipliers, status, jnp.ones(K, bool))
+
+    def update(grads: Any, state: Any, params: Any = None, *, value: Array, **_: Any) -> tuple[Array, SpectralState]:
+        running, b, eps = state.status == Status.RUNNING, params, jnp.finfo(params.dtype).eps
+        moved, bent = b - state.anchor, jnp.where(b != 0, grads - state.gradient, 0)
+        sums = [jnp.sum(a, (1, 2)) for a in (moved * moved * curvature, moved * bent, bent * bent / curvature)]
+        value += shrinkage.value(b) + jnp.sum(state.multipliers * (b @ shrinkage.sums.T), (1, 2))
+        ceiling = jnp.max(state.values, 1) - 1e-4 * sums[0] / state.length + noise + 64 * eps * jnp.abs(value)
+        accepted = running & jnp.isfinite(value + sums[2]) & ((value <= ceiling) | (sums[0] == 0))
+        anchor, gradient = jnp.where(each(accepted), b, state.anchor), jnp.where(each(accepted), grads, state.gradient)
+        recent = jnp.column_stack([value, jnp.where(jnp.isinf(state.values), value[:, None], state.values)[:, :-1]])
+        values = jnp.where(accepted[:, None], recent, state.values)
+
+        # The long step where the two lengths agree, and else the shorter of the last two short ones (Frassoldati).
+        convex, long, short = sums[1] > 0, sums[0] / sums[1], sums[1] / sums[2]
+        length = jnp.where(short < 0.6 * long, jnp.minimum(short, state.short), long)
+        length = jnp.where(convex, length, jnp.where(sums[0] > 0, 2, 1) * state.length)
+        length = jnp.where(accepted, jnp.minimum(length, 1e6), state.length / jnp.where(running, 4, 1))
+        short = jnp.where(accepted & convex, short, state.short)
+
+        screened, t = shrinkage.replace(open=shrinkage.open & state.working), each(length) / curvature
+        trial, multipliers = screened.prox(anchor - t * gradient, t, state.multipliers)
+        pull = screened.pull(gradient, multipliers)
+        met = jnp.all(screened.residual(anchor, pull) <= tolerance, (1, 2)) & (shrinkage.imbalance(anchor) <= eps**0.7)
+        whole = jnp.all(state.working)
+        status = jnp.where(met & whole, Status.CONVERGED, Status.RUNNING)
+        status = jnp.where(jnp.isfinite(values[:, 0]) & (length > eps), status, Status.STALLED)
+        status = jnp.where(running, status, state.status).astype(jnp.int32)
+        moving = (status == Status.RUNNING) & ~met
+        trial = jnp.where(each(moving), shrinkage.centered(trial), anchor)
+
+        working = state.working
+        if len(working) >= SCREENED:
+            near = (anchor != 0) | (trial != 0) | (shrinkage.open & (shrinkage.size(pull) >= 0.9 * shrinkage.l1))
+            working = jnp.where(whole, jnp.any(near & each(status == Status.RUNNING), (0, 1)), working)
+            working |= ~jnp.any(moving) | (jnp.sum(working) > len(working) // 2)
+        return trial - b, SpectralState(anchor, gradient, values, length, short, multipliers, status, working)
+
+    return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
+
+
+def run_spectral(
+    objective: Callable[[Coef, Array], tuple[Array, Coef]], start: Coef, optimizer: Any, max_steps: Any
+) -> tuple[Solution, Coef]:
+    """Drive `spectral` on `objective(b, working) -> (values, gradient)`, until every member has ended.
+
+    Returns each member's last accepted point with its status, and the loss's gradient there.
+    """
+
+    def evaluate(b: Coef, state: SpectralState) -> tuple[Array, Coef, dict[str, Any]]:
+        values, gradient = objective(b, state.working)
+        return jnp.sum(values), gradient, {"value": values}
+
+    end, state = run(evaluate, start, optimizer, lambda state: jnp.min(state.status), max_steps)
+    status = jnp.where(state.status == Status.RUNNING, Status.MAX_STEPS, state.status).astype(jnp.int32)
+    return Solution(state.anchor, state.values[:, 0], status, end.steps), state.gradient

@@ -1,0 +1,101 @@
+"""Ridge, lasso and elastic-net penalties. A penalty knows nothing of the loss that it is added to."""
+
+import math
+import numbers
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxcoda.errors import DataError
+
+
+class ElasticNet(eqx.Module):
+    """strength x [(1 - l1_ratio) / 2 x sum b^2 + l1_ratio x sum |b|], added to the mean row loss as in glmnet.
+
+    Attributes:
+        strength: The weight of the penalty: the paper's lambda.
+        l1_ratio: The lasso's part in it, from 0 (ridge) to 1 (lasso): the paper's alpha.
+        grouped: Take the Euclidean norm of each covariate's coefficients across parts in place of sum |b|, so that a
+            covariate is kept for all parts or for none.
+        reference: A response part whose coefficients are held at zero. By default every part has its own.
+
+    >>> print(ElasticNet(2.0, 0.5)(jnp.array([[3.0, -4.0]])), Lasso(2.0, grouped=True)(jnp.array([[3.0, -4.0]])))
+    19.5 10.0
+    """
+
+    strength: Any
+    l1_ratio: Any
+    grouped: bool = eqx.field(static=True)
+    reference: Any = eqx.field(static=True)
+
+    def __init__(self, strength: Any, l1_ratio: Any, grouped: bool = False, reference: Any = None) -> None:
+        self.strength = _checked(strength, math.inf, "`strength` must be a finite number of at least 0")
+        self.l1_ratio = _checked(l1_ratio, 1, "`l1_ratio` must be a number from 0 (ridge) to 1 (lasso)")
+        if not isinstance(grouped, bool | np.bool_):
+            raise DataError(f"`grouped` is True or False, not {grouped!r}.")
+        self.grouped, self.reference = bool(grouped), reference
+
+    def __repr__(self) -> str:
+        given = [self.strength] if isinstance(self, Lasso | Ridge) else [self.strength, self.l1_ratio]
+        shown = [f"{value:g}" if isinstance(value, float) else str(value) for value in given]
+        shown += ["grouped=True"] * self.grouped + [f"reference={self.reference!r}"] * (self.reference is not None)
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+    def __call__(self, coef: Float[Array, "... D"]) -> Float[Array, ""]:
+        """The penalty on coefficients whose last axis is the parts."""
+        ridge, lasso = jnp.sum(coef**2) / 2, jnp.sum(magnitude(coef, self.grouped))
+        return self.strength * ((1 - self.l1_ratio) * ridge + self.l1_ratio * lasso)
+
+    def prox(self, coef: Float[Array, "... D"], step: Any) -> Float[Array, "... D"]:
+        """The b that minimizes |b - coef|^2 / (2 step) + penalty(b). Its zeros are exact.
+
+        >>> print(Lasso(1.0).prox(jnp.array([3.0, 0.5, -2.0]), 1.0))
+        [ 2.  0. -1.]
+        """
+        size, cut = magnitude(coef, self.grouped), step * self.strength * self.l1_ratio
+        kept = jnp.where(size >= cut, coef - cut * coef / jnp.where(size > 0, size, 1), 0)
+        return kept / (1 + step * self.strength * (1 - self.l1_ratio))
+
+
+class Lasso(ElasticNet):
+    """strength x sum |b|: `ElasticNet` with `l1_ratio=1`."""
+
+    def __init__(self, strength: Any, grouped: bool = False, reference: Any = None) -> None:
+        super().__init__(strength, 1.0, grouped, reference)
+
+
+class Ridge(ElasticNet):
+    """strength / 2 x sum b^2: `ElasticNet` with `l1_ratio=0`. Grouping does not change it."""
+
+    def __init__(self, strength: Any, grouped: bool = False, reference: Any = None) -> None:
+        super().__init__(strength, 0.0, grouped, reference)
+
+
+def named_penalty(strength: float, l1_ratio: float, grouped: bool, reference: Any) -> ElasticNet:
+    """The penalty under its own name: `Lasso` or `Ridge` at the ends of the range of `l1_ratio`."""
+    if l1_ratio in (0, 1):
+        return (Lasso if l1_ratio else Ridge)(strength, grouped, reference)
+    return ElasticNet(strength, l1_ratio, grouped, reference)
+
+
+def magnitude(coef: Array, grouped: bool, axis: int = -1) -> Array:
+    """|b| entry by entry, or the Euclidean norm along `axis`, with a finite derivative at 0."""
+    if not grouped:
+        return jnp.abs(coef)
+    squares = jnp.sum(coef * coef, axis=axis, keepdims=True)
+    return jnp.where(squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares)))
+
+
+def _checked(value: Any, most: float, rule: str) -> Any:
+    """A number as a float. A JAX scalar stays as it is, so that one compiled program serves every value."""
+    if isinstance(value, jax.core.Tracer):
+        return value
+    scalar = isinstance(value, jax.Array | np.ndarray) and value.shape == ()
+    number: Any = value.item() if scalar else value
+    if isinstance(number, bool) or not isinstance(number, numbers.Real) or not 0 <= float(number) <= min(most, 1e300):
+        raise DataError(f"{rule}, not {value!r}. To try several, use fit_path.")
+    return value if isinstance(value, jax.Array) else float(number)

@@ -1,0 +1,93 @@
+"""What a report is made of. Every string in a block is plain text, which the template escapes."""
+
+import base64
+import io
+import re
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import matplotlib
+import pandas as pd
+
+from jaxcoda.errors import DataError
+
+MAX_ROWS = 2000
+"""The most rows of one table."""
+
+OPEN_ROWS = 24
+"""A longer table starts folded."""
+
+_HEADINGS = {"std_error": "std. error", "p_value": "p-value", "conf_low": "95% low", "conf_high": "95% high"}
+
+
+@dataclass(frozen=True)
+class Block:
+    """One piece of a section. `kind` names the part of the template that shows `content`."""
+
+    kind: str
+    content: Any
+    caption: str = ""
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    blocks: list[Block]
+
+
+def paragraph(text: str) -> Block:
+    return Block("paragraph", text)
+
+
+def heading(text: str) -> Block:
+    return Block("heading", text)
+
+
+def bullets(lines: Sequence[str]) -> Block:
+    return Block("bullets", list(lines))
+
+
+def facts(pairs: Mapping[str, str]) -> Block:
+    return Block("facts", dict(pairs))
+
+
+def table(frame: pd.DataFrame, caption: str) -> Block:
+    """A table without its index and without columns that are empty, as errors are under a penalty."""
+    shown = frame.dropna(axis=1, how="all").head(MAX_ROWS)
+    if len(frame) > MAX_ROWS:
+        caption += f" (the first {MAX_ROWS:,} of {len(frame):,} rows)"
+    content = {
+        "headings": [_HEADINGS.get(name, name) for name in shown],
+        "numeric": [kind.kind in "iuf" for kind in shown.dtypes],
+        "rows": [list(map(_cell, row)) for row in shown.itertuples(index=False, name=None)],
+        "open": len(shown) <= OPEN_ROWS,
+    }
+    return Block("table", content, caption)
+
+
+def picture(draw: Callable[[], Any], caption: str) -> Block:
+    """A figure as an embedded SVG image, or the reason why this fit has none."""
+    buffer = io.StringIO()
+    # Text stays text, so the browser finds fonts for the scripts that matplotlib's own lacks.
+    with warnings.catch_warnings(), matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "jaxcoda"}):
+        warnings.filterwarnings("ignore", r"Glyph \d+ .* missing from|Matplotlib currently does not support")
+        try:
+            figure = draw()
+        except DataError as error:
+            return paragraph(f"A plot is left out. {error}")
+        for dots in (dots for ax in figure.axes for dots in ax.collections):
+            if len(dots.get_offsets()) > 200:
+                dots.set_rasterized(True)
+        figure.savefig(buffer, format="svg", dpi=130, metadata={"Date": None})
+    svg = re.sub(r"[\x00-\x08\x0b\x0c\x0e-\x1f]", "\ufffd", buffer.getvalue())  # XML has no way to write these
+    return Block("picture", base64.b64encode(svg.encode(errors="replace")).decode(), caption)
+
+
+def _cell(value: Any) -> str:
+    if pd.isna(value):
+        return ""
+    if isinstance(value, float):
+        return f"{value:,.0f}" if 1e4 <= abs(value) < 1e12 else f"{value:.4g}"
+    return str(value)

@@ -1,0 +1,109 @@
+"""The report's section on what the fit says about each variable: readings, a table and plots."""
+
+import itertools
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from jaxcoda.effects.changes import choose_levels
+from jaxcoda.effects.variables import find
+from jaxcoda.errors import DataError
+from jaxcoda.report.blocks import Block, Section, bullets, heading, paragraph, picture, table
+from jaxcoda.report.readings import WORDINGS, clearest, read
+
+if TYPE_CHECKING:
+    from jaxcoda.results.fit import Fit
+
+MAX_VARIABLES = 12
+"""The most variables whose effects are shown."""
+
+MAX_PANELS = 24
+"""The most levels, or parts of a covariate, that a plot of effects shows."""
+
+_CAPTIONS = {
+    "eyex": "Average elasticities (d log share / d log x)",
+    "dyex": "Average semi-elasticities (d y / d log x)",
+    "dydx": "Average marginal effects (d y / d x)",
+}
+
+
+def effect_sections(fit: "Fit") -> Section:
+    found = _variables(fit)
+    shown = list(itertools.islice(found, MAX_VARIABLES))
+    if not shown:
+        return Section("Effects", [paragraph("The fitted values depend on no variable.")])
+    opening = (
+        "Each reading compares fitted values with the other variables held the same, averaged over the rows used. It "
+        "describes an association in these data, not what would happen if the variable were changed. The readings "
+        + ("are the largest effects, as the penalty shrank them." if fit.penalty else "pick out the clearest effects.")
+        + (" A part's average covers the rows in which it is on offer." if fit._problem.available is not None else "")
+    )
+    blocks = [paragraph(opening), *(block for name, kind in shown for block in _about(fit, name, kind))]
+    if rest := [name for name, _ in found]:
+        blocks.append(paragraph(f"{len(rest)} more variables appear only among the coefficients."))
+    return Section("Effects", blocks)
+
+
+def _variables(fit: "Fit") -> Iterator[tuple[str, str]]:
+    """The variables with their kinds; under a penalty, those in a term that it kept."""
+    design = fit._problem.design
+    kept = set(design.columns if fit.penalty is None else fit.selected)
+    blocks = [block for block in design.blocks if any(design.columns[i] in kept for i in block.columns)]
+    sources = {source for b in blocks for factor, _ in b.factors for source in design.names.used(factor).values()}
+    names = {str(source) if source.kind == "total" else source.name for source in sources}
+    return ((name, kind) for name, kind in fit.variables.items() if name in names)
+
+
+def _about(fit: "Fit", name: str, kind: str) -> list[Block]:
+    try:
+        return [heading(name), *(_contrasts(fit, name) if kind == "discrete" else _slopes(fit, name, kind))]
+    except DataError as error:
+        return [heading(name), paragraph(f"Its effects are left out. {error}")]
+
+
+def _contrasts(fit: "Fit", name: str) -> list[Block]:
+    shares, effects = fit._problem.response.compositional, fit.contrasts(name)
+    levels = choose_levels(find(fit._problem, name), None)
+    base, *others = (f"{level:g}" if isinstance(level, float) else str(level) for level in levels)
+    named = effects.assign(level=effects["level"].map(dict(zip(levels[1:], others, strict=True))))
+    caption = f"Average change in the {'shares (as fractions of 1)' if shares else 'response'} from {name} = {base}"
+    wording = WORDINGS["discrete", "share change" if shares else "change"]
+    plots = [picture(lambda: fit.plot.contrasts(name), f"{caption}.")] if len(others) <= MAX_PANELS else []
+    return [bullets(read(named, wording, name, shares, base)), *plots, table(named, caption)]
+
+
+def _slopes(fit: "Fit", name: str, kind: str) -> list[Block]:
+    shares, variable = fit._problem.response.compositional, find(fit._problem, name)
+    values = variable.values(variable.fitted)
+    # "1% higher" means nothing for a variable that can be 0 or negative. A log total moves by 1% of the total.
+    relative = variable.source.kind != "column" or bool((values > 0).all())
+    measure = ("eyex" if shares else "dyex") if relative else "dydx"
+    effects = fit.elasticities(name, measure)
+    wording = WORDINGS[kind, "share dydx" if shares and not relative else measure]
+    called = f"the total of {variable.source.name}" if variable.source.kind == "total" else name
+    blocks = [bullets(read(effects, wording, called, shares))]
+    if values.shape[1] <= MAX_PANELS:
+        caption = f"{_CAPTIONS[measure]}, over the spread of the rows' own."
+        blocks.append(picture(lambda: fit.plot.elasticities(name, measure), caption))
+    return [*blocks, table(effects, _CAPTIONS[measure]), *_scenarios(fit, name, effects, values)]
+
+
+def _scenarios(fit: "Fit", name: str, effects: pd.DataFrame, values: np.ndarray) -> list[Block]:
+    """The response along a path from the row in which the variable is most typical."""
+    problem, composition = fit._problem, values.shape[1] > 1
+    if composition:
+        values = np.log(values) - np.log(values).mean(axis=1, keepdims=True)
+    at = problem.frame.iloc[[int(np.abs(values - np.median(values, axis=0)).sum(axis=1).argmin())]]
+    leading = pd.concat([clearest(effects), effects])["term"].iloc[0]
+    options: dict[str, Any] = {"direction": leading if composition else None}
+    options["available"] = None if problem.available is None else True
+    caption = (
+        f"Fitted values as {name} moves{f' toward and away from {leading}' if composition else ''}, with the other "
+        f"variables as in row {at.index[0]}{'' if problem.available is None else ' and every part on offer'}."
+    )
+    blocks = [picture(lambda: fit.plot.scenario(name, at, **options), caption)]
+    if len(problem.response.parts) == values.shape[1] == 3:
+        blocks.append(picture(lambda: fit.plot.ternary(name, at, **options), "The same path on ternary diagrams."))
+    return blocks

@@ -1,0 +1,81 @@
+"""A table of effects in plain words. The sentences compare fitted values, and claim no cause."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+MOST = 3
+"""The most sentences about one variable."""
+
+
+@dataclass(frozen=True)
+class Wording:
+    """How one kind of table is read.
+
+    Attributes:
+        comparison: Opens the sentence; it may name the `{variable}`, the `{term}`, the `{level}` and the `{base}`.
+        factor: Takes an estimate to the unit of the sentence.
+        unit: Follows a number.
+        rate: Whether the estimate is a slope, whose sentence says "rises" rather than "is higher".
+    """
+
+    comparison: str
+    factor: float
+    unit: str
+    rate: bool = False
+
+
+_PERCENT = "Where {variable} is 1% higher"
+_SHARE = "Where {term} is 1% higher relative to the other parts of {variable}"
+_UNIT = "Per unit of {variable}"
+_LEVEL = "Where {variable} is {level} rather than {base}"
+_POINTS = " percentage points"
+WORDINGS = {
+    ("continuous", "eyex"): Wording(_PERCENT, 1, "%"),
+    ("continuous", "dyex"): Wording(_PERCENT, 0.01, ""),
+    ("continuous", "share dydx"): Wording(_UNIT, 100, _POINTS, rate=True),
+    ("continuous", "dydx"): Wording(_UNIT, 1, "", rate=True),
+    ("composition", "eyex"): Wording(_SHARE, 1, "%"),
+    ("composition", "dyex"): Wording(_SHARE, 0.01, ""),
+    ("discrete", "share change"): Wording(_LEVEL, 100, _POINTS),
+    ("discrete", "change"): Wording(_LEVEL, 1, ""),
+}
+
+
+def clearest(effects: pd.DataFrame) -> pd.DataFrame:
+    """The lines worth reading, best first: those whose interval excludes 0 or, without intervals, the largest."""
+    size = effects["estimate"].abs()
+    if effects["conf_low"].isna().all():
+        return effects.loc[size[size > 1e-9 * size.max()].nlargest(MOST).index]
+    clear = (effects["conf_low"] > 0) | (effects["conf_high"] < 0)
+    return effects.loc[(size / effects["std_error"])[clear].nlargest(MOST).index]
+
+
+def read(effects: pd.DataFrame, wording: Wording, variable: str, shares: bool, base: Any = None) -> list[str]:
+    """A few sentences about a table with `part, estimate, conf_low, conf_high` and a `term` or a `level`."""
+    lines = clearest(effects).to_dict("records")
+    if not lines and effects["conf_low"].isna().all():
+        return [f"On average, the fitted values do not change with {variable}."]
+    if not lines:
+        return [f"Every 95% interval for {variable} includes 0: the data do not show which way its average effects go."]
+    return [_sentence(line, wording, variable, shares, base) for line in lines]
+
+
+def _sentence(line: dict[Any, Any], wording: Wording, variable: str, shares: bool, base: Any) -> str:
+    opening = wording.comparison.format(variable=variable, term=line.get("term"), level=line.get("level"), base=base)
+    subject = f"the fitted share of {line['part']}" if shares else f"the fitted {line['part']}"
+    sign = 1 if line["estimate"] > 0 else -1
+    size, *ends = (sign * wording.factor * line[name] for name in ("estimate", "conf_low", "conf_high"))
+    amount = f"{_rounded(size)}{wording.unit}"
+    if wording.rate:
+        change = f"{'rises' if sign > 0 else 'falls'} at an average rate of {amount}"
+    else:
+        change = f"is on average about {amount} {'higher' if sign > 0 else 'lower'}"
+    interval = "" if np.isnan(ends).any() else f" (95% interval {_rounded(min(ends))} to {_rounded(max(ends))})"
+    return f"{opening}, {subject} {change}{interval}."
+
+
+def _rounded(value: float) -> str:
+    return np.format_float_positional(value, 3, fractional=False, trim="-")

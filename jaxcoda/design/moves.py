@@ -28,8 +28,11 @@ class Slots:
     @classmethod
     def of(cls, design: Design, variables: Variables) -> "Slots":
         """The slots of a design, given the variables of the rows that it was learned on."""
-        sources = design.names.sources.items()
-        return cls(tuple(item for item in sources if item[1].kind != "column" or is_number(variables[item[0]])))
+
+        def numeric(alias: str, source: Source) -> bool:
+            return source.kind != "column" or (is_number(variables[alias]) and variables[alias].dtype.kind != "b")
+
+        return cls(tuple(item for item in design.names.sources.items() if numeric(*item)))
 
     def spans(self) -> Iterator[tuple[str, Source, slice]]:
         """Each variable's alias, source and slots."""
@@ -72,7 +75,7 @@ class Slots:
 
 
 class Move(NamedTuple):
-    """m ways to move a row: a step s takes its numbers v to v exp(s @ scale) + s @ shift.
+    """A way to move a row: a step h takes its numbers v to v exp(h scale) + h shift.
 
     Attributes:
         scale: The logarithms of the factors.
@@ -81,18 +84,18 @@ class Move(NamedTuple):
         follow: The slots that this closure rescales: the anchor's, and other uses of the same columns.
     """
 
-    scale: Float[np.ndarray, "m S"]
-    shift: Float[np.ndarray, "m S"]
+    scale: Float[np.ndarray, " S"]
+    shift: Float[np.ndarray, " S"]
     anchor: Float[np.ndarray, " S"]
     follow: Float[np.ndarray, " S"]
 
     @property
     def marked(self) -> Bool[np.ndarray, " S"]:
         """The slots that change."""
-        return self.scale.any(axis=0) | self.shift.any(axis=0) | (self.follow > 0)
+        return (self.scale != 0) | (self.shift != 0) | (self.follow > 0)
 
     def apply(self, values: Any, step: Any, xp: Any = np) -> Any:
         """The moved numbers, with slots on the last axis. `xp` is NumPy or `jax.numpy`."""
-        scaled, free = values * xp.exp(step @ self.scale), 1 - self.anchor.max()
+        scaled, free = values * xp.exp(step * self.scale), 1 - self.anchor.max()
         closure = (values @ self.anchor + free) / (scaled @ self.anchor + free)
-        return scaled * xp.where(self.follow > 0, closure[..., None], 1) + step @ self.shift
+        return scaled * xp.where(self.follow > 0, closure[..., None], 1) + step * self.shift

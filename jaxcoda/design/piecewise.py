@@ -92,7 +92,7 @@ def interpolate(call: ast.Call, factor: Factor, variables: Variables) -> Piecewi
         if np.isnan(values[beyond]).any():  # the host refuses rows out there, so only rounding can reach this piece
             values[beyond], middle[beyond], half[beyond] = values[within], middle[within], half[within]
     coef = np.linalg.solve(np.vander(nodes), np.stack([values[i] for i in range(len(middle))]))
-    cyclic = name == "cc" and keywords.get("extrapolation", "extend") == "extend"
+    cyclic = bool(state.get("cyclic")) and keywords.get("extrapolation", "extend") == "extend"
     return Piecewise(breaks, middle, half, coef, cyclic)
 
 

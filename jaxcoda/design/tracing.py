@@ -159,9 +159,12 @@ def _nodes(node: Any, slots: Slots, top: bool = True) -> Iterator[tuple[Any, str
     elif isinstance(node, ast.Name):
         yield node, "slot" if node.id in dict(slots.sources) else "held"
     elif piecewise.has_twin(node, top) or _has_twin(node):
-        yield node, "stateful" if piecewise.function(node) in piecewise.NAMES else "direct"
-        for operand in _operands(node):
-            yield from _nodes(operand, slots, False)
+        below = [found for operand in _operands(node) for found in _nodes(operand, slots, False)]
+        if any(role == "slot" for _, role in below):
+            yield node, "stateful" if piecewise.function(node) in piecewise.NAMES else "direct"
+            yield from below
+        else:  # the host adds and negates booleans by rules of its own
+            yield node, "held"
     else:
         yield node, "held"
 

@@ -47,10 +47,11 @@ def scenario(
     logs, move = _path(variable, direction, relative, normalize)
     steps = _default_steps(request, variable, logs, relative) if h is None else _given_steps(h)
     rows, response = request.rows, request.fit._problem.response
+    known = np.unique(variable.values(variable.fitted)) if variable.source.kind == "column" else None
     taken, positions, results = [], [], []
     for step in steps:
         try:
-            numbers, x = _moved(rows, variable, move, step)
+            numbers, x = _moved(rows, variable, move, step, known)
         except DataError:
             if h is None:  # with several rows, a step that suits their mean may take one outside a term's domain
                 continue
@@ -104,8 +105,8 @@ def reallocate(request: Request, variable: Variable, amount: Any, source: Any, t
             f"{locate(short[None], [variable.columns[giver]], rows.frame.index)}. The amount is in the data's own "
             f"units: keep it below {held.min():g}, or leave those rows out of `at`."
         )
-    shift = ((slots == target) * 1.0 - (slots == source))[None]
-    after = _moved(rows, variable, Move(0 * shift, shift, 0 * shift[0], 0 * shift[0]), amount)[1]
+    shift = (slots == target) * 1.0 - (slots == source)
+    after = _moved(rows, variable, Move(0 * shift, shift, 0 * shift, 0 * shift), amount)[1]
     return request.table({"part": names(request.fit._problem.response.parts)}, _response(request, after, rows.matrix()))
 
 
@@ -151,7 +152,7 @@ def _path(variable: Variable, direction: Any, relative: bool, normalize: bool) -
     if not len(variable.positions):
         raise DataError(f"{variable.name!r} is a factor, so it cannot move by steps. Use contrasts({variable.name!r}).")
     logs = variable.direction(direction, normalize)
-    return logs, variable.move(logs[None], relative)
+    return logs, variable.move(logs, relative)
 
 
 def _given_steps(h: Any) -> list[float]:
@@ -169,8 +170,7 @@ def _default_steps(request: Request, variable: Variable, logs: np.ndarray, relat
         raise DataError(f"Default relative steps need positive values of {variable.name!r}. Give `h`.")
     if len(seen) <= FEW and variable.why_discrete():
         return np.union1d(seen, [0.0])
-    # The margin keeps rounding from carrying the last step past a spline's bounds.
-    grid = np.linspace(min(seen[0], 0), max(seen[-1], 0), STEPS) * (1 - 1e-9)
+    grid = np.linspace(min(seen[0], 0), max(seen[-1], 0), STEPS)
     grid[np.abs(grid).argmin()] = 0
     return grid
 
@@ -196,11 +196,18 @@ def _base_first(factor: Categorical) -> list[Any]:
     return [levels.pop(int((~coding.any(axis=1)).argmax())), *levels]
 
 
-def _moved(rows: Points, variable: Variable, move: Move, step: float) -> tuple[np.ndarray, np.ndarray]:
-    """The rows' raw numbers and design after one step."""
+def _moved(rows: Points, variable: Variable, move: Move, step: float, known: Any = None) -> tuple[np.ndarray, ...]:
+    """The rows' raw numbers and design after one step.
+
+    A value within rounding of one of the sorted `known` becomes it: 0.1 + 0.2 must reach a level or a bound of 0.3.
+    """
     slots, index = variable.row_map.slots, rows.frame.index
     with np.errstate(all="ignore"):
-        numbers = move.apply(slots.read(rows.variables, index), np.array([step]))
+        numbers = move.apply(start := slots.read(rows.variables, index), step)
+        if known is not None:
+            old, new = start[:, move.marked], numbers[:, move.marked]
+            nearest = known[np.searchsorted((known[1:] + known[:-1]) / 2, new)]
+            numbers[:, move.marked] = np.where(abs(new - nearest) <= 1e-14 * (abs(old) + abs(nearest)), nearest, new)
     try:
         return numbers, _matrix(rows, slots.write(rows.variables, numbers, move.marked, index))
     except DataError as error:

@@ -21,8 +21,9 @@ KINDS = ("eyex", "eydx", "dyex", "dydx")
 
 
 class Slopes(eqx.Module):
-    """The derivatives of one row's response along m moves. The variable, the kind and the reference are arrays, so
-    that changing them compiles nothing.
+    """The derivative of one row's response along a move.
+
+    The variable, the direction, the kind and the reference are arrays, so that changing them compiles nothing.
 
     Attributes:
         logarithmic: Whether it is the response's logarithm that is differentiated.
@@ -34,16 +35,16 @@ class Slopes(eqx.Module):
     logarithmic: Bool[np.ndarray, ""]
     against: Bool[np.ndarray, " D"]
 
-    def __call__(self, model: Any, row: tuple[Any, Array | None]) -> Float[Array, "D m"]:
+    def __call__(self, model: Any, row: tuple[Any, Array | None]) -> Float[Array, " D"]:
         (numbers, fixed), available = row
 
         def output(step: Array) -> tuple[Array, Array]:
             value = model(self.row_map(self.move.apply(numbers, step, jnp), fixed), available)
             return value, value
 
-        slopes, value = jax.jacfwd(output, has_aux=True)(jnp.zeros(len(self.move.scale)))
+        slopes, value = jax.jacfwd(output, has_aux=True)(0.0)
         if len(value) > 1:  # log shares
-            slopes = slopes * jnp.where(self.logarithmic, 1, jnp.exp(value))[:, None]
+            slopes = slopes * jnp.where(self.logarithmic, 1, jnp.exp(value))
         else:
             slopes = slopes / jnp.where(self.logarithmic, jnp.maximum(value, 0), 1)
         against = self.against if available is None else self.against & available
@@ -52,7 +53,7 @@ class Slopes(eqx.Module):
         slopes = jnp.where(jnp.isnan(slopes), jnp.inf, slopes)
         if available is None:
             return slopes
-        return jnp.where((available & (against.any() | ~self.against.any()))[:, None], slopes, jnp.nan)
+        return jnp.where(available & (against.any() | ~self.against.any()), slopes, jnp.nan)
 
 
 def choose_kind(request: Request, variable: Variable, kind: Any) -> str:
@@ -74,13 +75,15 @@ def slopes(
 ) -> Estimates:
     """Derivatives along each row of `logs`, as (rows, parts, m), less their mean over the parts listed in `against`."""
     if reason := variable.why_discrete():
+        other = "reallocate" if variable.compositional else "contrasts"
         raise DataError(
-            f"{variable.name!r} {reason}, so it has no elasticity. Use contrasts({variable.name!r}) for the change "
-            f"between its values, or scenario({variable.name!r}, at) for the response along a path."
+            f"{variable.name!r} {reason}, so it has no elasticity. Use {other}({variable.name!r}) for the change "
+            f"between values, or scenario({variable.name!r}, at) for the response along a path."
         )
     rows, parts = request.rows, request.fit._problem.response.parts
     marked = np.isin(np.arange(len(parts)), against)
-    quantity = Slopes(variable.row_map, variable.move(logs, kind.endswith("ex")), np.array(kind[:2] == "ey"), marked)
+    moves = [variable.move(direction, kind.endswith("ex")) for direction in logs]
+    quantity = [Slopes(variable.row_map, move, np.array(kind[:2] == "ey"), marked) for move in moves]
     inputs = variable.row_map.inputs(rows.design, rows.variables, rows.frame.index)
     values = request.evaluate(quantity, inputs, **options)
     if np.isinf(values.estimate).any() or np.isnan(values.estimate).any():

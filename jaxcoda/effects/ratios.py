@@ -24,14 +24,15 @@ def share_ratios(request: Request, variable: Variable, direction: Any) -> pd.Dat
     parts, kind = request.fit._problem.response.parts, choose_kind(request, variable, None)
     logs, columns = directions(variable, direction, False)[1], names(variable.columns)
     x_num, x_den = np.nonzero(~np.eye(len(columns), dtype=bool))
-    if direction is not None:
+    if direction is None:  # each ratio has its own direction, along which its logarithm grows at the rate 2
+        weights = (np.eye(len(columns))[:, x_num] - np.eye(len(columns))[:, x_den]) / 2
+    else:
         rates = logs[0, x_num] - logs[0, x_den]
         changed = np.abs(rates) > 1e-9 * np.abs(rates).max()
-        x_num, x_den, rates = x_num[changed], x_den[changed], rates[changed]
+        x_num, x_den, weights = x_num[changed], x_den[changed], 1 / rates[None, changed]
 
     def per_ratio(values: np.ndarray) -> np.ndarray:
-        # With no direction given, each ratio has its own, along which its logarithm grows at the rate 2.
-        return (values[..., x_num] - values[..., x_den]) / 2 if direction is None else values / rates
+        return np.tensordot(values, weights, 1)
 
     labels = {"x_num": columns[x_num], "x_den": columns[x_den]}
     if len(parts) == 1:

@@ -10,7 +10,7 @@ import pandas as pd
 from jaxcoda.design.frames import as_frame, missing_rows, select
 from jaxcoda.design.points import Points, points
 from jaxcoda.errors import DataError, in_rows, listing, warn
-from jaxcoda.inference.delta import Estimates, Quantity, evaluate
+from jaxcoda.inference.delta import Estimates, evaluate
 from jaxcoda.results.uncertainty import check_level
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ class Request:
     average: bool
     level: float | None
 
-    def evaluate(self, quantity: Quantity, inputs: Any, **options: Any) -> Estimates:
+    def evaluate(self, quantity: Any, inputs: Any, **options: Any) -> Estimates:
         """A quantity of (inputs, available) with its errors. The first axis is the rows, or of length 1 if averaged."""
         spread, weights = None if self.level is None else self.fit._spread, self.rows.weights if self.average else None
         with np.errstate(invalid="ignore"):  # NaN marks a part that is not on offer

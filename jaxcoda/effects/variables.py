@@ -40,7 +40,7 @@ class Variable:
 
     @property
     def positions(self) -> np.ndarray:
-        """The slots that hold `columns`. It is empty for text."""
+        """The slots that hold `columns`. It is empty for text and booleans."""
         for _, source, span in self.row_map.slots.spans():
             if source == self.source:
                 return np.arange(span.start, span.stop)
@@ -54,18 +54,18 @@ class Variable:
         """The reason why it has no derivative, or `None` if it has one."""
         if not len(self.positions):
             return "is a factor"
-        marked = self.move(np.eye(len(self.columns)), True).marked
+        marked = self.move(np.ones(len(self.columns)), True).marked
         if blockers := self.row_map.blockers(self.row_map.slots.aliases(marked)):
             return f"has no derivative in {listing(self.fitted.design.factors[name].label for name in blockers)}"
         if self.source.kind == "column" and self.fitted.frame[self.name].iloc[:99].nunique() <= 2:
             return "is a 0/1 column" if np.isin(self.values(self.fitted), (0, 1)).all() else None
         return None
 
-    def move(self, logs: Float[np.ndarray, "m D"], relative: bool) -> Move:
-        """Moves of a composition along the directions with these logarithms, or of a scalar by these multiples."""
+    def move(self, logs: Float[np.ndarray, " D"], relative: bool) -> Move:
+        """The move of a composition along the direction with these logarithms, or of a scalar, whose `logs` is [1]."""
         names = self.row_map.slots.names
         member = np.array([names == column for column in self.source.columns], float)
-        anchor, rates = np.zeros(len(names)), logs @ member.sum(axis=0)[None] if len(logs.T) == 1 else logs @ member
+        anchor, rates = np.zeros(len(names)), (logs[:, None] * member).sum(axis=0)
         if self.compositional:
             anchor[self.positions] = 1
             return Move(rates, 0 * rates, anchor, member.sum(axis=0))

@@ -65,7 +65,7 @@ def interval(
 
 
 def evaluate(
-    quantity: Quantity,
+    quantity: Quantity | list[Quantity],
     model: Any,
     inputs: Any,
     spread: Spread | None,
@@ -80,7 +80,8 @@ def evaluate(
     Rows are taken in chunks, so memory does not grow with their number beyond the result.
 
     Args:
-        quantity: See `Quantity`.
+        quantity: See `Quantity`. A list of one form is stacked on a new last axis. Reverse mode costs the square of
+            a quantity's size, so independent pieces are far cheaper apart, and they share one compiled program.
         model: The fitted module.
         inputs: A pytree of NumPy arrays with rows on the first axis.
         spread: For parameters that begin with `flatten(model)`; `None` gives estimates alone.
@@ -92,10 +93,14 @@ def evaluate(
     """
     size, drawn = len(flatten(model)), spread is not None and spread.draws is not None
     variants = None if spread is None else spread.draws[:, :size] if drawn else spread.root[:size].T  # type: ignore[index]
+    members = quantity if isinstance(quantity, list) else [quantity]
     with jax.enable_x64(True):
         row = jax.tree.map(lambda leaf: leaf[0], inputs)
-        outputs = int(np.prod(jax.eval_shape(_call, quantity, model, row).shape))
+        outputs = int(np.prod(jax.eval_shape(_call, members[0], model, row).shape))
     given = sum(np.size(leaf) for leaf in jax.tree.leaves(row))
+
+    def stacked(results: list[Any]) -> Any:
+        return jax.tree.map(lambda *arrays: np.stack(arrays, -1), *results) if members is quantity else results[0]
 
     def finish(values: np.ndarray, varied: np.ndarray | None) -> Estimates:
         blocks = [
@@ -106,19 +111,21 @@ def evaluate(
 
     if weights is None:
         pieces, copies = [], 1 if variants is None else len(variants)
-        for held, chunk in chunks(inputs, max(given * min(copies, 8), outputs * copies)):
-            values, varied = _by_row(quantity, model, chunk, variants, drawn)
+        for held, chunk in chunks(inputs, max(given * min(copies, 8), outputs * len(members) * copies)):
+            values, varied = stacked([_by_row(member, model, chunk, variants, drawn) for member in members])
             count = held.stop - held.start
             pieces.append(finish(values[:count], None if varied is None else varied[:, :count]))
         return _joined(pieces, 0)
     totals: Any = None
-    copies = 1 if variants is None or drawn else min(outputs, size)
+    varies = variants is not None and not drawn
+    copies = min(outputs, size) if varies else 1
     for held, (chunk, w) in chunks((inputs, weights), max(given * min(copies, 8), outputs * copies)):
-        sums = _summed(quantity, model, chunk, w * (np.arange(len(w)) < held.stop - held.start), variants, drawn)
+        w = w * (np.arange(len(w)) < held.stop - held.start)
+        sums = stacked([_summed(member, model, chunk, w, variants if drawn else None, varies) for member in members])
         totals = sums if totals is None else jax.tree.map(np.add, totals, sums)
     mass, total, varied = totals
     if variants is not None and not drawn:
-        varied = np.tensordot(variants, varied, (1, -1))
+        varied = np.tensordot(variants, varied, 1)
     mass = np.where(mass > 0, mass, np.nan)
     return finish(total / mass, None if varied is None else varied / mass)
 
@@ -151,8 +158,10 @@ def _by_row(quantity: Quantity, model: Any, chunk: Any, variants: Any, drawn: bo
     return jax.vmap(lambda direction: jax.jvp(values, (vector,), (direction,)), out_axes=(None, 0))(variants)
 
 
-@host_jit(static_argnames="drawn")
-def _summed(quantity: Quantity, model: Any, chunk: Any, weights: Array, variants: Any, drawn: bool) -> tuple[Any, ...]:
+@host_jit(static_argnames="varies")
+def _summed(quantity: Quantity, model: Any, chunk: Any, weights: Array, draws: Any, varies: bool) -> tuple[Any, ...]:
+    """The weight that applies, the weighted sum, and that sum's Jacobian (if it `varies`) or value at each draw."""
+
     def total(vector: Array) -> tuple[Array, tuple[Array, Array]]:
         values = jax.vmap(partial(quantity, unflatten(model, vector)))(chunk)
         applies = ~jnp.isnan(values)
@@ -160,8 +169,8 @@ def _summed(quantity: Quantity, model: Any, chunk: Any, weights: Array, variants
         return summed, (jnp.tensordot(weights, applies.astype(weights.dtype), 1), summed)
 
     vector = flatten(model)
-    if variants is None or drawn:
-        return *total(vector)[1], None if variants is None else jax.lax.map(lambda draw: total(draw)[0], variants)
+    if not varies:
+        return *total(vector)[1], None if draws is None else jax.lax.map(lambda draw: total(draw)[0], draws)
     few_outputs = jax.eval_shape(total, vector)[0].size < len(vector)
     jacobian, sums = (jax.jacrev if few_outputs else jax.jacfwd)(total, has_aux=True)(vector)
-    return *sums, jacobian
+    return *sums, jnp.moveaxis(jacobian, -1, 0)

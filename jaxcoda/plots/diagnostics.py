@@ -31,7 +31,7 @@ def diagnostics(fit: "Fit", kind: str) -> Figure:
                 fitted, values[own, j], s=14 if few else 5, c=color, alpha=0.8 if few else 0.4, lw=0, rasterized=True
             )
             quiet(ax).locator_params(nbins=4)
-            ax.ticklabel_format(scilimits=(-2, 4))
+            ax.ticklabel_format(scilimits=(-3, 4))
             if column == 0:
                 ax.set_ylabel(label.removeprefix("response "), fontsize=9)
         if len(own):

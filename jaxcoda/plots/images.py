@@ -88,12 +88,15 @@ def _coefficient_image(table: pd.DataFrame, title: str, what: str, level: float,
 
     def wide(values: pd.Series) -> np.ndarray:
         cells = table.assign(value=values).pivot(index="term", columns="part", values="value")
-        return cells.reindex(index=terms, columns=parts).to_numpy(float)
+        return cells.reindex(index=terms, columns=parts).to_numpy(float, copy=True)
 
     cells = wide(table["estimate"])
     if relative:  # terms come in different units
-        cells = cells / np.maximum(np.nanmax(np.abs(cells), axis=1, keepdims=True), 1e-300)
-    figure, ax = _image(cells, terms, parts, title, what + " / largest of its term" * relative, numbers=not relative)
+        groups = table["term"].str.replace(r"\[[^]]*\]", "", regex=True)
+        cells /= wide(table["estimate"].abs().groupby(groups).transform("max").clip(lower=1e-300))
+    figure, ax = _image(
+        cells, terms, parts, title, what + " / largest of its formula term" * relative, numbers=not relative
+    )
     if table["conf_low"].notna().any():
         y, x = np.nonzero(wide((table["conf_low"] > 0) | (table["conf_high"] < 0)) == 1)
         ax.scatter(x + 0.32, y - 0.28, s=9, color="white", edgecolors=INK, linewidths=0.5)

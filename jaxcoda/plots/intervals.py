@@ -63,7 +63,7 @@ def forest(
         ax.set_ylim(len(ticks) - 0.4, -0.6)
         ax.set_title(plain(facet, 40 if columns > 1 else 55), fontsize=10)
         ax.locator_params(axis="x", nbins=4)
-        ax.ticklabel_format(axis="x", scilimits=(-2, 4))
+        ax.ticklabel_format(axis="x", scilimits=(-3, 4))
         ax.grid(axis="y", color=FAINT, linewidth=0.6)
         ax.set_axisbelow(True)
     figure.supxlabel(plain(label, int(width * 13)), fontsize=9)

@@ -71,7 +71,7 @@ def course(request: Request, variable: Variable, h: Any, direction: Any, relativ
         seen, position = variable.values(variable.fitted)[:, 0], moved.iloc[:, 0]
         start = float(request.rows.weights @ variable.values(request.rows)[:, 0])
     logarithmic = relative and variable.source.kind == "column" and min(seen.min(), position.min()) > 0
-    title = f"{variable.name} moving{_heading(direction)}"
+    title = f"Change in {variable.name}{_heading(direction)}"
     return Course(request, variable, title, table, moved, np.asarray(position), start, seen, logarithmic)
 
 
@@ -106,7 +106,7 @@ def simplex_path(path: Course, parts: Any) -> Figure:
         raise DataError(f"{variable.name!r} is not a composition, so it has no simplex path. Use plot.scenario.")
     _check_corners(parts, [variable.columns])
     panels = 3 if len(variable.columns) > 2 else 2
-    figure = new_figure(4.2 * panels + _legend_room(variable.columns), 4.2, path.title)
+    figure = new_figure(4.2 * panels + _legend_room(variable.columns), 4.5, path.title)
     for i, stacked in enumerate((True, False)):
         ax = figure.add_subplot(1, panels, i + 1)
         _curves(ax, path.position, path.moved, variable.columns, True, stacked, key=not stacked)
@@ -116,6 +116,7 @@ def simplex_path(path: Course, parts: Any) -> Figure:
     if panels == 3:
         dots = _triangle(figure, (1, 3, 3), path.moved, variable.values(variable.fitted), parts, True, variable.name)
         figure.colorbar(dots, ax=figure.axes[-1], shrink=0.6, label="step h")
+    figure.supxlabel("Dashed line and ring: the start. Ticks and gray dots: the data.", fontsize=9)
     return figure
 
 

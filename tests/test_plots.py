@@ -1,0 +1,143 @@
+"""The pictures show their tables' numbers, keep labels as text, and leave matplotlib's state alone."""
+
+import dataclasses
+import itertools
+
+import matplotlib
+import numpy as np
+import pytest
+from matplotlib import _pylab_helpers, colors, mathtext
+from numpy.testing import assert_allclose
+from samples import close, simulated
+
+import jaxcoda as jc
+from jaxcoda.plots.style import dashes, palette
+
+Y, X = ["$x^{$", "_under", r"a\$b"], ["$p_{$", "_q", "r", "s"]
+RNG = np.random.default_rng(2)
+DATA = simulated(60).rename(columns=dict(zip("abc", Y, strict=True)))
+DATA = DATA.assign(**dict(zip(X, RNG.uniform(1, 5, (4, 60)), strict=True)), g=["$u^{$", "_v"] * 30)
+AT = DATA.iloc[[4]]
+
+
+@pytest.fixture(scope="module")
+def fit():
+    return jc.fit("y ~ k + x + g", DATA, parts={"y": Y, "k": X}, method="logratio")
+
+
+@pytest.fixture(scope="module")
+def scalar():
+    return jc.fit("z ~ k + x + g", DATA, parts={"k": X})
+
+
+def dots(ax):
+    return next(c for c in ax.collections if isinstance(c, matplotlib.collections.PathCollection))
+
+
+def segments(ax):
+    return np.array(next(c for c in ax.collections if hasattr(c, "get_segments")).get_segments())
+
+
+PICTURES = {
+    "coefficients": lambda plot, _: plot.coefficients(),
+    "image": lambda plot, _: plot.coefficients(variable="k", image=True),
+    "elasticities": lambda plot, _: plot.elasticities("k"),
+    "differences": lambda plot, reference: plot.differences("k", reference),
+    "share_ratios": lambda plot, _: plot.share_ratios("k"),
+    "contrasts": lambda plot, _: plot.contrasts("g"),
+    "scenario": lambda plot, _: plot.scenario("k", AT, direction=X[0]),
+    "ternary": lambda plot, _: plot.ternary("k", AT, [-1, 0, 1], (X[0], X[1])),
+    "diagnostics": lambda plot, _: plot.diagnostics(),
+}
+SHARES_ONLY = {
+    "bounds": lambda plot, _: plot.bounds("k"),
+    "stacked": lambda plot, _: plot.scenario("x", AT, stacked=True),
+    "simplex_path": lambda plot, _: plot.simplex_path("k", AT, direction=[1, 2, 3, 4]),
+}
+
+
+@pytest.mark.parametrize("name", PICTURES | SHARES_ONLY)
+def test_labels_stay_text_and_no_state_changes(fit, name, monkeypatch):
+    monkeypatch.setattr(mathtext.MathTextParser, "parse", lambda _, text, *rest, **more: pytest.fail(f"math: {text}"))
+    before = dict(dict.items(matplotlib.rcParams))
+    assert (PICTURES | SHARES_ONLY)[name](fit.plot, Y[0])._repr_png_().startswith(b"\x89PNG")
+    assert dict(dict.items(matplotlib.rcParams)) == before and not _pylab_helpers.Gcf.get_all_fig_managers()
+
+
+@pytest.mark.parametrize("name", PICTURES)
+def test_a_scalar_response_without_errors(scalar, name):
+    figure = PICTURES[name](dataclasses.replace(scalar, converged=False).plot, X[0])
+    assert figure.axes[0].has_data()
+
+
+def test_intervals_are_the_table(fit):
+    table, figure = fit.elasticities("k", level=0.8), fit.plot.elasticities("k", level=0.8)
+    for ax, term in zip(figure.axes, X, strict=True):
+        own = table[table["term"] == term]
+        assert_allclose(dots(ax).get_offsets()[:, 0], own["estimate"])
+        assert_allclose(segments(ax)[..., 0], own[["conf_low", "conf_high"]])
+        assert [colors.to_hex(color) for color in dots(ax).get_facecolors()] == list(palette(Y).values())
+
+
+def test_a_part_keeps_its_color_when_another_is_left_out(fit):
+    drawn = dots(fit.plot.differences("x", Y[0]).axes[0]).get_facecolors()
+    assert [colors.to_hex(color) for color in drawn] == list(palette(Y).values())[1:]
+
+
+def test_bounds_are_the_extreme_coefficients(fit):
+    ax, b = fit.plot.bounds("k").axes[2], fit.params.loc["k[r]"]
+    assert_allclose(dots(ax).get_offsets()[:, 0], b)
+    assert_allclose([line.get_xdata()[0] for line in ax.lines[1:]], [b.min(), b.max()])
+    shift, drawn = fit.fittedvalues @ b, ax.collections[-2].get_paths()[0].vertices[:, 0]
+    assert_allclose([drawn.min(), drawn.max()], [shift.min(), shift.max()])
+
+
+def test_heat_map_cells_sit_under_their_labels(fit):
+    ax = fit.plot.share_ratios("k", "r").axes[0]
+    cells, table = ax.images[0].get_array(), fit.share_ratio_elasticities("k", "r")
+    rows, columns = ([t.get_text().replace(r"\$", "$") for t in a.get_ticklabels()] for a in (ax.yaxis, ax.xaxis))
+    for line in table.itertuples():
+        cell = cells[rows.index(f"{line.x_num} / {line.x_den}"), columns.index(f"{line.y_num} / {line.y_den}")]
+        assert_allclose(cell, line.estimate)
+    assert cells.count() == len(table)
+
+
+def test_scenario_lines_legend_and_range(fit):
+    steps = [9.0, 0.0, -1.0]
+    ax, table = fit.plot.scenario("x", AT, steps).axes[0], fit.scenario("x", AT, sorted(steps))
+    assert [text.get_text().replace(r"\$", "$") for text in ax.get_legend().get_texts()] == Y
+    for line, part in zip(ax.lines[:3], Y, strict=True):
+        assert_allclose(line.get_xydata(), table.loc[table["part"] == part, ["x", "estimate"]])
+    assert_allclose(ax.patches[-1].get_x(), DATA.x.max())
+
+
+def test_ternary_corners(fit):
+    options = {"h": [-1, 0, 1], "direction": "r"}
+    left = fit.plot.ternary("k", AT, parts=X[1:], **options).axes[0]
+    shares = close(fit.scenario("k", AT, **options)[X[1:]].drop_duplicates())
+    assert_allclose(left.lines[0].get_ydata(), shares[:, 0])
+    assert [text.get_text() for text in left.texts] == X[1:]
+
+
+def test_diagnostics_show_observed_fitted_and_residual(fit):
+    top, bottom = fit.plot.diagnostics("clr").axes[2:4]
+    assert_allclose(dots(top).get_offsets(), np.c_[fit.fittedvalues[Y[1]], DATA[Y[1]]])
+    assert_allclose(dots(bottom).get_offsets()[:, 1], fit.residuals("clr")[Y[1]])
+
+
+def test_22_parts_differ_in_color_and_near_colors_in_dashes():
+    shades, styles = palette(range(22)), dashes(range(22))
+    assert len(set(shades.values())) == 22
+    assert all(styles[i] != styles[j] for i, j in itertools.combinations(range(22), 2) if (j - i) % 8 == 0)
+
+
+def test_pictures_that_do_not_apply(fit, scalar):
+    for call, message in (
+        (lambda: scalar.plot.bounds("k"), "plot.elasticities"),
+        (lambda: scalar.plot.ternary("x", AT), "three parts"),
+        (lambda: scalar.plot.scenario("x", AT, stacked=True), "Only shares"),
+        (lambda: fit.plot.simplex_path("x", AT), "not a composition"),
+        (lambda: fit.plot.ternary("k", AT, direction="r", parts=X[:2]), "three parts"),
+    ):
+        with pytest.raises(jc.DataError, match=message):
+            call()

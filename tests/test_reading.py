@@ -9,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxcoda.cli.reading import Options, Request, files, read_table
-from jaxcoda.cli.reading.numerals import numeral
+from jaxcoda.cli.reading.columns import Column
+from jaxcoda.cli.reading.numerals import numeral, plain_numbers
 from jaxcoda.errors import DataError
 
 FORMULA = "a + b ~ log(pop) + café"
@@ -173,6 +174,15 @@ def test_what_is_no_number(text):
     assert numeral(text) is None
 
 
+@settings(max_examples=300)
+@given(st.lists(st.from_regex(r"-?[019]{0,4}([.,][05]{1,4})?(e-1)?", fullmatch=True), min_size=1, max_size=4))
+def test_the_short_cut_agrees_with_reading_each_cell(cells):
+    if (quick := plain_numbers(cells, None)) is not None:
+        column = Column(pd.Series(cells, dtype=object))
+        assert not column.is_coded
+        np.testing.assert_array_equal(quick, column.as_numbers(None, lambda: None, False))
+
+
 def test_signs_and_indian_groups():
     assert [numeral(text).point for text in ("(4.5)", "\u22124.5", "-$4.5", "12,34,567")] == [-4.5, -4.5, -4.5, 1234567]
 
@@ -243,7 +253,7 @@ def test_patterns(read):
 
 
 def test_a_declared_encoding(read):
-    assert read("y;город\n1;Омск\n".encode("cp1251"), "y ~ город", encoding="cp1251").frame["город"][2] == "Омск"  # noqa: RUF001
+    assert read("y;город\n1;Омск\n".encode("cp1251"), "y ~ город", encoding="cp1251").frame["город"][2] == "Омск"
     with pytest.raises(DataError, match="--encoding"):
         read(CLEAN, encoding="klingon")
 

@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs when it runs."""
 
+import dataclasses
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -70,7 +71,7 @@ def fit(
     between: o.Between = None,
     sequential: o.Sequential = False,
     penalty: Annotated[o.Penalty | None, option("--penalty", None, "Shrink the coefficients.")] = None,
-    strength: Annotated[float | None, option("--strength", "X", "The penalty's strength.")] = None,
+    strength: Annotated[float | None, option("--strength", "X", "By default, chosen by cross-validation.")] = None,
     l1_ratio: Annotated[float | None, option("--l1-ratio", "X", "The lasso's share of an elastic net.")] = None,
     grouped: Annotated[bool, option("--grouped", None, "Keep or drop a covariate for all parts at once.")] = False,
     reference: Annotated[str | None, option("--reference", "PART", "Penalize log-ratios to this part.")] = None,
@@ -80,6 +81,7 @@ def fit(
     ] = None,
     seed: o.Seed = 0,
     predict: Annotated[Path | None, option("--predict", "NEW", "A file of new rows to predict.")] = None,
+    predict_sheet: Annotated[str | None, option("--predict-sheet", "NAME", "The sheet of NEW.")] = None,
     out: Annotated[Path | None, option("--out", "OUT.csv", "Where the predictions go.")] = None,
     interval: Annotated[o.Interval | None, option("--interval", None, "Add 95% intervals to the predictions.")] = None,
     json: o.Json = False,
@@ -93,28 +95,25 @@ def fit(
 ) -> None:
     """Fit a regression to a file, and print its summary."""
     typed = dict(locals())
-    from jaxcoda.cli.model import Model, choose_penalty, choose_vcov
+    from jaxcoda.cli.model import Model, choose_penalty, choose_vcov, cross_validated
     from jaxcoda.cli.predictions import as_text_file, predictions, read_new_rows
 
     with messages() as warnings_so_far:
-        if (predict is None) != (out is None) or (interval and predict is None):
+        if (predict is None) != (out is None) or ((interval or predict_sheet) and predict is None):
             raise DataError("Predictions need both --predict NEW and --out OUT.csv.")
+        if bootstrap and (vcov not in (None, "bootstrap") or lags is not None):
+            raise DataError("--bootstrap sets the errors itself. Leave out --vcov and --lags.")
         check_outputs({"--out": out, "--report": report}, [file, predict])
         model = Model.of(typed)
         table = model.read()
-        result = jc.fit(
-            formula,
-            table.frame,
-            method=model.methods([method], total)[0],
-            vcov=choose_vcov(vcov, lags),
-            penalty=choose_penalty(penalty, strength, l1_ratio, grouped, reference),
-            max_steps=max_steps,
-            **model.arguments(table),
-        )
+        arguments = {"method": model.methods([method], total)[0], "max_steps": max_steps, **model.arguments(table)}
+        errors, shrinkage = choose_vcov(vcov, lags), choose_penalty(penalty, strength, l1_ratio, grouped, reference)
+        if penalty and strength is None:
+            shrinkage = cross_validated(shrinkage, formula, table, seed, **arguments)
+        result = jc.fit(formula, table.frame, vcov=errors, penalty=shrinkage, **arguments)
         notes = warnings_so_far()
-        new = predict and read_new_rows(predict, result, table, model.reading, interval)
-        if bootstrap and result.vcov != "bootstrap" and (vcov or lags is not None):
-            raise DataError("--bootstrap sets the errors itself. Leave out --vcov and --lags.")
+        reading = dataclasses.replace(model.reading, sheet=predict_sheet, skip_rows=(), keep_totals=True)
+        new = predict and read_new_rows(predict, result, table, reading, interval)
         if bootstrap or (result.vcov == "bootstrap" and result.penalty is None):
             result = result.bootstrap(bootstrap or 1000, seed)
         printed, files = _as_json(result) if json else str(result.summary()), {}
@@ -125,7 +124,10 @@ def fit(
 
             files[report] = render(result, source=table.source, notes=notes).encode(errors="replace")
         write_files(files)
-        show_json(printed) if json else show("\n\n".join([str(printed), *(f"Wrote {path}" for path in files)]))
+        if json:
+            show_json(printed)
+        else:
+            show("\n\n".join([str(printed), *(f"Wrote {path}" for path in files)]))
 
 
 @app.command()
@@ -207,5 +209,5 @@ def _as_json(fit: "jc.Fit") -> dict[str, Any]:
     if fit.precision is not None:
         found["log_precision"] = fit.tidy_precision().drop(columns="part")
     if fit.penalty is not None:
-        found["selected"] = fit.selected
+        found |= {"strength": fit.penalty.strength, "selected": fit.selected}
     return found

@@ -7,7 +7,7 @@ from typing import Any
 import jaxcoda as jc
 from jaxcoda.cli.options import assignments, parse_parts, split_list, whole_numbers
 from jaxcoda.cli.reading import Options, Request, Table, read_table
-from jaxcoda.errors import DataError
+from jaxcoda.errors import DataError, warn
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class Model:
         return [jc.LogRatio(total=True)] if total else methods
 
     def _zeros(self) -> Any:
-        rules = {}
+        rules: dict[str, Any] = {}
         for kind, given in (("value", self.zero_value), ("delta", self.zero_delta)):
             for text in given or ():
                 name, _, size = (piece.strip() for piece in text.rpartition("="))
@@ -118,15 +118,24 @@ def choose_vcov(vcov: str | None, lags: int | None) -> Any:
 def choose_penalty(
     name: str | None, strength: float | None, l1_ratio: float | None, grouped: bool, reference: str | None
 ) -> Any:
-    """The penalty that `--penalty` and its options ask for."""
+    """The penalty that `--penalty` and its options ask for; at strength 0, if that is still to be chosen."""
     if name is None:
         if grouped or any(value is not None for value in (strength, l1_ratio, reference)):
             raise DataError("--strength, --l1-ratio, --grouped and --reference need --penalty.")
         return None
-    if strength is None:
-        raise DataError("--penalty needs --strength, such as 0.01.")
+    strength = strength or 0.0
     if (name == "elasticnet") != (l1_ratio is not None):
         raise DataError("--penalty elasticnet needs --l1-ratio, and the other penalties take none.")
     if l1_ratio is not None:
         return jc.ElasticNet(strength, l1_ratio, grouped=grouped, reference=reference)
     return (jc.Lasso if name == "lasso" else jc.Ridge)(strength, grouped=grouped, reference=reference)
+
+
+def cross_validated(penalty: Any, formula: str, table: Table, seed: int, **arguments: Any) -> Any:
+    """The penalty at the largest strength that scores within one standard error of the best, over ten folds."""
+    if arguments.pop("nests") is not None:
+        raise DataError("A nested logit cannot be penalized. Leave out --penalty or --nest.")
+    kind = {"l1_ratio": penalty.l1_ratio, "grouped": penalty.grouped, "reference": penalty.reference}
+    path = jc.fit_path(formula, table.frame, seed=seed, **kind, **arguments)
+    warn(f"No --strength was given, so 10-fold cross-validation chose {path.one_se:.6g} (the one-standard-error rule).")
+    return path.fit().penalty

@@ -1,7 +1,6 @@
 """`--predict`: reading new rows as the fitted ones were read, and writing them out with their predictions."""
 
 import csv
-import dataclasses
 import io
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -32,7 +31,10 @@ def read_new_rows(path: Path, fit: "Fit", fitted: Table, options: Options, inter
         columns=[name for name, kind in kinds.items() if kind.kind != "O"],
         texts=[name for name, kind in kinds.items() if kind.kind == "O"],
     )
-    new = read_table(path, request, dataclasses.replace(options, sheet=None, skip_rows=(), keep_totals=True))
+    try:
+        new = read_table(path, request, options)
+    except DataError as error:
+        raise DataError(str(error).replace("with --sheet", "with --predict-sheet")) from None
     filled = [name for name in kinds if new.frame[name].dtype.kind == "f" and new.frame[name].fillna(0).any()]
     if differing := [repr(name) for name in filled if (name in new.percent) != (name in fitted.percent)]:
         raise DataError(

@@ -77,8 +77,9 @@ def _contrasts(fit: "Fit", name: str) -> list[Block]:
 def _slopes(fit: "Fit", name: str, kind: str) -> list[Block]:
     shares, variable = fit._problem.response.compositional, find(fit._problem, name)
     values = variable.values(variable.fitted)
-    # "1% higher" means nothing for a variable that can be 0 or negative. A log total moves by 1% of the total.
-    relative = variable.source.kind != "column" or bool((values > 0).all())
+    # "1% higher" means nothing for a small count, or for a variable that can be 0 or negative.
+    small_count = (values % 1 == 0).all() and values.max() <= 12
+    relative = variable.source.kind != "column" or bool((values > 0).all() and not small_count)
     measure = ("eyex" if shares else "dyex") if relative else "dydx"
     effects = fit.elasticities(name, measure)
     wording = WORDINGS[kind, "share dydx" if shares and not relative else measure]

@@ -14,10 +14,14 @@ import pandas as pd
 
 from jaxcoda.cli.reading import files, layout
 from jaxcoda.cli.reading.columns import Column, common_mark, missing_codes
+from jaxcoda.cli.reading.numerals import plain_numbers
 from jaxcoda.cli.reading.request import Options, Request, tidy
 from jaxcoda.errors import DataError, listing, unknown, warn
 
 __all__ = ["Options", "Request", "Table", "read_table"]
+
+EVIDENCE_ROWS = 5000
+"""How many rows of the other columns are searched for a number that shows the decimal mark."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,14 +111,22 @@ def _typed(
 ) -> tuple[pd.DataFrame, list[str]]:
     """The table with the columns in use read as numbers or labels, and the names of those in percent."""
     frame, percent = cells.copy(), []
-    columns = {name: Column(cells[name], options.missing) for name in used if cells[name].dtype == object}
-    for name in set(used) - set(columns) if options.missing else ():
-        frame[name] = cells[name].mask(cells[name].isin([*options.missing, *missing_codes(options.missing)]))
+    columns = {}
+    for name in used:
+        raw = cells[name]
+        if raw.dtype == object and not request.names.get(name):
+            plain = plain_numbers(raw.tolist(), options.decimal)
+            raw = raw if plain is None else pd.Series(plain, cells.index)
+        if raw.dtype == object:
+            columns[name] = Column(raw, options.missing)
+        else:
+            frame[name] = raw.mask(raw.isin([*options.missing, *missing_codes(options.missing)]))
 
     @functools.cache
     def elsewhere() -> str | None:
-        others = (Column(c.head(5000)) for name, c in cells.items() if name not in used and c.dtype == object)
-        measured = [column for name, column in columns.items() if not request.names.get(name)]
+        samples = [Column(column.head(EVIDENCE_ROWS)) for _, column in cells.items() if column.dtype == object]
+        measured = [column for column in samples if column.name in used and not request.names.get(column.name)]
+        others = [column for column in samples if column.name not in used]
         return common_mark(measured if any(c.marks for c in measured if not c.words) else others)
 
     for name, column in columns.items():

@@ -83,18 +83,21 @@ def read_text(data: bytes, request: Request, encoding: str | None) -> Grid:
             "This is not a CSV, TSV, xlsx or Parquet file. Unpack it or save it as one of those; for UTF-16 text with "
             "no byte-order mark, add --encoding utf-16-le."
         )
-    check_size(cells=max(text.count("\n"), text.count("\r")))
-    lines = io.StringIO(text.rstrip("\x1a"), newline=None).readlines()
+    text = text.rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+    head = [line + "\n" for line in text.split("\n", HEADER_SEARCH)[:HEADER_SEARCH]]
 
     def merit(separator: str) -> tuple[int, bool, int]:
-        top = list(_split(lines[:HEADER_SEARCH], separator))
+        try:
+            top = list(_split(head, separator))
+        except DataError:  # under the wrong separator, a wide row is one huge cell
+            top = list(_split([line[:1000] for line in head[:100]], separator))
         score, at = best_row(top, request)
         width = len(top[at][1]) if top else 0
         return score, separator != " ", width
 
     separator = max(SEPARATORS, key=merit)
-    check_size(cells=len(lines) + (text.count(separator) if separator != " " else 0))
-    rows, cells = [], 0
+    check_size(cells=text.count("\n") + (text.count(separator) if separator != " " else 0))
+    lines, rows, cells = io.StringIO(text).readlines(), [], 0
     for row in _split(lines, separator):
         rows.append(row)
         if (cells := cells + len(row[1])) > MAX_CELLS:
@@ -140,12 +143,10 @@ def _split(lines: Sequence[str], separator: str) -> Iterator[Row]:
             yield start, [cell.strip() for cell in cells]
             start = reader.line_num + 1
     except csv.Error:
-        if len(lines) > HEADER_SEARCH or reader.line_num == start:
-            raise DataError(
-                f"Line {start} starts a cell of over {csv.field_size_limit():,} characters. Look for a quotation mark "
-                "that is not closed."
-            ) from None
-        yield start, []
+        raise DataError(
+            f"Line {start} starts a cell of over {csv.field_size_limit():,} characters. Look for a quotation mark that "
+            "is not closed."
+        ) from None
 
 
 def _check_quotes(rows: list[Row], lines: list[str], separator: str, width: int) -> None:

@@ -60,10 +60,9 @@ def check_labels(cells: pd.DataFrame) -> None:
     for _, column in cells.items():
         if column.dtype.kind != "O" or len(column) < 3:
             continue
-        counts = column.value_counts()
-        texts = [cell for cell in counts.index if isinstance(cell, str) and not cell[-1:].isdigit() and len(cell) < 60]
-        found = [cell for cell in texts if _TOTAL.fullmatch(cell)]
-        found += [c for c in column.iloc[[0, -1]] if isinstance(c, str) and _SUMMARY.fullmatch(c) and counts[c] == 1]
+        texts = collections.Counter(c for c in column.tolist() if isinstance(c, str) and not c[:1].isdigit())
+        found = [cell for cell in texts if len(cell) < 60 and _TOTAL.fullmatch(cell)]
+        found += [c for c in column.iloc[[0, -1]] if isinstance(c, str) and _SUMMARY.fullmatch(c) and texts[c] == 1]
         if found and len(rows := column.index[column.isin(found)]) < len(column) / 2:
             raise _total_error(rows.tolist(), f"it is labeled {column[rows[0]]!r}")
 
@@ -89,6 +88,7 @@ def _total_error(rows: list[int], reason: str) -> DataError:
 
 
 def _is_empty(cells: Sequence[object]) -> bool:
+    """Whether a row holds nothing but blanks, or the rules and fences of a Markdown table."""
     return all(cell == "" or (isinstance(cell, str) and _RULE.fullmatch(cell)) for cell in cells)
 
 

@@ -4,6 +4,8 @@ import re
 import unicodedata
 from typing import Any, NamedTuple
 
+import numpy as np
+
 _PLAIN = re.compile(r"-?(?:\d+|(?:0|\d{4,})?\.\d+|\d+\.(?:\d{1,2}|\d{4,}))", re.ASCII)
 _WRAPPED = re.compile(
     r"(?P<open>\()?(?P<sign>[-+])?\s*(?P<before>[$€£¥₹%])?\s*(?P<inner>[-+])?(?P<body>[.,]?\d[\d.,' ]*?)"
@@ -67,3 +69,19 @@ def numeral(cell: Any) -> Numeral | None:
         for mark, pattern in _BODIES.items()
     )
     return None if point is comma is None else Numeral(point, comma, match["before"] or match["after"] or "")
+
+
+def plain_numbers(cells: list[Any], decimal: str | None) -> np.ndarray | None:
+    """A column of bare numbers and blanks, read at once; `None` if its cells need to be looked at one by one."""
+    kinds = set(map(type, cells))
+    if kinds != {str}:
+        return np.array(cells, float) if kinds <= {int, float} else None
+    text = "\n".join(cells) + "\n"
+    mark = "," if "," in text else "."
+    bare = re.fullmatch(rf"(?:(?:-?(?:0|[1-9]\d*+)(?:[{mark}]\d++)?(?:[eE][-+]?\d++)?)?\n)*+", text, re.ASCII)
+    proven = mark not in text or (
+        decimal in (None, mark) and re.search(rf"[{mark}](?!\d{{3}}\n)|(?<!\d)0[{mark}]", text)
+    )
+    if not (bare and proven) or text.count("\n") != len(cells):
+        return None
+    return np.array([float(cell or "nan") for cell in text[:-1].replace(",", ".").split("\n")])

@@ -1,0 +1,252 @@
+"""The command line gives the library's results, and one message for bad input."""
+
+import csv
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from samples import LAKE, SEDIMENT
+from typer.testing import CliRunner
+
+import jaxcoda as jc
+from jaxcoda import report
+from jaxcoda.cli import demo, outputs
+from jaxcoda.cli.commands import app
+
+
+def run(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+def printed(*arguments):
+    done = run(*arguments, "--json")
+    assert done.exit_code == 0, done.stderr
+    return json.loads(done.stdout, parse_constant=pytest.fail)
+
+
+def refused(*arguments, status=2):
+    done = run(*arguments)
+    assert (done.exit_code, done.stdout, done.stderr.count("\n")) == (status, "", 1), done.output
+    return done.stderr
+
+
+@pytest.fixture
+def data(lake, tmp_path, monkeypatch):
+    """The lake with more columns, saved as lake.csv in a scratch working folder."""
+    monkeypatch.chdir(tmp_path)
+    table = lake.assign(
+        w=1 + lake.index % 3,
+        site=lake.index // 3,
+        bank=np.resize(["east", "west"], 39),
+        mud=lake.clay.mask(lake.clay < 4, 0),
+    )
+    table.to_csv("lake.csv", index=False)
+    return table
+
+
+MUD = "sand + silt + mud ~ log(depth)"
+ZEROS = {"method": "logratio", "zeros": jc.ZeroReplacement(delta=2, method="additive")}
+OPTIONS = {
+    "pattern": ("s ~ log(depth)", "--parts s=[sc][ail][nla][dty]", {"parts": {"s": SEDIMENT}}),
+    "weights": (LAKE, "--weights w --vcov hc1", {"weights": "w", "vcov": "HC1"}),
+    "newey-west": (LAKE, "--vcov newey-west --lags 2", {"vcov": jc.NeweyWest(2)}),
+    "cluster": (LAKE, "--cluster site", {"cluster": "site"}),
+    "precision": (LAKE, "--method dirichlet --precision log(depth)", {"method": jc.Dirichlet("log(depth)")}),
+    "zeros": (MUD, "--method logratio --zero-delta 2 --zero-method additive", ZEROS),
+    "zeros by name": (
+        "s ~ log(depth)",
+        "--parts s=sand,silt,mud --method logratio --zero-value s=0.5",
+        {"parts": {"s": ["sand", "silt", "mud"]}, "method": "logratio", "zeros": jc.ZeroReplacement(value=0.5)},
+    ),
+    "nests": (
+        LAKE,
+        "--method logratio --nest coarse=sand --nest fine=silt,clay --sequential --between w",
+        {"method": "logratio", "nests": jc.Nests({"coarse": ["sand"], "fine": ["silt", "clay"]}, "w", True)},
+    ),
+    "penalty": (
+        LAKE,
+        "--penalty elasticnet --strength 0.05 --l1-ratio 0.5 --reference clay",
+        {"penalty": jc.ElasticNet(0.05, 0.5, reference="clay")},
+    ),
+}
+
+
+def assert_same(result, fit):
+    found, expected = pd.DataFrame(result["coefficients"]), fit.tidy()
+    assert (result["method"], result["nobs"]) == (fit.method.name, fit.nobs) and list(found) == list(expected)
+    assert found[["term", "part"]].to_numpy().tolist() == expected[["term", "part"]].to_numpy().tolist()
+    assert_allclose(result["objective"], fit.objective, rtol=1e-12)
+    assert_allclose(found[["estimate", "std_error"]].astype(float), expected[["estimate", "std_error"]], rtol=1e-10)
+
+
+@pytest.mark.parametrize(("formula", "typed", "options"), OPTIONS.values(), ids=OPTIONS)
+def test_options_reach_the_fit(data, formula, typed, options):
+    assert_same(printed("fit", "lake.csv", formula, *typed.split()), jc.fit(formula, data, **options))
+
+
+def test_bootstrap_and_seed(data):
+    result = printed("fit", "lake.csv", LAKE, "--bootstrap", 20, "--seed", 3)
+    assert_same(result, jc.fit(LAKE, data).bootstrap(20, seed=3))
+
+
+def test_a_strength_is_chosen_by_cross_validation(data):
+    result = printed("fit", "lake.csv", LAKE, "--penalty", "lasso", "--seed", 1)
+    assert_allclose(result["strength"], jc.fit_path(LAKE, data, seed=1).one_se, rtol=1e-12)
+
+
+def test_compare(data):
+    result = pd.DataFrame(printed("compare", "lake.csv", LAKE, "--methods", "kl", "--folds", "w"))
+    assert_allclose(result[["kl", "js"]], jc.compare_methods(LAKE, data, ["kl"], data.w)[["kl", "js"]], rtol=1e-12)
+
+
+def test_study():
+    result = pd.DataFrame(printed("study", "--n", 30, "--n-parts", 3, "--methods", "kl", "--replicates", 4))
+    assert_allclose(result.error, jc.bias_study([30], [3], [1], ["kl"], replicates=4).error, rtol=1e-12)
+    assert "--n takes whole numbers" in refused("study", "--n", "many")
+
+
+def test_warnings_are_lines_on_standard_error(data):
+    data.assign(depth=data.depth.mask(data.index == 4)).to_csv("lake.csv", index=False)
+    done = run("fit", "lake.csv", LAKE, "--json")
+    assert done.stderr == "Warning: Dropped 1 of 39 rows for missing values in 'depth'.\n"
+    assert json.loads(done.stdout)["dropped"] == [6]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["nowhere.csv", LAKE], "nowhere.csv: Cannot read"),
+        ([".", LAKE], "Cannot read"),
+        (["lake.csv", "sand + silt"], "response ~ covariates"),
+        (["lake.csv", "sand + silt ~ dept"], "Did you mean 'depth'"),
+        (["lake.csv", MUD, "--method", "logratio"], "'mud' in rows 2, 3, 6, 7, 8 and 1 more. Use --method kl"),
+        (["lake.csv", LAKE, "--method", "jss"], "Did you mean 'js'"),
+        (["lake.csv", LAKE, "--parts", "sand,silt"], "--parts takes a name"),
+        (["lake.csv", LAKE, "--weights", "mass"], "Unknown column 'mass'"),
+        (["lake.csv", LAKE, "--total"], "--total needs"),
+        (["lake.csv", LAKE, "--precision", "w"], "--precision needs"),
+        (["lake.csv", LAKE, "--vcov", "newey-west"], "needs --lags"),
+        (["lake.csv", LAKE, "--lags", 1, "--bootstrap", 9], "--bootstrap sets"),
+        (["lake.csv", LAKE, "--zero-value", "little"], "takes a number"),
+        (["lake.csv", LAKE, "--zero-value", 1, "--zero-delta", 1], "Give one"),
+        (["lake.csv", LAKE, "--sequential"], "need nests"),
+        (["lake.csv", LAKE, "--strength", 1], "need --penalty"),
+        (["lake.csv", LAKE, "--predict", "lake.csv"], "--out"),
+        (["lake.csv", LAKE, "--report", "lake.csv"], "overwrite the input"),
+        (["lake.csv", LAKE, "--report", "book.xlsx"], "must end in .html"),
+        (["nowhere.csv", LAKE, "--report", "no/folder.html"], "folder does not exist"),
+        (["lake.csv", LAKE, "--predict", "new.csv", "--out", "./new.csv"], "overwrite the input"),
+        (["lake.csv", LAKE, "--predict", "lake.csv", "--out", "a.csv", "--report", "a.csv"], "both name"),
+    ],
+)
+def test_bad_input_gets_one_message(data, arguments, message):
+    assert message in refused("fit", *arguments)
+    assert os.listdir() == ["lake.csv"]
+
+
+def test_a_fit_that_stops_short_has_its_own_status(data):
+    assert "Raise --max-steps" in refused("fit", "lake.csv", LAKE, "--max-steps", 1, status=1)
+
+
+def test_a_link_to_the_input_is_not_overwritten(data):
+    os.link("lake.csv", "other.csv")
+    assert "overwrite" in refused("fit", "lake.csv", LAKE, "--predict", "lake.csv", "--out", "other.csv")
+
+
+def test_a_failed_write_changes_no_file(tmp_path):
+    (tmp_path / "a.csv").write_text("old")
+    with pytest.raises(jc.DataError, match="Cannot write"):
+        outputs.write_files({tmp_path / "a.csv": b"new", tmp_path / "gone" / "b.html": b"new"})
+    assert os.listdir(tmp_path) == ["a.csv"] and (tmp_path / "a.csv").read_text() == "old"
+
+
+def test_predictions_keep_rows_and_write_no_formulas(data):
+    Path("new.csv").write_text("=name;Depth;change\n=1+1;12,5;-3\n@home;;+x\nplain;80;-\n")
+    done = run("fit", "lake.csv", LAKE, "--predict", "new.csv", "--out", "out.csv", "--interval", "confidence")
+    assert "lacks a covariate in row 3" in done.stderr
+    rows = list(csv.reader(Path("out.csv").read_text("utf-8-sig").splitlines()))
+    assert [(row[0], row[2]) for row in rows] == [
+        ("'=name", "change"),
+        ("'=1+1", "-3"),
+        ("'@home", "'+x"),
+        ("plain", "'-"),
+    ]
+    expected = jc.fit(LAKE, data).predict_interval(pd.DataFrame({"depth": [12.5, np.nan, 80]}))
+    for prefix, column in (("predicted_", "estimate"), ("low_", "conf_low"), ("high_", "conf_high")):
+        assert_allclose(
+            pd.read_csv("out.csv")[[prefix + part for part in SEDIMENT]].to_numpy().ravel(), expected[column]
+        )
+
+
+def test_predictions_of_amounts_and_of_what_is_on_offer(data):
+    predict = ["--predict", "lake.csv", "--out", "out.tsv"]
+    run("fit", "lake.csv", LAKE, "--method", "logratio", "--total", *predict)
+    expected = jc.fit(LAKE, data, method=jc.LogRatio(total=True)).predict_amounts(data)
+    assert_allclose(pd.read_csv("out.tsv", sep="\t").filter(like="amount_"), expected)
+    run("fit", "lake.csv", MUD, "--available", "nonzero", *predict)
+    expected = jc.fit(MUD, data, available="nonzero").fittedvalues
+    assert_allclose(pd.read_csv("out.tsv", sep="\t").filter(like="predicted_"), expected)
+
+
+def test_new_rows_are_read_as_the_fitted_ones_were(data):
+    data.assign(bank=np.resize(["07", "12"], 39), depth=data.depth.astype(str) + "%").to_csv("lake.csv", index=False)
+    predict = ["--predict", "new.csv", "--out", "out.csv"]
+    Path("new.csv").write_text("bank,depth\n12,0.5\n")
+    assert "percent signs in only one" in refused("fit", "lake.csv", LAKE, *predict)
+    assert not Path("out.csv").exists()
+    run("fit", "lake.csv", "sand + silt + clay ~ bank", *predict)
+    expected = jc.closure(data[SEDIMENT]).iloc[1::2].mean()
+    assert_allclose(pd.read_csv("out.csv").filter(like="predicted_").iloc[0], expected, rtol=1e-8)
+
+
+def test_new_rows_on_another_sheet(data):
+    with pd.ExcelWriter("book.xlsx") as book:
+        data.to_excel(book, sheet_name="old")
+        data[["depth"]].head(2).to_excel(book, sheet_name="new")
+    arguments = ["fit", "book.xlsx", LAKE, "--predict", "book.xlsx", "--out", "out.csv"]
+    assert "--predict-sheet" in refused(*arguments)
+    run(*arguments, "--predict-sheet", "new")
+    assert_allclose(pd.read_csv("out.csv").filter(like="predicted_"), jc.fit(LAKE, data).fittedvalues.head(2))
+
+
+def test_labels_cannot_act_on_the_terminal(data):
+    data.assign(bank=np.resize(["a", "b\x1b[2J"], 39)).to_csv("lake.csv", index=False)
+    text = run("fit", "lake.csv", "sand + silt + clay ~ bank").stdout
+    assert "\x1b" not in text and r"bank[T.b\x1b[2J]" in text
+
+
+def test_the_demo_replaces_only_its_own_report(data):
+    Path("jaxcoda-demo.html").write_text("mine")
+    assert "elasticities" in run("demo").stdout
+    assert Path("jaxcoda-demo.html").read_text() == "mine" and "<img" in Path("jaxcoda-demo-2.html").read_text()
+    assert demo._free_place() == Path("jaxcoda-demo-2.html")
+
+
+def test_the_demo_succeeds_in_a_read_only_folder(data, tmp_path_factory, monkeypatch):
+    def refuse(path, **_):
+        raise PermissionError(13, "Permission denied")
+
+    elsewhere = tmp_path_factory.mktemp("temporary")
+    monkeypatch.setattr(Path, "touch", refuse)  # permissions would not stop the superuser
+    monkeypatch.setattr("tempfile.tempdir", str(elsewhere))
+    monkeypatch.setattr(report, "render", lambda *_, **__: "the report")
+    done = run("demo")
+    (written,) = elsewhere.glob("*/jaxcoda-demo.html")
+    assert done.exit_code == 0 and str(written) in done.stdout and os.listdir() == ["lake.csv"]
+
+
+def test_version():
+    assert run("--version").stdout == f"jaxcoda {jc.__version__}\n"
+
+
+def test_help_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "jaxcoda", "fit", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "--report" in done.stdout and "typer" in imported and not {"jax", "pandas", "matplotlib"} & imported

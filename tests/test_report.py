@@ -1,0 +1,101 @@
+"""The report: whole for every kind of fit, true to the numbers, and inert whatever the labels."""
+
+import base64
+import html
+import re
+from xml.etree import ElementTree
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from samples import LAKE, SEDIMENT
+
+import jaxcoda as jc
+from jaxcoda.report import blocks, effects, render
+from jaxcoda.report.readings import WORDINGS, read
+
+NESTS = jc.Nests({"coarse": ["sand"], "fine": ["silt", "clay"]}, "w", sequential=True)
+KINDS = {
+    "nested": (LAKE, {"method": "logratio", "nests": NESTS}, "against the ordinary logit"),
+    "penalized": (LAKE, {"penalty": jc.Lasso(0.05)}, "The penalty kept: log(depth)"),
+    "penalized to nothing": (LAKE, {"penalty": jc.Lasso(50.0)}, "depend on no variable"),
+    "available": ("sand + silt + mud ~ log(depth)", {"available": "nonzero"}, "every part on offer"),
+    "scalar response": ("depth ~ s", {"parts": {"s": SEDIMENT}}, "Parts of s"),
+}
+
+
+@pytest.fixture
+def data(lake):
+    return lake.assign(w=1 + lake.index % 3, mud=lake.clay.mask(lake.clay < 4, 0), shift=np.log(lake.depth / 40))
+
+
+def pictures(page):
+    return [ElementTree.fromstring(base64.b64decode(code)) for code in re.findall(r'base64,([^"]*)"', page)]
+
+
+@pytest.mark.parametrize(("formula", "options", "phrase"), KINDS.values(), ids=KINDS)
+def test_every_kind_of_fit_has_a_whole_report(data, formula, options, phrase):
+    page = render(jc.fit(formula, data, **options))
+    assert re.findall("<h2>(.*)</h2>", page) == ["Model", "Effects", "Tests", "Coefficients", "Fit", "Data"]
+    assert phrase in page and "left out" not in page and ">nan<" not in page and len(pictures(page)) >= 2
+    assert all(target.startswith(("#", "data:")) for target in re.findall(r'(?:src|href)="([^"]*)"', page))
+
+
+def test_labels_stay_text(data):
+    label = "<script>$x^{ {{ 7*7 }} 漢\x1b"
+    table = data.assign(bank=np.resize([label, "!plain", None], 39)).rename(columns={"sand": "<i>sand"})
+    with pytest.warns(UserWarning, match="Dropped 13"):
+        fit = jc.fit("s ~ bank", table, parts={"s": ["<i>sand", "silt", "clay"]})
+    page = render(fit, title="<u>", source="<em>", notes=["<b>"])
+    assert not re.search("<(script|i|u|em|b)>", page) and html.escape(label) in page
+    assert "26 of 39" in page and "2, 5, 8, 11" in page
+    texts = [node.text or "" for picture in pictures(page) for node in picture.iter()]
+    assert any(label[:-1] in text for text in texts)
+
+
+def higher(name):
+    return lambda table: table.assign(**{name: table[name] * 1.01})
+
+
+@pytest.mark.parametrize(
+    ("formula", "opening", "before", "after", "measure"),
+    [
+        (LAKE, "Where depth is 1% higher", None, higher("depth"), lambda a, b: 100 * (b / a - 1)),
+        (
+            "sand + silt + clay ~ shift",
+            "Per unit of shift",
+            None,
+            lambda table: table.assign(shift=table["shift"] + 1e-5),
+            lambda a, b: 100 * (b - a) / 1e-5,
+        ),
+        (
+            "sand + silt + clay ~ deep",
+            "Where deep is True rather than False",
+            lambda table: table.assign(deep=False),
+            lambda table: table.assign(deep=True),
+            lambda a, b: 100 * (b - a),
+        ),
+        ("depth ~ s", "Where sand is 1% higher relative", None, higher("sand"), lambda a, b: b - a),
+    ],
+)
+def test_readings_match_predictions(data, monkeypatch, formula, opening, before, after, measure):
+    monkeypatch.setattr(effects, "picture", lambda draw, caption: blocks.paragraph(caption))
+    table = data.assign(deep=data.depth > 40)
+    fit = jc.fit(formula, table, parts={"s": SEDIMENT})
+    change = pd.DataFrame(measure(fit.predict(table.pipe(before or pd.DataFrame)), fit.predict(after(table)))).mean()
+    (lines,) = (block.content for block in effects.effect_sections(fit).blocks if block.kind == "bullets")
+    lines = [line for line in lines if line.startswith(opening)]
+    assert lines
+    for line in lines:
+        part, size = re.search(r"the fitted (?:share of )?(\w+) \D*([\d.]+)", line).groups()
+        # A reading is the first-order value, to three digits, of a step of 1%.
+        assert_allclose(float(size) * (-1 if re.search("lower|falls", line) else 1), change[part], rtol=0.02)
+
+
+def test_an_uncertain_effect_gets_no_direction():
+    line = {"part": ["a"], "term": "x", "estimate": -0.5, "std_error": 0.3}
+    wording = WORDINGS["continuous", "eyex"]
+    (unclear,) = read(pd.DataFrame(line | {"conf_low": -1.1, "conf_high": 0.1}), wording, "x", True)
+    (clear,) = read(pd.DataFrame(line | {"conf_low": -0.9, "conf_high": -0.1}), wording, "x", True)
+    assert "includes 0" in unclear and clear.endswith("about 0.5% lower (95% interval 0.1 to 0.9).")

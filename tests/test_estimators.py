@@ -205,3 +205,14 @@ def test_shares_and_total_are_separate_regressions(lake):
     assert_allclose(fit.predict_amounts(data), plain.fittedvalues.mul(np.exp(want.fittedvalues), axis=0))
     robust = jc.fit(LAKE, data, method=jc.LogRatio(total=True), vcov="HC3")
     assert_allclose(robust.tidy().std_error[-2:], want.HC3_se)
+
+
+@pytest.mark.parametrize("rare", [False, True])
+def test_a_tall_fit_reaches_the_optimum_even_if_its_sample_misses_a_level(rare):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(30_000, 9))
+    x[:, 0] = np.isin(np.arange(30_000), [1, 2, 3]) if rare else x[:, 0]
+    y = close(np.exp(0.3 * x @ rng.normal(size=(9, 5)) + rng.normal(size=(30_000, 5))))
+    design = np.c_[np.ones(30_000), x]
+    gaps = design.T @ (y - special.softmax(design @ jc.fit_batch(y, x).params, axis=1))
+    assert_allclose(gaps / np.abs(design).sum(axis=0)[:, None], 0, atol=1e-7 if rare else 1e-9)

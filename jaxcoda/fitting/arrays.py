@@ -76,8 +76,7 @@ def fit_batch(
     whitening = whiten(design, _for_design(w, design), np.eye(k), True)
     valid = np.broadcast_to(valid & ~whitening.collinear, shape)
     rows = record.arrange(Rows(design, shares, w), None)  # type: ignore[arg-type]
-    if not shape:
-        record.check(rows)
+    record.check(rows)
     solution = _run(record, rows, shape, max_steps, progress) if shape else solve(record, rows, None, max_steps)
     converged = np.asarray(valid & solution.converged & np.isfinite(solution.objective))
     params = whitening.to_raw @ np.where(converged[..., None, None], solution.model.model.clr, np.nan)

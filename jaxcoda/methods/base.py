@@ -16,7 +16,7 @@ from jaxtyping import Array, Float
 from jaxcoda.models import LogitShares
 from jaxcoda.optim.curvature import Derivatives, generic_derivatives, model_shares, weighted_loss
 from jaxcoda.optim.host import host_jit
-from jaxcoda.optim.loop import Solution, find_state, run_gradient, run_newton
+from jaxcoda.optim.loop import Solution, find_state, run_gradient, run_lazy_newton, run_newton
 from jaxcoda.optim.minimize import DENSE_LIMIT
 from jaxcoda.optim.newton import NewtonState, Status, newton
 from jaxcoda.optim.rows import Rows, flatten, row_sum
@@ -26,6 +26,9 @@ MAX_STEPS = 300
 
 MAX_GRADIENT_STEPS = 20_000
 """The default limit on the steps of any other optimizer."""
+
+TALL = 30_000
+"""The fewest rows for which the solver starts on a sample, and keeps Hessians between steps."""
 
 
 class Params(NamedTuple):
@@ -110,6 +113,8 @@ class Method(abc.ABC):
         start = self.start(rows) if start is None else start
         if len(flatten(start)) > DENSE_LIMIT:
             return _solve_large(self, rows, start, 20 * max_steps)
+        if is_tall(rows):
+            return run_lazy_newton(partial(self.derivatives, rows=rows), start, max_steps)
         return run_newton(partial(self.derivatives, rows=rows), start, newton(strict=True), max_steps)
 
     def reported(self, solution: Solution, rows: Rows) -> Float[Array, ""]:
@@ -180,6 +185,11 @@ def estimate_with(method: Method, rows: Rows, optimizer: optax.GradientTransform
     confirmed = confirmed._replace(steps=first.steps + confirmed.steps)
     solution = jax.tree.map(lambda a, b: jnp.where(first.converged, a, b), confirmed, first)
     return solution._replace(objective=method.reported(solution, rows))
+
+
+def is_tall(rows: Rows) -> bool:
+    """Whether a Hessian costs so much that saving some is worth a longer compilation."""
+    return len(rows.weights) >= TALL and len(rows.weights) * (len(rows.x) * len(rows.y)) ** 2 >= TALL * 2500
 
 
 def held_cells(y: Any, m: Any, weights: Any) -> Any:

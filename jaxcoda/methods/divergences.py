@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 
 from jaxcoda import losses
 from jaxcoda.errors import DataError
-from jaxcoda.methods.base import Method, Params, flag_unbounded
+from jaxcoda.methods.base import Method, Params, flag_unbounded, is_tall
 from jaxcoda.optim.absolute import residual_scale, run_absolute
 from jaxcoda.optim.curvature import Derivatives, elementwise, logit_derivatives, model_chain, model_shares
 from jaxcoda.optim.host import host_jit
@@ -46,7 +46,14 @@ class KL(Divergence):
     cell = staticmethod(losses.kl_cell)
 
     def start(self, rows: Rows) -> Params:
-        return Method.start(self, rows)
+        """The mean shares; or for many rows a fit to every 13th, unless those miss a level or a part."""
+        cold = Method.start(self, rows)
+        if not is_tall(rows) or rows.mesh is not None or len(flatten(cold)) > DENSE_LIMIT:
+            return cold
+        sample = rows.take(slice(None, len(rows.weights) // 1664 * 1664, 13))
+        sample = sample.replace(weights=sample.weights / jnp.sum(sample.weights))
+        warm = run_newton(partial(self.derivatives, rows=sample), cold, newton(1e-2, strict=True), 10)
+        return jax.tree.map(lambda a, b: jnp.where(warm.converged, a, b), warm.model, cold)
 
 
 @dataclass(frozen=True)
@@ -124,6 +131,10 @@ class TV(Divergence):
     @property
     def for_replicates(self) -> "TV":
         return TV(width=1e-3)
+
+    def check(self, rows: Rows) -> None:
+        if (size := rows.x.shape[-2] * (rows.y.shape[-2] - 1)) > DENSE_LIMIT:
+            raise DataError(f"Method 'tv' fits at most {DENSE_LIMIT:,} coefficients, not {size:,}. Use 'kl' or 'js'.")
 
     def solve(self, rows: Rows, start: Params | None, max_steps: Any) -> Solution:
         start = self.start(rows) if start is None else start

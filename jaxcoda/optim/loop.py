@@ -9,7 +9,7 @@ import optax
 from jaxtyping import Array, Float
 
 from jaxcoda.optim.curvature import Derivatives
-from jaxcoda.optim.newton import NewtonState, Status
+from jaxcoda.optim.newton import NewtonState, Status, newton
 from jaxcoda.optim.rows import flatten, unflatten
 
 
@@ -84,9 +84,46 @@ def run_newton(
         value, gradient, hessian = derivatives(unflatten(params, vector))
         return value, gradient, {"value": value, "hessian": hessian}
 
-    end, state = run(evaluate, flatten(params), optimizer, lambda s: find_state(s, NewtonState).status, max_steps)
+    ending = run(evaluate, flatten(params), optimizer, lambda state: find_state(state, NewtonState).status, max_steps)
+    return _settled(params, *ending)
+
+
+def run_lazy_newton(derivatives: Callable[[Any], Derivatives], params: Any, max_steps: Any) -> Solution:
+    """Strict Newton steps that keep a Hessian for as long as each step is under a tenth of the one before.
+
+    With many rows the Hessian is most of a step's cost, and near the optimum it barely changes. Convergence is
+    then linear, so the tolerance is tighter, and the error left stays below 1e-8.
+    """
+
+    class Kept(NamedTuple):
+        inner: NewtonState
+        hessian: Array
+        stale: Array
+
+    inner = newton(1e-14, strict=True)
+
+    def evaluate(vector: Array, state: Kept) -> tuple[Array, Array, dict[str, Any]]:
+        def without_hessian(params: Any) -> Derivatives:
+            return derivatives(params)._replace(hessian=state.hessian)  # XLA removes the unused work
+
+        value, gradient, hessian = jax.lax.cond(state.stale, derivatives, without_hessian, unflatten(params, vector))
+        return value, gradient, {"value": value, "hessian": hessian}
+
+    def init(vector: Array) -> Kept:
+        return Kept(inner.init(vector), jnp.zeros(2 * vector.shape), jnp.array(True))  # type: ignore[arg-type]
+
+    def update(grads: Array, state: Kept, vector: Array, **keywords: Any) -> tuple[Any, Kept]:
+        updates, following = inner.update(grads, state.inner, vector, **keywords)
+        before, now = (jnp.max(jnp.abs(s.direction.step)) for s in (state.inner, following))  # type: ignore[union-attr]
+        return updates, Kept(following, keywords["hessian"], now > 0.1 * jnp.where(state.stale, 1, before))  # type: ignore[arg-type]
+
+    lazy = optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
+    return _settled(params, *run(evaluate, flatten(params), lazy, lambda state: state.inner.status, max_steps))
+
+
+def _settled(params: Any, end: Solution, state: Any) -> Solution:
+    """The closing step is not evaluated: it lowers the value by half the decrement. Any other trial is withdrawn."""
     last = find_state(state, NewtonState)
-    # The closing step is not evaluated: it lowers the value by half the decrement. Any other trial is withdrawn.
     vector = jnp.where(end.converged, end.model, last.anchor)
     return end._replace(model=unflatten(params, vector), objective=last.value - end.converged * last.decrement / 2)
 

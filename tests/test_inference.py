@@ -7,6 +7,7 @@ import pytest
 import statsmodels.api as sm
 from numpy.testing import assert_allclose
 from samples import LAKE, SEDIMENT, UK_PARTS, close, simulated
+from scipy import stats
 from statsmodels.multivariate.manova import MANOVA
 
 import jaxcoda as jc
@@ -157,3 +158,12 @@ def test_summary_reports_r_squared_and_escapes_labels():
     want = sm.OLS(data.a, np.c_[np.ones(50), data.x, data.g == "plain"]).fit().rsquared
     assert f"R-squared {want:.3f}" in str(summary)
     assert "<b>" not in jc.fit("a ~ 0 + g", data).summary()._repr_html_()
+
+
+def test_a_rare_level_has_its_own_degrees_of_freedom():
+    data = simulated().assign(g=["rare"] * 3 + ["common"] * 47)
+    with pytest.warns(UserWarning, match="g = 'rare'"):
+        table = jc.fit("a + b + c ~ g", data).tidy()
+    # Welch's formula for groups of 3 and 47 rows with equal variances.
+    welch = (1 / 3 + 1 / 47) ** 2 / (1 / 3**2 / 2 + 1 / 47**2 / 46)
+    assert_allclose((table.conf_high - table.estimate) / table.std_error, stats.t.ppf(0.975, np.repeat([48, welch], 3)))

@@ -69,6 +69,19 @@ def leverage(rows: Rows, n: int, k: int) -> Float[np.ndarray, " n"]:
     return np.einsum("kn,kn->n", x, x) * np.asarray(rows.weights[:n])
 
 
+def effective_df(rows: Rows, n: int, k: int, contrasts: Float[np.ndarray, "c k"]) -> Float[np.ndarray, " c"]:
+    """Satterthwaite's degrees of freedom for HC3 errors of contrasts of the whitened columns.
+
+    It counts the rows that carry a contrast's variance: about m - 1 for a level of m rows.
+    """
+    room = np.maximum(1 - leverage(rows, n, k), 0)
+    pooled, degrees = room < 1e-8, []
+    for contrast in contrasts / np.abs(contrasts).max(axis=1, keepdims=True):
+        share = (contrast @ np.asarray(rows.x[:k, :n]) * np.asarray(rows.weights[:n])) ** 2
+        degrees.append(share.sum() ** 2 / (np.sum(share[~pooled] ** 2 / room[~pooled]) + 1e-300))
+    return np.array(degrees)
+
+
 def covariance_root(
     method: Method, params: Params, rows: Rows, n: int, k: int, vcov: str | NeweyWest, clusters: np.ndarray | None
 ) -> Float[np.ndarray, "P P"]:

@@ -35,11 +35,11 @@ class Estimates(NamedTuple):
     conf_high: np.ndarray
 
 
-def critical_value(level: float, df: float) -> float:
+def critical_value(level: float, df: Any) -> Any:
     """The two-sided quantile of Student's t."""
     from scipy import special  # here, because it takes a tenth of a second to import
 
-    return float(special.stdtrit(df, (1 + level) / 2))
+    return special.stdtrit(df, (1 + level) / 2)
 
 
 def interval(

@@ -24,10 +24,13 @@ class FlipResult(NamedTuple):
     p_value: float
 
 
-def flip_test(method: Method, null: Params, rows: Rows, tested: np.ndarray, units: np.ndarray) -> FlipResult:
+def flip_test(
+    method: Method, null: Params, rows: Rows, tested: np.ndarray, units: np.ndarray, design: np.ndarray
+) -> FlipResult:
     """Test the parameters marked in `tested`, given the fit `null` that holds them at their null values.
 
     `units` numbers each row's independent unit: the row itself, its cluster or its stretch of time.
+    `design` holds the null model's whitened columns.
     """
     rng, hessian, q = np.random.default_rng(0), np.asarray(bread(method, null, rows)), int(tested.sum())
     if units.max() >= MAX_UNITS:
@@ -46,11 +49,20 @@ def flip_test(method: Method, null: Params, rows: Rows, tested: np.ndarray, unit
     variance = (1 - shrink) * singular**2 + shrink * np.sum(singular**2) / q
     standard = left * singular / np.sqrt(variance + 1e-300)
 
+    observed, reached, made = float(np.sum(standard.sum(axis=0) ** 2)), 0, 0
+    # Fitting the null model has taken a share of each unit's variance, which flipping would not give back.
+    standard /= np.sqrt(np.maximum(1 - _leverage(design, np.asarray(rows.weights), units), 1e-2))[:, None]
     total = standard.sum(axis=0)
-    observed, reached, made = float(total @ total), 0, 0
     # A p-value that is plainly large needs few flips (Besag and Clifford, 1991).
     while made < FLIPS and reached < 250:
         bits = np.unpackbits(rng.integers(256, size=(FLIPS // 9, -(-len(scores) // 8)), dtype=np.uint8), axis=1)
         flipped = total - 2 * (bits[:, : len(scores)].astype(float) @ standard)
         reached, made = reached + int(np.sum(np.sum(flipped**2, axis=1) >= observed * (1 - 1e-9))), made + len(bits)
     return FlipResult(observed, q, (1 + reached) / (1 + made))
+
+
+def _leverage(design: np.ndarray, weights: np.ndarray, units: np.ndarray) -> np.ndarray:
+    """The leverage of each unit's weighted mean row."""
+    n = len(units)
+    sums = np.array([np.bincount(units, column[:n] * weights[:n]) for column in design])
+    return np.sum(sums.reshape(-1, units.max() + 1) ** 2, axis=0) / np.bincount(units, weights[:n])

@@ -14,7 +14,7 @@ from jaxcoda.inference.delta import Estimates, interval
 from jaxcoda.methods import Params
 from jaxcoda.methods.nested import Nested
 from jaxcoda.optim.rows import unflatten
-from jaxcoda.results.uncertainty import check_level, require_errors
+from jaxcoda.results.uncertainty import check_level, require_errors, term_df
 
 if TYPE_CHECKING:
     from jaxcoda.results.fit import Fit
@@ -75,7 +75,11 @@ def estimates(fit: "Fit", table: Table, level: float = 0.95) -> Estimates:
     spread = fit._spread
     vectors = None if spread is None else spread.root.T if spread.draws is None else spread.draws
     varied = None if vectors is None else table.read(unflatten(fit._raw, vectors))
-    return interval(np.asarray(table.read(fit._raw)), varied, spread, check_level(level))
+    return interval(np.asarray(table.read(fit._raw)), varied, _spread_of(fit, table), check_level(level))
+
+
+def _spread_of(fit: "Fit", table: Table) -> Any:
+    return fit._spread and fit._spread._replace(df=term_df(fit, table.terms)[:, None])  # type: ignore[arg-type]
 
 
 def matrix_frame(table: Table, values: np.ndarray) -> pd.DataFrame:
@@ -94,7 +98,7 @@ def long_frame(fit: "Fit", table: Table, values: Estimates, null: Any = 0.0) -> 
     estimate, error, low, high = (array.ravel() for array in values)
     with np.errstate(divide="ignore", invalid="ignore"):
         statistic = np.where((estimate == null) & (error == 0), 0, (estimate - null) / error)
-    df = 1 if fit._spread is None else fit._spread.df
+    df = np.repeat(term_df(fit, table.terms), len(table.parts))
     names = {
         "term": np.repeat(np.array(table.terms, object), len(table.parts)),
         "part": list(table.parts) * len(table.terms),
@@ -154,7 +158,7 @@ def _on_simplex(fit: "Fit", table: Table, level: float) -> pd.DataFrame:
     elif spread is not None:
         moves = table.read(unflatten(fit._raw, spread.root.T))
         varied = shares * (moves - np.sum(shares * moves, axis=-1, keepdims=True))
-    values = interval(shares, varied, spread, check_level(level), shares=True)
+    values = interval(shares, varied, _spread_of(fit, table), check_level(level), shares=True)
     frame = long_frame(fit, table, estimates(fit, table, level))
     return frame.assign(**{name: array.ravel() for name, array in values._asdict().items()})
 

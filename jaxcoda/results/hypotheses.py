@@ -125,7 +125,7 @@ def iia_test(fit: "Fit") -> Test:
     params = null.model._replace(model=dataclasses.replace(null.model.model, dissimilarity=np.ones(q)))
     positions = np.arange(len(flatten(params)))
     tested = np.isin(positions, unflatten(params, positions).model.dissimilarity)
-    return Test(*flip_test(method, params, problem.rows, tested, _units(fit)), FLIP, note)
+    return Test(*flip_test(method, params, problem.rows, tested, _units(fit), problem.rows.x[: problem.k]), FLIP, note)
 
 
 def _wald(fit: "Fit", matrix: np.ndarray, values: np.ndarray) -> Test:
@@ -199,7 +199,7 @@ def _flip_term(fit: "Fit", term: str) -> Test:
     tested = np.isin(positions, unflatten(null, positions).model.coef[carries])
     if getattr(fit.method, "total", False):
         tested |= np.isin(positions, unflatten(null, positions).nuisance[carries])
-    return Test(*flip_test(fit.method, null, rows.replace(x=x), tested, _units(fit)), FLIP)
+    return Test(*flip_test(fit.method, null, rows.replace(x=x), tested, _units(fit), x[~carries]), FLIP)
 
 
 def _refit(method: Method, rows: Rows, what: str) -> Solution:

@@ -1,5 +1,6 @@
 """Which covariance a fit uses, and the spread of its raw parameters under it."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -9,7 +10,7 @@ from jaxcoda.batch.engine import map_members, warn_of_failures
 from jaxcoda.batch.members import Replicate, fold_seed, trimmed, working_set
 from jaxcoda.design.problem import Problem
 from jaxcoda.errors import DataError, check_count, listing, unknown, warn
-from jaxcoda.inference.covariance import MAX_PARAMETERS, NeweyWest, covariance_root
+from jaxcoda.inference.covariance import MAX_PARAMETERS, NeweyWest, covariance_root, effective_df
 from jaxcoda.inference.delta import Spread
 from jaxcoda.optim.rows import flatten, unflatten
 
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 
 VCOVS = ("classical", "HC0", "HC1", "HC3", "bootstrap")
 REPLICATES = 1000
+RARE = 5
+"""A level with fewer rows than this is rare."""
 
 
 def choose_vcov(problem: Problem, vcov: Any) -> str | NeweyWest:
@@ -90,6 +93,17 @@ def spread(fit: "Fit") -> Spread | None:
     return Spread(np.transpose(np.linalg.qr(deviations, mode="r")), df, draws)
 
 
+def term_df(fit: "Fit", terms: Sequence[str]) -> np.ndarray:
+    """The degrees of freedom for each term's interval: the fit's own, unless its HC3 error rests on a rare level."""
+    problem, df = fit._problem, np.full(len(terms), 1.0 if fit._spread is None else fit._spread.df)
+    rare = any(count < RARE for factor in problem.design.categorical for count in factor.counts)
+    if not rare or fit.vcov != "HC3" or fit._spread is None:
+        return df
+    own = effective_df(problem.rows, problem.n, problem.k, problem.maps[0])
+    few = {name: max(value, 1) for name, value in zip(problem.design.columns, own, strict=False) if value < 2 * RARE}
+    return np.minimum(df, [few.get(term, np.inf) for term in terms])
+
+
 def to_raw(fit: "Fit", vectors: np.ndarray) -> np.ndarray:
     """Parameter vectors of the whitened problem, one to a row, as those of the raw designs."""
     raw = fit._problem.method.restore(unflatten(fit._solution, vectors), fit._problem.maps)
@@ -133,10 +147,10 @@ def warn_of_rare_levels(problem: Problem) -> None:
         f"{factor.label} = {level!r}"
         for factor in problem.design.categorical
         for level, count in zip(factor.levels, factor.counts, strict=True)
-        if count < 5
+        if count < RARE
     ]
     if rare:
         warn(
-            f"Fewer than five rows have {listing(rare, 10)}, so robust errors for those levels are unreliable. Merge "
+            f"Fewer than five rows have {listing(rare, 10)}, so robust errors for those levels are imprecise. Merge "
             "rare levels."
         )

@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose
 from samples import close, simulated
 
 import jaxcoda as jc
+from jaxcoda.plots import intervals
 from jaxcoda.plots.style import dashes, palette
 
 Y, X = ["$x^{$", "_under", r"a\$b"], ["$p_{$", "_q", "r", "s"]
@@ -123,6 +124,18 @@ def test_diagnostics_show_observed_fitted_and_residual(fit):
     top, bottom = fit.plot.diagnostics("clr").axes[2:4]
     assert_allclose(dots(top).get_offsets(), np.c_[fit.fittedvalues[Y[1]], DATA[Y[1]]])
     assert_allclose(dots(bottom).get_offsets()[:, 1], fit.residuals("clr")[Y[1]])
+
+
+def test_a_table_too_large_for_intervals_becomes_an_image(fit, monkeypatch):
+    monkeypatch.setattr(intervals, "MOST_PANELS", 2)
+    for figure, table in (
+        (fit.plot.elasticities("k"), fit.elasticities("k")),
+        (fit.plot.differences("k", Y[1]), fit.elasticity_differences("k", Y[1])),
+        (fit.plot.contrasts("g"), fit.contrasts("g")),
+    ):
+        assert_allclose(figure.axes[0].images[0].get_array().T.ravel(), table["estimate"])
+    b = fit.params.loc[[f"k[{part}]" for part in X]].to_numpy()
+    assert_allclose(fit.plot.coefficients().axes[0].images[0].get_array()[:4], b / np.abs(b).max())
 
 
 def test_22_parts_differ_in_color_and_near_colors_in_dashes():

@@ -69,7 +69,7 @@ class Slots:
             block, composition = values[:, span].T, source.kind == "composition"
             if (lost := ~np.isfinite(block) | ((block <= 0) & composition)).any():
                 fault = "no longer a positive amount" if composition else "too large for a number"
-                raise DataError(f"After the move, {locate(lost, self.names[span], index)} is {fault}.")
+                raise DataError(f"After the move, {locate(lost, list(self.names[span]), index)} is {fault}.")
             changed[alias] = block if composition else pd.Series(block[0])
         return changed
 

@@ -183,7 +183,9 @@ def _default_levels(variable: Variable) -> list[Any]:
         if alone and design.names.sources[alone[1] or alone[2]] == variable.source:
             return _base_first(factor)
     if not len(variable.positions):
-        return column.drop_duplicates().sort_values().tolist()
+        ordered = column.drop_duplicates().sort_values()
+        many_dates = column.dtype.kind in "mM" and len(ordered) > FEW
+        return (ordered.iloc[np.linspace(0, len(ordered) - 1, 5).astype(int)] if many_dates else ordered).tolist()
     values = variable.values(variable.fitted)[:, 0]
     if len(distinct := np.unique(values)) > FEW:
         distinct = np.unique(np.quantile(values, np.linspace(0, 1, 5), method="nearest"))

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxcoda.effects.rows import Request, request
 from jaxcoda.effects.variables import Variable, find
-from jaxcoda.plots import diagnostics, images, intervals, scenarios
+from jaxcoda.plots import coefficients, diagnostics, images, intervals, scenarios
 from jaxcoda.plots.style import Figure
 
 if TYPE_CHECKING:
@@ -30,9 +30,9 @@ class Plots:
     ) -> Figure:
         """The coefficients of `tidy`, without the intercept, or only those of one `variable`.
 
-        `image` draws colored cells in place of intervals. It is the default beyond 24 terms.
+        `image` draws colored cells in place of intervals. It is the default beyond 24 terms or 60 parts.
         """
-        return images.coefficients(self.fit, variable, image, space, reference, basis, level)
+        return coefficients.coefficients(self.fit, variable, image, space, reference, basis, level)
 
     def elasticities(
         self,

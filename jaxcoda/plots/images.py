@@ -1,47 +1,37 @@
-"""Tables as colored cells: the share-ratio elasticities in blocks, and the coefficients."""
+"""Tables as colored cells: the share-ratio elasticities in blocks, and any estimates by part."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from jaxcoda.effects import ratios
 from jaxcoda.effects.rows import Request
-from jaxcoda.effects.variables import Variable, find
-from jaxcoda.errors import DataError
-from jaxcoda.plots.intervals import forest
-from jaxcoda.plots.style import DIVERGING, GRAY, INK, Figure, new_figure, palette, plain, room
+from jaxcoda.effects.variables import Variable
+from jaxcoda.plots.style import DIVERGING, GRAY, INK, Figure, new_figure, plain, room
 
-if TYPE_CHECKING:
-    from jaxcoda.results.fit import Fit
-
-MOST_PANELS = 24
-"""With more terms than this, coefficients are drawn as an image."""
 MOST_TICKS = 60
 """With more cells than this along a side, only blocks, or every few cells, are labeled."""
 
 
-def coefficients(
-    fit: "Fit", variable: str | None, image: bool | None, space: Any, reference: Any, basis: Any, level: float
+def estimates(
+    table: pd.DataFrame, title: str, what: str, level: float | None, rows: str = "term", groups: Any = None
 ) -> Figure:
-    table, response = fit.tidy(space, reference, basis, level), fit._problem.response
-    if variable is not None:
-        table = _terms_of(fit, variable, table)
-    elif (table["term"] != "Intercept").any():
-        table = table[table["term"] != "Intercept"]
-    if "equation" in table:
-        table = table.assign(part=table["part"].where(table["equation"] == "within", "nest " + table["part"]))
-    scale = "nested logit" if "equation" in table else space or ("clr" if response.compositional else "")
-    what = f"{scale} coefficient".strip()
-    title = f"Coefficients of {response.name}" if len(response.name) <= 60 else "Coefficients"
-    terms = table["term"].nunique()
-    if image or (image is None and terms > (MOST_PANELS if response.compositional else MOST_TICKS)):
-        return _coefficient_image(table, title, what, level, relative=variable is None and response.compositional)
-    label = what + (f", with {100 * level:g}% interval" if table["conf_low"].notna().any() else "")
-    if response.compositional:
-        return forest(table, palette(response.parts), title, label, shared=False)
-    return forest(table, {}, title, label, panels="part", lines="term")
+    """A table's estimates, `rows` by part. Given `groups`, each group's lines are divided by their largest."""
+    lines, parts = list(table[rows].unique()), list(table["part"].unique())
+
+    def wide(values: pd.Series) -> np.ndarray:
+        cells = table.assign(value=values).pivot(index=rows, columns="part", values="value")
+        return cells.reindex(index=lines, columns=parts).to_numpy(float)
+
+    scale = 1 if groups is None else table["estimate"].abs().groupby(groups).transform("max").clip(lower=1e-300)
+    figure, ax = _image(wide(table["estimate"] / scale), lines, parts, title, what, numbers=groups is None)
+    if level and table["conf_low"].notna().any() and max(len(lines), len(parts)) <= MOST_TICKS:
+        y, x = np.nonzero(wide((table["conf_low"] > 0) | (table["conf_high"] < 0)) == 1)
+        ax.scatter(x + 0.32, y - 0.28, s=9, color="white", edgecolors=INK, linewidths=0.5)
+        ax.set_xlabel(f"A dot marks a {100 * level:g}% interval that excludes 0", fontsize=9)
+    return figure
 
 
 def share_ratios(request: Request, variable: Variable, direction: Any) -> Figure:
@@ -72,38 +62,6 @@ def share_ratios(request: Request, variable: Variable, direction: Any) -> Figure
     return figure
 
 
-def _terms_of(fit: "Fit", variable: str, table: pd.DataFrame) -> pd.DataFrame:
-    """The lines of a coefficient table in whose terms a variable occurs."""
-    source, design = find(fit._problem, variable).source, fit._problem.design
-    blocks = [b for b in design.blocks if any(source in design.names.used(f).values() for f, _ in b.factors)]
-    wanted = {design.columns[i] for block in blocks for i in block.columns}
-    own = table["term"].str.startswith(f"{variable}[") & (source.kind == "composition")
-    if not (chosen := table["term"].isin(wanted) | own).any():
-        raise DataError(f"{variable!r} has no coefficients of its own. Name the composition that it is a part of.")
-    return table[chosen]
-
-
-def _coefficient_image(table: pd.DataFrame, title: str, what: str, level: float, relative: bool) -> Figure:
-    terms, parts = list(table["term"].unique()), list(table["part"].unique())
-
-    def wide(values: pd.Series) -> np.ndarray:
-        cells = table.assign(value=values).pivot(index="term", columns="part", values="value")
-        return cells.reindex(index=terms, columns=parts).to_numpy(float, copy=True)
-
-    cells = wide(table["estimate"])
-    if relative:  # terms come in different units
-        groups = table["term"].str.replace(r"\[[^]]*\]", "", regex=True)
-        cells /= wide(table["estimate"].abs().groupby(groups).transform("max").clip(lower=1e-300))
-    figure, ax = _image(
-        cells, terms, parts, title, what + " / largest of its formula term" * relative, numbers=not relative
-    )
-    if table["conf_low"].notna().any():
-        y, x = np.nonzero(wide((table["conf_low"] > 0) | (table["conf_high"] < 0)) == 1)
-        ax.scatter(x + 0.32, y - 0.28, s=9, color="white", edgecolors=INK, linewidths=0.5)
-        ax.set_xlabel(f"A dot marks a {100 * level:g}% interval that excludes 0", fontsize=9)
-    return figure
-
-
 def _place(num: pd.Series, den: pd.Series, parts: Sequence[str]) -> np.ndarray:
     """Where each ratio lies along a side that is ordered by denominator."""
     top, bottom = (pd.Index(parts).get_indexer(side) for side in (num, den))
@@ -123,9 +81,11 @@ def _image(
     drawn = ax.imshow(cells, cmap=DIVERGING, vmin=-reach, vmax=reach, aspect="auto", interpolation="nearest")
     ax.set_facecolor("#cccccc")
     for axis, labels, size in ((ax.yaxis, rows, cells.shape[0]), (ax.xaxis, columns, cells.shape[1])):
-        shown = np.arange(0, len(labels), -(-len(labels) // MOST_TICKS))
+        shown = range(0, len(labels), -(-len(labels) // MOST_TICKS))
         slant: dict[str, Any] = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if axis is ax.xaxis else {}
-        axis.set_ticks((shown + 0.5) * size / len(labels) - 0.5, [plain(labels[i]) for i in shown], fontsize=9, **slant)
+        axis.set_ticks(
+            (np.array(shown) + 0.5) * size / len(labels) - 0.5, [plain(labels[i]) for i in shown], fontsize=9, **slant
+        )
     for y, x in np.argwhere(np.isfinite(cells) & numbers):
         text = f"{cells[y, x]:.2f}" if 0.1 <= reach < 100 else f"{cells[y, x]:.2g}"
         ax.text(x, y, text, ha="center", va="center", size=8, color="white" if abs(cells[y, x]) > 0.6 * reach else INK)

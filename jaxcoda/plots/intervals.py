@@ -10,11 +10,13 @@ from jaxcoda.effects import changes, derivatives
 from jaxcoda.effects.rows import Request
 from jaxcoda.effects.variables import Variable
 from jaxcoda.errors import DataError
+from jaxcoda.plots import images
 from jaxcoda.plots.style import FAINT, GRAY, INK, Figure, grid_shape, new_figure, palette, plain, quiet, room
 
 if TYPE_CHECKING:
     from jaxcoda.results.fit import Fit
 
+MOST_PANELS = 24
 SAMPLE = 5000
 """The most rows whose own values are drawn. They are spaced evenly through the table."""
 _MEANING = {
@@ -23,6 +25,12 @@ _MEANING = {
     "dyex": "Semi-elasticity (d y / d log x)",
     "dydx": "Marginal effect (d y / d x)",
 }
+
+
+def legible(table: pd.DataFrame, panels: str = "term") -> bool:
+    """Whether a table is small enough for intervals. A larger one is drawn as an image."""
+    sizes = table.groupby(panels).size()
+    return len(sizes) <= MOST_PANELS and sizes.max() <= images.MOST_TICKS
 
 
 def forest(
@@ -61,7 +69,8 @@ def forest(
         ax.scatter(own["estimate"], y, c=shades, s=90 * pitch, zorder=3)
         ax.set_yticks(range(len(ticks)), [plain(tick) if i % columns == 0 else "" for tick in ticks])
         ax.set_ylim(len(ticks) - 0.4, -0.6)
-        ax.set_title(plain(facet, 40 if columns > 1 else 55), fontsize=10)
+        if len(facets) > 1 or not title.startswith(f"Effect of {facet}"):
+            ax.set_title(plain(facet, 40 if columns > 1 else 55), fontsize=10)
         ax.locator_params(axis="x", nbins=4)
         ax.ticklabel_format(axis="x", scilimits=(-3, 4))
         ax.grid(axis="y", color=FAINT, linewidth=0.6)
@@ -72,13 +81,15 @@ def forest(
 
 def elasticities(request: Request, variable: Variable, kind: Any, direction: Any, normalize: bool) -> Figure:
     table = derivatives.elasticities(request, variable, kind, direction, normalize)
-    by_row = None
+    title, what = f"Effect of {variable.name}", _MEANING[derivatives.choose_kind(request, variable, kind)]
+    layout, by_row = _layout(request.fit, variable), None
+    if not legible(table, layout["panels"]):
+        return images.estimates(table, title, what, request.level)
     if len(request.rows.frame) > 1:
         by_row = derivatives.elasticities(_sampled(request), variable, kind, direction, normalize)
-    label = caption(request, table, _MEANING[derivatives.choose_kind(request, variable, kind)])
+    label = caption(request, table, what)
     label += "" if by_row is None else "\nShaded: the range and the middle half of the rows' own values"
-    title = f"Effect of {variable.name}"
-    return forest(table, title=title, label=label, by_row=by_row, **_layout(request.fit, variable))
+    return forest(table, title=title, label=label, by_row=by_row, **layout)
 
 
 def differences(
@@ -86,16 +97,20 @@ def differences(
 ) -> Figure:
     table = derivatives.differences(request, variable, reference, kind, direction, normalize)
     title = f"Effect of {variable.name}, relative to {'the mean over parts' if reference is None else reference}"
-    label = caption(request, table, f"{_MEANING[derivatives.choose_kind(request, variable, kind)]}: differences")
-    return forest(table, title=title, label=label, **_layout(request.fit, variable))
+    what = f"{_MEANING[derivatives.choose_kind(request, variable, kind)]}: differences"
+    if not legible(table, (layout := _layout(request.fit, variable))["panels"]):
+        return images.estimates(table, title, what, request.level)
+    return forest(table, title=title, label=caption(request, table, what), **layout)
 
 
 def contrasts(request: Request, variable: Variable, levels: Any) -> Figure:
     levels = changes.choose_levels(variable, levels)
     table, response = changes.contrasts(request, variable, levels), request.fit._problem.response
     title = f"Effect of {variable.name}, from {levels[0]}"
-    label = caption(request, table, "Change in share" if response.compositional else "Change")
+    label = caption(request, table, what := "Change in share" if response.compositional else "Change")
     table = table.assign(level=table["level"].map(str))
+    if not legible(table, "part"):
+        return images.estimates(table, title, what, request.level, rows="level")
     if table["level"].nunique() > 12 or not response.compositional:
         return forest(table, palette(response.parts), title, label, panels="part", lines="level")
     return forest(table, palette(response.parts), title, label, panels="level")
@@ -133,7 +148,7 @@ def _layout(fit: "Fit", variable: Variable) -> dict[str, Any]:
     """A panel for each term; but a scalar response has one panel, with a line for each term."""
     response = fit._problem.response
     if response.compositional:
-        return {"colors": palette(response.parts)}
+        return {"colors": palette(response.parts), "panels": "term"}
     return {"colors": palette(variable.columns, covariate=True), "panels": "part", "lines": "term"}
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import mpltern  # noqa: F401  (importing it registers the ternary projection)
 import numpy as np
 import pandas as pd
+from matplotlib.ticker import LogFormatter
 
 from jaxcoda.effects import changes
 from jaxcoda.effects.rows import Request
@@ -105,17 +106,17 @@ def simplex_path(path: Course, parts: Any) -> Figure:
     if not variable.compositional:
         raise DataError(f"{variable.name!r} is not a composition, so it has no simplex path. Use plot.scenario.")
     _check_corners(parts, [variable.columns])
-    panels = 3 if len(variable.columns) > 2 else 2
-    figure = new_figure(4.2 * panels + _legend_room(variable.columns), 4.5, path.title)
+    edge, three = 8.0 + _legend_room(variable.columns), len(variable.columns) > 2
+    figure = new_figure(edge + 5.7 * three, 4.9, path.title, layout="none")
     for i, stacked in enumerate((True, False)):
-        ax = figure.add_subplot(1, panels, i + 1)
+        ax = _axes(figure, 0.7 + 4 * i, 3.2)
         _curves(ax, path.position, path.moved, variable.columns, True, stacked, key=not stacked)
         _mark_data(ax, path)
         ax.set_xlabel("step h", fontsize=9)
         ax.set_ylabel("share", fontsize=9)
-    if panels == 3:
-        dots = _triangle(figure, (1, 3, 3), path.moved, variable.values(variable.fitted), parts, True, variable.name)
-        figure.colorbar(dots, ax=figure.axes[-1], shrink=0.6, label="step h")
+    if three:
+        dots = _triangle(figure, edge + 0.6, path.moved, variable.values(variable.fitted), parts, True, variable.name)
+        figure.colorbar(dots, cax=_axes(figure, edge + 4.8, 0.13), label="step h")
     figure.supxlabel("Dashed line and ring: the start. Ticks and gray dots: the data.", fontsize=9)
     return figure
 
@@ -128,17 +129,17 @@ def ternary(path: Course, parts: Any) -> Figure:
     if all(steps.shape[1] < 3 for steps, *_ in sides):
         raise DataError("A ternary diagram needs three parts, in the response or the variable. Use plot.scenario.")
     _check_corners(parts, [list(steps) for steps, *_ in sides])
-    figure = new_figure(10.5, 4.8, path.title)
+    figure = new_figure(11, 4.9, path.title, layout="none")
     for i, (steps, data, covariate, name) in enumerate(sides):
         if steps.shape[1] >= 3:
-            dots = _triangle(figure, (1, 2, i + 1), steps, data, parts, covariate, name)
+            dots = _triangle(figure, 0.9 + 4.9 * i, steps, data, parts, covariate, name)
             continue
-        ax = quiet(figure.add_subplot(1, 2, i + 1))
+        ax = quiet(_axes(figure, 0.9 + 4.9 * i, 3.5))
         ax.plot(steps.index, steps.iloc[:, 0], color=GRAY, linewidth=0.8)
         ax.scatter(steps.index, steps.iloc[:, 0], c=steps.index, cmap=SEQUENTIAL, s=16, zorder=3)
         ax.set_xlabel("step h", fontsize=9)
         ax.set_ylabel(plain(steps.columns[0], 50), fontsize=9)
-    figure.colorbar(dots, ax=figure.axes, shrink=0.7, label="step h")
+    figure.colorbar(dots, cax=_axes(figure, 10.1, 0.13), label="step h")
     figure.supxlabel("Gray: the data. Ring: the start.", fontsize=9)
     return figure
 
@@ -189,6 +190,8 @@ def _mark_data(ax: Any, path: Course) -> None:
     low, high = min(path.position.min(), path.start), max(path.position.max(), path.start)
     if path.logarithmic:
         ax.set_xscale("log")
+        ax.xaxis.set_major_formatter(LogFormatter())
+        ax.xaxis.set_minor_formatter(LogFormatter(minor_thresholds=(2, 0.4)))
     for beyond in ((low, path.seen.min()), (path.seen.max(), high)):
         if beyond[0] < beyond[1]:
             ax.axvspan(*beyond, color=GRAY, alpha=0.2, linewidth=0)
@@ -210,14 +213,20 @@ def _check_corners(parts: Any, sides: Sequence[Sequence[str]]) -> None:
         raise DataError(f"`parts` names three parts of each composition whose corners it sets, not: {listing(parts)}.")
 
 
+def _axes(figure: Figure, left: float, width: float, projection: str | None = None) -> Any:
+    """Axes placed in inches. Automatic layout lets the labels of a triangle, whose shape is fixed, collide."""
+    across, down = figure.get_size_inches()
+    return figure.add_axes((left / across, 0.95 / down, width / across, 3.0 / down), projection=projection)
+
+
 def _triangle(
-    figure: Figure, place: tuple[int, ...], steps: pd.DataFrame, data: Any, parts: Any, covariate: bool, name: str
+    figure: Figure, left: float, steps: pd.DataFrame, data: Any, parts: Any, covariate: bool, name: str
 ) -> Any:
     """The path and the data in a subcomposition: by default, of the three parts whose shares change most."""
     changed = (steps.max() - steps.min()).nlargest(3).index
     corners = [p for p in steps if p in parts] if parts is not None else []
     corners = corners or [part for part in steps if part in changed]
-    ax: Any = figure.add_subplot(*place, projection="ternary")
+    ax = _axes(figure, left, 3.5, "ternary")
     cloud = data[:: -(-len(data) // SAMPLE), [list(steps).index(part) for part in corners]]
     ax.scatter(*cloud[cloud.any(axis=1)].T, s=5, color=GRAY, alpha=0.3, linewidths=0, rasterized=True)
     line = steps[corners].to_numpy()

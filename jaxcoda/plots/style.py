@@ -67,9 +67,9 @@ def legend(owner: Any, handles: Sequence[Any], labels: Sequence[Any], **options:
     return box
 
 
-def new_figure(width: float, height: float, title: str | None = None) -> Figure:
+def new_figure(width: float, height: float, title: str | None = None, layout: Any = "constrained") -> Figure:
     """An empty figure, with its size in inches."""
-    made = Figure(figsize=(width, height), layout="constrained")
+    made = Figure(figsize=(width, height), layout=layout)
     if title:
         made.suptitle(plain(title, int(width * 10)), fontsize=11)
     return made

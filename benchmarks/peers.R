@@ -1,0 +1,34 @@
+# Times one R peer on the data sets that peers.py wrote to a folder, and writes back its fitted shares.
+# Usage: Rscript peers.R PACKAGE FOLDER SETS N P D
+given <- commandArgs(TRUE)
+suppressMessages(library(given[1], character.only = TRUE))
+size <- as.list(setNames(as.integer(given[3:6]), c("sets", "n", "p", "D")))
+read <- function(name, columns) {
+  values <- readBin(file.path(given[2], name), "double", size$sets * size$n * columns)
+  lapply(split(values, rep(seq_len(size$sets), each = size$n * columns)), matrix, nrow = size$n, byrow = TRUE)
+}
+x <- read("x.bin", size$p)
+y <- read("y.bin", size$D)
+if (given[1] == "glmnet") {
+  if (size$p == 1) x <- lapply(x, cbind, 0) # glmnet needs two columns
+  fit <- function(y, x) glmnet(x, y, family = "multinomial", lambda = 0)
+  shares <- function(fitted, x) predict(fitted, x, type = "response")[, , 1]
+  precision <- function(fitted) NA_real_
+} else {
+  fit <- function(y, x) {
+    data <- data.frame(x)
+    model <- as.formula(paste("y ~", paste(names(data), collapse = " + "), "| 1"))
+    data$y <- DR_data(y)
+    do.call(DirichReg, list(model, quote(data), model = "alternative"))
+  }
+  shares <- function(fitted, x) fitted(fitted)
+  precision <- function(fitted) fitted$fitted.values$phi[1]
+}
+times <- NULL
+while (length(times) < 2 && sum(times) < 20 || sum(times) < 2) {
+  start <- Sys.time()
+  fits <- suppressWarnings(Map(fit, y, x))
+  times <- c(times, as.numeric(Sys.time() - start, units = "secs"))
+}
+writeBin(unlist(Map(function(f, x) as.vector(t(shares(f, x))), fits, x), use.names = FALSE), file.path(given[2], "m.bin"))
+cat(median(if (length(times) > 1) times[-1] else times), precision(fits[[1]]), as.character(packageVersion(given[1])))

@@ -1,0 +1,136 @@
+"""The peers. Each takes stacked shares (sets, n, D) and covariates (sets, n, p), and fits the sets in a loop.
+
+They get every advantage that a careful user would give them: standardized covariates, a start at the mean shares
+where they take one, and no charge for preparing their input. Objectives are recomputed from their fitted shares.
+"""
+
+import importlib.util
+import os
+import shutil
+import subprocess
+import tempfile
+import warnings
+from collections.abc import Callable
+from functools import partial
+from importlib import metadata
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from common import timed
+from scipy import optimize, special
+
+
+class Run(NamedTuple):
+    seconds: float
+    objective: float
+    version: str
+
+
+Peer = Callable[[np.ndarray, np.ndarray], Run | None]
+
+
+def standardized(x: np.ndarray) -> np.ndarray:
+    return (x - x.mean(axis=-2, keepdims=True)) / x.std(axis=-2, keepdims=True)
+
+
+def with_intercept(x: np.ndarray) -> np.ndarray:
+    return np.concatenate([np.ones((*x.shape[:-1], 1)), standardized(x)], axis=-1)
+
+
+def mean_start(y: np.ndarray, k: int) -> np.ndarray:
+    """Coefficients (k, D - 1) against the first part that give the mean shares."""
+    return np.eye(k, 1) * np.log(y.mean(axis=0)[1:] / y.mean(axis=0)[0])
+
+
+def kl(y: np.ndarray, m: Any) -> float:
+    return float(special.rel_entr(y, np.asarray(m)).sum())
+
+
+def statsmodels(y: np.ndarray, x: np.ndarray) -> Run | None:
+    if importlib.util.find_spec("statsmodels") is None:
+        return None
+    from statsmodels.discrete.discrete_model import MNLogit
+
+    sets = [(a, b, mean_start(a, b.shape[1]).ravel("F")) for a, b in zip(y, with_intercept(x), strict=True)]
+    with warnings.catch_warnings(action="ignore"):
+        fits, _, seconds = timed(lambda: [MNLogit(a, b).fit(start, disp=0, skip_hessian=True) for a, b, start in sets])
+    return Run(seconds, kl(y, [fit.predict() for fit in fits]), metadata.version("statsmodels"))
+
+
+def scikit_learn(solver: str, y: np.ndarray, x: np.ndarray) -> Run | None:
+    if importlib.util.find_spec("sklearn") is None:
+        return None
+    from sklearn.linear_model import LogisticRegression
+
+    (_, n, D), x = y.shape, standardized(x)
+    sets = [(np.repeat(b, D, axis=0), np.tile(np.arange(D), n), a.ravel()) for a, b in zip(y, x, strict=True)]
+    with warnings.catch_warnings(action="ignore"):
+        fits, _, seconds = timed(lambda: [LogisticRegression(C=np.inf, solver=solver).fit(*one) for one in sets])
+    shares = [fit.predict_proba(b) for fit, b in zip(fits, x, strict=True)]
+    return Run(seconds, kl(y, shares), metadata.version("scikit-learn"))
+
+
+def r_package(package: str, y: np.ndarray, x: np.ndarray) -> Run | None:
+    rscript = shutil.which(os.environ.get("RSCRIPT") or "Rscript")
+    if rscript is None or subprocess.run([rscript, "-e", f"library({package})"], capture_output=True).returncode:
+        return None
+    with tempfile.TemporaryDirectory() as folder:
+        y.tofile(Path(folder) / "y.bin")
+        standardized(x).tofile(Path(folder) / "x.bin")
+        command = [rscript, str(Path(__file__).with_suffix(".R")), package, folder, *map(str, (*x.shape, y.shape[-1]))]
+        seconds, precision, version = subprocess.run(
+            command, stdout=subprocess.PIPE, text=True, check=True
+        ).stdout.split()
+        m = np.fromfile(Path(folder) / "m.bin").reshape(y.shape)
+    objective = kl(y, m) if precision == "NA" else dirichlet(y[0], m[0], float(precision))[0]
+    return Run(float(seconds), objective, version)
+
+
+def dirichlet(y: np.ndarray, m: np.ndarray, phi: float) -> tuple[float, np.ndarray, float]:
+    """Minus the log-likelihood on the non-zero parts, with its slopes in log m and in log phi."""
+    alpha, log_y = np.where(y > 0, phi * m, 1), np.log(np.where(y > 0, y, 1))
+    slopes = (y > 0) * alpha * (special.digamma(alpha) - log_y)
+    value = np.sum(special.gammaln(alpha) - (alpha - 1) * log_y) - len(y) * special.gammaln(phi)
+    return value, slopes, slopes.sum() - len(y) * phi * special.digamma(phi)
+
+
+LOSSES = {
+    "js": lambda y, m: (kl(y, (y + m) / 2) + kl(m, (y + m) / 2), special.rel_entr(m, (y + m) / 2)),
+    "hellinger": lambda y, m: (np.sum((np.sqrt(y) - np.sqrt(m)) ** 2), m - np.sqrt(y * m)),
+    "chi2": lambda y, m: (np.sum((y - m) ** 2 / m), m - y * y / m),
+    "tv": lambda y, m: (np.abs(y - m).sum(), m * np.sign(m - y)),
+}
+"""Each loss with its slopes in log m."""
+
+
+def bfgs(method: str, y: np.ndarray, x: np.ndarray) -> Run:
+    """SciPy's BFGS with an analytic gradient: the baseline where no package has the method."""
+    y, x, zadr = y[0], with_intercept(x[0]), method == "zadr"
+    start = mean_start(y, x.shape[1])
+
+    def objective(vector: np.ndarray) -> tuple[float, np.ndarray]:
+        logits = np.pad(x @ vector[: start.size].reshape(start.shape), ((0, 0), (1, 0)))
+        m = special.softmax(np.where(y > 0, logits, -np.inf) if zadr else logits, axis=1)
+        value, slopes, *rest = dirichlet(y, m, np.exp(vector[-1])) if zadr else LOSSES[method](y, m)
+        return value, np.append(x.T @ (slopes - slopes.sum(axis=1, keepdims=True) * m)[:, 1:], rest)
+
+    with np.errstate(all="ignore"):
+        result, _, seconds = timed(
+            lambda: optimize.minimize(objective, np.append(start, [3.0] * zadr), jac=True, method="BFGS")
+        )
+    patterns = np.unique(y > 0, axis=0, return_counts=True)[1]
+    return Run(seconds, result.fun - zadr * patterns @ np.log(patterns / len(y)), metadata.version("scipy"))
+
+
+def for_method(method: str) -> dict[str, Peer]:
+    if method == "kl":
+        return {
+            "glmnet": partial(r_package, "glmnet"),
+            "MNLogit": statsmodels,
+            "scikit-learn lbfgs": partial(scikit_learn, "lbfgs"),
+            "scikit-learn newton-cholesky": partial(scikit_learn, "newton-cholesky"),
+        }
+    if method == "dirichlet":
+        return {"DirichletReg": partial(r_package, "DirichletReg")}
+    return {"SciPy BFGS": partial(bfgs, method)}

@@ -1,0 +1,135 @@
+"""Start-up, overhead, growth and memory. Each measurement runs in a process of its own. It needs Linux for memory.
+
+python benchmarks/scale.py [--write]
+"""
+
+import argparse
+import json
+import re
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import formulaic
+import jax
+import numpy as np
+import pandas as pd
+from common import duration, machine, markdown, publish, simulate, timed
+
+import jaxcoda as jc
+
+LAKE = "sand + silt + clay ~ log(depth)"
+
+
+def peak() -> float:
+    """This process's highest resident memory so far, in MB."""
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
+
+
+def large(n: int, p: int, D: int) -> dict[str, float]:
+    jc.fit_batch(*simulate(50, 1, 3))
+    bare = peak()
+    y, x = simulate(n, p, D)
+    result, _, seconds = timed(lambda: jc.fit_batch(y, x))
+    if result.failed:
+        raise RuntimeError("The fit failed.")
+    return {
+        "seconds": seconds,
+        "steps": int(result.steps),
+        "input": (y.nbytes + x.nbytes) / 1e6,
+        "extra": peak() - bare,
+    }
+
+
+def bootstrap(replicates: int) -> dict[str, float]:
+    fit = jc.fit(LAKE, jc.datasets.load("arctic_lake"))
+    return {"seconds": timed(lambda: fit.bootstrap(replicates))[2], "peak": peak()}
+
+
+def apart(job: str, *sizes: int) -> dict[str, float]:
+    command = [sys.executable, __file__, "--job", job, *map(str, sizes)]
+    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+
+
+def start_up() -> tuple[float, float]:
+    """Median seconds of a process that only imports the dependencies, and of one that fits and prints."""
+    fit = f"import jaxcoda as jc; print(jc.fit({LAKE!r}, jc.datasets.load('arctic_lake')).summary())"
+    times: dict[str, list[float]] = {"import jax, optax, equinox, pandas, formulaic": [], fit: []}
+    for code in list(times) * 7:
+        start = time.perf_counter()
+        subprocess.run([sys.executable, "-c", code], stdout=subprocess.DEVNULL, check=True)
+        times[code].append(time.perf_counter() - start)
+    return tuple(map(statistics.median, times.values()))
+
+
+def product_rate() -> float:
+    """Float64 operations per second in a large matrix product."""
+    with jax.enable_x64(True):
+        a, square = jax.device_put(np.random.default_rng(0).random((1500, 1500))), jax.jit(lambda a: a @ a)
+        return 2 * 1500**3 / timed(lambda: square(a).block_until_ready())[2]
+
+
+def measurements() -> list[tuple[str, str]]:
+    (imports, whole), lake = start_up(), jc.datasets.load("arctic_lake")
+    own, theirs = (timed(call)[2] for call in (lambda: jc.fit(LAKE, lake), lambda: formulaic.model_matrix(LAKE, lake)))
+    small, big, wide = apart("large", 200_000, 20, 10), apart("large", 2_000_000, 20, 10), apart("large", 5000, 20, 500)
+    few, many, rate = apart("bootstrap", 1000), apart("bootstrap", 100_000), product_rate()
+    # One Hessian is 45 pairs of parts by 231 pairs of columns; each step also forms logits and a gradient.
+    floor = 2 * 200_000 * (45 * 231 + small["steps"] * 2 * 21 * 10) / rate
+
+    def memory(run: dict[str, float]) -> str:
+        return (
+            f"peak {run['extra']:,.0f} MB above the bare process, {run['extra'] / run['input']:.1f}x the "
+            f"{run['input']:,.0f} MB of input"
+        )
+
+    return [
+        (
+            "A fresh process that fits `arctic_lake` and prints the summary",
+            f"{duration(whole)}: {whole / imports:.2f}x the {duration(imports)} that importing the dependencies takes",
+        ),
+        (
+            "A repeat `jc.fit` of it",
+            f"{duration(own)}: {own / theirs:.2f}x formulaic's `model_matrix` ({duration(theirs)})",
+        ),
+        (
+            "KL, 200,000 rows, p = 20, D = 10",
+            f"{duration(small['seconds'])} in {small['steps']} steps; {memory(small)}",
+        ),
+        (
+            "Its floor: one Hessian and each step's products",
+            f"{duration(floor)} at {rate / 1e9:.0f} GFLOPS; the fit takes {small['seconds'] / floor:.1f}x that",
+        ),
+        (
+            "The same with 2,000,000 rows",
+            f"{duration(big['seconds'])}, {big['seconds'] / small['seconds']:.1f}x as long; {memory(big)}",
+        ),
+        (
+            "KL, 5,000 rows, p = 20, D = 500 (no Hessian)",
+            f"{duration(wide['seconds'])} in {wide['steps']} steps; peak {wide['extra']:,.0f} MB above the bare "
+            "process",
+        ),
+        (
+            "1,000 and 100,000 bootstrap fits of `arctic_lake`",
+            f"{duration(few['seconds'])} and {duration(many['seconds'])}; peak {few['peak']:,.0f} and "
+            f"{many['peak']:,.0f} MB",
+        ),
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--job", nargs="+", help=argparse.SUPPRESS)
+    parser.add_argument("--write", action="store_true", help="update docs/performance.md")
+    options = parser.parse_args()
+    if options.job:
+        print(json.dumps({"large": large, "bootstrap": bootstrap}[options.job[0]](*map(int, options.job[1:]))))
+        return
+    table = markdown(pd.DataFrame(measurements(), columns=["Work", "Result"]))
+    publish("performance.md", "scale", f"{table}\n\nMeasured on {machine()}.", options.write)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,44 @@
+"""The real tables of Alenazi's Table 5, with their models, for benchmarks that are pointed at a folder of CSV files."""
+
+from pathlib import Path
+
+import formulaic
+import numpy as np
+import pandas as pd
+
+import jaxcoda as jc
+
+MODELS = {
+    "arctic_lake": ("sand:clay", "log(depth)"),
+    "bayesite": ("A:D", "press + perm"),
+    "boxite": ("A:E", "depth"),
+    "cars": ("SA:SE", "expend + sent + FBCF + PAC + PIB + price + rates + month"),
+    "coxite": ("A:E", "depth + porosity"),
+    "firework": ("a:e", "brillance + vorticity"),
+    "fish": ("Hw:Hl", "log(Mass)"),
+    "gemas": ("Al:LOI", "MeanTemp + AnnPrec"),
+    "glacial": ("redsandstone:misc", "log(Count)"),
+    "party_ranks": ("p1:p9", "log(magnitude)"),
+}
+"""For NAME.csv: the first and last column of the response, and the covariates."""
+
+
+def load(name: str, folder: Path | None) -> tuple[pd.DataFrame, list[str], str] | None:
+    """A table's complete rows, its parts and its covariates; `None` if it is neither in the folder nor bundled."""
+    if folder is not None and (folder / f"{name}.csv").exists():
+        data = pd.read_csv(folder / f"{name}.csv").dropna()
+    elif name in jc.datasets.names():
+        data = jc.datasets.load(name)
+    else:
+        return None
+    (first, last), right = MODELS[name][0].split(":"), MODELS[name][1]
+    return data, list(data.loc[:, first:last].columns), right
+
+
+def arrays(name: str, folder: Path | None) -> tuple[np.ndarray, np.ndarray] | None:
+    """Closed shares, and covariates without an intercept."""
+    if (table := load(name, folder)) is None:
+        return None
+    data, parts, right = table
+    y = np.ascontiguousarray(data[parts], float)
+    return y / y.sum(axis=1, keepdims=True), np.ascontiguousarray(formulaic.model_matrix(f"0 + {right}", data), float)

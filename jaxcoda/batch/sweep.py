@@ -76,10 +76,11 @@ class Sweep:
         """Go on from these coefficients, which are near a solution."""
         self.b, self._trail, self._hard, self._cold = b, [], False, False
 
-    def solve(self, strength: float, l1_ratio: float, tol: float) -> np.ndarray:
+    def solve(self, strength: float, l1_ratio: float, tol: Any) -> np.ndarray:
         """Move to this strength, and give each member's `Status`. At infinity every penalized coefficient is zero.
 
-        `tol` bounds the KKT residual, as a fraction of a row's typical slope. `FLAT` means an unbounded precision.
+        `tol` bounds the KKT residual as a fraction of a row's typical slope, for all members or for each. `FLAT` means
+        an unbounded precision.
         """
         shrinkage, scales, start = self._shrinkage(strength, l1_ratio), self._scales(tol), self.b
         status, used = np.where(self.live, Status.MAX_STEPS, Status.CONVERGED), 0
@@ -107,11 +108,11 @@ class Sweep:
     def _shrinkage(self, strength: float, l1_ratio: float) -> Shrinkage:
         factors, null = self._factors[:, None], np.isinf(strength)
         l1, l2 = (0.0, 0.0) if null else (strength * l1_ratio, strength * (1 - l1_ratio))
-        shifts = (self._factors[0] > 0) & (l1 + l2 > 0) if self.layout.symmetric else None
+        shifts = (self._factors[0] > 0) & (l1 + l2 > 0) & self.layout.symmetric
         arrays: Any = (l1 * factors, l2 * factors**2, self._open & ((factors == 0) | ~null), self._sums, shifts)
-        return Shrinkage(*arrays).replace(grouped=self.layout.grouped)
+        return Shrinkage(*arrays, grouped=self.layout.grouped)
 
-    def _scales(self, tol: float) -> Any:
+    def _scales(self, tol: Any) -> Any:
         """The scales, measured again whenever the method's own parameters have moved: they may multiply the loss."""
         (_, D, K), k, unit, own = self.b.shape, self.k, self.layout.unit, self.b[:, 0, self.k :]
         if self._gauged is None or np.abs(own - self._gauged[0])[self.live].max(initial=0) > 0.5:
@@ -128,7 +129,8 @@ class Sweep:
             self._gauged = own, spread(parts, rest), spread(slope, rest + 1e-4 * total), 1e-14 * total[:, 0] * unit**2
         _, curvature, slope, noise = self._gauged
         # The slope of a smoothed kink is known to fewer digits than a derivative is.
-        return Scales(curvature, max(tol, 1e-7 * self.loss.method.absolute_error) * slope, noise)
+        floor = 1e-6 * self.loss.method.absolute_error
+        return Scales(curvature, np.maximum(np.reshape(tol, (-1, 1, 1)), floor) * slope, noise)
 
     def _guess(self, strength: float) -> np.ndarray:
         """The line through the last two solutions, stopped where a coefficient would cross zero."""

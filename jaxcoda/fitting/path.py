@@ -35,8 +35,8 @@ from jaxcoda.results.path import PenaltyPath
 STRENGTHS = 100
 """The length of a default path."""
 
-TOLERANCE = 1e-5
-"""The KKT tolerance along a path, as a fraction of a row's typical slope. `PenaltyPath.fit` solves on to `EXACT`."""
+SMALL = 250_000
+"""Up to this many rows x columns x parts, steps are cheap, and a path is solved more exactly."""
 
 OPTIONS = ("parts", "method", "weights", "cluster", "zeros", "available", "nests")
 
@@ -91,13 +91,16 @@ def fit_path(
     problem = for_penalty(prepare(formula, data, **options))
     held = _held_out(problem, folds, seed)
     weights = np.tile(problem.rows.weights, (len(held) + 1, 1))
-    for own, rows in zip(weights[1:], held, strict=True):
-        own[rows] = 0
-    standard = standardized(problem, weights / weights.sum(axis=1, keepdims=True), bool(grouped), reference)
+    for own, positions in zip(weights[1:], held, strict=True):
+        own[positions] = 0
+    # On a path arithmetic outweighs compiling, so most of the padding goes.
+    rows = problem.rows.take(slice(size := -(-problem.n // 64) * 64))
+    weights = weights[:, :size] / weights.sum(axis=1, keepdims=True)
+    standard = standardized(problem.replace(rows=rows), weights, bool(grouped), reference)
 
     sweep = start_sweep(problem, standard, max_steps)
     if problem.response.compositional:  # a training fold without some part would give it a share of 0
-        sweep.live &= np.all(weights @ problem.rows.y.T > 0, axis=1)
+        sweep.live &= np.all(weights @ rows.y.T > 0, axis=1)
     status = sweep.solve(np.inf, 1.0, EXACT)
     if status[0] != Status.CONVERGED:
         finish_penalized(problem, standard, sweep, status[0], named_penalty(1e300, ratios[0], grouped, reference))
@@ -176,7 +179,7 @@ def _trace(sweep: Sweep, scorer: _Scorer, grid: np.ndarray, top: ElasticNet, bar
     points, scores, null, ratio = [], [], sweep.b[0], top.l1_ratio
     for strength in grid:
         sweep.live[0] = strength * ratio < top.strength * (1 - 1e-12)
-        status = sweep.solve(strength, ratio, TOLERANCE)
+        status = sweep.solve(strength, ratio, _tolerance(scorer.problem, len(sweep.b), strength, top.strength))
         if points and np.any(status == Status.FLAT):
             warn(
                 f"The path ends after {len(points)} of {len(grid)} strengths: at {strength:.4g} the mean reproduces "
@@ -220,13 +223,25 @@ def _checked_strengths(strengths: Any) -> np.ndarray:
 
 
 def _default_strengths(problem: Problem, top: float, l1_ratio: float) -> np.ndarray:
-    """Ridge zeroes nothing, so it starts where an `l1_ratio` of 0.001 would, as in glmnet. All end as the lasso does."""
+    """Ridge zeroes nothing, so it starts where an `l1_ratio` of 0.001 would, as in glmnet. All end together."""
     if not top > 0:
         raise DataError(
             "There is no path, since no covariate moves the fit: the formula has none, or they or the response are "
             "constant. Add a covariate that varies."
         )
-    return np.geomspace(top / max(l1_ratio, 1e-3), top * (1e-4 if problem.n > problem.k else 1e-2), STRENGTHS)
+    return np.geomspace(top / max(l1_ratio, 1e-3), top * _depth(problem), STRENGTHS)
+
+
+def _depth(problem: Problem) -> float:
+    """The last default strength, as a fraction of the lasso's first."""
+    return 1e-4 if problem.n > problem.k else 1e-2
+
+
+def _tolerance(problem: Problem, members: int, strength: float, top: float) -> np.ndarray:
+    """Each member's KKT tolerance. It falls with a strength below the default range, which it must not drown."""
+    small = problem.n * problem.k * len(problem.rows.y) <= SMALL
+    base = np.where(np.arange(members) == 0, 3e-5, 1e-4) / (100 if small else 1)
+    return np.maximum(base * min(1, strength / (top * _depth(problem))), EXACT) if top > 0 else base
 
 
 def _fit_near(problem: Problem, reading: dict[str, Any], max_steps: int | None, penalty: ElasticNet, near: Any) -> Fit:

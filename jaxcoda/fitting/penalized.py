@@ -106,7 +106,8 @@ def reported_coef(standard: Standardized, b: np.ndarray, l1_ratio: float) -> Flo
 
 
 def log_shares(coef: np.ndarray, x: np.ndarray, available: Any) -> Float[np.ndarray, "D n"]:
-    logits = coef @ x if available is None else np.where(available, coef @ x, -np.inf)
+    # Not by BLAS, whose threads would go on spinning on the cores that the solver needs next.
+    logits = np.where(True if available is None else available, np.einsum("dk,kn->dn", coef, x), -np.inf)
     logits -= logits.max(axis=0)
     return logits - np.log(np.exp(logits).sum(axis=0))
 

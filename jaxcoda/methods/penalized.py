@@ -60,10 +60,10 @@ class Loss:
 
     def slopes(self, logits: Cells, own: Float[Array, " q"], rows: Rows) -> tuple[Array, Cells, Array]:
         """The loss at these linear predictors, with its gradient in them and in the method's own parameters."""
-        # A row of weight 0 may lie far outside the others, where a loss overflows.
-        logits = jnp.where(rows.weights > 0, logits, 0)
         if isinstance(self.method, Divergence) and type(self.method).row_loss is Divergence.row_loss:
             return *_cell_slopes(self.method.cell, logits, rows), own
+        # A row of weight 0 may lie far outside the others, where a loss overflows.
+        logits = jnp.where(rows.weights > 0, logits, 0)
         ones = rows.replace(x=jnp.ones_like(rows.x[:1]))
 
         def total(logits: Cells, own: Array) -> Array:
@@ -197,10 +197,11 @@ def _cell_slopes(cell: Callable[[Array, Array], Array], logits: Cells, rows: Row
     """A divergence and its gradient in the logits, u - m sum u, where u is each cell's slope in its log share."""
     offered = True if rows.available is None else rows.available
     logits = jnp.where(offered, logits, -jnp.inf)
-    logits = logits - jnp.max(logits, axis=0)
-    odds = jnp.exp(logits)
+    top = jnp.max(logits, axis=0)
+    odds = jnp.exp(logits - top)
     total = jnp.sum(odds, axis=0)
-    log_m = jnp.where(offered, logits - jnp.log(total), 0)
+    log_m = jnp.where(offered, logits - (top + jnp.log(total)), 0)
     value, u = jax.jvp(partial(cell, jnp.where(offered, rows.y, 1)), (log_m,), (jnp.ones_like(log_m),))
-    value, u = jnp.where(offered, value, 0), jnp.where(offered, u, 0)
-    return jnp.sum(value, axis=0) @ rows.weights, rows.weights * u - odds * (jnp.sum(u, axis=0) * rows.weights / total)
+    value, u, counted = jnp.where(offered, value, 0), jnp.where(offered, u, 0), rows.weights > 0
+    slopes = rows.weights * u - odds * (jnp.sum(u, axis=0) * rows.weights / total)
+    return jnp.sum(jnp.where(counted, jnp.sum(value, axis=0), 0) * rows.weights), jnp.where(counted, slopes, 0)

@@ -47,6 +47,8 @@ def smooth_loss(value: Callable[[Array], Array], derivatives: Callable[[Array], 
 
 def absolute_loss(model: Any, rows: Rows, scale: Float[Array, "D 1"]) -> Smoothed:
     """The weighted sum of |y - m|, for a model like `model`. Widths are fractions of each part's `scale`."""
+    # Where the fit interpolates, a width in proportion to the residuals would drown in their rounding error.
+    scale = jnp.maximum(scale, 0.03 * (rows.y @ rows.weights)[:, None])
 
     def shares(vector: Array) -> Cells:
         return model_shares(unflatten(model, vector), rows)[1]

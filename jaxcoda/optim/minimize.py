@@ -56,14 +56,14 @@ def minimize(
         optimizer: Any optax optimizer. The default is `newton()`, or L-BFGS past 2,500 parameters. With a
             penalty the default is proximal gradient steps, and a chain of your own must end in `proximal`.
         tol: For Newton steps, see `newton`. For other optimizers, the largest entry of the mean loss's gradient (or
-            of the KKT residual) that counts as zero (1e-7; 1e-4 in float32). For `losses.tv` without a penalty, the
-            last smoothing width (1e-6; 1e-3).
+            of the KKT residual) that counts as zero (1e-7; in float32 1e-4, or 1e-5 with a penalty).
+            For `losses.tv`, the last smoothing width, or with a penalty the KKT residual (1e-6; 1e-3).
         max_steps: The most updates: by default 200 Newton steps, or 10,000 of any other kind.
 
     >>> x, y = jnp.ones((2, 1)), jnp.array([[0.1, 0.9], [0.4, 0.6]])
     >>> solution = minimize(LogitShares.zeros(1, 2), losses.kl, x, y)
-    >>> print(solution.converged, jnp.exp(solution.model(x[0])).round(3))
-    True [0.25 0.75]
+    >>> print(solution.converged, [round(share, 3) for share in jnp.exp(solution.model(x[0])).tolist()])
+    True [0.25, 0.75]
     """
     params, static = eqx.partition(model, eqx.is_array)
     dtype, n = flatten(params).dtype, len(y)
@@ -91,7 +91,7 @@ def minimize(
     width = tol or (1e-6 if exact else 1e-3)
     absolute = loss is losses.tv and optimizer is None and dense
     form, own = None if penalty is None else stacked(params, rows, penalty), optimizer
-    limits = tol or (1e-7 if exact else 1e-4), max_steps or 10_000
+    limits = tol or (1e-7 if exact else 1e-4 if form is None else 1e-5), max_steps or 10_000
     floating = eqx.filter(params, eqx.is_inexact_array)
     if form is not None and own is not None and find_state(jax.eval_shape(own.init, floating), ProximalState) is None:
         raise ValueError("With a penalty, `optimizer` must end in `proximal(penalty, learning_rate)`.")
@@ -101,7 +101,7 @@ def minimize(
         start = unflatten(params, vector)
         floats, rest = eqx.partition(start, eqx.is_inexact_array)
         if form is not None and absolute:
-            end = run_kinked(eqx.combine(start, static), rows, form, limits[0], max_steps or 200)
+            end = run_kinked(eqx.combine(start, static), rows, form, width, max_steps or 200)
         elif form is not None and own is None:
             end = run_proximal(lambda a: objective(unflatten(params, a)), vector, form, *limits)
         elif form is not None:

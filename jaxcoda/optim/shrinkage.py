@@ -6,7 +6,6 @@ Coefficients have shape (..., D, K): parts by columns. Leading axes are independ
 import dataclasses
 from typing import Any, Self
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
@@ -17,7 +16,9 @@ Coef = Float[Array, "... D K"]
 Multipliers = Float[Array, "... D m"]
 
 
-class Shrinkage(eqx.Module):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Shrinkage:
     """sum over columns of l1 |b| + l2 / 2 b^2, subject to `b @ sums.T = 0` and to b = 0 wherever it is not `open`.
 
     Attributes:
@@ -34,7 +35,7 @@ class Shrinkage(eqx.Module):
     open: Bool[Array, "... D K"]
     sums: Float[Array, "m K"]
     shifts: Bool[Array, " K"] | None = None
-    grouped: bool = eqx.field(default=False, static=True)
+    grouped: bool = dataclasses.field(default=False, metadata={"static": True})
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
@@ -104,9 +105,8 @@ class Shrinkage(eqx.Module):
         if self.grouped:
             return b - jnp.where(self.shifts, mean, 0)
         # The slope of the penalty in the constant, just left and right of each kink, brackets the best constant.
-        others, own, ridge = b[..., None, :], b[..., None, :, :], self.l2 * D * (b - mean)
-        left = ridge + self.l1 * jnp.sum(jnp.where(others < own, 1.0, -1.0), -3)
-        right = ridge + self.l1 * jnp.sum(jnp.where(others <= own, 1.0, -1.0), -3)
+        ridge = self.l2 * D * (b - mean)
+        left, right = (ridge + self.l1 * _balance(b, below) for below in (jnp.less, jnp.less_equal))
         one = jnp.max(jnp.where(left <= 0, b, -jnp.inf), -2, keepdims=True)
         two = jnp.min(jnp.where(right >= 0, b, jnp.inf), -2, keepdims=True)
         low, high = jnp.minimum(one, two), jnp.maximum(one, two)
@@ -136,3 +136,10 @@ class Shrinkage(eqx.Module):
         start = (jnp.zeros(kept.shape, v.dtype), jnp.ones((), v.dtype), jnp.array(0))
         r = jax.lax.while_loop(lambda state: (state[1] > limit) & (state[2] < 40), rise, start)[0]
         return jnp.where(kept, v * r / (ridge * r + floor), jnp.where(self.l1 > 0, 0, v / ridge))
+
+
+def _balance(b: Coef, below: Any) -> Coef:
+    """For each entry, how many of its column are `below` it, less how many are not."""
+    if b.shape[-2] > 16:
+        return jnp.sum(jnp.where(below(b[..., None, :], b[..., None, :, :]), 1.0, -1.0), -3)
+    return sum(jnp.where(below(b[..., d, None, :], b), 1.0, -1.0) for d in range(b.shape[-2]))  # type: ignore[return-value]

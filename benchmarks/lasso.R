@@ -1,0 +1,31 @@
+# cv.glmnet at its default tolerance, on the data, strengths and folds that lasso.py wrote to a folder.
+# Usage: Rscript lasso.R FOLDER
+suppressMessages({
+  library(glmnet)
+  library(jsonlite)
+})
+folder <- commandArgs(TRUE)[1]
+task <- fromJSON(file.path(folder, "task.json"))
+read <- function(name, columns) {
+  matrix(readBin(file.path(folder, name), "double", task$n * columns), task$n, byrow = TRUE)
+}
+x <- read("x.bin", task$p)
+y <- read("y.bin", task$D)
+times <- NULL
+for (i in seq_len(task$repeats)) {
+  times <- rbind(times, system.time(
+    cv <- cv.glmnet(
+      x, y,
+      family = "multinomial", lambda = task$strengths, foldid = task$folds,
+      type.multinomial = if (task$grouped) "grouped" else "ungrouped"
+    )
+  ))
+}
+fit <- cv$glmnet.fit
+writeBin(unlist(lapply(coef(fit), function(part) as.vector(as.matrix(part)))), file.path(folder, "coef.bin"))
+best <- which.min(times[, "elapsed"])
+result <- list(
+  seconds = times[best, "elapsed"], cpu_seconds = sum(times[best, c("user.self", "sys.self")]),
+  strengths = length(fit$lambda), one_se = cv$lambda.1se, version = as.character(packageVersion("glmnet"))
+)
+write_json(result, file.path(folder, "result.json"), auto_unbox = TRUE, digits = NA)

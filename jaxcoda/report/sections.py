@@ -43,7 +43,8 @@ def tests(fit: "Fit") -> Section:
         blocks.append(paragraph(f"There are no tests of the terms. {error}"))
     if isinstance(fit.method, Nested):
         try:
-            blocks.append(paragraph(f"The nests against the ordinary logit, by the {fit.iia_test()}"))
+            result, _, note = str(fit.iia_test()).partition("\n")
+            blocks.append(paragraph(f"The nests against the ordinary logit, by the {result}. {note}"))
         except (DataError, ConvergenceError) as error:
             blocks.append(paragraph(f"There is no test of the nests. {error}"))
     return Section("Tests", blocks or [paragraph("The model has no terms to test.")])

@@ -15,6 +15,21 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: .venv/installed
+	$(BIN)/mkdocs build --strict --quiet
+
+# Builds the wheel, and runs its demo in a clean environment outside the checkout.
+wheel: .venv/installed
+	rm -rf dist
+	$(BIN)/python -m build --wheel
+	folder=$$(mktemp -d) && trap 'rm -rf "$$folder"' EXIT && $(PYTHON) -m venv "$$folder/env" \
+		&& "$$folder/env/bin/python" -m pip install --quiet dist/*.whl && cd "$$folder" && env/bin/jaxcoda demo
+
+# DATA is a folder with gemas.csv, cars.csv and fish.csv. Without it, the work on those tables is skipped.
+bench: .venv/installed
+	$(BIN)/python benchmarks/speed.py --write $(if $(DATA),--data "$(DATA)")
+	$(BIN)/python benchmarks/scale.py --write
+
 .venv/installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"

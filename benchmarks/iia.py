@@ -49,12 +49,15 @@ def rejections(method: str, sequential: bool, dissimilarity: float, replicates: 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--replicates", type=int, default=500)
+    parser.add_argument("--replicates", type=int, default=500, help="for the size; the power takes a fifth as many")
     parser.add_argument("--write", action="store_true", help="update docs/zeros-and-nests.md")
     options = parser.parse_args()
     rows = [
         {"Estimator (test)": name}
-        | {f"lambda = {value:g}": rejections(*estimator, value, options.replicates) for value in (1, 0.85, 0.7)}
+        | {
+            f"lambda = {value:g}": rejections(*estimator, value, options.replicates // (1 if value == 1 else 5))
+            for value in (1, 0.85, 0.7)
+        }
         for name, estimator in ESTIMATORS.items()
     ]
     publish("zeros-and-nests.md", "iia", markdown(pd.DataFrame(rows)), options.write)

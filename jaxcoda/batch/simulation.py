@@ -31,7 +31,8 @@ def simulate(key: Array, truth: Float[Array, "k D-1"], n: int, zeros: Any, outli
     x = jnp.concatenate([jnp.ones((1, n)), normal[: k - 1]])
     alr = truth.T @ x + normal[k - 1 :]
     length = jnp.sum(alr**2, axis=0)
-    alr *= jnp.where(outliers & (length >= jnp.sort(length)[n - max(1, round(0.05 * n))]), 3, 1)
+    least = jax.lax.cond(outliers, lambda: jnp.sort(length)[n - max(1, round(0.05 * n))], lambda: jnp.inf + length[0])
+    alr *= jnp.where(length >= least, 3, 1)
     # Rows are exchangeable, so the first quarter is a random quarter.
     order = jax.random.uniform(second, (d + 1, n // 4))
     lost = jnp.sum(order[:, None] > order, axis=1) < math.ceil(0.4 * (d + 1)) - 1

@@ -163,7 +163,8 @@ def test_summary_reports_r_squared_and_escapes_labels():
 def test_a_rare_level_has_its_own_degrees_of_freedom():
     data = simulated().assign(g=["rare"] * 3 + ["common"] * 47)
     with pytest.warns(UserWarning, match="g = 'rare'"):
-        table = jc.fit("a + b + c ~ g", data).tidy()
+        fit = jc.fit("a + b + c ~ g", data)
+    table = pd.concat([fit.tidy(), fit.contrasts("g")])
     # Welch's formula for groups of 3 and 47 rows with equal variances.
     welch = (1 / 3 + 1 / 47) ** 2 / (1 / 3**2 / 2 + 1 / 47**2 / 46)
-    assert_allclose((table.conf_high - table.estimate) / table.std_error, stats.t.ppf(0.975, np.repeat([48, welch], 3)))
+    assert_allclose((table.conf_high - table.estimate) / table.std_error, stats.t.ppf(0.975, np.repeat([48, welch, welch], 3)))

@@ -26,9 +26,10 @@ class Request:
     average: bool
     level: float | None
 
-    def evaluate(self, quantity: Any, inputs: Any, **options: Any) -> Estimates:
+    def evaluate(self, quantity: Any, inputs: Any, df: float | None = None, **options: Any) -> Estimates:
         """A quantity of (inputs, available) with its errors. The first axis is the rows, or of length 1 if averaged."""
         spread, weights = None if self.level is None else self.fit._spread, self.rows.weights if self.average else None
+        spread = spread._replace(df=df) if spread and df else spread
         with np.errstate(invalid="ignore"):  # NaN marks a part that is not on offer
             options |= {"weights": weights, "level": self.level or 0.95}
             values = evaluate(quantity, self.fit.model, (inputs, self.rows.available), spread, **options)

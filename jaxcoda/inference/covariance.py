@@ -76,9 +76,9 @@ def effective_df(rows: Rows, n: int, k: int, contrasts: Float[np.ndarray, "c k"]
     """
     room = np.maximum(1 - leverage(rows, n, k), 0)
     pooled, degrees = room < 1e-8, []
-    for contrast in contrasts / np.abs(contrasts).max(axis=1, keepdims=True):
+    for contrast in contrasts / (np.abs(contrasts).max(axis=1, keepdims=True) + 1e-300):
         share = (contrast @ np.asarray(rows.x[:k, :n]) * np.asarray(rows.weights[:n])) ** 2
-        degrees.append(share.sum() ** 2 / (np.sum(share[~pooled] ** 2 / room[~pooled]) + 1e-300))
+        degrees.append((share.sum() ** 2 + 1e-200) / (np.sum(share[~pooled] ** 2 / room[~pooled]) + 1e-300))
     return np.array(degrees)
 
 

@@ -22,7 +22,7 @@ class Spread(NamedTuple):
     """The sampling variation of a parameter vector: a `root` of its covariance, and any bootstrap `draws`."""
 
     root: Float[np.ndarray, "P r"]
-    df: int
+    df: Any
     draws: Float[np.ndarray, "R P"] | None = None
 
 

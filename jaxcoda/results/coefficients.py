@@ -79,7 +79,7 @@ def estimates(fit: "Fit", table: Table, level: float = 0.95) -> Estimates:
 
 
 def _spread_of(fit: "Fit", table: Table) -> Any:
-    return fit._spread and fit._spread._replace(df=term_df(fit, table.terms)[:, None])  # type: ignore[arg-type]
+    return fit._spread and fit._spread._replace(df=term_df(fit, table.terms)[:, None])
 
 
 def matrix_frame(table: Table, values: np.ndarray) -> pd.DataFrame:

@@ -93,15 +93,20 @@ def spread(fit: "Fit") -> Spread | None:
     return Spread(np.transpose(np.linalg.qr(deviations, mode="r")), df, draws)
 
 
-def term_df(fit: "Fit", terms: Sequence[str]) -> np.ndarray:
-    """The degrees of freedom for each term's interval: the fit's own, unless its HC3 error rests on a rare level."""
-    problem, df = fit._problem, np.full(len(terms), 1.0 if fit._spread is None else fit._spread.df)
+def contrast_df(fit: "Fit", contrasts: np.ndarray) -> np.ndarray:
+    """Degrees of freedom for combinations of design columns: the fit's own, unless an HC3 error rests on a rare level."""
+    problem, df = fit._problem, np.full(len(contrasts), 1.0 if fit._spread is None else fit._spread.df)
     rare = any(count < RARE for factor in problem.design.categorical for count in factor.counts)
     if not rare or fit.vcov != "HC3" or fit._spread is None:
         return df
-    own = effective_df(problem.rows, problem.n, problem.k, problem.maps[0])
-    few = {name: max(value, 1) for name, value in zip(problem.design.columns, own, strict=False) if value < 2 * RARE}
-    return np.minimum(df, [few.get(term, np.inf) for term in terms])
+    own = effective_df(problem.rows, problem.n, problem.k, contrasts[:, : len(problem.maps[0])] @ problem.maps[0])
+    return np.where(own < 2 * RARE, np.clip(own, 1, df), df)
+
+
+def term_df(fit: "Fit", terms: Sequence[str]) -> np.ndarray:
+    """`contrast_df` for single coefficients."""
+    columns = fit._problem.design.columns if fit._problem.design.categorical and fit.penalty is None else []
+    return contrast_df(fit, np.equal.outer(np.array(terms, object), np.array(columns, object)))
 
 
 def to_raw(fit: "Fit", vectors: np.ndarray) -> np.ndarray:

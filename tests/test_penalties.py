@@ -215,6 +215,8 @@ def test_too_few_steps_raise_with_the_last_iterate():
         ({"nests": {"one": ["a", "b"], "two": ["c", "d"]}}, "nested fit takes no penalty"),
         ({"method": jc.LogRatio(total=True)}, "total needs a strength of its own"),
         ({"method": jc.Dirichlet(precision="x0 + I(2 * x0)")}, "precision .* collinear"),
+        ({"penalty": jc.Lasso(0), "data": table().assign(x2=lambda d: d.x0)}, "Use a positive strength"),
+        ({"penalty": jc.Lasso(0), "data": table().assign(x2=lambda d: d.x0 > 0, c=lambda d: d.c * d.x2)}, "positive"),
         ({"data": table().assign(d=0.0)}, "'d'"),
     ],
 )

@@ -109,15 +109,17 @@ class Sweep:
         factors, null = self._factors[:, None], np.isinf(strength)
         l1, l2 = (0.0, 0.0) if null else (strength * l1_ratio, strength * (1 - l1_ratio))
         shifts = (self._factors[0] > 0) & (l1 + l2 > 0) & self.layout.symmetric
-        arrays: Any = (l1 * factors, l2 * factors**2, self._open & ((factors == 0) | ~null), self._sums, shifts)
-        return Shrinkage(*arrays, grouped=self.layout.grouped)
+        tied: Any = np.flatnonzero(self._sums.any(axis=0))
+        allowed, few = self._open & ((factors == 0) | ~null), 0 < 4 * len(tied) <= len(shifts)
+        arrays: tuple[Any, Any, Any, Any, Any] = (l1 * factors, l2 * factors**2, allowed, self._sums, shifts)
+        return Shrinkage(*arrays, tied if few else None, self.layout.grouped)
 
     def _scales(self, tol: Any) -> Any:
         """The scales, measured again whenever the method's own parameters have moved: they may multiply the loss."""
         (_, D, K), k, unit, own = self.b.shape, self.k, self.layout.unit, self.b[:, 0, self.k :]
         if self._gauged is None or np.abs(own - self._gauged[0])[self.live].max(initial=0) > 0.5:
             if self.loss.method.absolute_error:
-                bend = slope = self.host_rows.weights @ self.host_rows.y.T
+                bend = slope = np.asarray(self.host_rows.weights @ self.host_rows.y.T)
             else:
                 bend, slope = (np.abs(a) for a in measure(self.loss, self.rows, self.b))
             parts, rest = np.maximum(bend[:, :D], 1e-3 * slope / unit + 1e-100), np.maximum(bend[:, D:], 1e-2)

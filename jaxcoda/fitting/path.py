@@ -35,7 +35,7 @@ from jaxcoda.results.path import PenaltyPath
 STRENGTHS = 100
 """The length of a default path."""
 
-SMALL = 250_000
+SMALL = 50_000
 """Up to this many rows x columns x parts, steps are cheap, and a path is solved more exactly."""
 
 OPTIONS = ("parts", "method", "weights", "cluster", "zeros", "available", "nests")
@@ -176,7 +176,8 @@ class _Scorer:
 
 def _trace(sweep: Sweep, scorer: _Scorer, grid: np.ndarray, top: ElasticNet, bar: Any) -> tuple[np.ndarray, np.ndarray]:
     """The whole table's solution and the folds' scores at each strength. `top.strength` is the lasso's largest."""
-    points, scores, null, ratio = [], [], sweep.b[0], top.l1_ratio
+    points: list[np.ndarray] = []
+    scores, null, ratio = [], sweep.b[0], top.l1_ratio
     for strength in grid:
         sweep.live[0] = strength * ratio < top.strength * (1 - 1e-12)
         status = sweep.solve(strength, ratio, _tolerance(scorer.problem, len(sweep.b), strength, top.strength))
@@ -209,7 +210,7 @@ def _observed(problem: Problem, standard: Standardized, data: Any, options: dict
     if problem.response.name not in problem.replaced or not problem.method.needs_positive:
         return np.asarray(standard.rows.y)
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # dropped rows have been reported
-        plain = prepare(problem.formula, data, **options | {"method": "kl"})
+        plain = prepare(problem.formula, data, method="kl", **{k: v for k, v in options.items() if k != "method"})
     return plain.observed[problem.kept[plain.kept]].T
 
 

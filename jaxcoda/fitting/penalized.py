@@ -9,6 +9,7 @@ from jaxtyping import Float
 from jaxcoda.batch.sweep import Sweep
 from jaxcoda.design.problem import Problem
 from jaxcoda.design.standardizing import Standardized, check_cells, standardized
+from jaxcoda.design.whitening import COLLINEAR
 from jaxcoda.errors import ConvergenceError, DataError, listing
 from jaxcoda.methods import Method, Params
 from jaxcoda.methods.base import MAX_GRADIENT_STEPS, held_cells
@@ -83,6 +84,8 @@ def finish_penalized(
             "grows without bound. Use a stronger penalty, fewer terms in the precision, or method='kl'."
         )
     check_held(problem, standard, sweep.b)
+    if penalty.strength == 0 and status == Status.CONVERGED:
+        _check_determined(standard, sweep.b)
     coef = reported_coef(standard, sweep.b[0], float(penalty.l1_ratio))
     params, mean = _evaluate(problem.method, problem.rows, coef, sweep.b[0, 0, sweep.k :])
     converged = bool(status == Status.CONVERGED)
@@ -114,11 +117,7 @@ def log_shares(coef: np.ndarray, x: np.ndarray, available: Any) -> Float[np.ndar
 
 def vanished(standard: Standardized, b: np.ndarray, member: int) -> np.ndarray:
     """The parts whose fitted share has run to zero in every row of a member. No penalty holds an intercept."""
-    rows = standard.rows
-    if len(rows.y) == 1 or standard.intercept is None:
-        return np.zeros(len(rows.y), bool)
-    shares = np.exp(log_shares(b[member, :, : len(rows.x)], rows.x, rows.available))
-    return ~np.any(held_cells(rows.y, shares, rows.weights[member]) & (rows.weights[member] > 0), axis=1)
+    return (_held(standard, b, member).sum(axis=1) == 0) & (standard.intercept is not None)
 
 
 def check_held(problem: Problem, standard: Standardized, b: np.ndarray) -> None:
@@ -141,6 +140,27 @@ def largest_strength(standard: Standardized, gradient: Float[np.ndarray, "D K"])
         sums = layout.sums[:, block]
         top = max(top, _least_maximum(force[..., block], sums[sums.any(axis=1)], top))
     return float(top)
+
+
+def _held(standard: Standardized, b: np.ndarray, member: int) -> np.ndarray:
+    """The cells of a member that hold their part's coefficients in place."""
+    rows, counted = standard.rows, np.asarray(standard.rows.weights[member] > 0)
+    if len(rows.y) == 1:
+        return counted[None]
+    shares = np.exp(log_shares(b[member, :, : len(rows.x)], rows.x, rows.available))
+    return held_cells(rows.y, shares, rows.weights[member]) & counted
+
+
+def _check_determined(standard: Standardized, b: np.ndarray) -> None:
+    """A strength of 0 holds nothing in place, so the rows must."""
+    used = standard.layout.open[0].any(axis=0)
+    x, sums = standard.rows.x[used], standard.layout.sums[:, used]
+    for cells in np.unique(_held(standard, b, 0), axis=0):
+        if np.linalg.matrix_rank(np.hstack([x[:, cells], sums.T]), rtol=COLLINEAR) < len(x):
+            raise DataError(
+                "With a strength of 0 the coefficients are not determined: columns are collinear or outnumber the "
+                "rows, or a part vanishes in some rows. Use a positive strength."
+            )
 
 
 def _least_maximum(force: Float[np.ndarray, "G d c"], sums: Float[np.ndarray, "m c"], enough: float) -> float:

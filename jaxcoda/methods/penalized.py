@@ -168,10 +168,9 @@ def newton_steps(
         whole, own = shrinkage.replace(l1=terms[0], l2=terms[1], open=terms[2]), rows.replace(weights=weights)
         scale = residual_scale(own, model_shares(mean_model(b[:, :k]), own)[1]) if loss.method.absolute_error else unit
         columns = jnp.concatenate([working, jnp.arange(k, b.shape[1])])
-        part = jax.tree.map(lambda leaf: leaf[..., columns], whole)
         gauge = Gauge(unit, width, scales.tolerance[:, columns], scales.noise)
         smoothed = loss.smoothed(own.replace(x=own.x[working]), b[:, columns], scale)
-        end, state = run_interior(*smoothed, b[:, columns], part, gauge, steps)
+        end, state = run_interior(*smoothed, b[:, columns], whole.take(columns), gauge, steps)
 
         smoothed_point, b = (jnp.zeros_like(b).at[:, columns].set(a) for a in (end.model, state.snapped))
         full, pack = loss.smoothed(own, b, scale)

@@ -192,7 +192,7 @@ def run_interior(
 
     def evaluate(b: Coef, state: InteriorState) -> tuple[Array, Coef, dict[str, Any]]:
         gradient, hessian = loss.derivatives(pack(b), state.width, state.cells)
-        hessian = jax.vmap(back)(jax.vmap(back, out_axes=1)(hessian))
-        return jnp.zeros((), b.dtype), back(gradient).reshape(b.shape), {"hessian": hessian}
+        square = jax.vmap(back)(jax.vmap(back, out_axes=1)(hessian))
+        return jnp.zeros((), b.dtype), back(gradient).reshape(b.shape), {"hessian": square}
 
     return run(evaluate, start, interior(loss, pack, shrinkage, gauge), lambda state: state.status, max_steps)

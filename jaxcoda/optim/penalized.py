@@ -64,7 +64,7 @@ def stacked(params: Any, rows: Rows, penalty: ElasticNet) -> Stacked:
         penalized = jnp.any((rows.x != rows.x[:, jnp.argmax(rows.weights), None]) & (rows.weights > 0), axis=1)
     strength = (penalty.strength * penalized[None]).astype(flatten(params).dtype)
     l1, l2 = strength * penalty.l1_ratio, strength * (1 - penalty.l1_ratio)
-    shrinkage = Shrinkage(l1, l2, jnp.asarray(filled.T), strength[:0], None, penalty.grouped)
+    shrinkage = Shrinkage(l1, l2, jnp.asarray(filled.T), strength[:0], grouped=penalty.grouped)
     columns, parts = np.nonzero(filled)
     return Stacked((parts, columns), penalized, shrinkage, penalty)
 

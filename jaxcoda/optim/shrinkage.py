@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxcoda.penalties import magnitude
 
@@ -27,6 +27,7 @@ class Shrinkage:
         open: The entries that may differ from zero.
         sums: For each constraint, ones on the columns whose coefficients sum to zero. It may have no rows.
         shifts: The columns to whose coefficients any constant may be added at no change in the loss, or `None`.
+        tied: The numbers of the columns in any sum, if they are known and few. It only saves time.
         grouped: Whether |b| is the Euclidean norm across parts.
     """
 
@@ -35,10 +36,15 @@ class Shrinkage:
     open: Bool[Array, "... D K"]
     sums: Float[Array, "m K"]
     shifts: Bool[Array, " K"] | None = None
+    tied: Int[Array, " c"] | None = None
     grouped: bool = dataclasses.field(default=False, metadata={"static": True})
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
+
+    def take(self, columns: Int[Array, " c"]) -> Self:
+        """The penalty on some of the columns."""
+        return jax.tree.map(lambda leaf: leaf[..., columns], self.replace(tied=None))
 
     def size(self, b: Coef) -> Array:
         return magnitude(b, self.grouped, -2)
@@ -71,13 +77,16 @@ class Shrinkage:
         """
         if not len(self.sums):
             return self._shrink(v, t), multipliers
+        if self.tied is not None:
+            b, multipliers = self.take(self.tied).prox(v[..., self.tied], t[..., self.tied], multipliers)
+            return self._shrink(v, t).at[..., self.tied].set(b), multipliers
         sums, eps = self.sums, jnp.finfo(v.dtype).eps
         overlap, slopes = jnp.max(sums * jnp.sum(sums, 0), 1), t / (1 + t * self.l2)
         steepest = slopes @ sums.T * overlap
         count = jnp.maximum(jnp.sum(sums, 1), 1)
         noise = 16 * eps * (jnp.abs(v) + t * (self.l1 + jnp.abs(multipliers @ sums)))
 
-        def improve(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        def improve(state: Any) -> Any:
             b, multipliers, excess, damping, rounds = state
             slope = jnp.maximum(jnp.where(b != 0, slopes, 0) @ sums.T * overlap, steepest / count)
             multipliers += excess / jnp.where(steepest > 0, jnp.minimum(damping * slope, steepest), 1)
@@ -124,7 +133,7 @@ class Shrinkage:
         kept = (self.size(v / t) > self.l1) & (self.l1 > 0)
         u, floor = jnp.where(kept, v, 1), jnp.where(kept, cut, 1)
 
-        def rise(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        def rise(state: Any) -> Any:
             r, _, rounds = state
             inverse = 1 / (ridge * r + floor)
             squares = (u * inverse) ** 2

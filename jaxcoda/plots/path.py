@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxcoda.plots.style import GRAY, INK, Figure, legend, new_figure, palette, quiet
+from jaxcoda.plots.style import GRAY, INK, Figure, legend, new_figure, palette, quiet, room
 from jaxcoda.results.path import PenaltyPath
 
 NAMED = 8
@@ -16,7 +16,7 @@ def plot_path(path: PenaltyPath) -> Figure:
     panels = [_trace, *[_curve] * path.validated, *[_search] * (len(path.paths) > 1)]
     kind = {0: "Ridge", 1: "Lasso"}.get(path.l1_ratio, f"Elastic net, l1_ratio {path.l1_ratio:g}")  # type: ignore[call-overload]
     title = f"{kind}{', grouped' * path.grouped} ({path._problem.method.name})"
-    figure = new_figure(4.6 * len(panels), 3.9, title)
+    figure = new_figure(4.6 * len(panels), 4.4, title)
     for panel, ax in zip(panels, figure.subplots(1, len(panels), squeeze=False)[0], strict=True):
         panel(path, quiet(ax))
     return figure
@@ -32,7 +32,9 @@ def _trace(path: PenaltyPath, ax: Any) -> None:
     colors = palette(named.tolist(), covariate=True)
     lines = [ax.plot(strengths, values[:, j], color=colors[j], linewidth=1.5, marker=marker)[0] for j in named]
     if lines:
-        legend(ax, lines, list(norms.columns[named]), loc="best", labelspacing=0.25)
+        labels = list(norms.columns[named])
+        columns = int(np.clip(ax.figure.get_figwidth() // (room(labels) + 0.6), 1, 4))
+        legend(ax.figure, lines, labels, loc="outside lower left", ncols=columns)
     ax.set_ylabel("Norm of standardized coefficients")
     _strength_axis(path, ax)
 

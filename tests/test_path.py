@@ -121,7 +121,7 @@ def test_a_fold_that_loses_a_part_is_left_out_and_counted():
     assert path.failed == 1
     assert_allclose(path.cv.iloc[1][["mean", "std_error"]], refitted(data, jc.Lasso(0.01), folds=[0, 2, 3]), 1e-4)
     with pytest.raises(jc.DataError, match="Only 0 of 4 folds"):
-        path_of(data.assign(**{part: data[part] * (LABELS == f) for f, part in enumerate("cdab")}), strengths=[0.1])
+        path_of(data.assign(**{part: data[part] * (f == LABELS) for f, part in enumerate("cdab")}), strengths=[0.1])
 
 
 def test_clusters_stay_whole_and_the_seed_sets_the_split():
@@ -181,6 +181,7 @@ def test_a_path_that_does_not_converge_raises():
         ({"vcov": "HC1"}, "Unknown option"),
         ({"nests": {"one": ["a", "b"], "two": ["c", "d"]}}, "nested fit takes no penalty"),
         ({"data": table().assign(**dict.fromkeys(SCALARS, 1.0))}, "no covariate moves"),
+        ({"data": table().assign(a=0.1, b=0.2, c=0.3, d=0.7)}, "no covariate moves"),
         ({"data": table(4000), "folds": 4000}, "would not fit in memory"),
     ],
 )

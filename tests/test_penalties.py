@@ -101,6 +101,11 @@ def test_units_of_covariates_and_weights_do_not_matter():
     assert_allclose(*(fit(penalty, d, weights="w").fittedvalues for d in (data, rescaled)), atol=1e-8)
 
 
+def test_a_rare_last_part_is_solved_as_exactly_as_the_others():
+    data = table().assign(d=lambda d: d.d * 1e-10)
+    assert_allclose(fit(jc.Ridge(1e-20), data).fittedvalues, fit(None, data).fittedvalues, rtol=1e-6)
+
+
 def test_unavailable_parts_stay_at_zero():
     data = table(zeros=True)
     result = fit(jc.Lasso(0.01), data, available="nonzero")

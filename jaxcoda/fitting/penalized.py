@@ -134,6 +134,8 @@ def largest_strength(standard: Standardized, gradient: Float[np.ndarray, "D K"])
     """The smallest lasso strength that zeroes everything, from the gradient at the null fit of the whole table."""
     layout, factors = standard.layout, standard.layout.factors[0]
     force = np.where(layout.open[0] & (factors > 0), gradient[:, : len(factors)] / np.where(factors > 0, factors, 1), 0)
+    if np.abs(force * factors).max() <= 1e-14 * layout.unit:  # rounding error alone
+        return 0.0
     force = force[None] if layout.grouped else force[:, None]
     top = np.linalg.norm(force, axis=1)[:, ~layout.sums.any(axis=0)].max(initial=0)
     for block in standard.blocks:

@@ -71,7 +71,7 @@ def fit(
 
     >>> data = pd.DataFrame({"a": [1, 2, 4, 3], "b": [4, 4, 1, 2], "x": [0, 1, 2, 4]})
     >>> fit("a + b ~ x", data).params.round(2).loc["x"].tolist()
-    [0.24, -0.24]
+    [0.23, -0.23]
     """
     max_steps = None if max_steps is None else check_count("max_steps", max_steps)
     if optimizer is not None and not isinstance(optimizer, optax.GradientTransformation):

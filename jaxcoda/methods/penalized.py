@@ -37,9 +37,12 @@ class Scales(NamedTuple):
     noise: Float[Array, " F"]
 
 
-def mean_model(coef: Float[Array, "D k"]) -> Any:
-    """The model with one row of coefficients for each part. NumPy coefficients give NumPy leaves."""
-    return Linear(coef.T) if len(coef) == 1 else LogitShares((coef[:-1] - coef[-1]).T)
+def mean_model(coef: Float[Array, "D k"], reference: Any = None) -> Any:
+    """The model with one row of coefficients for each part, as log-ratios to `reference` (by default the last)."""
+    if len(coef) == 1:
+        return Linear(coef.T)
+    like, parts = LogitShares(coef[1:].T, reference), np.arange(len(coef))[:, None]
+    return LogitShares(coef.T @ (1.0 * (parts == like.others) - (parts == like.reference)), like.reference)
 
 
 @dataclass(frozen=True)
@@ -52,9 +55,13 @@ class Loss:
     def factor(self) -> float:
         return 0.5 if self.method.least_squares else 1.0
 
+    def reference(self, rows: Rows) -> Array | None:
+        """The largest part. Its slope is minus the sum of the others', in which a rare part's would drown."""
+        return None if self.method.least_squares else jnp.argmax(jnp.sum(rows.y, axis=-1))
+
     def params(self, coef: Float[Array, "D k"], own: Float[Array, " q"], rows: Rows) -> Params:
         """The method's parameters, with its own laid out as it starts them."""
-        model = mean_model(coef)
+        model = mean_model(coef, self.reference(rows))
         like = jax.eval_shape(self.method.start_nuisance, model, rows)
         return Params(model, unflatten(jax.tree.map(lambda leaf: np.zeros(leaf.shape), like), own))
 
@@ -64,12 +71,15 @@ class Loss:
             return *_cell_slopes(self.method.cell, logits, rows), own
         # A row of weight 0 may lie far outside the others, where a loss overflows.
         logits = jnp.where(rows.weights > 0, logits, 0)
-        ones = rows.replace(x=jnp.ones_like(rows.x[:1]))
+        ones, reference = rows.replace(x=jnp.ones_like(rows.x[:1])), self.reference(rows)
 
         def total(logits: Cells, own: Array) -> Array:
             nuisance = self.params(logits[:, :1], own, ones).nuisance
-            each = jax.vmap(lambda a, row: self.method.row_loss(Params(mean_model(a[:, None]), nuisance), row), -1)
-            return self.factor * each(logits, ones) @ rows.weights
+
+            def row_loss(logits: Array, row: Rows) -> Array:
+                return self.method.row_loss(Params(mean_model(logits[:, None], reference), nuisance), row)
+
+            return self.factor * jax.vmap(row_loss, -1)(logits, ones) @ rows.weights
 
         value, gradients = jax.value_and_grad(total, (0, 1))(logits, own)
         return value, *gradients
@@ -99,11 +109,11 @@ class Loss:
 
     def smoothed(self, rows: Rows, b: Coef, scale: Array) -> tuple[Smoothed, Callable[[Coef], Array]]:
         """One member's loss for Newton steps, and the linear map from its coefficients to the loss's vector."""
-        k = len(rows.x)
+        k, reference = len(rows.x), self.reference(rows)
         like = self.params(b[:, :k], b[0, k:], rows)
 
         def pack(b: Coef) -> Array:
-            return jnp.concatenate([mean_model(b[:, :k]).coef.ravel(), b[0, k:]])
+            return jnp.concatenate([mean_model(b[:, :k], reference).coef.ravel(), b[0, k:]])
 
         def value(vector: Array) -> Array:
             counted = rows.replace(x=jnp.where(rows.weights > 0, rows.x, 0))

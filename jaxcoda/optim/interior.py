@@ -158,7 +158,7 @@ def interior(
         here = merit(0 * width)
         noise = gauge.noise + 64 * eps * jnp.abs(here)
         longest = jnp.minimum(1, (2 * gauge.unit + jnp.max(jnp.abs(b)) / 2) / jnp.max(jnp.abs(step)))
-        length, _ = jax.lax.while_loop(rejected, lambda t: (t[0] / 3, merit(t[0] / 3)), (3 * longest, here + jnp.inf))
+        length = jax.lax.while_loop(rejected, lambda t: (t[0] / 3, merit(t[0] / 3)), (3 * longest, here + jnp.inf))[0]
 
         slopes = sign + (step - z * across(sign * step)) * inverse
         # A slope that reached 1 would have no curvature left, and could not return.

@@ -5,6 +5,7 @@ A root survives the change back from the whitened design with the precision that
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from jaxtyping import Array, Float
@@ -12,7 +13,7 @@ from jaxtyping import Array, Float
 from jaxcoda.errors import check_count
 from jaxcoda.methods import Method, Params
 from jaxcoda.optim.host import host_jit
-from jaxcoda.optim.rows import Rows, flatten
+from jaxcoda.optim.rows import Rows, flatten, row_sum
 
 MAX_PARAMETERS = 5000
 """The most parameters for which a covariance is formed."""
@@ -42,6 +43,17 @@ def bread(method: Method, params: Params, rows: Rows) -> Float[Array, "P P"]:
 @host_jit(static_argnames="method")
 def _scores(method: Method, params: Params, rows: Rows) -> Float[Array, "n P"]:
     return method.scores(params, rows)
+
+
+@host_jit(static_argnames="method")
+def _sandwich(method: Method, params: Params, rows: Rows, factors: Array) -> tuple[Array, Array]:
+    """The bread, and the sum of the outer products of each row's score times its factor."""
+
+    def block(params: Params, rows: Rows) -> Array:
+        scores = method.scores(params, rows) * rows.weights[:, None]
+        return scores.T @ scores
+
+    return method.bread(params, rows), row_sum(block, params, rows.replace(weights=factors), 4 * len(flatten(params)))
 
 
 def weighted_scores(method: Method, params: Params, rows: Rows, n: int) -> Iterator[tuple[slice, np.ndarray]]:
@@ -86,18 +98,17 @@ def covariance_root(
     method: Method, params: Params, rows: Rows, n: int, k: int, vcov: str | NeweyWest, clusters: np.ndarray | None
 ) -> Float[np.ndarray, "P P"]:
     """The root of H^-1 M H^-T, for the observed Hessian H and the variance M of the mean score that `vcov` names."""
+    if clusters is None and vcov in ("HC0", "HC1", "HC3"):
+        hessian, meat = _by_row(method, params, rows, n, k, vcov)
+        return solve(hessian, matrix_root(meat))
     hessian = np.asarray(bread(method, params, rows))
     if clusters is not None:
         sums = group_scores(method, params, rows, clusters)
         meat = sums.T @ sums * len(sums) / (len(sums) - 1) * (n - 1) / (n - k)
     elif isinstance(vcov, NeweyWest):
         meat = _bartlett(weighted_scores(method, params, rows, n), vcov.lags, len(hessian))
-    elif vcov == "classical":
-        meat = method.classical_meat(params, rows, hessian, n, k) / n
-    elif vcov == "HC3":
-        meat = _leave_one_out(method, params, rows, n, k, hessian)
     else:
-        meat = sum(s.T @ s for _, s in weighted_scores(method, params, rows, n)) * (n / (n - k) if vcov == "HC1" else 1)
+        meat = method.classical_meat(params, rows, hessian, n, k) / n
     return solve(hessian, matrix_root(meat))
 
 
@@ -119,23 +130,23 @@ def _unit_scale(matrix: np.ndarray) -> np.ndarray:
     return np.sqrt(np.where(diagonal > 0, diagonal, 1))[:, None]
 
 
-def _leave_one_out(method: Method, params: Params, rows: Rows, n: int, k: int, hessian: np.ndarray) -> np.ndarray:
-    """HC3. A row of leverage 1 is fitted exactly and so shows no variance: it is given that of a typical row."""
-    room, w = 1 - leverage(rows, n, k), np.asarray(rows.weights)
+def _by_row(method: Method, params: Params, rows: Rows, n: int, k: int, vcov: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The Hessian and meat of HC0, HC1 or HC3.
+
+    A row of leverage 1 is fitted exactly, and so shows no variance. HC3 gives it that of a typical row.
+    """
+    w = np.asarray(rows.weights)
+    if vcov != "HC3":
+        return _sandwich(method, params, rows, w * np.sqrt(n / (n - k) if vcov == "HC1" else 1))
+    room = 1 - leverage(rows, len(w), k)
     alone = room < 1e-8
-    inflation = np.where(alone, 0, 1 / np.maximum(room, 1e-8))[:, None]
-    meat = np.zeros_like(hessian)
-    for held, scores in weighted_scores(method, params, rows, n):
-        scores *= inflation[held]
-        meat += scores.T @ scores
+    inflation = np.where(alone, 0, 1 / np.maximum(room, 1e-8))
+    hessian, meat = _sandwich(method, params, rows, w * inflation)
     if alone.any():
-        own, others = (
-            np.asarray(bread(method, params, rows.replace(weights=w**2 * np.pad(chosen, (0, len(w) - n)))))
-            for chosen in (alone, inflation[:, 0])
-        )
+        own, others = (bread(method, params, rows.replace(weights=w**2 * chosen)) for chosen in (alone, inflation))
         dispersion = np.trace(solve(hessian, meat)) / np.trace(solve(hessian, others))
-        meat += dispersion * (own + own.T) / 2
-    return meat
+        meat = meat + dispersion * (own + own.T) / 2
+    return hessian, meat
 
 
 def _bartlett(runs: Iterator[tuple[slice, np.ndarray]], lags: int, size: int) -> np.ndarray:

@@ -167,4 +167,6 @@ def test_a_rare_level_has_its_own_degrees_of_freedom():
     table = pd.concat([fit.tidy(), fit.contrasts("g")])
     # Welch's formula for groups of 3 and 47 rows with equal variances.
     welch = (1 / 3 + 1 / 47) ** 2 / (1 / 3**2 / 2 + 1 / 47**2 / 46)
-    assert_allclose((table.conf_high - table.estimate) / table.std_error, stats.t.ppf(0.975, np.repeat([48, welch, welch], 3)))
+    assert_allclose(
+        (table.conf_high - table.estimate) / table.std_error, stats.t.ppf(0.975, np.repeat([48, welch, welch], 3))
+    )

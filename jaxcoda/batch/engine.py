@@ -90,7 +90,7 @@ def map_members(
     # XLA runs small operations on one core, so each core gets a chunk. Collectives must stay in order.
     workers = _cores() if mesh is None and jax.default_backend() == "cpu" and working_set < CHUNK_VALUES else 1
     pool, pending, pieces = ThreadPoolExecutor(workers), collections.deque[Future](), []
-    bar = _bar(count, label) if progress else None
+    bar = progress_bar(count, label) if progress else None
     try:
         for number in range(len(starts)):
             # The first chunk runs alone, so that the program is compiled once.
@@ -129,7 +129,8 @@ def _program(member: Member, batch: int, mesh: Mesh | None, small: bool) -> Call
     return jax.jit(jax.shard_map(gathered, mesh=mesh, in_specs=specs, out_specs=PartitionSpec(), check_vma=False))
 
 
-def _bar(total: int, label: str) -> Any:
+def progress_bar(total: int, label: str) -> Any:
+    """A bar that shows only on a terminal or in a notebook, in the first process, and after a second."""
     from tqdm.auto import tqdm  # here, because it probes for a notebook on import
 
     hidden = jax.process_index() > 0 or not ("ipykernel" in sys.modules or sys.stderr.isatty())

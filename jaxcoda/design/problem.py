@@ -37,6 +37,7 @@ class Problem:
         dropped: The labels of the rows left out for a missing value or a weight of 0.
         rows: The arrays, in NumPy and padded. `x` is the raw design until `whitened` has been applied.
         maps: For each design (the precision's last), the matrix that takes coefficients of `rows` to raw ones.
+            Empty until the problem has been whitened or prepared for a penalty.
         weights: The name of the weights' column.
         cluster: The name of the clusters' column.
         clusters: Each row's cluster number.
@@ -139,11 +140,10 @@ def prepare(
     y /= totals
     mask = None if offered is None else pad(offered, padded, True)
     rows = Rows(x, pad(y, padded, 1 / len(y)), pad(w, padded, 0), mask, extra)  # type: ignore[arg-type]
-    spans = [*design.spans, *(precision.spans if precision else ())]
     return Problem(
         *(formula, parts, record, response, design, precision, frame, kept, table.index[~kept]),
         rows=record.arrange(rows, pad(np.log(totals), padded, 0)),
-        maps=tuple(np.eye(len(span)) for span in spans),
+        maps=(),
         weights=weights,
         cluster=cluster,
         clusters=None if cluster is None else _cluster_numbers(frame[cluster]),

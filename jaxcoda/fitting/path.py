@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxcoda.batch.engine import _bar
+from jaxcoda.batch.engine import progress_bar
 from jaxcoda.batch.sweep import Sweep
 from jaxcoda.design.problem import Problem, prepare
 from jaxcoda.design.standardizing import Standardized, check_cells, for_penalty, standardized
@@ -110,7 +110,7 @@ def fit_path(
     grids = [_default_strengths(problem, top, ratio) if given is None else given for ratio in ratios]
 
     scorer = _Scorer(problem, standard, held, _observed(problem, standard, data, options))
-    bar, traces = _bar(sum(map(len, grids)), "strengths") if progress else None, []
+    bar, traces = progress_bar(sum(map(len, grids)), "strengths") if progress else None, []
     try:
         for ratio, grid in zip(ratios, grids, strict=True):
             sweep.restart(null)

@@ -94,7 +94,7 @@ def spread(fit: "Fit") -> Spread | None:
 
 
 def contrast_df(fit: "Fit", contrasts: np.ndarray) -> np.ndarray:
-    """Degrees of freedom for combinations of design columns: the fit's own, unless an HC3 error rests on a rare level."""
+    """Degrees of freedom for contrasts of design columns: the fit's own, unless an HC3 error rests on a rare level."""
     problem, df = fit._problem, np.full(len(contrasts), 1.0 if fit._spread is None else fit._spread.df)
     rare = any(count < RARE for factor in problem.design.categorical for count in factor.counts)
     if not rare or fit.vcov != "HC3" or fit._spread is None:

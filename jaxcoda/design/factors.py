@@ -80,6 +80,7 @@ class Numeric(Factor):
 
     fields: tuple[Any, ...] | None = None
     spans: bool = False
+    two_valued: bool = False
 
     @property
     def spanning(self) -> bool:
@@ -101,10 +102,9 @@ class Numeric(Factor):
 
 @dataclass(eq=False)
 class Categorical(Factor):
-    """A factor with `levels` (which had `counts` rows in the data fitted), coded by formulaic's contrasts."""
+    """A factor with `levels`, coded by formulaic's contrasts."""
 
     levels: tuple[Any, ...] = ()
-    counts: tuple[int, ...] = ()
     contrasts: Any = None
 
     @property
@@ -186,7 +186,8 @@ def _numeric(expression: str, label: str, state: dict[str, Any], value: Any, n: 
         fields: Any = tuple(value)
     else:
         fields = (getattr(metadata, "column_names", None) or tuple(range(len(columns)))) if np.ndim(value) > 1 else None
-    return Numeric(expression, label, state, fields, bool(metadata and metadata.spans_intercept))
+    two_valued = fields is None and len(set(columns[0, :8])) <= 2 and len(np.unique(columns)) == 2
+    return Numeric(expression, label, state, fields, bool(metadata and metadata.spans_intercept), two_valued)
 
 
 def _categorical(expression: str, label: str, state: dict[str, Any], value: Any, n: int) -> Categorical:
@@ -195,8 +196,7 @@ def _categorical(expression: str, label: str, state: dict[str, Any], value: Any,
     marked, values = value if isinstance(value, Marked) else Marked(value), _level_values(value)
     if len(values) != n:
         raise _reads_other_rows(label)
-    counts = pd.Categorical(values).remove_unused_categories().value_counts()
-    present = dict(zip(counts.index.tolist(), counts.tolist(), strict=True))
+    present = pd.Categorical(values).remove_unused_categories().categories.tolist()
     levels = tuple(present if marked.levels is None else marked.levels)
     if len(levels) > MAX_LEVELS:
         raise DataError(
@@ -212,7 +212,7 @@ def _categorical(expression: str, label: str, state: dict[str, Any], value: Any,
         contrasts.get_coding_column_names(list(levels))
     except (ValueError, TypeError) as error:
         raise DataError(f"Cannot code {label}: {error} Its levels are: {listing(map(repr, levels), 15)}.") from error
-    return Categorical(expression, label, state, levels, tuple(present.get(level, 0) for level in levels), contrasts)
+    return Categorical(expression, label, state, levels, contrasts)
 
 
 def _level_values(value: Any) -> pd.Series:

@@ -13,7 +13,7 @@ import pandas as pd
 from jaxtyping import Float
 
 from jaxcoda.design.compositions import locate, read_amounts
-from jaxcoda.design.factors import Categorical, Composition, Factor, Variables, learn_factor
+from jaxcoda.design.factors import Categorical, Composition, Factor, Numeric, Variables, learn_factor
 from jaxcoda.design.formula import Names, Term, codings
 from jaxcoda.design.frames import means_numbers, numbers
 from jaxcoda.design.replacement import Replaced
@@ -124,6 +124,18 @@ class Design:
     @property
     def categorical(self) -> list[Categorical]:
         return [factor for factor in self.factors.values() if isinstance(factor, Categorical)]
+
+    def groupings(self, frame: pd.DataFrame) -> list[tuple[str, Sequence[Any], np.ndarray]]:
+        """The label, levels and rows' level numbers of each factor, and of each numeric term with just two values."""
+        binary = [factor for factor in self.factors.values() if isinstance(factor, Numeric) and factor.two_valued]
+        if not (self.categorical or binary):
+            return []
+        variables, index = self.variables(frame), frame.index
+        found: list[Any] = [(f.label, f.levels, f.codes(variables, index)) for f in self.categorical]
+        for factor in binary:
+            levels, codes = np.unique(factor.encode(variables, index, False)[0], return_inverse=True)
+            found.append((factor.label, levels.tolist(), codes))
+        return found
 
     def _classify(self, expression: str, frame: pd.DataFrame) -> None:
         as_text = re.fullmatch(r"C\(_v\d+_(,.*)?\)", expression) or re.search(r"""['"]|\.(str|dt)\.""", expression)

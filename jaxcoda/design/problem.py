@@ -1,7 +1,8 @@
 """A `Problem`: everything that a fit needs from a formula and a table, checked before anything is compiled."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,9 @@ from jaxcoda.design.whitening import empty
 from jaxcoda.errors import DataError, in_rows, listing, unknown, warn
 from jaxcoda.methods import Method, Scalar, find_method
 from jaxcoda.optim.rows import Rows, padded_size
+
+RARE = 5
+"""A level with fewer independent rows than this is rare."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,6 +85,15 @@ class Problem:
         """The response as fitted, (n, D): closed, and with any zeros replaced."""
         return np.asarray(self.rows.y[:, : self.n].T)
 
+    @functools.cached_property
+    def rare_levels(self) -> list[str]:
+        """The levels of factors and two-valued terms that occur in fewer than `RARE` rows, or clusters if any."""
+        units, rare = np.arange(self.n) if self.clusters is None else self.clusters, []
+        for label, levels, codes in self.design.groupings(self.frame):
+            counts = np.bincount(np.unique(units * len(levels) + codes) % len(levels), minlength=len(levels))
+            rare += [f"{label} = {level!r}" for level, count in zip(levels, counts, strict=True) if count < RARE]
+        return rare
+
     def replace(self, **changes: Any) -> "Problem":
         return dataclasses.replace(self, **changes)
 
@@ -96,10 +109,12 @@ def prepare(
     zeros: ZeroReplacement | Mapping[str, ZeroReplacement] | None = None,
     available: Any = None,
     nests: Any = None,
+    reserved: Sequence[str] = (),
 ) -> Problem:
-    """Read and check the data. The arguments are those of `fit`."""
+    """Read and check the data. The arguments are those of `fit`; a `.` in the formula also skips `reserved`."""
     table, (left, right) = as_frame(data), split_formula(formula)
-    if not isinstance(parts := {} if parts is None else parts, Mapping):
+    parts = {} if parts is None else parts
+    if not isinstance(parts, Mapping) or not all(map(np.iterable, parts.values())):
         raise DataError("`parts` maps each composition's name to its columns: parts={'vote': ['left', 'right']}.")
     for role, name in (("weights", weights), ("cluster", cluster)):
         if name is not None and not isinstance(name, str):
@@ -109,14 +124,14 @@ def prepare(
     outcome_terms = outcome.terms(left, left=True)
     response = describe_response(outcome, outcome_terms)
     record = _choose_method(method, response, available, nests)
-    taken = [*outcome.needed(), *(name for name in (weights, cluster) if name is not None)]
+    taken = [*outcome.needed(), *reserved, *(name for name in (weights, cluster) if name is not None)]
     formulas = dict(record.formulas)
     precision_terms = nuisance.terms(formulas.pop("precision"), taken=taken) if "precision" in formulas else None
     sides = [covariates.terms(text, taken=taken) for text in (right, *formulas.values())]
 
     used = select(table, [*taken, *covariates.needed(), *nuisance.needed()])
     kept, w = _keep_rows(used, weights)
-    frame = used if kept.all() else used[kept]
+    frame = used.copy() if kept.all() else used[kept]  # a copy: the caller may write to the table's arrays later
     n, index = len(frame), frame.index
     y = read_response(response, outcome, outcome_terms, frame)
     offered = _offered(available, y, response, table.index, kept)
@@ -152,6 +167,16 @@ def prepare(
     )
 
 
+def check_options(caller: str, options: Iterable[str], without: str = "") -> None:
+    """Refuse keywords that do not describe the data, for a call that passes its options on to `prepare`."""
+    allowed = [
+        name for name in ("parts", "method", "weights", "cluster", "zeros", "available", "nests") if name != without
+    ]
+    for name in options:
+        if name not in allowed:
+            raise unknown(f"option of {caller}", name, allowed)
+
+
 def pad(values: np.ndarray, size: int, fill: Any) -> np.ndarray:
     """A copy whose last axis is lengthened to `size`."""
     shape = (*values.shape[:-1], size)
@@ -174,9 +199,9 @@ def _choose_method(method: Any, response: Response, available: Any, nests: Any) 
     if not response.compositional:
         if method is not None or available is not None or nests is not None:
             raise DataError(
-                f"{response.name!r} is one number per row, which is fitted by least squares: `method`, `available` and "
-                f"`nests` need a composition. For a rate or a 0/1 outcome, write '{response.name} + I(1 - "
-                f"{response.name})'."
+                f"{response.name!r} is one number per row, which is fitted by least squares: a choice of method, "
+                f"`available` and `nests` need a composition. For a rate or a 0/1 outcome, write '{response.name} + "
+                f"I(1 - {response.name})'."
             )
         return Scalar()
     record = find_method(method)
@@ -215,7 +240,7 @@ def _keep_rows(used: pd.DataFrame, weights: str | None) -> tuple[np.ndarray, np.
 def _offered(
     available: Any, y: np.ndarray, response: Response, labels: pd.Index, kept: np.ndarray
 ) -> np.ndarray | None:
-    if available is None:
+    if available is None or available is True:
         return None
     if isinstance(available, str) and available == "nonzero":
         return y > 0

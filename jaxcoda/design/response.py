@@ -56,7 +56,7 @@ def read_available(given: Any, parts: Sequence[str], labels: pd.Index, kept: np.
     """A boolean frame with the response's columns, lined up with the `kept` rows of a table with these `labels`."""
     if isinstance(given, np.ndarray) and given.shape == (len(labels), len(parts)):
         given = pd.DataFrame(given, index=labels, columns=list(parts))
-    elif isinstance(given, str | np.ndarray):
+    elif np.isscalar(given) or isinstance(given, np.ndarray | list):
         raise DataError(f'`available` is "nonzero", or a boolean frame with the columns {listing(parts)}.')
     frame = as_frame(given, "available")
     if lacking := [part for part in parts if part not in frame.columns]:
@@ -71,7 +71,7 @@ def read_available(given: Any, parts: Sequence[str], labels: pd.Index, kept: np.
     cells = frame[list(parts)]
     if (odd := ~cells.isin([True, False]).to_numpy(bool).T).any():
         raise DataError(f"`available` must be True or False, and is not for {locate(odd, parts, labels[kept])}.")
-    available = cells.to_numpy(bool).T
+    available = cells.to_numpy(bool, copy=True).T
     if not available.any(axis=0).all():
         raise DataError(f"No part is available {in_rows(labels[kept][~available.any(axis=0)])}. Drop those rows.")
     return available

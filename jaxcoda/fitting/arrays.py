@@ -68,21 +68,38 @@ def fit_batch(
     record, max_steps = find_method(method), check_count("max_steps", max_steps)
     if record.formulas.get("precision", "1").strip() != "1" or getattr(record, "total", False):
         raise DataError("fit_batch takes no precision covariates and no total. Use fit_groups with a formula.")
-    y, x, weights, shape = _arrays(y, x, weights)
+    result = _fit(record, *_arrays(y, x, weights), max_steps, progress)
+    warn_of_failures(result.failed, result.converged.size, "fits")
+    return result
+
+
+def _fit(
+    record: Method,
+    y: np.ndarray,
+    x: np.ndarray,
+    weights: np.ndarray,
+    shape: tuple[int, ...],
+    max_steps: int,
+    progress: bool,
+) -> BatchFit:
     (n, D), k = y.shape[-2:], x.shape[-1] + 1
     check_size(k, D)
     size = -(-n // 8) * 8 if shape and n <= 320 else padded_size(n)
     design, shares, w, valid = _checked(y, x, weights, size, record.needs_positive)
     whitening = whiten(design, _for_design(w, design), np.eye(k), True)
-    valid = np.broadcast_to(valid & ~whitening.collinear, shape)
     rows = record.arrange(Rows(design, shares, w), None)  # type: ignore[arg-type]
     record.check(rows)
     solution = _run(record, rows, shape, max_steps, progress) if shape else solve(record, rows, None, max_steps)
-    converged = np.asarray(valid & solution.converged & np.isfinite(solution.objective))
+    converged = np.asarray(valid & ~whitening.collinear & solution.converged & np.isfinite(solution.objective))
     params = whitening.to_raw @ np.where(converged[..., None, None], solution.model.model.clr, np.nan)
     objective = np.where(converged, solution.objective * np.count_nonzero(w, axis=-1), np.nan)
-    result = BatchFit(params, objective, converged, np.asarray(solution.steps))
-    warn_of_failures(result.failed, converged.size, "fits")
+    result = BatchFit(params, objective, converged, np.array(solution.steps))
+    # A shared design was whitened with rows that this member drops, and one of them may be what made it fail.
+    again = valid & ~converged & (weights == 0).any(axis=-1)
+    if again.any() and _for_design(w, design).shape != w.shape:
+        own = (np.broadcast_to(a, shape + a.shape[len(shape) :])[again] for a in (y, x, weights))
+        for name, values in vars(_fit(record, *own, (int(again.sum()),), max_steps, False)).items():  # type: ignore[call-arg]
+            getattr(result, name)[again] = values
     return result
 
 

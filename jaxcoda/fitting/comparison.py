@@ -12,7 +12,7 @@ from jaxcoda.batch.engine import map_members, warn_of_failures
 from jaxcoda.batch.members import HeldOut, fold_seed, working_set
 from jaxcoda.batch.simulation import Trial, true_coefficients
 from jaxcoda.design.conditioning import check_size, whitened
-from jaxcoda.design.problem import pad, prepare
+from jaxcoda.design.problem import check_options, pad, prepare
 from jaxcoda.errors import DataError, check_count
 from jaxcoda.fitting.folds import assign_folds, fold_average
 from jaxcoda.methods import METHODS, Method, find_method
@@ -50,6 +50,7 @@ def compare_methods(
         By method: the mean held-out divergence per row (`kl`, `js`), its standard error over the folds of a split
         (`kl_std_error`, `js_std_error`), and how many folds `failed` and are left out.
     """
+    check_options("compare_methods", options, without="method")
     records, reference = _named(methods), prepare(formula, data, method="kl", **options)
     numbers = assign_folds(reference, folds, repeats, seed)
     size, count = len(reference.rows.weights), numbers.max() + 1
@@ -169,7 +170,7 @@ def _errors(gaps: np.ndarray) -> dict[str, Any]:
 def _named(methods: Methods) -> dict[str, Method]:
     """The records by name; a name that recurs is numbered."""
     named: dict[str, Method] = {}
-    for method in [methods] if isinstance(methods, str | Method) else methods:
+    for method in [methods] if isinstance(methods, str | Method) else () if methods is None else methods:
         record = find_method(method)
         named[record.name if record.name not in named else f"{record.name} ({len(named) + 1})"] = record
     if not named:

@@ -11,6 +11,8 @@ from jaxcoda.results.fit import Fit
 
 def failure(fit: Fit, status: int) -> Exception:
     """A `DataError` if the data have no finite optimum, and otherwise a `ConvergenceError` that carries `fit`."""
+    if status == Status.FLAT and (absent := _never_offered(fit)):
+        return DataError(absent)
     cause = _vanishing(fit, certain=status == Status.FLAT) or _unbounded_precision(fit)
     if cause:
         return DataError(f"The {fit.method.name!r} fit has no finite optimum: {cause}")
@@ -50,13 +52,12 @@ def _vanishing(fit: Fit, certain: bool) -> str | None:
         free = np.flatnonzero(((m < 1e-8 * (y @ problem.row_weights)[:, None]) & offered).any(axis=1)).tolist()
     if not free:
         return None
-    variables, index, places = problem.design.variables(problem.frame), problem.frame.index, []
-    codes = [(factor, factor.codes(variables, index)) for factor in problem.design.categorical]
+    groupings, index, places = problem.design.groupings(problem.frame), problem.frame.index, []
     for j in free:
         levels = [
-            f"{factor.label} = {factor.levels[i]!r}"
-            for factor, code in codes
-            for i in np.flatnonzero(np.bincount(code, ~lost[j], len(factor.levels)) == 0)
+            f"{label} = {names[i]!r}"
+            for label, names, codes in groupings
+            for i in np.flatnonzero(np.bincount(codes, ~lost[j], len(names)) == 0)
         ]
         where = "in every row" if lost[j].all() else f"where {listing(levels)}" if levels else in_rows(index[lost[j]])
         places.append(f"{problem.response.parts[j]!r} {where}")
@@ -64,6 +65,25 @@ def _vanishing(fit: Fit, certain: bool) -> str | None:
         f"nothing holds the coefficients of {'; '.join(places)}, where the part is absent or its fitted share runs to "
         "0. Amalgamate such a part with another, merge or drop the level or term, or use a penalty"
         f"{'' if fit.method.name == 'kl' else '; method=' + repr('kl') + ' is the least prone to this'}."
+    )
+
+
+def _never_offered(fit: Fit) -> str | None:
+    """Name the levels in which a part was never on offer, and so has no coefficient."""
+    problem = fit._problem
+    if problem.available is None:
+        return None
+    places = [
+        f"{part!r} where {label} = {levels[i]!r}"
+        for label, levels, codes in problem.design.groupings(problem.frame)
+        for part, offered in zip(problem.response.parts, problem.available, strict=True)
+        for i in np.flatnonzero(np.bincount(codes, offered, len(levels)) == 0)
+    ]
+    if not places:
+        return None
+    return (
+        f"A part that is never available in a level has no coefficient there: {listing(places)}. Merge that level with "
+        "one where the part is on offer, drop the term, or fit the levels apart, each with its own parts."
     )
 
 

@@ -16,7 +16,7 @@ from jaxcoda.batch.engine import map_members, warn_of_failures
 from jaxcoda.batch.members import OwnRows, working_set
 from jaxcoda.design.conditioning import whitened
 from jaxcoda.design.frames import as_frame, missing_rows, select
-from jaxcoda.design.problem import Problem, prepare
+from jaxcoda.design.problem import Problem, check_options, prepare
 from jaxcoda.errors import ConvergenceError, DataError, check_count, listing, warn
 from jaxcoda.fitting.single import finish, refitter
 from jaxcoda.methods.base import MAX_STEPS
@@ -82,8 +82,7 @@ def fit_groups(
         progress: Show a bar on a terminal or in a notebook.
         **options: `parts`, `method`, `weights`, `cluster`, `zeros`, `available` and `nests`, as in `fit`.
     """
-    if extra := set(options) - {"parts", "method", "weights", "cluster", "zeros", "available", "nests"}:
-        raise DataError(f"fit_groups does not take {listing(sorted(extra))}. Call fit on each group instead.")
+    check_options("fit_groups", options)
     table, columns = as_frame(data), [by] if isinstance(by, str) else list(by)
     keys, max_steps = select(table, columns).reset_index(drop=True), check_count("max_steps", max_steps)
     blank, available = missing_rows(keys), options.pop("available", None)
@@ -92,10 +91,13 @@ def fit_groups(
     failed: dict[Hashable, str] = {}
     for key, group in keys[~blank].groupby(columns if len(columns) > 1 else columns[0], observed=True):
         aligned = isinstance(available, pd.DataFrame) and available.index.equals(table.index)
-        offered = available.iloc[group.index] if aligned else available
+        by_position = isinstance(available, np.ndarray) and available.shape[:1] == (len(table),)
+        offered = available.iloc[group.index] if aligned else available[group.index] if by_position else available
         try:
             with _collecting(notes, key):
-                problem = whitened(prepare(formula, table.iloc[group.index], available=offered, **options))
+                problem = whitened(
+                    prepare(formula, table.iloc[group.index], available=offered, reserved=columns, **options)
+                )
                 prepared[key] = problem, choose_vcov(problem, vcov)
         except DataError as error:
             failed[key] = str(error)

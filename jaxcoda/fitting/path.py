@@ -11,9 +11,9 @@ import pandas as pd
 
 from jaxcoda.batch.engine import progress_bar
 from jaxcoda.batch.sweep import Sweep
-from jaxcoda.design.problem import Problem, prepare
+from jaxcoda.design.problem import Problem, check_options, prepare
 from jaxcoda.design.standardizing import Standardized, check_cells, for_penalty, standardized
-from jaxcoda.errors import DataError, check_count, unknown, warn
+from jaxcoda.errors import DataError, check_count, warn
 from jaxcoda.fitting.folds import assign_folds, fold_average
 from jaxcoda.fitting.penalized import (
     EXACT,
@@ -37,8 +37,6 @@ STRENGTHS = 100
 
 SMALL = 50_000
 """Up to this many rows x columns x parts, steps are cheap, and a path is solved more exactly."""
-
-OPTIONS = ("parts", "method", "weights", "cluster", "zeros", "available", "nests")
 
 
 def fit_path(
@@ -79,9 +77,7 @@ def fit_path(
     >>> path.fit(path.strengths[0]).selected, path.fit(path.strengths[1]).selected
     ([], ['x'])
     """
-    for name in options:
-        if name not in OPTIONS:
-            raise unknown("option of fit_path", name, [*OPTIONS, "reference", "max_steps", "progress"])
+    check_options("fit_path", options)
     listed: Any = list(l1_ratio) if np.iterable(l1_ratio) and not isinstance(l1_ratio, str) else [l1_ratio]  # type: ignore[arg-type]
     ratios = list(dict.fromkeys(float(ElasticNet(0, ratio, grouped).l1_ratio) for ratio in listed))
     if not ratios or (len(ratios) > 1 and folds is None):

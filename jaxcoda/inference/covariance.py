@@ -81,16 +81,20 @@ def leverage(rows: Rows, n: int, k: int) -> Float[np.ndarray, " n"]:
     return np.einsum("kn,kn->n", x, x) * np.asarray(rows.weights[:n])
 
 
-def effective_df(rows: Rows, n: int, k: int, contrasts: Float[np.ndarray, "c k"]) -> Float[np.ndarray, " c"]:
-    """Satterthwaite's degrees of freedom for HC3 errors of contrasts of the whitened columns.
+def effective_df(rows: Rows, n: int, contrasts: Float[np.ndarray, "c k"], clusters: np.ndarray | None) -> np.ndarray:
+    """Satterthwaite's degrees of freedom for the robust errors of contrasts of the whitened columns.
 
-    It counts the rows that carry a contrast's variance: about m - 1 for a level of m rows.
+    It counts the rows, or clusters, that carry a contrast's variance: about m - 1 for a level that has m of them.
     """
-    room = np.maximum(1 - leverage(rows, n, k), 0)
-    pooled, degrees = room < 1e-8, []
+    k, degrees = contrasts.shape[1], []
+    room = 1 - leverage(rows, n, k)
     for contrast in contrasts / (np.abs(contrasts).max(axis=1, keepdims=True) + 1e-300):
         share = (contrast @ np.asarray(rows.x[:k, :n]) * np.asarray(rows.weights[:n])) ** 2
-        degrees.append((share.sum() ** 2 + 1e-200) / (np.sum(share[~pooled] ** 2 / room[~pooled]) + 1e-300))
+        # A row of leverage 1 borrows the others' variance, and so adds no noise of its own.
+        noise = (
+            (share**2 / np.where(room > 1e-8, room, np.inf)) if clusters is None else np.bincount(clusters, share) ** 2
+        )
+        degrees.append((share.sum() ** 2 + 1e-200) / (noise.sum() + 1e-300) - (clusters is not None))
     return np.array(degrees)
 
 

@@ -14,7 +14,7 @@ import optax
 from jaxtyping import Array, Float
 
 from jaxcoda.models import LogitShares
-from jaxcoda.optim.curvature import Derivatives, generic_derivatives, model_shares, weighted_loss
+from jaxcoda.optim.curvature import Derivatives, generic_derivatives, model_chain, model_shares, weighted_loss
 from jaxcoda.optim.host import host_jit
 from jaxcoda.optim.loop import Solution, find_state, run_gradient, run_lazy_newton, run_newton
 from jaxcoda.optim.minimize import DENSE_LIMIT
@@ -202,11 +202,18 @@ def flag_unbounded(solution: Solution, rows: Rows) -> Solution:
 
     The Newton step sees such a direction for itself. Solvers that stop at a small gradient need this test.
     """
-    held = held_cells(rows.y, model_shares(solution.model.model, rows)[1], rows.weights) * rows.weights
-    k = len(rows.x)
-    grams = row_sum(lambda _, b: (b[0][:, None] * b[1]) @ b[1].T, None, (held, rows.x), len(held) * k, rows.mesh)
-    unread = jnp.diag(rows.x**2 @ rows.weights == 0)
-    pivots = jnp.diagonal(jnp.linalg.cholesky(grams + unread), axis1=-2, axis2=-1)
+    model, k = solution.model.model, len(rows.x)
+    held = held_cells(rows.y, model_shares(model, rows)[1], rows.weights).astype(float)
+    unread = rows.x**2 @ rows.weights == 0
+    if len(flatten(model)) <= DENSE_LIMIT:
+        # KL's Hessian at equal shares of the held cells is singular exactly along the directions that they leave free.
+        even = held / jnp.sum(held, axis=0)
+        grams = model_chain(model, rows, even, -even * rows.weights, jnp.zeros_like(even))[1]
+        unread = jnp.repeat(unread, len(held) - 1)
+    else:  # each part on its own, against any other part of the row
+        cells = (held * (jnp.sum(held, axis=0) > 1) * rows.weights, rows.x)
+        grams = row_sum(lambda _, b: (b[0][:, None] * b[1]) @ b[1].T, None, cells, len(held) * k, rows.mesh)
+    pivots = jnp.diagonal(jnp.linalg.cholesky(grams + jnp.diag(unread)), axis1=-2, axis2=-1)
     status = jnp.where(jnp.all(pivots > 1e-6), solution.status, Status.FLAT)
     return solution._replace(status=status.astype(jnp.int32))
 

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxcoda import losses
+from jaxcoda.errors import DataError
 from jaxcoda.methods.base import Method, Params, Sampler
 from jaxcoda.methods.divergences import rough_kl
 from jaxcoda.optim.curvature import Derivatives, bordered_derivatives, model_shares
@@ -79,6 +80,10 @@ class ZADR(Dirichlet):
 
     def arrange(self, rows: Rows, log_totals: Any) -> Rows:
         return super().arrange(rows, log_totals).replace(available=rows.y > 0)
+
+    def check(self, rows: Rows) -> None:
+        if not np.any((np.sum(rows.y > 0, axis=-2) > 1) & (rows.weights > 0)):
+            raise DataError("Every row has a single non-zero part, which tells ZADR nothing. Use method='kl'.")
 
     def reported(self, solution: Solution, rows: Rows) -> Array:
         """Adds the entropy of the weighted frequencies of the zero patterns."""

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float
 from jaxcoda import losses
 from jaxcoda.errors import DataError
 from jaxcoda.methods.base import Method, Params, flag_unbounded, is_tall
+from jaxcoda.methods.trimming import best_of_trimmed
 from jaxcoda.optim.absolute import residual_scale, run_absolute
 from jaxcoda.optim.curvature import Derivatives, elementwise, logit_derivatives, model_chain, model_shares
 from jaxcoda.optim.host import host_jit
@@ -27,8 +28,18 @@ from jaxcoda.optim.rows import Rows, flatten, unflatten
 class Divergence(Method):
     """A loss that is a sum over parts of `cell(y, log m)`. It starts from a rough KL fit, which is convex."""
 
+    convex: ClassVar[bool] = False
+
     def cell(self, y: Array, log_m: Array) -> Array:
         raise NotImplementedError
+
+    def solve(self, rows: Rows, start: Params | None, max_steps: Any) -> Solution:
+        if start is not None or self.convex or len(rows.x) * (len(rows.y) - 1) > DENSE_LIMIT:
+            return self.descend(rows, self.start(rows) if start is None else start, max_steps)
+        return best_of_trimmed(lambda some: self.descend(rows, self.start(some), max_steps), rows)
+
+    def descend(self, rows: Rows, start: Params, max_steps: Any) -> Solution:
+        return super().solve(rows, start, max_steps)
 
     def row_loss(self, params: Params, row: Rows) -> Array:
         return losses.sum_cells(self.cell, row.y, params.model(row.x, row.available))
@@ -43,6 +54,7 @@ class Divergence(Method):
 @dataclass(frozen=True)
 class KL(Divergence):
     name = "kl"
+    convex = True
     cell = staticmethod(losses.kl_cell)
 
     def start(self, rows: Rows) -> Params:
@@ -71,6 +83,7 @@ class Hellinger(Divergence):
 @dataclass(frozen=True)
 class Chi2(Divergence):
     name = "chi2"
+    convex = True
     cell = staticmethod(losses.chi2_cell)
 
 
@@ -136,8 +149,7 @@ class TV(Divergence):
         if (size := rows.x.shape[-2] * (rows.y.shape[-2] - 1)) > DENSE_LIMIT:
             raise DataError(f"Method 'tv' fits at most {DENSE_LIMIT:,} coefficients, not {size:,}. Use 'kl' or 'js'.")
 
-    def solve(self, rows: Rows, start: Params | None, max_steps: Any) -> Solution:
-        start = self.start(rows) if start is None else start
+    def descend(self, rows: Rows, start: Params, max_steps: Any) -> Solution:
         solution = run_absolute(start.model, rows, self.width, max_steps)
         return flag_unbounded(solution._replace(model=Params(solution.model)), rows)
 
@@ -173,4 +185,4 @@ def rough_kl(rows: Rows) -> Params:
     start = KL().start(rows)
     if len(flatten(start)) > DENSE_LIMIT:
         return start
-    return run_newton(partial(KL().derivatives, rows=rows), start, newton(0.1), 15).model
+    return run_newton(partial(KL().derivatives, rows=rows), start, newton(0.1), 30).model

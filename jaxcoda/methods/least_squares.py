@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxcoda import losses
+from jaxcoda.errors import DataError
 from jaxcoda.methods.base import Method, Params, Sampler
 from jaxcoda.models import Linear, LogitShares
 from jaxcoda.optim.curvature import Derivatives
@@ -95,6 +96,11 @@ class Scalar(LeastSquares):
     def pack(self, coef: Array) -> Params:
         return Params(Linear(coef))
 
+    def log_jacobian(self, rows: Rows) -> float:
+        """Weights count as precisions, as in R's `lm`."""
+        w = rows.weights[rows.weights > 0]
+        return float(np.mean(np.log(w * len(w))) / 2)
+
     def row_loss(self, params: Params, row: Rows) -> Array:
         return jnp.sum((row.y - params.model(row.x)) ** 2)
 
@@ -114,6 +120,12 @@ class LogRatio(LeastSquares):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "allows_nests", not self.total)
+
+    def check(self, rows: Rows) -> None:
+        if self.total and np.ptp(rows.extra[0, rows.weights > 0]) < 1e-3:
+            raise DataError(
+                "Every row has the same total, so there is none to model. Give amounts, or drop total=True."
+            )
 
     def arrange(self, rows: Rows, log_totals: Any) -> Rows:
         return rows.replace(extra=log_totals[..., None, :]) if self.total else rows

@@ -1,8 +1,9 @@
 """Estimators of the nested logit: any row loss on the nested mean, Gaussian maximum likelihood, and two steps."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import jax
@@ -15,8 +16,9 @@ from jaxcoda.errors import DataError, listing
 from jaxcoda.methods.base import Method, Params, Sampler
 from jaxcoda.methods.divergences import rough_kl
 from jaxcoda.methods.least_squares import LogisticNormalSampler
+from jaxcoda.methods.straightening import Straightened, block_sum
 from jaxcoda.models import NestedLogitShares, membership
-from jaxcoda.optim.curvature import Derivatives, generic_derivatives, model_shares, weighted_loss
+from jaxcoda.optim.curvature import Derivatives, flat_derivatives, model_shares, weighted_loss
 from jaxcoda.optim.host import host_jit
 from jaxcoda.optim.loop import Solution, run_newton
 from jaxcoda.optim.minimize import DENSE_LIMIT
@@ -102,7 +104,19 @@ class Nested(Method):
         return jax.tree.map(lambda leaf: leaf[best], ends)
 
     def descend(self, rows: Rows, start: Params, max_steps: Any) -> Solution:
-        return run_newton(lambda params: self.derivatives(params, rows), start, newton(strict=True), max_steps)
+        return self.minimize(
+            lambda params: block_sum(partial(weighted_loss, self.row_loss), params, rows), rows, start, max_steps
+        )
+
+    def minimize(self, objective: Callable[[Params], Array], rows: Rows, start: Params, max_steps: Any) -> Solution:
+        """Newton steps in the coordinates of `Straightened`, with curvature by autodiff."""
+        change = Straightened(self._designs(rows)[1], self.branching, rows)
+
+        def derivatives(params: Params) -> Derivatives:
+            return flat_derivatives(lambda p: objective(p._replace(model=change.back(p.model))), params)
+
+        end = run_newton(derivatives, start._replace(model=change.forth(start.model)), newton(strict=True), max_steps)
+        return end._replace(model=end.model._replace(model=change.back(end.model.model)))
 
     def starts(self, rows: Rows) -> NestedLogitShares:
         """Stacked starts: the ordinary logit recast with lambda = 1, 0, -1 and 3, and the two-step estimate."""
@@ -200,21 +214,13 @@ class JointGaussian(NestedLogRatio):
         return factor[np.tril_indices(len(factor))]
 
     def descend(self, rows: Rows, start: Params, max_steps: Any) -> Solution:
-        def concentrated(model: NestedLogitShares) -> Derivatives:
-            def block(vector: Array, rows: Rows) -> tuple[Array, Array]:
-                both = lambda a: (_residual_covariance(unflatten(model, a), rows),) * 2  # noqa: E731
-                return jax.jacfwd(both, has_aux=True)(vector)
+        def concentrated(params: Params) -> Array:
+            return jnp.sum(
+                jnp.log(jnp.diagonal(jnp.linalg.cholesky(block_sum(_residual_covariance, params.model, rows))))
+            )
 
-            vector = flatten(model)
-            slopes, covariance = row_sum(block, vector, rows, len(vector) * len(rows.y), rows.mesh)
-            factor = _whitener(covariance)
-            held = generic_derivatives(lambda m, row: jnp.sum((factor @ _residual(m, row)) ** 2) / 2, model, rows)
-            moved = jnp.einsum("ab,bcp,dc->adp", factor, slopes, factor).reshape(-1, len(vector))
-            value = held.value - jnp.sum(jnp.log(jnp.diagonal(factor)))
-            return Derivatives(value, held.gradient, held.hessian - moved.T @ moved / 2)
-
-        end = run_newton(concentrated, start.model, newton(strict=True), max_steps)
-        return end._replace(model=Params(end.model, self.start_nuisance(end.model, rows)))
+        end = self.minimize(concentrated, rows, Params(start.model), max_steps)
+        return end._replace(model=Params(end.model.model, self.start_nuisance(end.model.model, rows)))
 
     def check(self, rows: Rows) -> None:
         super().check(rows)

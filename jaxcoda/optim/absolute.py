@@ -66,7 +66,8 @@ def primal_dual(model: Any, rows: Rows, tol: Any) -> optax.GradientTransformatio
             new = rows.y - shares(vector + length * step)
             return length, jnp.sum((jnp.sqrt(new * new + e * e) - jnp.sqrt(r * r + e * e)) @ w)
 
-        longest = jnp.minimum(1, 2 / jnp.max(jnp.abs(step)))
+        # An uncapped step can throw a small share so far toward zero that its gradient is lost.
+        longest = jnp.minimum(1, jnp.maximum(2, 0.1 * jnp.max(jnp.abs(vector))) / jnp.max(jnp.abs(step)))
         length, _ = jax.lax.while_loop(rejected, shorten, (3 * longest, jnp.inf * jnp.ones((), m.dtype)))
         # A slope that reached 1 would have no curvature left, and could not return.
         limit = 1 - 0.3 * (1 - jnp.abs(state.slopes))

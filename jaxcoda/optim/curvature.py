@@ -155,16 +155,22 @@ def model_chain(model: Any, rows: Rows, m: Cells, u: Cells, v: Cells) -> tuple[A
     return generic_derivatives(quadratic, model, rows.replace(weights=jnp.ones_like(rows.weights), extra=(u, v)))[1:]
 
 
+def flat_derivatives(objective: Callable[[Any], Array], params: Any) -> Derivatives:
+    """The derivatives of any function of the parameters, by forward-over-reverse autodiff."""
+
+    def gradient(vector: Array) -> tuple[Array, tuple[Array, Array]]:
+        value, slope = jax.value_and_grad(lambda a: objective(unflatten(params, a)))(vector)
+        return slope, (value, slope)
+
+    hessian, (value, slope) = jax.jacfwd(gradient, has_aux=True)(flatten(params))
+    return Derivatives(value, slope, hessian)
+
+
 def generic_derivatives(row_loss: RowLoss, params: Any, rows: Rows) -> Derivatives:
-    """The derivatives of any row loss of any model, by forward-over-reverse autodiff on blocks of rows."""
+    """The derivatives of any row loss of any model, summed over blocks of rows."""
 
     def block(vector: Array, rows: Rows) -> Derivatives:
-        def gradient(vector: Array) -> tuple[Array, tuple[Array, Array]]:
-            value, slope = jax.value_and_grad(lambda a: weighted_loss(row_loss, unflatten(params, a), rows))(vector)
-            return slope, (value, slope)
-
-        hessian, (value, slope) = jax.jacfwd(gradient, has_aux=True)(vector)
-        return Derivatives(value, slope, hessian)
+        return flat_derivatives(lambda p: weighted_loss(row_loss, p, rows), unflatten(params, vector))
 
     vector = flatten(params)
     per_row = sum(leaf.size // leaf.shape[-1] for leaf in jax.tree.leaves(rows.y))

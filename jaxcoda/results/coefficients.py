@@ -42,10 +42,11 @@ def main_table(fit: "Fit") -> Table:
 
 
 def tables(fit: "Fit") -> list[Table]:
-    """The coefficients of the mean: one table, or three for a nested fit."""
+    """The coefficients of the mean: one table, and another for a modeled total; or three for a nested fit."""
     method, design, parts = fit.method, fit._problem.design, fit._problem.response.parts
     if not isinstance(method, Nested):
-        return [main_table(fit)]
+        total = Table(design.columns, ["log_total"], lambda p: p.nuisance[..., None])
+        return [main_table(fit), *([total] if getattr(method, "total", False) else [])]
     x, z = ([design.columns[i] for i in span] for span in (design.spans[0], design.spans[-1]))
     return [
         Table(x, [parts[j] for nest in method.nests for j in nest[:-1]], lambda p: p.model.within, "within"),
@@ -132,10 +133,8 @@ def tidy(fit: "Fit", space: str | None, reference: Any, basis: Any, level: float
         parts, change = coordinates(table.parts, space, reference, basis)
         table = Table(table.terms, parts, lambda p: p.model.clr @ change)
         frame = long_frame(fit, table, estimates(fit, table, level))
-    if not getattr(fit.method, "total", False):
-        return frame
-    total = Table(table.terms, ["log_total"], lambda p: p.nuisance[..., None])
-    return pd.concat([frame, long_frame(fit, total, estimates(fit, total, level))], ignore_index=True)
+    totals = [long_frame(fit, total, estimates(fit, total, level)) for total in tables(fit)[1:]]
+    return pd.concat([frame, *totals], ignore_index=True) if totals else frame
 
 
 def precision_tidy(fit: "Fit", level: float) -> pd.DataFrame:

@@ -96,8 +96,7 @@ class Fit(Interpretation):
     def conf_int(self, level: float = 0.95) -> pd.DataFrame:
         """`conf_low` and `conf_high` for each (term, part): Student's t, or the bootstrap's percentiles."""
         uncertainty.require_errors(self)
-        table = self.tidy(level=level).set_index(["term", "part"])
-        return table[["conf_low", "conf_high"]].iloc[: len(coefficients.labels(self))]
+        return self.tidy(level=level).set_index(["term", "part"])[["conf_low", "conf_high"]]
 
     def tidy(
         self, space: str | None = None, reference: str | None = None, basis: Any = None, level: float = 0.95

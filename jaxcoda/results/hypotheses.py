@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from jaxcoda.design.problem import Problem
 from jaxcoda.errors import ConvergenceError, DataError
 from jaxcoda.inference.covariance import NeweyWest
 from jaxcoda.inference.flips import flip_test
@@ -85,9 +86,7 @@ def term_tests(fit: "Fit") -> pd.DataFrame:
     if reason := why_no_errors(fit):
         raise DataError(reason)
     terms = [term for term in fit._problem.design.terms if term != "Intercept"]
-    # Without a term, a nested fit's lambda may not be identified, so its null model is not refitted.
-    wald = fit.vcov == "classical" or isinstance(fit.method, Nested)
-    results = [_wald_term(fit, term) if wald else _flip_term(fit, term) for term in terms]
+    results = [(_wald_term if fit.vcov == "classical" else _flip_term)(fit, term) for term in terms]
     columns = ["df", "statistic", "p_value", "test"]
     return pd.DataFrame(
         [[getattr(r, name) for name in columns] for r in results], pd.Index(terms, name="term"), columns
@@ -151,8 +150,8 @@ def _wald(fit: "Fit", matrix: np.ndarray, values: np.ndarray) -> Test:
         if q > max(1, units // 8):
             raise DataError(
                 f"A robust Wald test of {q} constraints rejects far too often with so few independent "
-                f"{'clusters' if fit._problem.cluster else 'rows'}; these support {max(1, units // 8)}. Test fewer"
-                f"{'' if isinstance(fit.method, Nested) else ', or use term_tests()'}."
+                f"{'clusters' if fit._problem.cluster else 'rows'}; these support {max(1, units // 8)}. Test fewer, "
+                "or use term_tests()."
             )
     d = q if not classical else _responses(fit, matrix, q) if fit.method.least_squares else 1
     if len(singular) < q or singular[-1] <= 1e-14 * singular[0] or nu < d + (d < q and d > 1):
@@ -169,9 +168,10 @@ def _wald(fit: "Fit", matrix: np.ndarray, values: np.ndarray) -> Test:
 
 def _responses(fit: "Fit", matrix: np.ndarray, q: int) -> int:
     """How many log-ratios of the response the constraints involve."""
-    D = len(fit._problem.response.parts)
-    by_part = matrix.reshape(-1, D)
-    return 1 if D == 1 else min(q, int(np.linalg.matrix_rank(by_part - by_part.mean(axis=1, keepdims=True))))
+    D, size = len(fit._problem.response.parts), len(fit._problem.design.columns)
+    by_part, total = matrix[:, : size * D].reshape(-1, D), matrix[:, size * D :].reshape(len(matrix) * size, -1)
+    ratios = np.hstack([by_part - by_part.mean(axis=1, keepdims=True), total])
+    return 1 if D == 1 else min(q, int(np.linalg.matrix_rank(ratios)))
 
 
 def _free_directions(fit: "Fit") -> np.ndarray:
@@ -187,19 +187,37 @@ def _wald_term(fit: "Fit", term: str) -> Test:
 
 
 def _flip_term(fit: "Fit", term: str) -> Test:
-    """Rotate the whitened design so that its last columns carry the term, and refit with those set to zero."""
-    problem = fit._problem
-    design, rows = problem.design, problem.rows
-    h = int(np.sum(np.abs(design.basis(design.spans[0])[design.terms[term]]).sum(axis=0) > 0))
-    own = problem.maps[0][design.terms[term]]
-    rotation = np.linalg.svd(own / np.abs(own).max(axis=1, keepdims=True))[2][::-1]
-    x, carries = rotation @ rows.x, np.arange(problem.k) >= problem.k - h
-    null = _refit(fit.method, rows.replace(x=x * ~carries[:, None]), f"no {term}").model
+    """Refit with the whitened columns that carry the term set to zero, and test their coefficients' scores."""
+    problem, method = fit._problem, fit.method
+    x, carries = _isolate(problem, term)
+    emptied = problem.rows.replace(x=x * ~carries[:, None])
+    if isinstance(method, Nested):
+        try:
+            method.check(emptied)
+        except DataError:  # without the term lambda is redundant, so holding it at 1 loses nothing
+            method = Nested(method.inner, method.labels, method.nests, method.between, method.columns, restricted=True)
+    null = _refit(method, emptied, f"no {term}").model
     positions = np.arange(len(flatten(null)))
-    tested = np.isin(positions, unflatten(null, positions).model.coef[carries])
-    if getattr(fit.method, "total", False):
-        tested |= np.isin(positions, unflatten(null, positions).nuisance[carries])
-    return Test(*flip_test(fit.method, null, rows.replace(x=x), tested, _units(fit), x[~carries]), FLIP)
+    model, nuisance = unflatten(null, positions)
+    if isinstance(method, Nested):
+        own = [model.within[carries[: problem.k]], model.between[carries[-len(model.between) :]]]
+    else:
+        own = [model.coef[carries], *([nuisance[carries]] if getattr(method, "total", False) else [])]
+    tested, kept = np.isin(positions, np.concatenate([a.ravel() for a in own])), x[: problem.k][~carries[: problem.k]]
+    return Test(*flip_test(method, null, problem.rows.replace(x=x), tested, _units(fit), kept), FLIP)
+
+
+def _isolate(problem: Problem, term: str) -> tuple[np.ndarray, np.ndarray]:
+    """The whitened design, rotated so that some columns span the model without the term; and which are the others."""
+    design, start, blocks, carries = problem.design, 0, [], []
+    for span, to_raw_columns in zip(design.spans, problem.maps, strict=False):
+        columns, k = [i - span.start for i in design.terms[term] if i in span], to_raw_columns.shape[1]
+        own, h = to_raw_columns[columns], int(np.sum(np.abs(design.basis(span)[columns]).sum(axis=0) > 0))
+        rotation = np.linalg.svd(own / np.abs(own).max(axis=1, keepdims=True))[2] if h else np.eye(k)
+        blocks.append(rotation @ problem.rows.x[start : start + k])
+        carries.append(np.arange(k) < h)
+        start += k
+    return np.concatenate(blocks), np.concatenate(carries)
 
 
 def _refit(method: Method, rows: Rows, what: str) -> Solution:

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxcoda.batch.engine import map_members, warn_of_failures
 from jaxcoda.batch.members import Replicate, fold_seed, trimmed, working_set
-from jaxcoda.design.problem import Problem
+from jaxcoda.design.problem import RARE, Problem
 from jaxcoda.errors import DataError, check_count, listing, unknown, warn
 from jaxcoda.inference.covariance import MAX_PARAMETERS, NeweyWest, covariance_root, effective_df
 from jaxcoda.inference.delta import Spread
@@ -19,8 +19,6 @@ if TYPE_CHECKING:
 
 VCOVS = ("classical", "HC0", "HC1", "HC3", "bootstrap")
 REPLICATES = 1000
-RARE = 5
-"""A level with fewer rows than this is rare."""
 
 
 def choose_vcov(problem: Problem, vcov: Any) -> str | NeweyWest:
@@ -94,19 +92,24 @@ def spread(fit: "Fit") -> Spread | None:
 
 
 def contrast_df(fit: "Fit", contrasts: np.ndarray) -> np.ndarray:
-    """Degrees of freedom for contrasts of design columns: the fit's own, unless an HC3 error rests on a rare level."""
+    """Degrees of freedom for contrasts of design columns: the fit's own, unless the error rests on a rare level."""
     problem, df = fit._problem, np.full(len(contrasts), 1.0 if fit._spread is None else fit._spread.df)
-    rare = any(count < RARE for factor in problem.design.categorical for count in factor.counts)
-    if not rare or fit.vcov != "HC3" or fit._spread is None:
+    if not _adjusts_df(fit):
         return df
-    own = effective_df(problem.rows, problem.n, problem.k, contrasts[:, : len(problem.maps[0])] @ problem.maps[0])
-    return np.where(own < 2 * RARE, np.clip(own, 1, df), df)
+    whitened = contrasts[:, : len(problem.maps[0])] @ problem.maps[0]
+    own = effective_df(problem.rows, problem.n, whitened, problem.clusters)
+    return np.where(own < RARE, np.clip(own, 1, df), df)
 
 
 def term_df(fit: "Fit", terms: Sequence[str]) -> np.ndarray:
     """`contrast_df` for single coefficients."""
-    columns = fit._problem.design.columns if fit._problem.design.categorical and fit.penalty is None else []
+    columns = fit._problem.design.columns if _adjusts_df(fit) else []
     return contrast_df(fit, np.equal.outer(np.array(terms, object), np.array(columns, object)))
+
+
+def _adjusts_df(fit: "Fit") -> bool:
+    by_default = fit.vcov == ("HC3" if fit._problem.clusters is None else "HC1")
+    return by_default and fit._spread is not None and bool(fit._problem.rare_levels)
 
 
 def to_raw(fit: "Fit", vectors: np.ndarray) -> np.ndarray:
@@ -148,14 +151,8 @@ def bootstrap_draws(
 
 def warn_of_rare_levels(problem: Problem) -> None:
     """Name the levels that have too few rows for a robust error."""
-    rare = [
-        f"{factor.label} = {level!r}"
-        for factor in problem.design.categorical
-        for level, count in zip(factor.levels, factor.counts, strict=True)
-        if count < RARE
-    ]
-    if rare:
+    if problem.rare_levels:
         warn(
-            f"Fewer than five rows have {listing(rare, 10)}, so robust errors for those levels are imprecise. Merge "
-            "rare levels."
+            f"Fewer than five {'clusters' if problem.cluster else 'rows'} have {listing(problem.rare_levels, 10)}, so "
+            "robust errors for those levels are unreliable. Merge rare levels."
         )

@@ -16,7 +16,7 @@ MODELS = {
     "coxite": ("A:E", "depth + porosity"),
     "firework": ("a:e", "brillance + vorticity"),
     "fish": ("Hw:Hl", "log(Mass)"),
-    "gemas": ("Al:LOI", "MeanTemp + AnnPrec"),
+    "gemas": ("sand:LOI", "MeanTemp + AnnPrec"),
     "glacial": ("redsandstone:misc", "log(Count)"),
     "party_ranks": ("p1:p9", "log(magnitude)"),
 }

@@ -1,3 +1,5 @@
+import re
+
 import jax
 import numpy as np
 import pandas as pd
@@ -8,7 +10,10 @@ from scipy import special
 
 import jaxcoda as jc
 from jaxcoda.batch import engine
+from jaxcoda.batch.members import fit_member
 from jaxcoda.batch.simulation import simulate, true_coefficients
+from jaxcoda.methods import METHODS
+from jaxcoda.optim.rows import Rows
 
 TABLES = [simulated(seed=seed) for seed in range(3)]
 Y, X = np.stack([t[list("abc")] for t in TABLES]), np.stack([t[["x"]] for t in TABLES])
@@ -135,3 +140,14 @@ def test_study_finds_least_squares_unbiased():
     assert table.bias < 0.03 and table.relative < 1 and table.failed == 0
     with pytest.raises(jc.DataError, match="zadr"):
         jc.bias_study([200], [3], [1], ["dirichlet"], with_zeros=True)
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="LAPACK is the CPU's")
+@pytest.mark.parametrize("method", ["js", "tv", "logratio", "dirichlet"])
+def test_a_cpu_batch_makes_no_batched_lapack_call(x64, method):
+    """Such calls hung when two chunks ran at once."""
+    record = METHODS[method]
+    rows = record.arrange(Rows(np.ones((3, 40)), np.ones((4, 40)), np.ones(40)), None)
+    batch = jax.jit(jax.vmap(lambda w: fit_member(record, rows.replace(weights=w))))
+    batch_axes = set(re.findall(r'num_batch_dims = "(\d+)"', batch.lower(np.ones((5, 40))).as_text()))
+    assert batch_axes == {"0"}

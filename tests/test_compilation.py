@@ -4,6 +4,10 @@ import json
 import subprocess
 import sys
 
+from threadpoolctl import threadpool_info
+
+import jaxcoda as jc
+
 SCRIPT = """
 import json, sys
 import jax
@@ -35,3 +39,9 @@ def test_a_typical_analysis_compiles_few_programs_and_a_refit_none():
     assert counts["import"] == [0, 0] and not counts["x64"] and not counts["matplotlib"]
     assert 1 <= counts["first"] <= 6, counts
     assert counts["subset"] == 0
+
+
+def test_a_fit_restores_the_blas_threads(lake):
+    fit, before = jc.fit, threadpool_info()
+    fit("sand + silt + clay ~ log(depth)", lake)
+    assert threadpool_info() == before

@@ -32,7 +32,9 @@ def test_a_weakly_identified_lambda_is_solved_in_few_steps_in_any_order():
     x = rng.normal(size=300)
     y = np.exp(np.outer(x, [0.1, 0, 0.5]) + np.outer(x**2, [0.2, 0.2, 0]) + 0.1 * rng.normal(size=(300, 3)))
     data = pd.DataFrame(y, columns=list("abc")).assign(x=x)
-    fit, turned = (jc.fit(ABC, data, nests=nests) for nests in ({"p": ["a", "b"], "q": "c"}, {"q": "c", "p": ["b", "a"]}))
+    fit, turned = (
+        jc.fit(ABC, data, nests=nests) for nests in ({"p": ["a", "b"], "q": "c"}, {"q": "c", "p": ["b", "a"]})
+    )
     assert fit.steps < 30 and fit.dissimilarity.estimate["p"] > 100
     assert_allclose(turned.fittedvalues, fit.fittedvalues, atol=1e-8)
 

@@ -86,7 +86,7 @@ def map_members(
             return jax.tree.map(lambda leaf: np.asarray(leaf)[: count - start], program(shared, inputs(start)))
 
     shared, starts = place(shared, mesh), range(0, count, size)
-    program = _program(member, plan.batch, mesh, count * working_set <= CHUNK_VALUES // 4)
+    program = _program(member, plan.batch, mesh, count * working_set <= CHUNK_VALUES // 8)
     # XLA runs small operations on one core, so each core gets a chunk. Collectives must stay in order.
     workers = _cores() if mesh is None and jax.default_backend() == "cpu" and working_set < CHUNK_VALUES else 1
     pool, pending, pieces = ThreadPoolExecutor(workers), collections.deque[Future](), []

@@ -39,7 +39,12 @@ def select(frame: pd.DataFrame, columns: Iterable[str]) -> pd.DataFrame:
     for name in columns:
         if not isinstance(name, str) or name not in frame.columns:
             raise unknown("column", name, frame.columns)
-    chosen = frame[columns]
+    # `take` is several times quicker than indexing by a list, and this runs in every call.
+    chosen = (
+        frame.take([frame.columns.get_loc(name) for name in columns], axis=1)
+        if frame.columns.is_unique
+        else frame[columns]
+    )
     if chosen.shape[1] > len(columns):
         repeated = chosen.columns[chosen.columns.duplicated()].unique()
         raise DataError(

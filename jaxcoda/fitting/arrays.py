@@ -15,6 +15,7 @@ from jaxcoda.fitting.single import solve
 from jaxcoda.methods import Method, find_method
 from jaxcoda.methods.base import MAX_STEPS
 from jaxcoda.optim.rows import Rows, padded_size
+from jaxcoda.optim.threads import quiet_blas
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +69,9 @@ def fit_batch(
     record, max_steps = find_method(method), check_count("max_steps", max_steps)
     if record.formulas.get("precision", "1").strip() != "1" or getattr(record, "total", False):
         raise DataError("fit_batch takes no precision covariates and no total. Use fit_groups with a formula.")
-    result = _fit(record, *_arrays(y, x, weights), max_steps, progress)
+    y, x, weights, shape = _arrays(y, x, weights)
+    with quiet_blas(x.shape[-1] * y.shape[-1]):
+        result = _fit(record, y, x, weights, shape, max_steps, progress)
     warn_of_failures(result.failed, result.converged.size, "fits")
     return result
 

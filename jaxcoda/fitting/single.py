@@ -23,6 +23,7 @@ from jaxcoda.methods import Method
 from jaxcoda.methods.base import MAX_GRADIENT_STEPS, MAX_STEPS, estimate_on_host, estimate_with
 from jaxcoda.optim.loop import Solution
 from jaxcoda.optim.rows import Rows
+from jaxcoda.optim.threads import quiet_blas
 from jaxcoda.results.fit import Fit
 from jaxcoda.results.uncertainty import choose_vcov, warn_of_rare_levels
 
@@ -83,9 +84,11 @@ def fit(
     refit = refitter(problem, **reading, vcov=vcov, penalty=penalty)
     if penalty is not None:
         return fit_penalized(for_penalty(problem), penalty, max_steps, refit)
-    problem = whitened(problem)
-    vcov = choose_vcov(problem, vcov)
-    return finish(problem, solve(problem.method, problem.rows, optimizer, max_steps), vcov, refit)
+    with quiet_blas(len(problem.rows.x) * len(problem.rows.y)):
+        problem = whitened(problem)
+        vcov = choose_vcov(problem, vcov)
+        solution = solve(problem.method, problem.rows, optimizer, max_steps)
+    return finish(problem, solution, vcov, refit)
 
 
 def solve(method: Method, rows: Rows, optimizer: Any = None, max_steps: int | None = None) -> Solution:

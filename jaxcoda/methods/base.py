@@ -16,6 +16,7 @@ from jaxtyping import Array, Float
 from jaxcoda.models import LogitShares
 from jaxcoda.optim.curvature import Derivatives, generic_derivatives, model_chain, model_shares, weighted_loss
 from jaxcoda.optim.host import host_jit
+from jaxcoda.optim.linear import cholesky
 from jaxcoda.optim.loop import Solution, find_state, run_gradient, run_lazy_newton, run_newton
 from jaxcoda.optim.minimize import DENSE_LIMIT
 from jaxcoda.optim.newton import NewtonState, Status, newton
@@ -213,7 +214,9 @@ def flag_unbounded(solution: Solution, rows: Rows) -> Solution:
     else:  # each part on its own, against any other part of the row
         cells = (held * (jnp.sum(held, axis=0) > 1) * rows.weights, rows.x)
         grams = row_sum(lambda _, b: (b[0][:, None] * b[1]) @ b[1].T, None, cells, len(held) * k, rows.mesh)
-    pivots = jnp.diagonal(jnp.linalg.cholesky(grams + jnp.diag(unread)), axis1=-2, axis2=-1)
+    pivots = jnp.diagonal(
+        jax.vmap(cholesky)(grams.reshape(-1, *2 * unread.shape) + jnp.diag(unread)), axis1=-2, axis2=-1
+    )
     status = jnp.where(jnp.all(pivots > 1e-6), solution.status, Status.FLAT)
     return solution._replace(status=status.astype(jnp.int32))
 

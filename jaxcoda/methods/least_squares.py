@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -15,6 +14,7 @@ from jaxcoda.errors import DataError
 from jaxcoda.methods.base import Method, Params, Sampler
 from jaxcoda.models import Linear, LogitShares
 from jaxcoda.optim.curvature import Derivatives
+from jaxcoda.optim.linear import cholesky_solve, gram_factor
 from jaxcoda.optim.loop import Solution
 from jaxcoda.optim.newton import Status
 from jaxcoda.optim.rows import Rows, flatten
@@ -56,9 +56,8 @@ class LeastSquares(Method):
 
     def solve(self, rows: Rows, start: Params | None, max_steps: Any) -> Solution:
         weighted, target = rows.x * rows.weights, self.coordinates(rows)
-        gram = weighted @ rows.x.T
-        factor = jnp.linalg.cholesky(gram + jnp.diag(jnp.diagonal(gram) == 0))
-        params = self.pack(jax.scipy.linalg.cho_solve((factor, True), weighted @ target.T))
+        factor = gram_factor(rows.x, rows.weights)
+        params = self.pack(cholesky_solve(factor, weighted @ target.T))
         status = jnp.where(jnp.min(jnp.diagonal(factor)) > 1e-6, Status.CONVERGED, Status.FLAT)
         return Solution(params, self.derivatives(params, rows).value, status.astype(jnp.int32), jnp.ones((), jnp.int32))
 

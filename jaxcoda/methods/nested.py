@@ -20,6 +20,7 @@ from jaxcoda.methods.straightening import Straightened, block_sum
 from jaxcoda.models import NestedLogitShares, membership
 from jaxcoda.optim.curvature import Derivatives, flat_derivatives, model_shares, weighted_loss
 from jaxcoda.optim.host import host_jit
+from jaxcoda.optim.linear import cholesky, cholesky_solve, gram_factor, log_determinant, lower_inverse
 from jaxcoda.optim.loop import Solution, run_newton
 from jaxcoda.optim.minimize import DENSE_LIMIT
 from jaxcoda.optim.newton import Status, newton
@@ -145,7 +146,7 @@ class Nested(Method):
         if slopes is None:
             centering, own = np.eye(K) - 1 / K, inclusive - _regress(z, inclusive, rows.weights).T @ z
             gram = centering[np.ix_(self.branching, self.branching)] * ((own * rows.weights) @ own.T)
-            slopes = jnp.linalg.solve(gram, (own * (centering @ totals)[self.branching]) @ rows.weights)
+            slopes = cholesky_solve(cholesky(gram), (own * (centering @ totals)[self.branching]) @ rows.weights)
         rest = totals.at[self.branching].add(-slopes[:, None] * inclusive)
         return NestedLogitShares(model.within, _regress(z, rest[:-1] - rest[-1], rows.weights), slopes, self.nests)
 
@@ -210,14 +211,12 @@ class JointGaussian(NestedLogRatio):
         return jnp.sum((factor @ _residual(params.model, row)) ** 2) / 2 - jnp.sum(jnp.log(jnp.diagonal(factor)))
 
     def start_nuisance(self, model: Any, rows: Rows) -> Array:
-        factor = _whitener(_residual_covariance(model, rows))
+        factor = lower_inverse(cholesky(_residual_covariance(model, rows)))
         return factor[np.tril_indices(len(factor))]
 
     def descend(self, rows: Rows, start: Params, max_steps: Any) -> Solution:
         def concentrated(params: Params) -> Array:
-            return jnp.sum(
-                jnp.log(jnp.diagonal(jnp.linalg.cholesky(block_sum(_residual_covariance, params.model, rows))))
-            )
+            return log_determinant(block_sum(_residual_covariance, params.model, rows)) / 2
 
         end = self.minimize(concentrated, rows, Params(start.model), max_steps)
         return end._replace(model=Params(end.model.model, self.start_nuisance(end.model.model, rows)))
@@ -269,8 +268,7 @@ class Sequential(NestedLogRatio):
 
 
 def _regress(x: Float[Array, "k n"], targets: Float[Array, "d n"], weights: Array) -> Float[Array, "k d"]:
-    gram = (x * weights) @ x.T
-    return jnp.linalg.solve(gram + jnp.diag(jnp.diagonal(gram) == 0), (x * weights) @ targets.T)
+    return cholesky_solve(gram_factor(x, weights), (x * weights) @ targets.T)
 
 
 def _residual(model: NestedLogitShares, row: Rows) -> Float[Array, " D-1"]:
@@ -284,7 +282,3 @@ def _residual_covariance(model: NestedLogitShares, rows: Rows) -> Float[Array, "
 
 
 _covariance_on_host = host_jit(_residual_covariance)
-
-
-def _whitener(covariance: Array) -> Array:
-    return jax.scipy.linalg.solve_triangular(jnp.linalg.cholesky(covariance), jnp.eye(len(covariance)), lower=True)

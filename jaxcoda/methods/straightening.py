@@ -15,6 +15,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxcoda.models import NestedLogitShares
+from jaxcoda.optim.linear import cholesky_solve, gram_factor
 from jaxcoda.optim.rows import Rows, flatten, row_sum
 
 
@@ -27,12 +28,8 @@ class Straightened:
     """The change of coordinates, for the between-nest design `z` and the nests `branching` that have a lambda."""
 
     def __init__(self, z: Float[Array, "q n"], branching: np.ndarray, rows: Rows) -> None:
-        gram = (z * rows.weights) @ z.T
-        self.inverse, self.branching, self.rows = (
-            jnp.linalg.inv(gram + jnp.diag(jnp.diagonal(gram) == 0)),
-            branching,
-            rows,
-        )
+        self.inverse = cholesky_solve(gram_factor(z, rows.weights), jnp.eye(len(z)))
+        self.branching, self.rows = branching, rows
 
     def forth(self, model: NestedLogitShares) -> NestedLogitShares:
         if not model.dissimilarity.size:

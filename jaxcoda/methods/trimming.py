@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxcoda.optim.linear import cholesky, lower_inverse
 from jaxcoda.optim.loop import Solution
 from jaxcoda.optim.rows import Rows
 
@@ -34,9 +35,8 @@ def best_of_trimmed(solve: Callable[[Rows], Solution], rows: Rows) -> Solution:
 
 def _trim(x: Float[Array, "k n"], weights: Array) -> tuple[Array, Array]:
     """The weights without the rows far from the others, and whether those rows have enough leverage to matter."""
-    identity = jnp.eye(len(x))
-    factor = jnp.linalg.cholesky((x * weights) @ x.T + 1e-13 * identity)
-    distance = jnp.sum((jax.scipy.linalg.solve_triangular(factor, identity, lower=True) @ x) ** 2, axis=0)
+    factor = cholesky((x * weights) @ x.T + 1e-13 * jnp.eye(len(x)))
+    distance = jnp.sum((lower_inverse(factor) @ x) ** 2, axis=0)
     far = distance > 3 * len(x) + 2
     leverage, kept = jnp.where(far, distance * weights, 0), jnp.where(far, 0, weights)
     # Normal covariates put under 0.1 of leverage out there; a total of 1 is all that is known about one slope.

@@ -195,7 +195,7 @@ def _pair_numbers(size: int) -> np.ndarray:
 
 
 def _pick(a: Array, index: Any) -> Array:
-    return a.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return jnp.asarray(a).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def _kron(a: Array, b: Array) -> Array:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
+from jaxcoda.optim.linear import cholesky, cholesky_solve
 from jaxcoda.optim.rows import flatten, unflatten
 
 
@@ -58,7 +59,7 @@ def damped_direction(gradient: Array, hessian: Array, hint: Array, wanted: Array
 
     def factorize(state: tuple[Array, ...]) -> tuple[Array, ...]:
         _, _, trial, margin, _ = state
-        factor = jax.lax.linalg.cholesky(scaled + eye * (ridge + trial), symmetrize_input=False)
+        factor = cholesky(scaled + eye * (ridge + trial))
         found = jnp.isfinite(factor[-1, -1])
         # Damping that only just suffices leaves the matrix almost singular, so it is doubled once more.
         done = (found & ((trial == 0) | margin)) | (trial > 1e12) | ~jnp.asarray(wanted)
@@ -68,7 +69,7 @@ def damped_direction(gradient: Array, hessian: Array, hint: Array, wanted: Array
     zero = jnp.zeros((), gradient.dtype)
     start: tuple[Array, ...] = (eye, zero, zero, jnp.array(False), jnp.array(False))
     factor, damping, *_ = jax.lax.while_loop(lambda state: ~state[-1], factorize, start)
-    step = -scale * jax.scipy.linalg.cho_solve((factor, True), scale * gradient)
+    step = -scale * cholesky_solve(factor, scale * gradient)
     return Direction(step, damping, jnp.min(jnp.diagonal(factor)) ** 2)
 
 

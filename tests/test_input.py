@@ -173,7 +173,7 @@ def test_a_dot_stands_for_the_other_columns(lake):
 
 def test_missing_values_drop_whole_rows_with_one_warning(lake):
     data = lake.assign(
-        w=1.0 + lake.index, g=pd.Categorical(list("pqr") * 13, categories=list("rqpz")), k=lake.index % 9
+        w=1.0 + lake.index, g=pd.Categorical(list("pqr") * 13, categories=list("rqpz")), k=lake.index % 10
     )
     holes = data.astype({"k": object})
     holes.loc[2, "sand"], holes.loc[5, "w"], holes.loc[7, "k"], holes.loc[8, "g"], holes.loc[9, "w"] = (

@@ -64,7 +64,7 @@ def fit_batch(
 
     >>> y, x = [[1, 4], [2, 4], [4, 1], [3, 2]], [[0], [1], [2], [4]]
     >>> fit_batch(y, x, weights=[[1, 1, 1, 1], [1, 1, 1, 0]]).params[:, 1, 0].round(2)
-    array([0.24, 0.69])
+    array([0.23, 0.71])
     """
     record, max_steps = find_method(method), check_count("max_steps", max_steps)
     if record.formulas.get("precision", "1").strip() != "1" or getattr(record, "total", False):

@@ -99,7 +99,7 @@ def measure(case: Case, method: str, replicates: int) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--replicates", type=int, default=1000, help="halved in the hard cases; TV gets 30%% of it")
+    parser.add_argument("--replicates", type=int, default=1000, help="halved in the hard cases; fewer for TV")
     parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
     parser.add_argument("--write", action="store_true", help="update docs/inference.md")
@@ -110,9 +110,8 @@ def main() -> None:
     for name in options.only:
         table[name] = {}
         for method in options.methods:
-            replicates = int(
-                options.replicates * (1 if CASES[name] == Case() else 0.5) * (0.3 if method == "tv" else 1)
-            )
+            fractions = (0.3, 0.06) if method == "tv" else (1, 0.5)  # each TV replicate is 1,000 refits
+            replicates = round(options.replicates * fractions[CASES[name] != Case()])
             path = folder / f"{name} {method} {replicates}.json"
             if not path.exists():
                 pd.Series(measure(CASES[name], method, replicates)).to_json(path)

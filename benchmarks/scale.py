@@ -75,7 +75,7 @@ def measurements() -> list[tuple[str, str]]:
     (imports, whole), lake = start_up(), jc.datasets.load("arctic_lake")
     own, theirs = (timed(call)[2] for call in (lambda: jc.fit(LAKE, lake), lambda: formulaic.model_matrix(LAKE, lake)))
     small, big, wide = apart("large", 200_000, 20, 10), apart("large", 2_000_000, 20, 10), apart("large", 5000, 20, 500)
-    few, many, rate = apart("bootstrap", 1000), apart("bootstrap", 100_000), product_rate()
+    boots, rate = [apart("bootstrap", replicates) for replicates in (1000, 10_000, 100_000)], product_rate()
     # One Hessian is 45 pairs of parts by 231 pairs of columns; each step also forms logits and a gradient.
     floor = 2 * 200_000 * (45 * 231 + small["steps"] * 2 * 21 * 10) / rate
 
@@ -112,9 +112,8 @@ def measurements() -> list[tuple[str, str]]:
             "process",
         ),
         (
-            "1,000 and 100,000 bootstrap fits of `arctic_lake`",
-            f"{duration(few['seconds'])} and {duration(many['seconds'])}; peak {few['peak']:,.0f} and "
-            f"{many['peak']:,.0f} MB",
+            "1,000, 10,000 and 100,000 bootstrap fits of `arctic_lake`",
+            "; ".join(f"{duration(run['seconds'])}, peak {run['peak']:,.0f} MB" for run in boots),
         ),
     ]
 

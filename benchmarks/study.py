@@ -7,9 +7,12 @@ Each finished cell of the grid is saved in benchmarks/results, and an interrupte
 """
 
 import argparse
+import functools
 import itertools
+import multiprocessing
 import time
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import jax
@@ -38,12 +41,18 @@ def cell(n: int, D: int, p: int, case: str, replicates: int) -> pd.DataFrame:
     return pd.read_csv(path)
 
 
-def grid(replicates: int, write: bool) -> None:
-    cells = []
-    for n, D, p in itertools.product(SIZES, (4, 7, 10), (1, 3)):
-        cells += [cell(n, D, p, case, replicates) for case in CASES if p == 3 or case != "outliers"]
-        jax.clear_caches()  # no later cell has this shape, and each program holds memory maps
-    results, text = pd.concat(cells), []
+def shape_cells(replicates: int, shape: tuple[int, int, int]) -> list[pd.DataFrame]:
+    cells = [cell(*shape, case, replicates) for case in CASES if shape[2] == 3 or case != "outliers"]
+    jax.clear_caches()  # no later cell has this shape, and each program holds memory maps
+    return cells
+
+
+def grid(replicates: int, workers: int, write: bool) -> None:
+    # Each shape compiles six programs, mostly on one core, so several shapes run side by side.
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+        done = pool.map(functools.partial(shape_cells, replicates), itertools.product(SIZES[::-1], (10, 7, 4), (3, 1)))
+        cells = [table for shape in done for table in shape]
+    results, text = pd.concat(cells).sort_values(["n_covariates", "n_parts", "n"], kind="stable"), []
     for case, rows in results.groupby("case", sort=False):
         ends = rows[rows.n.isin((100, 5000))].set_index(["n_covariates", "n_parts", "method", "n"]).sort_index()
         values = ends.relative.where(ends.index.get_level_values("method") != "kl", ends.error).unstack("n")
@@ -52,8 +61,8 @@ def grid(replicates: int, write: bool) -> None:
         text.append(f"**{case.capitalize()}**\n\n{markdown(shown.rename_axis(['Covariates', 'Parts']).reset_index())}")
     failed = ", ".join(f"{name} {count}" for name, count in results.groupby("method").failed.sum().items() if count)
     text.append(
-        f"The {len(results) * replicates:,} fits took {duration(sum(c.seconds[0] for c in cells))}, compiling included "
-        f"({machine()}). Failed fits: {failed or 'none'}."
+        f"The {len(results) * replicates:,} fits took {duration(sum(c.seconds[0] for c in cells) / workers)} in each "
+        f"of {workers} processes, compiling included ({machine()}). Failed fits: {failed or 'none'}."
     )
     publish("study.md", "grid", "\n\n".join(text), write)
     if write:
@@ -104,11 +113,12 @@ def main() -> None:
     parser.add_argument("part", choices=["grid", "tables"])
     parser.add_argument("folder", nargs="?", type=Path, help="CSV files, named as in benchmarks/tables.py")
     parser.add_argument("--replicates", type=int, default=500)
+    parser.add_argument("--workers", type=int, default=2, help="processes for the grid")
     parser.add_argument("--write", action="store_true", help="update docs/study.md")
     options = parser.parse_args()
     warnings.simplefilter("ignore", UserWarning)  # failures are counted in the tables
     if options.part == "grid":
-        grid(options.replicates, options.write)
+        grid(options.replicates, options.workers, options.write)
     else:
         real_tables(options.folder, options.write)
 

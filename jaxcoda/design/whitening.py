@@ -1,5 +1,6 @@
 """Whitening a design by its QR factorization, so that the solver never meets its scale or near-collinearity."""
 
+import gc
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -25,6 +26,8 @@ class Whitening(NamedTuple):
 def empty(shape: tuple[int, ...]) -> np.ndarray:
     """An uninitialized float64 array on a 64-byte boundary, which JAX's CPU backend reads without copying."""
     size = int(np.prod(shape))
+    if size > 1_000_000:
+        gc.collect(0)  # JAX keeps the last fit's arrays, which it read in place, until a collection runs
     buffer = np.empty(size + 8)
     start = -buffer.ctypes.data % 64 // 8
     return buffer[start : start + size].reshape(shape)

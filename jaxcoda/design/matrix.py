@@ -125,7 +125,7 @@ class Design:
     def categorical(self) -> list[Categorical]:
         return [factor for factor in self.factors.values() if isinstance(factor, Categorical)]
 
-    def groupings(self, frame: pd.DataFrame) -> list[tuple[str, Sequence[Any], np.ndarray]]:
+    def groupings(self, frame: pd.DataFrame) -> list[tuple[str, Any, np.ndarray]]:
         """The label, levels and rows' level numbers of each factor, and of each numeric term with just two values."""
         binary = [factor for factor in self.factors.values() if isinstance(factor, Numeric) and factor.two_valued]
         if not (self.categorical or binary):

@@ -184,6 +184,12 @@ def test_predictions_keep_rows_and_write_no_formulas(data):
         )
 
 
+def test_predictions_keep_row_names_without_a_header(data):
+    Path("new.csv").write_text(",depth\nnorth,10\n007,20\n")
+    run("fit", "lake.csv", LAKE, "--predict", "new.csv", "--out", "out.csv")
+    assert [row[0] for row in csv.reader(Path("out.csv").read_text("utf-8-sig").splitlines())] == ["", "north", "007"]
+
+
 def test_predictions_of_amounts_and_of_what_is_on_offer(data):
     predict = ["--predict", "lake.csv", "--out", "out.tsv"]
     run("fit", "lake.csv", LAKE, "--method", "logratio", "--total", *predict)

@@ -67,6 +67,9 @@ SAME = {
     "sep line": "sep=;\n" + EUROPEAN,
     "title with a column's name": "Survey of pop, 2020\npop,in persons\n,,,,\n" + CLEAN,
     "group names above": ",shares,,other,\n" + CLEAN,
+    "merged header, names above": "id,shares,,pop,café\n,a,b,,\n" + BODY,
+    "merged header, names below": "id,shares,,other,café\n,a,b,pop,\n" + BODY,
+    "row names without a header": CLEAN.removeprefix("id"),
     "empty rows and columns": "".join(f",{line},,\n \n" for line in CLEAN.splitlines()) + ",,,,\n",
     "header case and spaces": " ID, A ,B\u00a0,Pop,CAFÉ\n" + BODY,
     "spaces around cells": CLEAN.replace(",", " , "),
@@ -125,6 +128,20 @@ REFUSED = {
     "labeled total": (CLEAN + "Total,44.7,55.3,,\n", "Row 6 .* labeled 'Total'"),
     "subtotal": (CLEAN.replace("r,0", "Subtotal,68,32,2050,none\nr,0"), "Row 4 .* --skip-rows 4"),
     "mean": (CLEAN + "Mean,44.7,55.3,314904,none\n", "Row 6 .* labeled 'Mean'"),
+    "mean and more": (CLEAN + "Mean (n=4),45,55,3,\nSD,33,33,6,\nMax,77,99,9,\n", "--skip-rows 6,7,8,"),
+    "extremes": (CLEAN + "Min,0,22.5,850,\nMax,77.5,100,1234567,\n", "--skip-rows 6,7,"),
+    "mean among row names": (CLEAN.removeprefix("id") + "Mean,45,55,3,\n", "Row 6 .* labeled 'Mean'"),
+    "mean of each group": (CLEAN.replace("r,0", "Mean,69,31,9,\nr,0") + "Mean,20,80,9,\n", "--skip-rows 4,7,"),
+    "bare mean": (CLEAN + "t,9,91,3,\n,37.55,62.45,251924,\n,33,33,9,\n", "mean of the rows above .* --skip-rows 7,8,"),
+    "units in the names": ("Survey\na (%);b (%);pop [n]\n1;2;3\n", r"backticks .* Row 2 reads: 'a \(%\)'"),
+    "dates": ("a,b,café\n1,2,2020-01-31\n2,3,2020-02-29\n3,4,31.03.2020\n", "looks like a date"),
+    "numpy's header": ("# a b pop z\n1 2 3 4\n", "remove any #"),
+    "r's row names": ("a,b,pop\n1,10,90,5\n2,20,80,7\n", "R leaves out"),
+    "mostly under a limit": ("a,b,café\n1,2,<5\n2,3,<5\n3,4,<5\n4,5,7\n", "text where numbers belong"),
+    "mostly not detected": ("a,b,café\n1,2,nd\n2,3,nd\n3,4,nd\n4,5,0.7\n", "text where numbers belong"),
+    "units in the cells": ("a,b,café\n1,2,5 kg\n2,3,7.5 kg\n3,4,12 kg\n4,5,5 kg\n", "Remove 'kg'"),
+    "thousands beside a numbering": ("nr;a;b;pop\n1.1;1;9;1.200\n1.2;2;8;850\n", "could be 1.2 or 1200"),
+    "thousands beside a list": ('q,a,b,pop\n"1,2",1,9,"1,200"\n3,2,8,850\n', "could be 1200 or 1.2"),
     "bare total": (CLEAN + "t,178.75,221.25,1259617,none\n", "Row 6 .* sum of the other rows"),
     "total on top": (HEADER + "UK,178.75,221.25,1259617,none\n" + BODY, "Row 2 .* sum of the other rows"),
 }
@@ -235,12 +252,25 @@ def test_a_level_called_average_is_no_total(read):
     assert len(read("y,grade\n1,average\n2,good\n4,poor\n3,average\n", "y ~ grade").frame) == 4
 
 
+def test_names_and_a_center_point_are_no_statistics(read):
+    content = "who,y,a,b\nAnn,1,0,1\nBo,7,1,0\nCy,2,0,1\nDi,9,1,0\nSD,4,0.5,0.5\nMax,3,0.5,0.5\n"
+    assert len(read(content, "y ~ a + b").frame) == 6
+
+
 def test_names_in_formulas(read):
     content = "Y,Water Depth,Share (%),x,X,log,unused\n1,2,3,4,5,6,oops\n"
     used = read(content, "y ~ log(water_depth) + `share (%)` + X.clip(0)").used
     assert used == ["y", "water_depth", "share (%)", "X"]
     assert read(content, "y ~ water depth").used == ["y", "water depth"]
     assert len(read(content, "y ~ .").used) == 7
+
+
+@pytest.mark.parametrize("name", ["Depth (m)", "pH-value", "sand %"])
+def test_an_odd_name_needs_backticks(read, name):
+    content = f"y,{name},a,b,a+b\n1,2,3,4,7\n"
+    with pytest.raises(DataError, match="backticks in the formula"):
+        read(content, f"y ~ a + {name}")
+    assert read(content, f"y ~ a+b + `{name}`").used == ["y", name, "a", "b"]
 
 
 def test_patterns(read):

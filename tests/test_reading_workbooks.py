@@ -89,6 +89,18 @@ def test_formulas_give_their_stored_values(path):
     assert np.isnan(read(path).b[4])
 
 
+def test_merged_cells_hold_for_each_of_their_rows(path):
+    rows = [["x", "Shares", None, "g"], [None, "a", "b"], [1, 2, 3, "N"], [4, 5, 6], [7, 8, 9, "S"], [], [None, 1, 2]]
+    book = openpyxl.load_workbook(workbook(path.with_suffix(".xlsx"), data=rows))
+    for cells in ("A1:A2", "B1:C1", "D1:D2", "D3:D4", "A5:A7", "D5:D7"):
+        book.active.merge_cells(cells)
+    book.active.row_dimensions[4].hidden = True
+    book.save(path)
+    with pytest.warns(UserWarning, match="hidden or filtered cells in row 4"):
+        frame = read(path, "a + b ~ x + g")
+    assert frame.to_dict("list") == {"x": [1, 4, 7, 7], "a": [2, 5, 8, 1], "b": [3, 6, 9, 2], "g": list("NNSS")}
+
+
 def test_a_wrong_stated_extent_loses_no_rows(path):
     assert read(edited(workbook(path, data=ROWS), b"A1:C4", b"A1:B2")).to_dict("list") == EXPECTED
 

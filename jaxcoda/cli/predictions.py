@@ -70,7 +70,7 @@ def predictions(fit: "Fit", new: Table, interval: str | None) -> pd.DataFrame:
     kept = frame.copy()
     for name in new.percent:
         kept[name] = frame[name].map("{:.15g}%".format, na_action="ignore")
-    return pd.concat([kept, added], axis=1)
+    return pd.concat([new.unnamed, kept, added], axis=1)
 
 
 def as_text_file(table: pd.DataFrame, suffix: str) -> bytes:

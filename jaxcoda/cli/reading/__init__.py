@@ -34,6 +34,7 @@ class Table:
         parts: The columns of each composition.
         percent: The columns whose numbers carried percent signs. 12% is read as 12.
         source: The file's name, with the sheet's.
+        unnamed: The columns that have cells but no header, such as the row names that R and pandas write.
     """
 
     frame: pd.DataFrame
@@ -41,6 +42,7 @@ class Table:
     parts: dict[str, list[str]]
     percent: list[str]
     source: str
+    unnamed: pd.DataFrame
 
 
 def read_table(path: Path, request: Request, options: Options | None = None) -> Table:
@@ -68,6 +70,7 @@ def _read(path: Path, request: Request, options: Options) -> Table:
         raise DataError("The table has a header but no rows.")
     if not options.keep_totals:
         layout.check_labels(cells)
+    cells, unnamed = cells.loc[:, cells.columns != ""], cells.loc[:, cells.columns == ""]
     groups = [*parts.values(), [name for name in request.summed if name in used]]
     amounts = {*request.columns, *(name for group in groups for name in group)}
     frame, percent = _typed(cells, used, amounts, request, options, grid.separator == ",")
@@ -76,10 +79,12 @@ def _read(path: Path, request: Request, options: Options) -> Table:
     for name in request.globs:
         _check_no_total(frame[parts[name]], name)
     if not options.keep_totals:
-        layout.check_sums(frame[used].select_dtypes(["float", "int64"]))
+        numbers = frame[used].select_dtypes(["float", "int64"])
+        layout.check_sums(numbers)
+        layout.check_means(numbers)
     if percent:
         warn(f"Percentages in {listing(map(repr, percent))} are read as shown: 12% is 12.")
-    return Table(frame, used, parts, percent, path.name + (f", sheet {grid.sheet}" if grid.sheet else ""))
+    return Table(frame, used, parts, percent, path.name + (f", sheet {grid.sheet}" if grid.sheet else ""), unnamed)
 
 
 def _grid(data: bytes, request: Request, options: Options) -> files.Grid:
@@ -93,6 +98,7 @@ def _grid(data: bytes, request: Request, options: Options) -> files.Grid:
 
 
 def _choose_columns(header: list[str], request: Request) -> tuple[list[str], dict[str, list[str]]]:
+    request.check_backticks(header)
     parts = request.resolve(header)
     members = [name for group in parts.values() for name in group]
     for name in (*members, *request.columns, *request.labels, *request.texts):
@@ -141,6 +147,7 @@ def _typed(
             frame[name] = column.as_numbers(options.decimal, elsewhere, commas)
             percent += [name] * ("%" in column.units)
         else:
+            column.check_levels()
             frame[name] = pd.Categorical(column.as_text(exact=False))
             if column.is_measured:
                 warn(f"Column {name!r} has leading zeros, so its cells are read as the levels of a factor.")

@@ -17,6 +17,9 @@ MISSING = frozenset(["na", "n/a", "n.a.", "nan", "null", "none", "<na>", ".", "\
 
 _NOT_AVAILABLE = ("", "#N/A", "#NV")
 _ERROR = re.compile(r"#(DIV/0!|VALUE!|REF!|NAME\?|NUM!|NULL!|SPILL!|CALC!|WERT!|#{3,})")
+_LIMIT = re.compile(r"[<>≤≥]=? ?[\d.,]+")
+_QUANTITY = re.compile(r"-?[\d.,]*\d ?((?:[^\W\d]|°)\D{0,7})")
+_DATE = re.compile(r"\d{4}([-/.])\d\d?\1\d\d?([ T]\d.*)?|\d\d?([-/.])\d\d?\3(\d\d){1,2}( \d.*)?")
 _TRUTH = {"true": True, "false": False}
 _MARKS = {".": "point", ",": "comma"}
 
@@ -63,6 +66,8 @@ class Column:
         """Whether it is meant as numbers, though some of its cells may be words."""
         if not self.words:
             return bool(self.numbers) or all(self.blank)
+        if self.numbers and (self.marks or any(_LIMIT.fullmatch(self.texts[i]) for i in self.words)):
+            return True  # however many of the measurements are under a detection limit
         counts = np.bincount(self.codes)
         many = len(self.numbers) >= max(3, 3 * len(self.words))
         return many or counts[self.numbers].sum() >= counts[self.words].sum()
@@ -90,6 +95,20 @@ class Column:
                     f"{self._cell(i)} is a spreadsheet error. Correct it, or drop such rows with --missing "
                     f"{self.texts[i]!r}."
                 )
+
+    def check_levels(self) -> None:
+        """Refuse to make a factor, unasked, of dates or of numbers that are all followed by one unit."""
+        if len(self.words) > 2 and all(_DATE.fullmatch(self.texts[i]) for i in self.words):
+            raise DataError(
+                f"{self._cell(self.words[0])} looks like a date. For a trend, use a column of numbers (days since the "
+                f"first date, say); for a level for each date, write C({self.name})."
+            )
+        units = {match and match[1] for match in (_QUANTITY.fullmatch(self.texts[i]) for i in self.words)}
+        if len(self.words) > 2 and len(units) == 1 and (unit := units.pop()):
+            raise DataError(
+                f"{self._cell(self.words[0])} looks like a number with a unit. Remove {unit!r} from the column's "
+                f"cells, or for a factor write C({self.name})."
+            )
 
     def as_logical(self) -> pd.Series:
         truths = [None if blank else _TRUTH.get(t.lower()) for t, blank in zip(self.texts, self.blank, strict=True)]
@@ -157,8 +176,13 @@ class Column:
                 raise DataError(f"{self._cell(i)} is no number under --decimal {_MARKS[str(decimal)]}.")
             return mark
         doubtful = [i for i in self.numbers if self._numeral(i).point != self._numeral(i).comma]
-        if settled := decimal or ("." if not doubtful else elsewhere()):
-            return settled
+        if decimal or not doubtful:
+            return decimal or "."
+        whole = any(self._numeral(i).point == self._numeral(i).comma != 0 for i in self.numbers)
+        # Beside 850, decimals would neither be padded (1.200) nor keep coming in threes, whatever other columns show.
+        grouped = whole and (len(doubtful) > 2 or any(re.search(r"0\D*$", self.texts[i]) for i in doubtful))
+        if (shown := elsewhere()) and not (grouped and shown in self.texts[doubtful[0]]):
+            return shown
         # Between commas, a point is the decimal mark; unless the column has 850 beside 1.200, as thousands would.
         if commas and all("." in self.texts[i] or not self._numeral(i).point for i in self.numbers):
             return "."

@@ -92,7 +92,9 @@ def read_text(data: bytes, request: Request, encoding: str | None) -> Grid:
         except DataError:  # under the wrong separator, a wide row is one huge cell
             top = list(_split([line[:1000] for line in head[:100]], separator))
         score, at = best_row(top, request)
-        width = len(top[at][1]) if top else 0
+        width = len(top[at][1]) if score else max((len(cells) for _, cells in top), default=0)
+        if separator == " " and top and set("".join(top[at][1])) & set(SEPARATORS) - {" "}:
+            score = 0  # these are the words of longer names: sand (%),silt (%)
         return score, separator != " ", width
 
     separator = max(SEPARATORS, key=merit)

@@ -1,6 +1,7 @@
 """Finding the table among a file's rows: its header, its body, and the rows that are not data."""
 
 import collections
+import itertools
 import re
 from collections.abc import Collection, Sequence
 
@@ -14,7 +15,17 @@ from jaxcoda.errors import DataError, in_rows, listing, warn
 
 _RULE = re.compile(r":?-{3,}:?|={3,}|`{3}\w*")
 _TOTAL = re.compile(r"\W*((grand|sub)\W?)?total(s|e)?\b.*|.*\btotal\W*|\W*(summe|gesamt|insgesamt|totaal)\W*", re.I)
-_SUMMARY = re.compile(r"\W*(sum|all|overall|mean|average|avg|median|ensemble|moyenne|mittelwert)\W*", re.I)
+_SUMMARY = re.compile(
+    r"\W*((overall|grand|weighted) )?(sum|mean|average|avg|median|minimum|maximum|std\.? ?dev|standard deviation|"
+    r"moyenne|mittelwert|durchschnitt|promedio)(\W*|\s*\(.*)",
+    re.I,
+)
+# These are also names and codes (Max, South Dakota), so they count only in the company of other signs.
+_MAYBE_SUMMARY = re.compile(r"\W*(all|overall|ensemble|min|max|s\.?d|s\.?e|sem|std|variance|cv|range|n|count)\W*", re.I)
+_WHOLE = re.compile(r"\W*(all|overall|ensemble)\W*", re.I)
+
+LAST_ROWS = 10
+"""How many rows at the foot of a table may be statistics of the rest."""
 
 
 def split(grid: Grid, request: Request, skip: Collection[int]) -> tuple[list[str], list[Row]]:
@@ -25,19 +36,27 @@ def split(grid: Grid, request: Request, skip: Collection[int]) -> tuple[list[str
     score, at = best_row(rows, request)
     if not score and (request.names or request.globs):
         wanted = listing([*request.names, *request.globs.values()], 8)
+        number, cells = max(rows[:HEADER_SEARCH], key=lambda row: sum(cell != "" for cell in row[1]))
         raise DataError(
             f"None of the first {HEADER_SEARCH} rows names a column of the model ({wanted}). The table needs a header "
-            f"row. Row {rows[0][0]} reads: {listing((repr(tidy(cell)[:40]) for cell in rows[0][1]), 15)}."
+            f"row, and a formula needs each name in full, in backticks if it has spaces or signs: `depth (m)`. Row "
+            f"{number} reads: {listing((repr(tidy(cell)[:40]) for cell in cells), 15)}."
         )
-    header = rows[at][1]
-    body = [row for row in rows[at + 1 :] if row[1] != header]
-    if repeated := [number for number, cells in rows[at + 1 :] if cells == header]:
+    header, lines, start = rows[at][1], [rows[at][1]], at + 1
+    # Beside a group's name over its parts, a cell that is merged over both rows has its text in the upper one.
+    for i in range(max(at, 1), min(at + 2, len(rows))):
+        (above, upper), (below, lower) = rows[i - 1], rows[i]
+        joined = [high if low == "" else low for high, low in itertools.zip_longest(upper, lower, fillvalue="")]
+        if below == above + 1 and (better := request.score(joined)) > score:
+            header, lines, start, score = joined, [upper, lower], i + 1, better
+    body = [row for row in rows[start:] if row[1] not in lines]
+    if repeated := [number for number, cells in rows[start:] if cells in lines]:
         warn(f"The header is repeated {in_rows(repeated)}. The rows on both sides were read as one table.")
     return list(map(tidy, header)), body
 
 
 def tabulate(header: list[str], body: list[Row], used: Collection[str], separator: str | None) -> pd.DataFrame:
-    """The cells under the named columns, by row number, without any notes below the table."""
+    """The cells by row number, without empty unnamed columns or any notes below the table."""
     named = [i for i, name in enumerate(header) if name]
     needed = [i for i in named if header[i] in used]
     stop = len(body)
@@ -51,19 +70,29 @@ def tabulate(header: list[str], body: list[Row], used: Collection[str], separato
     if separator is not None and body:
         _check_widths(header, body, needed, separator)
     index = pd.Index([number for number, _ in body], dtype=int)
-    columns = {i: pd.Series([cells[i] if i < len(cells) else "" for _, cells in body], index, object) for i in named}
-    return pd.DataFrame(columns).set_axis([header[i] for i in named], axis=1)
+    kept = [i for i, name in enumerate(header) if name or any(i < len(cells) and cells[i] != "" for _, cells in body)]
+    columns = {i: pd.Series([cells[i] if i < len(cells) else "" for _, cells in body], index, object) for i in kept}
+    return pd.DataFrame(columns).set_axis([header[i] for i in kept], axis=1)
 
 
 def check_labels(cells: pd.DataFrame) -> None:
-    """Refuse a row that calls itself a total or, at either end of the table, a mean."""
+    """Refuse the rows that call themselves a total, a mean or another statistic of the others."""
     for _, column in cells.items():
         if column.dtype.kind != "O" or len(column) < 3:
             continue
-        texts = collections.Counter(c for c in column.tolist() if isinstance(c, str) and not c[:1].isdigit())
-        found = [cell for cell in texts if len(cell) < 60 and _TOTAL.fullmatch(cell)]
-        found += [c for c in column.iloc[[0, -1]] if isinstance(c, str) and _SUMMARY.fullmatch(c) and texts[c] == 1]
-        if found and len(rows := column.index[column.isin(found)]) < len(column) / 2:
+        texts = collections.Counter(c for c in column.tolist() if isinstance(c, str) and 0 < len(c) < 60)
+        labels = [text for text in texts if not text[0].isdigit()]
+        found = [text for text in labels if _TOTAL.fullmatch(text)]
+        # A word that recurs may be a level (a grade of "average"), unless the column's other cells name single rows.
+        ends = set(map(str, column.iloc[[0, *range(-min(LAST_ROWS, len(column)), 0)]]))
+        if summaries := [text for text in labels if _SUMMARY.fullmatch(text)]:
+            others = column[~column.isin([*summaries, ""])]
+            found += [t for t in summaries if others.nunique() > 0.9 * len(others) or (texts[t] == 1 and t in ends)]
+        found += [c for c in column.iloc[[0, -1]] if isinstance(c, str) and _WHOLE.fullmatch(c) and texts[c] == 1]
+        last = [text for text in labels if text in ends and texts[text] == 1 and _MAYBE_SUMMARY.fullmatch(text)]
+        extremes = {"min", "max"} <= {text.lower().strip(".:") for text in last}
+        if (found or extremes) and column.isin(found).sum() < len(column) / 2:
+            rows = column.index[column.isin([*found, *last])]
             raise _total_error(rows.tolist(), f"it is labeled {column[rows[0]]!r}")
 
 
@@ -80,10 +109,25 @@ def check_sums(numbers: pd.DataFrame) -> None:
         raise _total_error(numbers.index[rows].tolist(), f"it is the sum of the other rows in {names}")
 
 
+def check_means(numbers: pd.DataFrame) -> None:
+    """Refuse a row at the foot that is the mean of those above it in every column, if there are three or more."""
+    values = numbers.to_numpy(float, na_value=np.nan)
+    for i in range(max(len(values) - LAST_ROWS, 5), len(values)):
+        above = np.ma.masked_invalid(values[:i])
+        spread = above.std(axis=0).filled(0)
+        varying = (spread > 0) & np.isfinite(values[i])
+        # An observation falls this near the mean in under 1% of a column's rows.
+        near = np.abs(values[i] - above.mean(axis=0).filled(0)) <= 0.01 * spread
+        if varying.sum() > 2 and near[varying].all():
+            names = listing(map(repr, numbers.columns[varying]))
+            more = ", and more statistics may follow it" * (i + 1 < len(values))
+            raise _total_error(numbers.index[i:].tolist(), f"it is the mean of the rows above in {names}{more}")
+
+
 def _total_error(rows: list[int], reason: str) -> DataError:
     return DataError(
-        f"Row {rows[0]} looks like a total, not an observation: {reason}. Leave it out with --skip-rows "
-        f"{','.join(map(str, rows[:50]))}, or fit it with --keep-totals."
+        f"Row {rows[0]} looks like a total or another statistic: {reason}. Leave out such rows with --skip-rows "
+        f"{','.join(map(str, rows[:50]))}, or fit them with --keep-totals."
     )
 
 
@@ -107,6 +151,16 @@ def _check_widths(header: list[str], body: list[Row], needed: list[int], separat
     sample = [cells for _, cells in body[:1000]]
     numeric = [i for i in range(last + 1) if any(i < len(cells) and numeral(cells[i]) for cells in sample)]
     for number, cells in body:
+        if len(cells) == usual == len(header) + 1 and cells[-1] != "":
+            raise DataError(
+                f"Line {number} has {len(cells)} cells, and the header has {len(header)}. Give every column a name (R "
+                f"leaves out that of the first), or put quotation marks around any cell that contains {separator!r}."
+            )
+        if separator == " " and len(cells) != len(header):
+            raise DataError(
+                f"Line {number} has {len(cells)} cells between spaces, and the header has {len(header)}. Write NA in "
+                "an empty cell, put quotation marks around one with a space, and remove any # before the header."
+            )
         if len(cells) > max(len(header), usual) or any(cells[len(header) :]):
             raise DataError(
                 f"Line {number} has {len(cells)} cells, and the header has {len(header)}. Put quotation marks around a "

@@ -102,6 +102,17 @@ class Request:
         lacking = {loose(name): name for exact, name in spelled.items() if exact not in header}
         return [spelled.get(name) or lacking.get(loose(name), name) for name in header]
 
+    def check_backticks(self, header: Sequence[str]) -> None:
+        """Refuse a formula that spells out a name such as `depth (m)` bare, where it reads as a call or a sum."""
+        bare = loose(re.sub(r"`[^`]*`|\"[^\"]*\"|'[^']*'", "~", "~".join(self.formulas)))
+        for name in header:
+            if name in self.names or not re.search(r"[^\w. ]", name):
+                continue
+            pieces = [piece for piece, _ in _mentions(name)]
+            lacking = any(piece not in header and piece not in self.parts for piece in pieces) or "%" in name
+            if lacking and len(name) > 1 and re.search(rf"(?<![^\W_]){re.escape(loose(name))}(?![^\W_])", bare):
+                raise DataError(f"Put the column's name in backticks in the formula: `{name}`.")
+
     def resolve(self, header: Sequence[str]) -> dict[str, list[str]]:
         """Each composition's columns. A pattern ignores letter case, unless another takes the column as spelled."""
         parts = {name: list(given) for name, given in self.parts.items()}

@@ -9,11 +9,15 @@ from collections.abc import Iterator
 from typing import Any
 
 import openpyxl
+from openpyxl.utils import range_boundaries
 
 from jaxcoda.cli.reading.files import Grid, Row, best_row, check_size
 from jaxcoda.cli.reading.numerals import Percent, Uncalculated
 from jaxcoda.cli.reading.request import Request, loose
-from jaxcoda.errors import DataError, listing, unknown
+from jaxcoda.errors import DataError, in_rows, listing, unknown, warn
+
+_MERGED = re.compile(rb'mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"')
+_HIDDEN = re.compile(rb'row r="(\d+)"[^>]* hidden="(?:1|true)"')
 
 
 def read_workbook(data: bytes, request: Request, sheet: str | None) -> Grid:
@@ -29,12 +33,18 @@ def read_workbook(data: bytes, request: Request, sheet: str | None) -> Grid:
             rows = list(_rows(values[name]))
             if any("" in cells for _, cells in rows):
                 _mark_uncalculated(rows, formulas[name])
+            with values[name]._get_source() as source:  # read row by row, openpyxl passes over the sheet's layout
+                markup = source.read()
+            _fill_merged(rows, _MERGED.findall(markup), best_row(rows, request)[1])
     except DataError:
         raise
     except Exception as error:  # openpyxl lets through whatever its zip and XML parsers raise
         raise DataError(
             f"This is not a readable xlsx workbook ({str(error).strip('.')}). Save it as xlsx or CSV."
         ) from None
+    filled = {number for number, cells in rows if any(cells)}
+    if hidden := [number for number in map(int, _HIDDEN.findall(markup)) if number in filled]:
+        warn(f"Sheet {name!r} has hidden or filtered cells {in_rows(hidden)}. They were read like the others.")
     return Grid([(number, ["" if cell is None else cell for cell in cells]) for number, cells in rows], sheet=name)
 
 
@@ -81,3 +91,14 @@ def _mark_uncalculated(rows: list[Any], sheet: Any) -> None:
         for i, cell in enumerate(written):
             if cell.data_type == "f" and cells[i] == "":
                 cells[i] = Uncalculated(cell.value if isinstance(cell.value, str) else "=")
+
+
+def _fill_merged(rows: list[Any], ranges: list[bytes], header: int) -> None:
+    """Give the value of a cell that is merged down a column of the table to each row that has cells of its own."""
+    filled = [any(cell not in ("", None) for cell in cells) for _, cells in rows]
+    for left, top, right, bottom in (range_boundaries(text.decode()) for text in ranges):
+        if left == right and header + 1 < top <= len(rows) and left <= len(rows[top - 1][1]):
+            for i in filter(filled.__getitem__, range(top, min(bottom, len(rows)))):
+                cells = rows[i][1]
+                cells += [""] * (left - len(cells))
+                cells[left - 1] = rows[top - 1][1][left - 1]

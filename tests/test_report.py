@@ -49,6 +49,7 @@ def test_labels_stay_text(data):
         fit = jc.fit("s ~ bank", table, parts={"s": ["<i>sand", "silt", "clay"]})
     page = render(fit, title="<u>", source="<em>", notes=["<b>"])
     assert not re.search("<(script|i|u|em|b)>", page) and html.escape(label) in page
+    assert page.index("&lt;b&gt;") < page.index("<h2>Effects")
     assert "26 of 39" in page and "2, 5, 8, 11" in page
     texts = [node.text or "" for picture in pictures(page) for node in picture.iter()]
     assert any(label[:-1] in text for text in texts)
@@ -99,3 +100,21 @@ def test_an_uncertain_effect_gets_no_direction():
     (unclear,) = read(pd.DataFrame(line | {"conf_low": -1.1, "conf_high": 0.1}), wording, "x", True)
     (clear,) = read(pd.DataFrame(line | {"conf_low": -0.9, "conf_high": -0.1}), wording, "x", True)
     assert "includes 0" in unclear and clear.endswith("about 0.5% lower (95% interval 0.1 to 0.9).")
+
+
+def test_readings_say_what_they_leave_out():
+    lines = pd.DataFrame({"part": "a", "level": list("pqrst"), "estimate": 1.0, "std_error": 0.1, "conf_high": 3.0})
+    wording = WORDINGS["discrete", "change"]
+    assert read(lines.assign(conf_low=0.5), wording, "g", False, "o")[-1].startswith("In 2 more lines")
+    (unclear,) = read(lines.assign(conf_low=-1.0), wording, "g", False, "o")
+    assert "from g = o includes 0" in unclear and "may still differ" in unclear
+
+
+def test_variables_past_the_limits_are_read_or_named(data, monkeypatch):
+    monkeypatch.setattr(effects, "MAX_PLOTTED", 0)
+    monkeypatch.setattr(effects, "MAX_VARIABLES", 1)
+    fit = jc.fit("sand ~ year + w", data.assign(year=1980 + data.index))
+    opening, _, readings, numbers, rest = effects.effect_sections(fit).blocks
+    assert "have plots" in opening.content and numbers.kind == "table" and rest.content.endswith(": w.")
+    assert readings.content[0].startswith("Per unit of year, the fitted sand falls")
+    assert f"rate of {-fit.params.loc['year', 'sand']:.3g} " in readings.content[0]

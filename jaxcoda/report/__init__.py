@@ -27,12 +27,12 @@ def render(fit: "Fit", *, title: str | None = None, source: str | None = None, n
     """
     summary, name = fit.summary(), fit._problem.response.name
     pages = [
-        sections.model(fit, summary),
+        sections.model(fit, summary, notes),
         effect_sections(fit),
         sections.tests(fit),
         sections.coefficients(fit, summary),
         sections.diagnostics(fit),
-        sections.data(fit, source, notes),
+        sections.data(fit, source),
     ]
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     template = environment.from_string(resources.files(__name__).joinpath("report.html").read_text(encoding="utf-8"))

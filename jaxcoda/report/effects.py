@@ -1,7 +1,6 @@
 """The report's section on what the fit says about each variable: readings, a table and plots."""
 
-import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,15 +8,18 @@ import pandas as pd
 
 from jaxcoda.effects.changes import choose_levels
 from jaxcoda.effects.variables import find
-from jaxcoda.errors import DataError
+from jaxcoda.errors import DataError, listing
 from jaxcoda.report.blocks import Block, Section, bullets, heading, paragraph, picture, table
 from jaxcoda.report.readings import WORDINGS, clearest, read
 
 if TYPE_CHECKING:
     from jaxcoda.results.fit import Fit
 
-MAX_VARIABLES = 12
+MAX_VARIABLES = 40
 """The most variables whose effects are shown."""
+
+MAX_PLOTTED = 12
+"""The most variables whose effects are also drawn."""
 
 MAX_PANELS = 24
 """The most levels, or parts of a covariate, that a plot of effects shows."""
@@ -30,19 +32,30 @@ _CAPTIONS = {
 
 
 def effect_sections(fit: "Fit") -> Section:
-    found = _variables(fit)
-    shown = list(itertools.islice(found, MAX_VARIABLES))
-    if not shown:
+    found = dict(_variables(fit))
+    if not found:
         return Section("Effects", [paragraph("The fitted values depend on no variable.")])
-    opening = (
-        "Each reading compares fitted values with the other variables held the same, averaged over the rows used. It "
-        "describes an association in these data, not what would happen if the variable were changed. The readings "
-        + ("are the largest effects, as the penalty shrank them." if fit.penalty else "pick out the clearest effects.")
-        + (" A part's average covers the rows in which it is on offer." if fit._problem.available is not None else "")
-    )
-    blocks = [paragraph(opening), *(block for name, kind in shown for block in _about(fit, name, kind))]
-    if rest := [name for name, _ in found]:
-        blocks.append(paragraph(f"{len(rest)} more variables appear only among the coefficients."))
+    problem = fit._problem
+    opening = [
+        "Each reading compares fitted values with the other variables held the same, averaged over the rows used"
+        f"{f' and weighted by {problem.weights}' if problem.weights else ''}.",
+        "It describes an association in these data, not what would happen if the variable were changed.",
+        '"1% higher" is relative: from 20 to 20.2, where one percentage point would give 21.',
+        "The readings are the largest effects, as the penalty shrank them."
+        if fit.penalty
+        else "The readings pick out the clearest effects; the intervals make no allowance for that choice.",
+    ]
+    if problem.available is not None:
+        opening.append("A part's average covers the rows in which it is on offer.")
+    if fit.penalty and (removed := [name for name in fit.variables if name not in found]):
+        opening.append(f"The penalty left no effect of {listing(removed, 60)}.")
+    if len(found) > MAX_PLOTTED:
+        opening.append(f"Only the first {MAX_PLOTTED} variables have plots.")
+    blocks, names = [paragraph(" ".join(opening))], list(found)
+    for i, name in enumerate(names[:MAX_VARIABLES]):
+        blocks += _about(fit, name, found[name], plotted=i < MAX_PLOTTED)
+    if rest := names[MAX_VARIABLES:]:
+        blocks.append(paragraph(f"These variables appear only among the tests and coefficients: {listing(rest, 60)}."))
     return Section("Effects", blocks)
 
 
@@ -56,39 +69,47 @@ def _variables(fit: "Fit") -> Iterator[tuple[str, str]]:
     return ((name, kind) for name, kind in fit.variables.items() if name in names)
 
 
-def _about(fit: "Fit", name: str, kind: str) -> list[Block]:
+def _about(fit: "Fit", name: str, kind: str, plotted: bool) -> list[Block]:
     try:
-        return [heading(name), *(_contrasts(fit, name) if kind == "discrete" else _slopes(fit, name, kind))]
+        blocks = _contrasts(fit, name, plotted) if kind == "discrete" else _slopes(fit, name, kind, plotted)
     except DataError as error:
-        return [heading(name), paragraph(f"Its effects are left out. {error}")]
+        blocks = [paragraph(f"Its effects are left out. {error}")]
+    return [heading(name), *blocks]
 
 
-def _contrasts(fit: "Fit", name: str) -> list[Block]:
+def _panels(draw: Callable[[], Any], caption: str, count: int) -> Block:
+    if count > MAX_PANELS:
+        return paragraph(f"A plot would need {count} panels, so these effects are in the table only.")
+    return picture(draw, caption)
+
+
+def _contrasts(fit: "Fit", name: str, plotted: bool) -> list[Block]:
     shares, effects = fit._problem.response.compositional, fit.contrasts(name)
     levels = choose_levels(find(fit._problem, name), None)
-    base, *others = (f"{level:g}" if isinstance(level, float) else str(level) for level in levels)
+    base, *others = (f"{level:.15g}" if isinstance(level, float) else str(level) for level in levels)
     named = effects.assign(level=effects["level"].map(dict(zip(levels[1:], others, strict=True))))
     caption = f"Average change in the {'shares (as fractions of 1)' if shares else 'response'} from {name} = {base}"
     wording = WORDINGS["discrete", "share change" if shares else "change"]
-    plots = [picture(lambda: fit.plot.contrasts(name), f"{caption}.")] if len(others) <= MAX_PANELS else []
+    plots = [_panels(lambda: fit.plot.contrasts(name), f"{caption}.", len(others))] if plotted else []
     return [bullets(read(named, wording, name, shares, base)), *plots, table(named, caption)]
 
 
-def _slopes(fit: "Fit", name: str, kind: str) -> list[Block]:
+def _slopes(fit: "Fit", name: str, kind: str, plotted: bool) -> list[Block]:
     shares, variable = fit._problem.response.compositional, find(fit._problem, name)
     values = variable.values(variable.fitted)
-    # "1% higher" means nothing for a small count, or for a variable that can be 0 or negative.
-    small_count = (values % 1 == 0).all() and values.max() <= 12
-    relative = variable.source.kind != "column" or bool((values > 0).all() and not small_count)
+    # "1% higher" means nothing for a small count, for a year, or for a variable that can be 0 or negative.
+    counted = (values % 1 == 0).all() and (values.max() <= 12 or np.ptp(values) < 0.1 * values.max())
+    relative = variable.source.kind != "column" or bool((values > 0).all() and not counted)
     measure = ("eyex" if shares else "dyex") if relative else "dydx"
     effects = fit.elasticities(name, measure)
     wording = WORDINGS[kind, "share dydx" if shares and not relative else measure]
     called = f"the total of {variable.source.name}" if variable.source.kind == "total" else name
-    blocks = [bullets(read(effects, wording, called, shares))]
-    if values.shape[1] <= MAX_PANELS:
-        caption = f"{_CAPTIONS[measure]}, over the spread of the rows' own."
-        blocks.append(picture(lambda: fit.plot.elasticities(name, measure), caption))
-    return [*blocks, table(effects, _CAPTIONS[measure]), *_scenarios(fit, name, effects, values)]
+    caption = _CAPTIONS[measure] + (", with shares as fractions of 1" if shares and not relative else "")
+    readings, numbers = bullets(read(effects, wording, called, shares)), table(effects, caption)
+    if not plotted:
+        return [readings, numbers]
+    plot = _panels(lambda: fit.plot.elasticities(name, measure), f"{caption}.", values.shape[1])
+    return [readings, plot, numbers, *_scenarios(fit, name, effects, values)]
 
 
 def _scenarios(fit: "Fit", name: str, effects: pd.DataFrame, values: np.ndarray) -> list[Block]:

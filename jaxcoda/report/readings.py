@@ -49,8 +49,7 @@ def clearest(effects: pd.DataFrame) -> pd.DataFrame:
     size = effects["estimate"].abs()
     if effects["conf_low"].isna().all():
         return effects.loc[size[size > 1e-9 * size.max()].nlargest(MOST).index]
-    clear = (effects["conf_low"] > 0) | (effects["conf_high"] < 0)
-    return effects.loc[(size / effects["std_error"])[clear].nlargest(MOST).index]
+    return effects.loc[(size / effects["std_error"])[_excludes_zero(effects)].nlargest(MOST).index]
 
 
 def read(effects: pd.DataFrame, wording: Wording, variable: str, shares: bool, base: Any = None) -> list[str]:
@@ -58,9 +57,21 @@ def read(effects: pd.DataFrame, wording: Wording, variable: str, shares: bool, b
     lines = clearest(effects).to_dict("records")
     if not lines and effects["conf_low"].isna().all():
         return [f"On average, the fitted values do not change with {variable}."]
+    if not lines and base is not None and effects["level"].nunique() > 1:
+        return [
+            f"Every 95% interval for a change from {variable} = {base} includes 0. The other levels may still differ "
+            "from each other: see the tests."
+        ]
     if not lines:
         return [f"Every 95% interval for {variable} includes 0: the data do not show which way its average effects go."]
-    return [_sentence(line, wording, variable, shares, base) for line in lines]
+    sentences = [_sentence(line, wording, variable, shares, base) for line in lines]
+    if (more := _excludes_zero(effects).sum() - len(lines)) > 0:
+        sentences.append(f"In {more} more line{'s' * int(more > 1)} of the table, the interval also excludes 0.")
+    return sentences
+
+
+def _excludes_zero(effects: pd.DataFrame) -> pd.Series:
+    return (effects["conf_low"] > 0) | (effects["conf_high"] < 0)
 
 
 def _sentence(line: dict[Any, Any], wording: Wording, variable: str, shares: bool, base: Any) -> str:

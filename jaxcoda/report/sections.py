@@ -8,14 +8,14 @@ import pandas as pd
 from jaxcoda.design.frames import is_number
 from jaxcoda.errors import ConvergenceError, DataError, listing
 from jaxcoda.methods.nested import Nested
-from jaxcoda.report.blocks import Section, bullets, facts, paragraph, picture, table
+from jaxcoda.report.blocks import Section, bullets, facts, heading, paragraph, picture, table
 
 if TYPE_CHECKING:
     from jaxcoda.results.fit import Fit
     from jaxcoda.results.summary import Summary
 
 
-def model(fit: "Fit", summary: "Summary") -> Section:
+def model(fit: "Fit", summary: "Summary", notes: Sequence[str]) -> Section:
     problem = fit._problem
     shown = {name: text for name, text in summary.facts.items() if name != "Formula"}
     sources = problem.design.names.sources.values()
@@ -25,7 +25,8 @@ def model(fit: "Fit", summary: "Summary") -> Section:
     if isinstance(fit.method, Nested):
         for label, members in zip(fit.method.labels, fit.method.nests, strict=True):
             shown[f"Nest {label}"] = listing((problem.response.parts[j] for j in members), 60)
-    return Section("Model", [facts(shown), *map(paragraph, summary.notes)])
+    remarks = [heading("Warnings"), bullets(notes)] if notes else []
+    return Section("Model", [facts(shown), *map(paragraph, summary.notes), *remarks])
 
 
 def tests(fit: "Fit") -> Section:
@@ -70,15 +71,14 @@ def diagnostics(fit: "Fit") -> Section:
     return Section("Fit", [picture(fit.plot.diagnostics, caption)])
 
 
-def data(fit: "Fit", source: str | None, notes: Sequence[str]) -> Section:
+def data(fit: "Fit", source: str | None) -> Section:
     shown = {"Source": source} if source else {}
     shown["Rows used"] = f"{fit.nobs:,} of {fit.nobs + len(fit.dropped):,}"
     if len(fit.dropped):
         reason = "a missing value or a weight of 0" if fit._problem.weights else "a missing value"
         shown["Rows dropped"] = f"{listing(fit.dropped, 100)} (for {reason})"
     columns = pd.DataFrame([_describe(column) for _, column in fit._problem.frame.items()])
-    remarks = [bullets(notes)] if notes else []
-    return Section("Data", [facts(shown), *remarks, table(columns, "The columns used, in the rows used (unweighted)")])
+    return Section("Data", [facts(shown), table(columns, "The columns used, in the rows used (unweighted)")])
 
 
 def _describe(column: pd.Series) -> dict[str, Any]:
@@ -87,4 +87,4 @@ def _describe(column: pd.Series) -> dict[str, Any]:
         spread = {"minimum": values.min(), "median": values.median(), "mean": values.mean(), "maximum": values.max()}
         return {"column": column.name, **spread, "zeros": float((values == 0).sum())}
     counts = column.astype(str).value_counts()
-    return {"column": column.name, "levels (rows)": listing(f"{level} ({n:,})" for level, n in counts.items())}
+    return {"column": column.name, "levels (rows)": listing((f"{level} ({n:,})" for level, n in counts.items()), 60)}

@@ -37,6 +37,7 @@ CASES = {
     "lognormal weights": Case(weights=True),
     "10 clusters": Case(clusters=10),
     "a level of 3 rows": Case(rare=3),
+    "a level in 1 of 20 clusters": Case(clusters=20, rare=15),
     "26 parts, n = 75": Case(n=75, parts=26),
     "the other noise": Case(wrong_family=True),
 }
@@ -63,7 +64,8 @@ def draw(case: Case, method: str, seed: int, scale: int = 1) -> pd.DataFrame:
             logits[lost, 0] = -np.inf
             y[lost] = rng.gamma(10 * D * softmax(logits[lost], axis=1))
         y[lost, 0] = 0
-    level = np.where(np.arange(n) < case.rare * scale, "rare", "common")
+    rare = group < scale if case.clusters else np.arange(n) < case.rare * scale
+    level = np.where(rare & bool(case.rare), "rare", "common")
     return pd.DataFrame(y).add_prefix("p").assign(x=x, z=z, level=level, group=group, w=rng.lognormal(size=n))
 
 

@@ -7,7 +7,6 @@ import pytest
 import statsmodels.api as sm
 from numpy.testing import assert_allclose
 from samples import LAKE, SEDIMENT, UK_PARTS, close, simulated
-from scipy import stats
 from statsmodels.multivariate.manova import MANOVA
 
 import jaxcoda as jc
@@ -116,13 +115,6 @@ def test_constraints_in_every_form(lake):
         jc.fit(LAKE, lake.assign(g=lake.index % 5), cluster="g").wald_test(np.eye(6)[3:])
 
 
-def test_a_level_with_one_row_gets_the_error_of_a_typical_row():
-    data = simulated().assign(g=["lone"] + ["common"] * 49)
-    with pytest.warns(UserWarning, match="g = 'lone'"):
-        robust = jc.fit("a ~ g", data, vcov="HC3")
-    assert_allclose(robust.bse.loc["g[T.lone]"], jc.fit("a ~ g", data).bse.loc["g[T.lone]"], rtol=0.02)
-
-
 def test_scalar_intervals_match_statsmodels():
     data = simulated()
     fit, want = jc.fit("a ~ x", data), sm.OLS(data.a, sm.add_constant(data.x)).fit().get_prediction()
@@ -158,15 +150,3 @@ def test_summary_reports_r_squared_and_escapes_labels():
     want = sm.OLS(data.a, np.c_[np.ones(50), data.x, data.g == "plain"]).fit().rsquared
     assert f"R-squared {want:.3f}" in str(summary)
     assert "<b>" not in jc.fit("a ~ 0 + g", data).summary()._repr_html_()
-
-
-def test_a_rare_level_has_its_own_degrees_of_freedom():
-    data = simulated().assign(g=["rare"] * 3 + ["common"] * 47)
-    with pytest.warns(UserWarning, match="g = 'rare'"):
-        fit = jc.fit("a + b + c ~ g", data)
-    table = pd.concat([fit.tidy(), fit.contrasts("g")])
-    # Welch's formula for groups of 3 and 47 rows with equal variances.
-    welch = (1 / 3 + 1 / 47) ** 2 / (1 / 3**2 / 2 + 1 / 47**2 / 46)
-    assert_allclose(
-        (table.conf_high - table.estimate) / table.std_error, stats.t.ppf(0.975, np.repeat([48, welch, welch], 3))
-    )

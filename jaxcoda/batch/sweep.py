@@ -12,6 +12,7 @@ from jaxtyping import Bool, Float
 
 from jaxcoda.errors import DataError
 from jaxcoda.methods import Method
+from jaxcoda.methods.dirichlet import MAX_LOG_PRECISION
 from jaxcoda.methods.penalized import Loss, Scales, gradient_steps, mean_model, measure, newton_steps, start_own
 from jaxcoda.optim.minimize import DENSE_LIMIT
 from jaxcoda.optim.newton import Status
@@ -20,9 +21,6 @@ from jaxcoda.optim.shrinkage import Shrinkage
 
 MAX_NEWTON_STEPS = 400
 """The most Newton steps on one working set."""
-
-MAX_LOG_PRECISION = float(np.log(1e9))
-"""A precision beyond this counts as unbounded."""
 
 
 class Layout(NamedTuple):

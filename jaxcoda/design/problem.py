@@ -85,13 +85,18 @@ class Problem:
         """The response as fitted, (n, D): closed, and with any zeros replaced."""
         return np.asarray(self.rows.y[:, : self.n].T)
 
+    @property
+    def units(self) -> np.ndarray:
+        """The number of each row's independent unit: its cluster, or itself."""
+        return np.arange(self.n) if self.clusters is None else self.clusters
+
     @functools.cached_property
-    def rare_levels(self) -> list[str]:
-        """The levels of factors and two-valued terms that occur in fewer than `RARE` rows, or clusters if any."""
-        units, rare = np.arange(self.n) if self.clusters is None else self.clusters, []
+    def rare_levels(self) -> dict[str, np.ndarray]:
+        """The levels of factors and two-valued terms that occur in fewer than `RARE` units, each with its rows."""
+        rare = {}
         for label, levels, codes in self.design.groupings(self.frame):
-            counts = np.bincount(np.unique(units * len(levels) + codes) % len(levels), minlength=len(levels))
-            rare += [f"{label} = {level!r}" for level, count in zip(levels, counts, strict=True) if count < RARE]
+            counts = np.bincount(np.unique(self.units * len(levels) + codes) % len(levels), minlength=len(levels))
+            rare |= {f"{label} = {levels[i]!r}": np.flatnonzero(codes == i) for i in np.flatnonzero(counts < RARE)}
         return rare
 
     def replace(self, **changes: Any) -> "Problem":

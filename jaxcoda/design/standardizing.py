@@ -80,7 +80,7 @@ def for_penalty(problem: Problem) -> Problem:
             "A nested fit takes no penalty: its lambdas multiply the within-nest coefficients, so shrinking those "
             "would only inflate the lambdas. Leave out `nests` or the penalty."
         )
-    if getattr(method, "total", False):
+    if method.models_total:
         raise DataError(
             "LogRatio(total=True) takes no penalty, since the total needs a strength of its own. Use "
             "method='logratio' for the shares, and fit the log of the total as a scalar response."

@@ -4,6 +4,7 @@ import numpy as np
 
 from jaxcoda.errors import ConvergenceError, DataError, in_rows, listing
 from jaxcoda.methods.base import held_cells
+from jaxcoda.methods.dirichlet import MAX_LOG_PRECISION
 from jaxcoda.methods.nested import Nested
 from jaxcoda.optim.newton import Status
 from jaxcoda.results.fit import Fit
@@ -90,10 +91,10 @@ def _never_offered(fit: Fit) -> str | None:
 def _unbounded_precision(fit: Fit) -> str | None:
     if fit._problem.precision is None:
         return None
-    log_phi = fit._solution.nuisance @ fit._problem.rows.extra[:, : fit.nobs]
-    if log_phi.max() < np.log(1e9):
+    beyond = fit._solution.nuisance @ fit._problem.rows.extra[:, : fit.nobs] >= MAX_LOG_PRECISION
+    if not beyond.any():
         return None
     return (
-        f"the mean reproduces the shares {in_rows(fit._problem.frame.index[log_phi >= np.log(1e9)])}, so the precision "
+        f"the mean reproduces the shares {in_rows(fit._problem.frame.index[beyond])}, so the precision "
         "grows without bound. Use fewer terms, or method='kl'."
     )

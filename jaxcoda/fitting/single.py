@@ -25,7 +25,8 @@ from jaxcoda.optim.loop import Solution
 from jaxcoda.optim.rows import Rows
 from jaxcoda.optim.threads import quiet_blas
 from jaxcoda.results.fit import Fit
-from jaxcoda.results.uncertainty import choose_vcov, warn_of_rare_levels
+from jaxcoda.results.freedom import warn_of_rare_levels
+from jaxcoda.results.uncertainty import choose_vcov
 
 
 def fit(

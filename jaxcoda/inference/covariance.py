@@ -81,29 +81,12 @@ def leverage(rows: Rows, n: int, k: int) -> Float[np.ndarray, " n"]:
     return np.einsum("kn,kn->n", x, x) * np.asarray(rows.weights[:n])
 
 
-def effective_df(rows: Rows, n: int, contrasts: Float[np.ndarray, "c k"], clusters: np.ndarray | None) -> np.ndarray:
-    """Satterthwaite's degrees of freedom for the robust errors of contrasts of the whitened columns.
-
-    It counts the rows, or clusters, that carry a contrast's variance: about m - 1 for a level that has m of them.
-    """
-    k, degrees = contrasts.shape[1], []
-    room = 1 - leverage(rows, n, k)
-    for contrast in contrasts / (np.abs(contrasts).max(axis=1, keepdims=True) + 1e-300):
-        share = (contrast @ np.asarray(rows.x[:k, :n]) * np.asarray(rows.weights[:n])) ** 2
-        # A row of leverage 1 borrows the others' variance, and so adds no noise of its own.
-        noise = (
-            (share**2 / np.where(room > 1e-8, room, np.inf)) if clusters is None else np.bincount(clusters, share) ** 2
-        )
-        degrees.append((share.sum() ** 2 + 1e-200) / (noise.sum() + 1e-300) - (clusters is not None))
-    return np.array(degrees)
-
-
 def covariance_root(
     method: Method, params: Params, rows: Rows, n: int, k: int, vcov: str | NeweyWest, clusters: np.ndarray | None
 ) -> Float[np.ndarray, "P P"]:
     """The root of H^-1 M H^-T, for the observed Hessian H and the variance M of the mean score that `vcov` names."""
     if clusters is None and vcov in ("HC0", "HC1", "HC3"):
-        hessian, meat = _by_row(method, params, rows, n, k, vcov)
+        hessian, meat = by_row(method, params, rows, n, k, vcov)
         return solve(hessian, matrix_root(meat))
     hessian = np.asarray(bread(method, params, rows))
     if clusters is not None:
@@ -134,7 +117,7 @@ def _unit_scale(matrix: np.ndarray) -> np.ndarray:
     return np.sqrt(np.where(diagonal > 0, diagonal, 1))[:, None]
 
 
-def _by_row(method: Method, params: Params, rows: Rows, n: int, k: int, vcov: Any) -> tuple[np.ndarray, np.ndarray]:
+def by_row(method: Method, params: Params, rows: Rows, n: int, k: int, vcov: Any) -> tuple[np.ndarray, np.ndarray]:
     """The Hessian and meat of HC0, HC1 or HC3.
 
     A row of leverage 1 is fitted exactly, and so shows no variance. HC3 gives it that of a typical row.

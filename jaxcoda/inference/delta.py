@@ -17,9 +17,15 @@ Quantity = Callable[[Any, Any], Array]
 compiled code. It returns NaN for an entry that does not apply to the row, and averages skip those."""
 Linear = Callable[[np.ndarray], np.ndarray]
 
+FEW = 30
+"""Under this many degrees of freedom, a bootstrap interval is widened."""
+
 
 class Spread(NamedTuple):
-    """The sampling variation of a parameter vector: a `root` of its covariance, and any bootstrap `draws`."""
+    """The sampling variation of a parameter vector: a `root` of its covariance, and any bootstrap `draws`.
+
+    `df` is a number, or an array that broadcasts against the quantity whose interval is formed.
+    """
 
     root: Float[np.ndarray, "P r"]
     df: Any
@@ -52,9 +58,7 @@ def interval(
     if spread is None or varied is None:
         return Estimates(estimate, *(np.full_like(estimate, np.nan) for _ in range(3)))
     if spread.draws is not None:
-        return Estimates(
-            estimate, varied.std(axis=0, ddof=1), *np.quantile(varied, [(1 - level) / 2, (1 + level) / 2], 0)
-        )
+        return _percentiles(estimate, varied, spread.df, level, shares)
     error = _norm(varied)
     reach = critical_value(level, spread.df) * error
     if not shares:
@@ -84,7 +88,8 @@ def evaluate(
             a quantity's size, so independent pieces are far cheaper apart, and they share one compiled program.
         model: The fitted module.
         inputs: A pytree of NumPy arrays with rows on the first axis.
-        spread: For parameters that begin with `flatten(model)`; `None` gives estimates alone.
+        spread: For parameters that begin with `flatten(model)`; `None` gives estimates alone. Its `df` may have
+            the rows on its first axis.
         weights: Row weights for the average.
         level: The confidence level.
         shares: Whether the quantity is a share.
@@ -102,9 +107,10 @@ def evaluate(
     def stacked(results: list[Any]) -> Any:
         return jax.tree.map(lambda *arrays: np.stack(arrays, -1), *results) if members is quantity else results[0]
 
-    def finish(values: np.ndarray, varied: np.ndarray | None) -> Estimates:
+    def finish(values: np.ndarray, varied: np.ndarray | None, held: slice = slice(None)) -> Estimates:
+        own = spread._replace(df=spread.df[held]) if spread and np.ndim(spread.df) else spread
         blocks = [
-            interval(block(values), None if varied is None else block(varied), spread, level, shares)
+            interval(block(values), None if varied is None else block(varied), own, level, shares)
             for block in ([then] if callable(then) else then)
         ]
         return blocks[0] if callable(then) else _joined(blocks, -1)
@@ -114,7 +120,7 @@ def evaluate(
         for held, chunk in chunks(inputs, max(given * min(copies, 8), outputs * len(members) * copies)):
             values, varied = stacked([_by_row(member, model, chunk, variants, drawn) for member in members])
             count = held.stop - held.start
-            pieces.append(finish(values[:count], None if varied is None else varied[:, :count]))
+            pieces.append(finish(values[:count], None if varied is None else varied[:, :count], held))
         return _joined(pieces, 0)
     totals: Any = None
     varies = variants is not None and not drawn
@@ -128,6 +134,23 @@ def evaluate(
         varied = np.tensordot(variants, varied, 1)
     mass = np.where(mass > 0, mass, np.nan)
     return finish(total / mass, None if varied is None else varied / mass)
+
+
+def _percentiles(estimate: np.ndarray, draws: np.ndarray, df: Any, level: float, shares: bool) -> Estimates:
+    """The draws' spread and percentiles, widened where they rest on few rows or clusters.
+
+    Reweighting m units gives (m - 1) / (m + 1) of their mean's variance, and takes that variance as known. So the
+    bounds move out by the root of that ratio, and by Student's quantile over the normal one.
+    """
+    from scipy import special  # here, because it takes a tenth of a second to import
+
+    few, bounds = np.less(df, FEW), np.quantile(draws, [(1 - level) / 2, (1 + level) / 2], 0)
+    inflation = np.where(few, np.sqrt(1 + 2 / df), 1)
+    stretch = inflation * critical_value(level, df) / critical_value(level, np.inf)
+    forth, back = (special.logit, special.expit) if shares else (np.asarray, np.asarray)
+    with np.errstate(invalid="ignore"):  # a share of exactly 0 or 1 keeps its bounds
+        wider = back(forth(estimate) + stretch * (forth(bounds) - forth(estimate)))
+    return Estimates(estimate, inflation * draws.std(axis=0, ddof=1), *np.where(few & ~np.isnan(wider), wider, bounds))
 
 
 def _joined(pieces: Sequence[Estimates], axis: int) -> Estimates:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxcoda.inference.covariance import bread, group_scores, solve
+from jaxcoda.inference.lone import mean_leverage
 from jaxcoda.methods import Method, Params
 from jaxcoda.optim.rows import Rows
 
@@ -51,7 +52,7 @@ def flip_test(
 
     observed, reached, made = float(np.sum(standard.sum(axis=0) ** 2)), 0, 0
     # Fitting the null model has taken a share of each unit's variance, which flipping would not give back.
-    standard /= np.sqrt(np.maximum(1 - _leverage(design, np.asarray(rows.weights), units), 1e-2))[:, None]
+    standard /= np.sqrt(np.maximum(1 - mean_leverage(design, np.asarray(rows.weights), units), 1e-2))[:, None]
     total = standard.sum(axis=0)
     # A p-value that is plainly large needs few flips (Besag and Clifford, 1991).
     while made < FLIPS and reached < 250:
@@ -59,10 +60,3 @@ def flip_test(
         flipped = total - 2 * (bits[:, : len(scores)].astype(float) @ standard)
         reached, made = reached + int(np.sum(np.sum(flipped**2, axis=1) >= observed * (1 - 1e-9))), made + len(bits)
     return FlipResult(observed, q, (1 + reached) / (1 + made))
-
-
-def _leverage(design: np.ndarray, weights: np.ndarray, units: np.ndarray) -> np.ndarray:
-    """The leverage of each unit's weighted mean row."""
-    n = len(units)
-    sums = np.array([np.bincount(units, column[:n] * weights[:n]) for column in design])
-    return np.sum(sums.reshape(-1, units.max() + 1) ** 2, axis=0) / np.bincount(units, weights[:n])

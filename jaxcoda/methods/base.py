@@ -60,6 +60,11 @@ class Method(abc.ABC):
     """Whether the loss is sum |y - m|, whose kinks a penalized solver must smooth."""
 
     @property
+    def models_total(self) -> bool:
+        """Whether `Params.nuisance` holds the coefficients of the log total."""
+        return False
+
+    @property
     @abc.abstractmethod
     def name(self) -> str: ...
 
@@ -137,6 +142,11 @@ class Method(abc.ABC):
         It is linear, and the leaves may have leading axes, so it also carries draws and covariance roots.
         """
         return params._replace(model=eqx.tree_at(lambda model: model.coef, params.model, maps[0] @ params.model.coef))
+
+    def by_column(self, params: Params) -> list[tuple[slice, Any]]:
+        """The parameters that multiply the design, as (columns, equations) matrices, each with its part of `Rows.x`."""
+        total = [(slice(None), params.nuisance[:, None])] if self.models_total else []
+        return [(slice(None), params.model.coef), *total]
 
     def classical_meat(self, params: Params, rows: Rows, bread: np.ndarray, n: int, k: int) -> np.ndarray:
         """On the host: the variance of a row's score if the model is true. For a likelihood it is the bread."""

@@ -17,6 +17,9 @@ from jaxcoda.optim.loop import Solution
 from jaxcoda.optim.rows import Rows, flatten
 from jaxcoda.special import log_gamma_exp
 
+MAX_LOG_PRECISION = float(np.log(1e9))
+"""A precision beyond this counts as unbounded."""
+
 
 @dataclass(frozen=True)
 class Dirichlet(Method):

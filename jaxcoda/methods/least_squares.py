@@ -120,6 +120,10 @@ class LogRatio(LeastSquares):
     def __post_init__(self) -> None:
         object.__setattr__(self, "allows_nests", not self.total)
 
+    @property
+    def models_total(self) -> bool:
+        return self.total
+
     def check(self, rows: Rows) -> None:
         if self.total and np.ptp(rows.extra[0, rows.weights > 0]) < 1e-3:
             raise DataError(

@@ -155,6 +155,10 @@ class Nested(Method):
         model = dataclasses.replace(model, within=maps[0] @ model.within, between=own @ model.between)
         return Params(model, params.nuisance @ maps[-1].T if "precision" in self.formulas else params.nuisance)
 
+    def by_column(self, params: Params) -> list[tuple[slice, Any]]:
+        between = slice(None if self.between is None else self.columns, None)
+        return [(slice(self.columns), params.model.within), (between, params.model.between)]
+
     def check(self, rows: Rows) -> None:
         """Refuse a lambda whose inclusive value moves only as the between-nest terms do, whatever the coefficients."""
         (x, z), K, w = self._designs(rows), len(self.nests), np.asarray(rows.weights)

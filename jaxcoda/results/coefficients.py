@@ -14,7 +14,8 @@ from jaxcoda.inference.delta import Estimates, interval
 from jaxcoda.methods import Params
 from jaxcoda.methods.nested import Nested
 from jaxcoda.optim.rows import unflatten
-from jaxcoda.results.uncertainty import check_level, require_errors, term_df
+from jaxcoda.results.freedom import term_df
+from jaxcoda.results.uncertainty import check_level, require_errors
 
 if TYPE_CHECKING:
     from jaxcoda.results.fit import Fit
@@ -46,7 +47,7 @@ def tables(fit: "Fit") -> list[Table]:
     method, design, parts = fit.method, fit._problem.design, fit._problem.response.parts
     if not isinstance(method, Nested):
         total = Table(design.columns, ["log_total"], lambda p: p.nuisance[..., None])
-        return [main_table(fit), *([total] if getattr(method, "total", False) else [])]
+        return [main_table(fit), *([total] if method.models_total else [])]
     x, z = ([design.columns[i] for i in span] for span in (design.spans[0], design.spans[-1]))
     return [
         Table(x, [parts[j] for nest in method.nests for j in nest[:-1]], lambda p: p.model.within, "within"),

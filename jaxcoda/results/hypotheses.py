@@ -19,6 +19,7 @@ from jaxcoda.optim.loop import Solution
 from jaxcoda.optim.rows import Rows, flatten, unflatten
 from jaxcoda.results import coefficients
 from jaxcoda.results.constraints import read_constraints
+from jaxcoda.results.freedom import constraint_df
 from jaxcoda.results.uncertainty import require_errors, to_raw, why_no_errors
 
 if TYPE_CHECKING:
@@ -143,9 +144,9 @@ def _wald(fit: "Fit", matrix: np.ndarray, values: np.ndarray) -> Test:
         )
     moves = kept.T @ (matrix @ coefficients.stacked(fit, spread.root.T).T / size[:, None])
     left, singular, _ = np.linalg.svd(moves, full_matrices=False)
-    classical, nu = fit.vcov == "classical", spread.df
+    classical, nu = fit.vcov == "classical", constraint_df(fit, coefficients.labels(fit), matrix)
     if not classical:
-        units = min(nu, len(spread.draws) if spread.draws is not None else nu)
+        units = int(min(nu, len(spread.draws) if spread.draws is not None else nu))
         units //= fit.vcov.lags + 1 if isinstance(fit.vcov, NeweyWest) else 1
         if q > max(1, units // 8):
             raise DataError(
@@ -198,11 +199,7 @@ def _flip_term(fit: "Fit", term: str) -> Test:
             method = Nested(method.inner, method.labels, method.nests, method.between, method.columns, restricted=True)
     null = _refit(method, emptied, f"no {term}").model
     positions = np.arange(len(flatten(null)))
-    model, nuisance = unflatten(null, positions)
-    if isinstance(method, Nested):
-        own = [model.within[carries[: problem.k]], model.between[carries[-len(model.between) :]]]
-    else:
-        own = [model.coef[carries], *([nuisance[carries]] if getattr(method, "total", False) else [])]
+    own = [block[carries[span]] for span, block in method.by_column(unflatten(null, positions))]
     tested, kept = np.isin(positions, np.concatenate([a.ravel() for a in own])), x[: problem.k][~carries[: problem.k]]
     return Test(*flip_test(method, null, problem.rows.replace(x=x), tested, _units(fit), kept), FLIP)
 

@@ -18,6 +18,7 @@ from jaxcoda.inference.delta import Estimates, critical_value, evaluate
 from jaxcoda.methods.base import Sampler
 from jaxcoda.optim.host import chunks, host_jit
 from jaxcoda.optim.rows import flatten, unflatten
+from jaxcoda.results.freedom import row_df
 from jaxcoda.results.uncertainty import check_level, require_errors
 
 if TYPE_CHECKING:
@@ -67,7 +68,7 @@ def predict(fit: "Fit", newdata: Any, available: Any) -> Any:
 
 
 def predict_amounts(fit: "Fit", newdata: Any) -> pd.DataFrame:
-    if not getattr(fit.method, "total", False):
+    if not fit.method.models_total:
         raise DataError("Amounts need a model of the total: fit with method=LogRatio(total=True).")
     at = points(fit._problem, newdata)
     x = at.matrix()
@@ -83,7 +84,7 @@ def predict_interval(fit: "Fit", newdata: Any, kind: str, level: float, availabl
     if not len(x):
         estimate = low = high = np.zeros((0, len(response.parts)))
     else:
-        mean = Mean(response.compositional)
+        mean, spread = Mean(response.compositional), spread._replace(df=row_df(fit, spread, at.frame)[:, None])
         values = evaluate(mean, fit.model, (x, at.available), spread, level=level, shares=response.compositional)
         estimate, _, low, high = values
         if kind == "prediction":

@@ -88,7 +88,7 @@ def _method(fit: "Fit") -> str:
     method = fit.method
     if isinstance(method, Nested):
         return f"{method.name}, nested logit{' in two steps' if isinstance(method, Sequential) else ''}"
-    return method.name + (", with the log total" if getattr(method, "total", False) else "")
+    return method.name + (", with the log total" if method.models_total else "")
 
 
 def _errors(fit: "Fit") -> str:

@@ -1,6 +1,5 @@
 """Which covariance a fit uses, and the spread of its raw parameters under it."""
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -8,10 +7,11 @@ import numpy as np
 
 from jaxcoda.batch.engine import map_members, warn_of_failures
 from jaxcoda.batch.members import Replicate, fold_seed, trimmed, working_set
-from jaxcoda.design.problem import RARE, Problem
-from jaxcoda.errors import DataError, check_count, listing, unknown, warn
-from jaxcoda.inference.covariance import MAX_PARAMETERS, NeweyWest, covariance_root, effective_df
+from jaxcoda.design.problem import Problem
+from jaxcoda.errors import DataError, check_count, unknown
+from jaxcoda.inference.covariance import MAX_PARAMETERS, NeweyWest, covariance_root
 from jaxcoda.inference.delta import Spread
+from jaxcoda.inference.lone import lone_root
 from jaxcoda.optim.rows import flatten, unflatten
 
 if TYPE_CHECKING:
@@ -83,33 +83,17 @@ def spread(fit: "Fit") -> Spread | None:
         return None
     problem = fit._problem
     df = problem.n - problem.k if problem.clusters is None else int(problem.clusters.max())
+    arguments = (problem.method, fit._solution, problem.rows, problem.n, problem.k)
     if fit.vcov != "bootstrap":
-        arguments = (problem.rows, problem.n, problem.k, fit.vcov, problem.clusters)
-        return Spread(to_raw(fit, covariance_root(problem.method, fit._solution, *arguments).T).T, df)
+        root = covariance_root(*arguments, fit.vcov, problem.clusters)
+        if problem.clusters is not None and (lone := lone_root(*arguments, problem.clusters)).size:
+            root = np.linalg.qr(np.hstack([root, lone]).T, mode="r").T
+        return Spread(to_raw(fit, root.T).T, df)
     draws = fit._draws[~np.isnan(fit._draws).any(axis=1)]
+    if (lone := lone_root(*arguments, problem.units)).size:
+        draws = draws + to_raw(fit, np.random.default_rng(0).normal(size=(len(draws), lone.shape[1])) @ lone.T)
     deviations = (draws - draws.mean(axis=0)) / np.sqrt(len(draws) - 1)
     return Spread(np.transpose(np.linalg.qr(deviations, mode="r")), df, draws)
-
-
-def contrast_df(fit: "Fit", contrasts: np.ndarray) -> np.ndarray:
-    """Degrees of freedom for contrasts of design columns: the fit's own, unless the error rests on a rare level."""
-    problem, df = fit._problem, np.full(len(contrasts), 1.0 if fit._spread is None else fit._spread.df)
-    if not _adjusts_df(fit):
-        return df
-    whitened = contrasts[:, : len(problem.maps[0])] @ problem.maps[0]
-    own = effective_df(problem.rows, problem.n, whitened, problem.clusters)
-    return np.where(own < RARE, np.clip(own, 1, df), df)
-
-
-def term_df(fit: "Fit", terms: Sequence[str]) -> np.ndarray:
-    """`contrast_df` for single coefficients."""
-    columns = fit._problem.design.columns if _adjusts_df(fit) else []
-    return contrast_df(fit, np.equal.outer(np.array(terms, object), np.array(columns, object)))
-
-
-def _adjusts_df(fit: "Fit") -> bool:
-    by_default = fit.vcov == ("HC3" if fit._problem.clusters is None else "HC1")
-    return by_default and fit._spread is not None and bool(fit._problem.rare_levels)
 
 
 def to_raw(fit: "Fit", vectors: np.ndarray) -> np.ndarray:
@@ -131,8 +115,7 @@ def bootstrap_draws(
             "The bootstrap treats rows as independent, which NeweyWest denies. Refit with cluster= on blocks of time."
         )
     problem, replicates = fit._problem, check_count("replicates", replicates, 2)
-    rows = trimmed(problem.rows, problem.n)
-    units = np.arange(problem.n) if problem.clusters is None else problem.clusters
+    rows, units = trimmed(problem.rows, problem.n), problem.units
     padded = np.pad(units, (0, len(rows.weights) - len(units)))
     shared = (rows, fit._solution, padded, units.max() + 1, fold_seed(check_count("seed", seed, 0)))
     member = Replicate(problem.method.for_replicates, kind == "resample")
@@ -147,12 +130,3 @@ def bootstrap_draws(
         )
     warn_of_failures(failed, replicates, "bootstrap replicates")
     return to_raw(fit, vectors)
-
-
-def warn_of_rare_levels(problem: Problem) -> None:
-    """Name the levels that have too few rows for a robust error."""
-    if problem.rare_levels:
-        warn(
-            f"Fewer than five {'clusters' if problem.cluster else 'rows'} have {listing(problem.rare_levels, 10)}, so "
-            "robust errors for those levels are unreliable. Merge rare levels."
-        )

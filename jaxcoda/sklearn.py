@@ -1,5 +1,6 @@
 """scikit-learn estimators over the same core: `CompositionalRegressor` and `LogRatioTransformer`."""
 
+import inspect
 from typing import Any, Self
 
 import numpy as np
@@ -11,9 +12,10 @@ from jaxcoda.design.compositions import check_amounts, coordinates
 from jaxcoda.design.replacement import ZeroReplacement
 from jaxcoda.errors import DataError, unknown
 from jaxcoda.fitting.single import fit
+from jaxcoda.penalties import ElasticNet
 
 try:
-    from sklearn.base import BaseEstimator, RegressorMixin, TransformerMixin
+    from sklearn.base import BaseEstimator, OneToOneFeatureMixin, RegressorMixin, TransformerMixin
     from sklearn.metrics import r2_score
     from sklearn.utils import validation
 except ImportError as error:
@@ -59,13 +61,27 @@ class CompositionalRegressor(RegressorMixin, BaseEstimator):
         self.zeros = zeros
         self.max_steps = max_steps
 
+    def set_params(self, **params: Any) -> Self:
+        """Set parameters. Those of the penalty are named as in `penalty__strength`, and give a new penalty."""
+        inner = {name.removeprefix("penalty__"): params.pop(name) for name in [*params] if name.startswith("penalty__")}
+        super().set_params(**params)
+        if inner:
+            if not isinstance(self.penalty, ElasticNet):
+                raise DataError(f"`penalty__{min(inner)}` needs a penalty such as Lasso(0.1), not {self.penalty!r}.")
+            kind = type(self.penalty)
+            current = {name: getattr(self.penalty, name) for name in inspect.signature(kind).parameters}
+            for name in inner.keys() - current.keys():
+                raise unknown(f"parameter of {kind.__name__}", name, current)
+            self.penalty = kind(**current | inner)
+        return self
+
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit the model. Weights may be on any scale, and a weight of 0 drops its row."""
         labels = [str(name) for name in getattr(y, "columns", ())]
         X, y = validation.validate_data(
             self, X, y, dtype=np.float64, multi_output=True, y_numeric=True, ensure_min_samples=2
         )
-        weights = validation._check_sample_weight(sample_weight, X, ensure_non_negative=True)
+        weights = _weights(sample_weight, len(X))
         targets, features = np.asarray(y, float).reshape(len(y), -1), _feature_names(self)
         self.parts_ = np.array(labels or [f"y{j}" for j in range(targets.shape[1])], object)
         parts = [_unused(name, features) for name in self.parts_]
@@ -108,7 +124,7 @@ class CompositionalRegressor(RegressorMixin, BaseEstimator):
         y = validation.check_array(y, dtype=np.float64, input_name="y")
         if y.shape != predicted.shape:
             raise DataError(f"`y` has shape {y.shape}, and the predictions have {predicted.shape}.")
-        weights = validation._check_sample_weight(sample_weight, y, ensure_non_negative=True)
+        weights = _weights(sample_weight, len(y))
         check_amounts(y.T, list(self.parts_), pd.RangeIndex(len(y)))
         shares, predicted, weights = (a[weights > 0] for a in (y / y.sum(axis=1, keepdims=True), predicted, weights))
         mean = np.average(shares, axis=0, weights=weights)
@@ -122,7 +138,7 @@ class CompositionalRegressor(RegressorMixin, BaseEstimator):
         return tags
 
 
-class LogRatioTransformer(TransformerMixin, BaseEstimator):
+class LogRatioTransformer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
     """Log-ratio coordinates of the columns of `X`, which are the parts of one composition.
 
     Args:
@@ -182,7 +198,7 @@ class LogRatioTransformer(TransformerMixin, BaseEstimator):
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
         """`ilr1`, `ilr2`, ... (or the columns of a labeled basis); otherwise `alr_` or `clr_` and the part's name."""
         validation.check_is_fitted(self)
-        names = self._coordinates(list(validation._check_feature_names_in(self, input_features)))[0]
+        names = self._coordinates(list(super().get_feature_names_out(input_features)))[0]
         return np.array(names if self.kind == "ilr" else [f"{self.kind}_{name}" for name in names], object)
 
     def __sklearn_tags__(self) -> Any:
@@ -191,8 +207,9 @@ class LogRatioTransformer(TransformerMixin, BaseEstimator):
         return tags
 
     def _parts(self, X: Any, reset: bool) -> pd.DataFrame:
-        X = validation.validate_data(self, X, dtype=np.float64, reset=reset, ensure_min_features=2 if reset else 1)
-        validation.check_non_negative(X, type(self).__name__)
+        X = validation.validate_data(
+            self, X, dtype=np.float64, reset=reset, ensure_min_features=2 if reset else 1, ensure_non_negative=True
+        )
         return pd.DataFrame(X, columns=_feature_names(self))
 
     def _coordinates(self, parts: list[str]) -> tuple[list[str], np.ndarray]:
@@ -206,6 +223,20 @@ class LogRatioTransformer(TransformerMixin, BaseEstimator):
 
 def _feature_names(estimator: Any) -> list[str]:
     return list(getattr(estimator, "feature_names_in_", [f"x{j}" for j in range(estimator.n_features_in_)]))
+
+
+def _weights(given: Any, rows: int) -> np.ndarray:
+    """One weight for each row, from none, one for all, or one each."""
+    if given is None or np.isscalar(given):
+        given = np.full(rows, 1.0 if given is None else given)
+    weights = validation.check_array(
+        given, ensure_2d=False, dtype=np.float64, ensure_non_negative=True, input_name="sample_weight"
+    )
+    if weights.shape != (rows,):
+        raise DataError(f"`sample_weight` has shape {weights.shape}, and there are {rows} rows.")
+    if not weights.any():
+        raise DataError("Every weight in `sample_weight` is zero.")
+    return weights
 
 
 def _unused(name: str, taken: list[str]) -> str:

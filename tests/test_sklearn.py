@@ -96,6 +96,16 @@ def test_search_clone_and_pickle(table):
     assert not hasattr(clone(search.best_estimator_), "result_")
 
 
+def test_a_penalty_has_parameters_of_its_own():
+    model = CompositionalRegressor(penalty=jc.Lasso(1.0, grouped=True))
+    assert clone(model).set_params(penalty__strength=0.5).penalty == jc.Lasso(0.5, grouped=True)
+    assert model.set_params(penalty__l1_ratio=0.2, penalty=jc.ElasticNet(2.0, 0.5)).penalty == jc.ElasticNet(2.0, 0.2)
+    with pytest.raises(ValueError, match="Did you mean 'strength'"):
+        model.set_params(penalty__strenght=1)
+    with pytest.raises(ValueError, match="needs a penalty"):
+        CompositionalRegressor().set_params(penalty__strength=1)
+
+
 @pytest.mark.parametrize(
     ("options", "names", "expected"),
     [

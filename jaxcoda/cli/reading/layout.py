@@ -80,8 +80,8 @@ def check_labels(cells: pd.DataFrame) -> None:
     for _, column in cells.items():
         if column.dtype.kind != "O" or len(column) < 3:
             continue
-        texts = collections.Counter(c for c in column.tolist() if isinstance(c, str) and 0 < len(c) < 60)
-        labels = [text for text in texts if not text[0].isdigit()]
+        texts = collections.Counter(c for c in column.tolist() if isinstance(c, str) and not c[:1].isdigit())
+        labels = [text for text in texts if len(text) < 60]
         found = [text for text in labels if _TOTAL.fullmatch(text)]
         # A word that recurs may be a level (a grade of "average"), unless the column's other cells name single rows.
         ends = set(map(str, column.iloc[[0, *range(-min(LAST_ROWS, len(column)), 0)]]))
@@ -112,12 +112,16 @@ def check_sums(numbers: pd.DataFrame) -> None:
 def check_means(numbers: pd.DataFrame) -> None:
     """Refuse a row at the foot that is the mean of those above it in every column, if there are three or more."""
     values = numbers.to_numpy(float, na_value=np.nan)
+    known = np.isfinite(values)
+    values = np.where(known, values, 0)
+    values /= np.abs(values).max(axis=0, initial=1)  # so that no square overflows
+    counts = np.maximum(known.cumsum(axis=0), 1)
+    means, squares = values.cumsum(axis=0) / counts, (values**2).cumsum(axis=0) / counts
     for i in range(max(len(values) - LAST_ROWS, 5), len(values)):
-        above = np.ma.masked_invalid(values[:i])
-        spread = above.std(axis=0).filled(0)
-        varying = (spread > 0) & np.isfinite(values[i])
-        # An observation falls this near the mean in under 1% of a column's rows.
-        near = np.abs(values[i] - above.mean(axis=0).filled(0)) <= 0.01 * spread
+        variance = squares[i - 1] - means[i - 1] ** 2
+        varying = (variance > 1e-10 * squares[i - 1]) & known[i]
+        # An observation falls within 0.01 standard deviations of the mean in under 1% of a column's rows.
+        near = (values[i] - means[i - 1]) ** 2 <= 1e-4 * variance
         if varying.sum() > 2 and near[varying].all():
             names = listing(map(repr, numbers.columns[varying]))
             more = ", and more statistics may follow it" * (i + 1 < len(values))

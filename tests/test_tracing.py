@@ -1,5 +1,7 @@
 """The traced design row against formulaic's own model matrix, in value and in slope."""
 
+import re
+
 import formulaic
 import jax
 import numpy as np
@@ -34,6 +36,8 @@ ANYWHERE = [
     "bs(x, df=5, extrapolation='extend') + bs(x, 4, extrapolation='clip'):z + bs(x, 4, extrapolation='zero'):p",
     "g * x + C(g, contr.sum):log(x) + x:z + g:poly(x, 2):z + I(z > 0):x",
     "I(x ** 2 * (g == 'a')) + I(log(x) * np.floor(p)) + scale(x * z.clip(0)) + I(x * ((z > 0) + (p > 2)))",
+    "np.where(g == 'a', log(x), -x) + np.where(z > 0, 0, x) + x.clip(2) + x.clip(upper=z + 5) + I((x - 3).abs().pow(3))"
+    " + x.where(z > 0, other=1) + x.mask(g == 'b', x ** 2) + np.clip(x, a_min=1, a_max=4) + I(x.div(p).sub(x))",
 ]
 
 
@@ -56,6 +60,9 @@ def check(terms, frame, inward):
     spec, h = formulaic.model_matrix(terms, DATA, context={"sqrt": np.sqrt}).model_spec, 1e-5 * inward
     at = [spec.get_model_matrix(frame.assign(x=frame.x + k * h), context={"sqrt": np.sqrt}) for k in range(3)]
     value, slope = traced(terms, frame)
+    # Beside an intercept, a cubic spline loses the column that formulaic's collinear design keeps.
+    assert all(re.fullmatch(r"c[rcs]\(.*\)\[1\]", name) for name in set(at[0]) - set(value))
+    at = [table[[name for name in table if name in value]] for table in at]
     assert list(value) == list(at[0])
     assert_allclose(value, at[0], rtol=1e-8, atol=1e-9)
     assert_allclose(slope, (4 * at[1] - 3 * at[0] - at[2]).div(2 * h, axis=0), rtol=1e-5, atol=1e-5)
@@ -97,7 +104,16 @@ def test_a_steep_term_in_another_variable_does_not_spoil_a_slope():
 
 @pytest.mark.parametrize(
     "term",
-    ["I(x > 3)", "C(x > 3)", "np.floor(x)", "I(x * (x > 3))", "np.where(x > 3, x, 0)", "bs(x, df=3, degree=0)"],
+    [
+        "I(x > 3)",
+        "C(x > 3)",
+        "np.where(x, p, 0)",
+        "p.mask(x > 3, 0)",
+        "np.floor(x)",
+        "I(x * (x > 3))",
+        "np.where(x > 3, x, 0)",
+        "bs(x, df=3, degree=0)",
+    ],
 )
 def test_a_use_without_a_derivative_is_reported(term):
     problem = prepare(f"y ~ z + x + z:{term}", DATA)

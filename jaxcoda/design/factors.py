@@ -1,5 +1,6 @@
 """The factors of a formula: each is learned on the data fitted, and then encodes any rows the same way."""
 
+import ast
 import copy
 import warnings
 from collections.abc import Mapping
@@ -34,7 +35,9 @@ class Marked(NamedTuple):
     levels: Any = None
 
 
-NAMESPACE = {**TRANSFORMS, "sqrt": np.sqrt, "C": Marked}
+NAMESPACE = {**TRANSFORMS, "sqrt": np.sqrt, "exp10": lambda x: 10.0**x, "C": Marked}
+"""What a formula can call. Formulaic's own `exp10` is x ** 10."""
+_TAKE_BOOLEANS = ("C", "where", "mask", "invert")
 
 
 @dataclass(eq=False)
@@ -157,9 +160,26 @@ def evaluate(expression: str, label: str, variables: Variables, state: dict[str,
     try:
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore", category=RuntimeWarning):
             used = {alias: variables[alias] for alias in ALIAS.findall(expression) if alias in variables}
-            return stateful_eval(expression, NAMESPACE | used, None, state, None)
+            return stateful_eval(counted(expression, used), NAMESPACE | used, None, state, None)
     except Exception as error:  # the expression is the user's own code, and may raise anything
         raise DataError(f"Cannot evaluate {label}: {ALIAS.sub('...', str(error)).rstrip('.')}.") from error
+
+
+def counted(expression: str, variables: Variables) -> str:
+    """The expression with its boolean columns as 0 and 1 in arithmetic, where NumPy would take + for "or"."""
+    logical = {alias for alias in ALIAS.findall(expression) if alias in variables and variables[alias].dtype == bool}
+    if not logical:
+        return expression
+    tree = ast.parse(expression, mode="eval")
+    for node in list(ast.walk(tree)):
+        if isinstance(node, ast.BinOp | ast.UnaryOp):
+            arithmetic = not isinstance(node.op, ast.BitAnd | ast.BitOr | ast.BitXor | ast.Invert)
+        else:
+            arithmetic = isinstance(node, ast.Call) and ast.unparse(node.func).split(".")[-1] not in _TAKE_BOOLEANS
+        for operand in ast.iter_child_nodes(node) if arithmetic else ():
+            if isinstance(operand, ast.Name) and operand.id in logical:
+                operand.id += ".astype(float)"
+    return ast.unparse(tree)
 
 
 def as_columns(value: Any) -> Encoded:
@@ -187,7 +207,9 @@ def _numeric(expression: str, label: str, state: dict[str, Any], value: Any, n: 
     else:
         fields = (getattr(metadata, "column_names", None) or tuple(range(len(columns)))) if np.ndim(value) > 1 else None
     two_valued = fields is None and len(set(columns[0, :8])) <= 2 and len(np.unique(columns)) == 2
-    return Numeric(expression, label, state, fields, bool(metadata and metadata.spans_intercept), two_valued)
+    # An unconstrained cubic spline sums to 1, though formulaic does not say so.
+    cubic = expression.startswith(("cr(", "cs(", "cc(")) and len(columns) > 1 and np.allclose(columns.sum(axis=0), 1)
+    return Numeric(expression, label, state, fields, bool(cubic or (metadata and metadata.spans_intercept)), two_valued)
 
 
 def _categorical(expression: str, label: str, state: dict[str, Any], value: Any, n: int) -> Categorical:

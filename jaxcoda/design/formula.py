@@ -156,7 +156,9 @@ class Names:
 
 def split_formula(formula: str) -> tuple[str, str]:
     """The response and the covariates."""
-    sides = re.fullmatch(r"((?:`[^`]*`|[^~`])*)~(.*)", formula, re.DOTALL) if isinstance(formula, str) else None
+    # A ~ that follows a bracket or an operator negates a boolean.
+    pattern = r"((?:`[^`]*`|[^~`]|(?<=[(,&|*])~|(?<=[(,&|*] )~)*+)~(.*)"
+    sides = re.fullmatch(pattern, formula, re.DOTALL) if isinstance(formula, str) else None
     if sides is None or not sides[1].strip() or not sides[2].strip():
         raise DataError(f"A formula reads 'response ~ covariates', such as 'a + b + c ~ x'; not {formula!r}.")
     return sides[1], sides[2]

@@ -33,6 +33,21 @@ def as_frame(data: Any, what: str = "data") -> pd.DataFrame:
     return data if all(isinstance(name, str) for name in data.columns) else data.rename(columns=str)
 
 
+def as_array(given: Any) -> np.ndarray:
+    """An argument as an array, for the caller to check. Lists of unequal lengths give an array of objects."""
+    try:
+        return np.asarray(given)
+    except ValueError:
+        return np.fromiter(given, object)
+
+
+def as_names(given: Any, what: str) -> list[str]:
+    """One name or several, as a list."""
+    if not np.iterable(given):
+        raise DataError(f"{what} must be a name or a list of names, not {given!r}.")
+    return [given] if isinstance(given, str) else list(map(str, given))
+
+
 def select(frame: pd.DataFrame, columns: Iterable[str]) -> pd.DataFrame:
     """The named columns, each once. Later changes to `frame` do not reach the result."""
     columns = list(dict.fromkeys(columns))
@@ -55,7 +70,14 @@ def select(frame: pd.DataFrame, columns: Iterable[str]) -> pd.DataFrame:
 
 def is_number(column: pd.Series) -> bool:
     """Whether the column's type is a real number or a boolean."""
-    return types.is_numeric_dtype(column.dtype) and not types.is_complex_dtype(column.dtype)
+    return column.dtype.kind == "b" or (
+        types.is_numeric_dtype(column.dtype) and not types.is_complex_dtype(column.dtype)
+    )
+
+
+def is_time(column: pd.Series) -> bool:
+    """Whether the column holds dates, periods or durations."""
+    return column.dtype.kind in "mM" or types.infer_dtype(column) in ("date", "datetime", "period", "timedelta")
 
 
 def missing_rows(frame: pd.DataFrame) -> np.ndarray:
@@ -74,7 +96,7 @@ def numbers(column: pd.Series, remedy: str = "") -> np.ndarray:
     """The column, which has no missing cell, as finite float64. Numbers that are stored as text are read."""
     if is_number(column):
         values = column.to_numpy(float)
-    elif column.dtype.kind in "mM":
+    elif is_time(column) or is_time(column.astype(object)):
         raise DataError(
             f"Column {column.name!r} holds dates or durations. Turn it into a number (days since the first date, "
             f"say), or write C({column.name}) for a factor."
@@ -96,12 +118,10 @@ def numbers(column: pd.Series, remedy: str = "") -> np.ndarray:
 
 
 def means_numbers(column: pd.Series) -> bool:
-    """Whether a covariate is meant as a number: by its type, or because at least half of its text reads as one.
+    """Whether a column of text is meant as numbers, because at least half of it reads as one.
 
     A categorical type, and codes with leading zeros such as "007", are factors.
     """
-    if is_number(column) or column.dtype.kind in "mM":
-        return True
     if isinstance(column.dtype, pd.CategoricalDtype):
         return False
     counts = column.astype(str).value_counts()

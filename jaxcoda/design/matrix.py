@@ -3,7 +3,6 @@
 import functools
 import itertools
 import math
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -12,10 +11,10 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
+from jaxcoda.design.columns import Columns
 from jaxcoda.design.compositions import locate, read_amounts
 from jaxcoda.design.factors import Categorical, Composition, Factor, Numeric, Variables, learn_factor
 from jaxcoda.design.formula import Names, Term, codings
-from jaxcoda.design.frames import means_numbers, numbers
 from jaxcoda.design.replacement import Replaced
 from jaxcoda.errors import DataError
 from jaxcoda.simplex import helmert_basis
@@ -40,7 +39,7 @@ class Design:
     Attributes:
         names: The aliases, and what they stand for.
         replaced: The zero replacement of each covariate composition that has one.
-        numeric: The aliases of the columns that are read as numbers.
+        reading: How each column of the table is read.
         factors: Each factor, by its expression.
         blocks: The runs of columns.
         columns: The names of the columns. A composition has one for each part.
@@ -49,7 +48,7 @@ class Design:
 
     names: Names
     replaced: dict[str, Replaced] = field(default_factory=dict)
-    numeric: set[str] = field(default_factory=set)
+    reading: Columns = field(default_factory=Columns)
     factors: dict[str, Factor] = field(default_factory=dict)
     blocks: list[Block] = field(default_factory=list)
     columns: list[str] = field(default_factory=list)
@@ -59,14 +58,16 @@ class Design:
         """Learn levels and transform states from the rows to be fitted, and return those rows' variables."""
         expressions = list(dict.fromkeys(factor for terms in sides for term in terms for factor in term.factors))
         for expression in expressions:
-            self._classify(expression, frame)
+            self._check_compositions(expression)
+        self.reading.learn(self.names, expressions, frame)
         variables = self.variables(frame)
         for expression in expressions:
             source, label = self.names.sources.get(expression), self.names.show(expression)
             if source is not None and source.kind == "composition":
                 self.factors[expression] = Composition(expression, label, parts=source.columns)
             else:
-                self.factors[expression] = learn_factor(expression, label, variables, len(frame))
+                labeled = self.reading.as_labels(expression, variables)
+                self.factors[expression] = learn_factor(expression, label, labeled, len(frame))
         for terms in sides:
             self._add_side(tuple(terms), len(frame))
         return variables
@@ -79,12 +80,8 @@ class Design:
                 variables[alias] = self._positive(source.name, source.columns, frame)
             elif source.kind == "total":
                 variables[alias] = pd.Series(np.log(read_amounts(frame, source.columns).sum(axis=0)))
-            elif alias in self.numeric:
-                column = frame[source.name]
-                values = numbers(column, f" If it is a factor, write C({source}).")
-                variables[alias] = pd.Series(values.astype(bool) if column.dtype.kind == "b" else values, copy=False)
             else:
-                variables[alias] = frame[source.name].reset_index(drop=True)
+                variables[alias] = self.reading.read(alias, frame[source.name], source)
         return variables
 
     def matrix(self, variables: Variables, index: pd.Index, out: np.ndarray | None = None) -> Float[np.ndarray, "c n"]:
@@ -137,16 +134,13 @@ class Design:
             found.append((factor.label, levels.tolist(), codes))
         return found
 
-    def _classify(self, expression: str, frame: pd.DataFrame) -> None:
-        as_text = re.fullmatch(r"C\(_v\d+_(,.*)?\)", expression) or re.search(r"""['"]|\.(str|dt)\.""", expression)
+    def _check_compositions(self, expression: str) -> None:
         for alias, source in self.names.used(expression).items():
             if source.kind == "composition" and alias != expression:
                 raise DataError(
                     f"{source.name!r} is a composition, and cannot stand inside {self.names.show(expression)}. It "
                     f"enters by its log-ratios: write {source} alone or in an interaction, or log_total({source})."
                 )
-            if source.kind == "column" and not as_text and means_numbers(frame[source.name]):
-                self.numeric.add(alias)
 
     def _positive(self, name: str, parts: tuple[str, ...], frame: pd.DataFrame) -> np.ndarray:
         amounts = read_amounts(frame, parts)
@@ -156,8 +150,8 @@ class Design:
         if not amounts.all():
             raise DataError(
                 f"The covariate composition {name!r} enters by logarithms, but has zeros: "
-                f"{locate(amounts == 0, parts, frame.index)}. Fit with zeros=ZeroReplacement(value=...) in its units, "
-                "or amalgamate parts."
+                f"{locate(amounts == 0, parts, frame.index)}. Fit with a rule for it in its own units, "
+                f"zeros={{{name!r}: ZeroReplacement(value=...)}}, or amalgamate parts."
             )
         return amounts
 

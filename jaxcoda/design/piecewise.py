@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxcoda.design.factors import NAMESPACE, Factor, Variables, as_columns, evaluate
+from jaxcoda.design.factors import NAMESPACE, Factor, Variables, as_columns, counted, evaluate
 from jaxcoda.design.formula import ALIAS
 
 _AFFINE = ("scale", "center", "standardize")
@@ -65,7 +65,7 @@ def has_twin(node: Any, top: bool) -> bool:
 
 def interpolate(call: ast.Call, factor: Factor, variables: Variables) -> Piecewise:
     """The pieces of one stateful transform, from its values at Chebyshev points."""
-    name, state = function(call), factor.state.get(ast.unparse(call), {})
+    name, state = function(call), factor.state.get(counted(ast.unparse(call), variables), {})
     args, keywords = _options(call)
 
     def transform(x: np.ndarray) -> np.ndarray:

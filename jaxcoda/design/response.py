@@ -8,10 +8,11 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float
 
+from jaxcoda.design.columns import Columns
 from jaxcoda.design.compositions import check_amounts, check_present, locate, read_amounts
 from jaxcoda.design.factors import Numeric, learn_factor
 from jaxcoda.design.formula import Names, Term
-from jaxcoda.design.frames import as_frame, means_numbers, numbers
+from jaxcoda.design.frames import as_frame, numbers
 from jaxcoda.errors import DataError, in_rows, listing
 
 
@@ -77,16 +78,32 @@ def read_available(given: Any, parts: Sequence[str], labels: pd.Index, kept: np.
     return available
 
 
+def check_linked(available: Bool[np.ndarray, "D n"], parts: Sequence[str]) -> None:
+    """Refuse parts that are never on offer beside the others: nothing then tells their shares of a whole."""
+    if available.sum(axis=0).max() < 2:
+        raise DataError("Every row has a single available part, which tells the fit nothing. Leave `available` out.")
+    linked: Any = available[:, available.sum(axis=0).argmax()]
+    while not linked.all():
+        wider = available[:, available[linked].any(axis=0)].any(axis=1)
+        if (wider == linked).all():
+            names = np.array([repr(part) for part in parts])
+            raise DataError(
+                f"No row has {listing(names[~linked])} available beside {listing(names[linked])}, so nothing tells "
+                "their ratios. Fit those rows apart, or correct `available`."
+            )
+        linked = wider
+
+
 def _column(names: Names, expression: str, frame: pd.DataFrame) -> np.ndarray:
-    label, variables = names.show(expression), {}
+    if (source := names.sources.get(expression)) and source.kind == "column":
+        return numbers(frame[source.name], " For a categorical response, make one 0/1 column for each category.")
+    label, variables, reading = names.show(expression), {}, Columns()
+    reading.learn(names, [expression], frame)
     for alias, source in names.used(expression).items():
         if source.kind == "total":
             variables[alias] = pd.Series(np.log(read_amounts(frame, source.columns).sum(axis=0)))
-            continue
-        column = frame[source.name]
-        if alias == expression:
-            return numbers(column, " For a categorical response, make one 0/1 column for each category.")
-        variables[alias] = pd.Series(numbers(column)) if means_numbers(column) else column.reset_index(drop=True)
+        else:
+            variables[alias] = reading.read(alias, frame[source.name], source)
     factor = learn_factor(expression, label, variables, len(frame))
     if not isinstance(factor, Numeric) or factor.fields is not None:
         raise DataError(f"The response {label} must give one number for each row.")

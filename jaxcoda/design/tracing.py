@@ -35,8 +35,8 @@ _OPERATORS: dict[type, Any] = {
 _ELEMENTWISE = (
     *("log", "log2", "log10", "log1p", "exp", "exp2", "expm1", "sqrt", "cbrt", "square", "power", "reciprocal"),
     *("sin", "cos", "tan", "arcsin", "arccos", "arctan", "sinh", "cosh", "tanh", "arcsinh", "arccosh", "arctanh"),
-    *("abs", "absolute", "maximum", "minimum", "clip", "deg2rad", "radians", "logaddexp", "hypot"),
-    *("add", "subtract", "multiply", "divide"),
+    *("abs", "absolute", "maximum", "minimum", "deg2rad", "radians", "logaddexp", "hypot"),
+    *("add", "subtract", "multiply", "divide", "true_divide", "negative", "fabs", "fmax", "fmin"),
 )
 _FUNCTIONS: dict[str, Any] = {
     **{prefix + name: getattr(jnp, name) for name in _ELEMENTWISE for prefix in ("", "np.")},
@@ -44,6 +44,16 @@ _FUNCTIONS: dict[str, Any] = {
     "pow": operator.pow,
     "I": lambda x: x,
 }
+_METHODS: dict[str, tuple[Any, tuple[str, ...]]] = {
+    **{name: (getattr(operator, name), ("other",)) for name in ("add", "sub", "mul", "truediv", "pow")},
+    "div": (operator.truediv, ("other",)),
+    "abs": (jnp.abs, ()),
+    "clip": (jnp.clip, ("lower", "upper")),
+    "where": (lambda x, cond, other: jnp.where(cond, x, other), ("cond", "other")),
+    "mask": (lambda x, cond, other: jnp.where(cond, other, x), ("cond", "other")),
+}
+"""The twins of a column's methods, with their parameters."""
+_BOUNDS = {"min": "lower", "a_min": "lower", "max": "upper", "a_max": "upper"}
 _STEEP = (operator.pow, jnp.power, jnp.sqrt, jnp.cbrt, jnp.arcsin, jnp.arccos, jnp.arccosh)
 """The functions whose slope can be infinite where their value is finite."""
 
@@ -118,10 +128,10 @@ class RowMap(eqx.Module):
     def _value(self, node: Any, known: dict[str, Any]) -> Any:
         if (text := ast.unparse(node)) in known:
             return known[text]
-        arguments = [self._value(operand, known) for operand in _operands(node)]
         if text in self.pieces:
-            return self.pieces[text](jnp.reshape(arguments[0], ()))
-        fn = _FUNCTIONS[piecewise.function(node)] if isinstance(node, ast.Call) else _OPERATORS[type(node.op)]
+            return self.pieces[text](jnp.reshape(self._value(node.args[0], known), ()))
+        fn, operands = _twin(node)
+        arguments = [self._value(operand, known) for operand in operands.values()]
         return _at_rest(fn, arguments) if fn in _STEEP else fn(*arguments)
 
 
@@ -146,10 +156,26 @@ def _parsed(expression: str) -> ast.expr:
     return ast.parse(expression, mode="eval").body
 
 
-def _operands(node: Any) -> list[ast.expr]:
-    if isinstance(node, ast.Call):
-        return node.args[:1] if piecewise.function(node) in piecewise.NAMES else node.args
-    return [node.operand] if isinstance(node, ast.UnaryOp) else [node.left, node.right]
+def _twin(node: Any) -> tuple[Any, dict[Any, ast.expr]]:
+    """The JAX function of an operation with its operands in order, of which "cond" is a condition; or `None`."""
+    if isinstance(node, ast.UnaryOp | ast.BinOp):
+        operands = [node.operand] if isinstance(node, ast.UnaryOp) else [node.left, node.right]
+        return _OPERATORS.get(type(node.op)), dict(enumerate(operands))
+    if not isinstance(node, ast.Call):
+        return None, {}
+    name, func = piecewise.function(node), node.func
+    if name == "np.where":
+        return jnp.where, dict(zip(("cond", 1, 2), node.args, strict=False))
+    if name in _FUNCTIONS:
+        return None if node.keywords else _FUNCTIONS[name], dict(enumerate(node.args))
+    if not isinstance(func, ast.Attribute) or func.attr not in _METHODS:
+        return None, {}
+    fn, parameters = _METHODS[func.attr]
+    keys, operands = ("self", *parameters), node.args if name == "np.clip" else [func.value, *node.args]
+    given = dict(zip(keys, operands, strict=False)) | {_BOUNDS.get(str(k.arg), k.arg): k.value for k in node.keywords}
+    if func.attr == "clip":
+        given = dict.fromkeys(parameters, ast.Constant(None)) | given
+    return (fn, {key: given[key] for key in keys}) if set(given) == set(keys) else (None, {})
 
 
 def _nodes(node: Any, slots: Slots, top: bool = True) -> Iterator[tuple[Any, str]]:
@@ -158,21 +184,17 @@ def _nodes(node: Any, slots: Slots, top: bool = True) -> Iterator[tuple[Any, str
         yield node, "held" if top or np.ndim(piecewise.constant(node)) else "constant"
     elif isinstance(node, ast.Name):
         yield node, "slot" if node.id in dict(slots.sources) else "held"
-    elif piecewise.has_twin(node, top) or _has_twin(node):
-        below = [found for operand in _operands(node) for found in _nodes(operand, slots, False)]
+    elif (stateful := piecewise.has_twin(node, top)) or _twin(node)[0]:
+        below: list[tuple[Any, str]] = []
+        for key, operand in ({0: node.args[0]} if stateful else _twin(node)[1]).items():
+            below += [(operand, "held")] if key == "cond" else _nodes(operand, slots, False)
         if any(role == "slot" for _, role in below):
-            yield node, "stateful" if piecewise.function(node) in piecewise.NAMES else "direct"
+            yield node, "stateful" if stateful else "direct"
             yield from below
-        else:  # the host adds and negates booleans by rules of its own
+        else:  # the host adds and negates comparisons by rules of its own
             yield node, "held"
     else:
         yield node, "held"
-
-
-def _has_twin(node: Any) -> bool:
-    if isinstance(node, ast.UnaryOp | ast.BinOp):
-        return type(node.op) in _OPERATORS
-    return piecewise.function(node) in _FUNCTIONS and not node.keywords
 
 
 def _one_number(text: str, factor: Factor, variables: Variables) -> bool:

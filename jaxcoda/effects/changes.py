@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 
 from jaxcoda.design.compositions import locate
 from jaxcoda.design.factors import Categorical, Variables
+from jaxcoda.design.frames import as_array, is_time
 from jaxcoda.design.moves import Move
 from jaxcoda.design.points import Points
 from jaxcoda.effects.derivatives import slopes
@@ -134,7 +135,7 @@ def choose_levels(variable: Variable, levels: Any) -> list[Any]:
         raise DataError(f"{variable.name!r} has no levels. Use `elasticities`, `scenario` or `reallocate`.")
     if levels is None:
         return _default_levels(variable)
-    if np.ndim(levels) != 1 or len(levels) < 2 or pd.isna(list(levels)).any():
+    if as_array(levels).ndim != 1 or len(levels) < 2 or pd.isna(list(levels)).any():
         raise DataError(f"`levels` lists the base value and then at least one other, not {levels!r}.")
     return list(levels)
 
@@ -185,7 +186,7 @@ def _default_levels(variable: Variable) -> list[Any]:
             return _base_first(factor)
     if not len(variable.positions):
         ordered = column.drop_duplicates().sort_values()
-        many_dates = column.dtype.kind in "mM" and len(ordered) > FEW
+        many_dates = is_time(column) and len(ordered) > FEW
         return (ordered.iloc[np.linspace(0, len(ordered) - 1, 5).astype(int)] if many_dates else ordered).tolist()
     values = variable.values(variable.fitted)[:, 0]
     if len(distinct := np.unique(values)) > FEW:

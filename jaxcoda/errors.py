@@ -50,7 +50,7 @@ def unknown(what: str, name: Any, known: Iterable[Any]) -> DataError:
 
 def check_count(name: str, value: Any, least: int = 1) -> int:
     """`value` as an int, if it is a whole number of at least `least`."""
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or getattr(value, "shape", ()) != () or value < least:
         raise DataError(f"`{name}` must be a whole number of at least {least}, not {value!r}.")
     return int(value)
 

@@ -48,6 +48,20 @@ def same(data):
         (lambda d: d.assign(g="one"), LAKE, {"cluster": "g"}, "single cluster"),
         (lambda d: d.assign(g="one"), f"{LAKE} + g", {}, "one level"),
         (lambda d: d.assign(day=pd.Timestamp("2020")), f"{LAKE} + day", {}, "dates"),
+        (lambda d: d.assign(day=pd.period_range("1980", periods=39, freq="Y")), f"{LAKE} + day", {}, "dates"),
+        (lambda d: d.assign(day=pd.date_range("2020", periods=39).date), f"{LAKE} + day", {}, "dates"),
+        (same, f"{LAKE} + I(depth * (sample != '1'))", {}, "compares 'sample' with text"),
+        (same, LAKE, {"method": jc.Dirichlet(precision=None)}, "`precision` is the right side"),
+        (same, LAKE, {"nests": jc.Nests({"m": SEDIMENT[1:], "s": "sand"}, between=["depth"])}, "`between` is"),
+        (same, LAKE, {"nests": {"m": None, "s": SEDIMENT}}, "Nest 'm' must be"),
+        (same, LAKE, {"parts": {1: SEDIMENT}}, "`parts` maps"),
+        (lambda d: d.assign(y=d.index % 2), "y + I(1 - y) ~ depth", {"available": "nonzero"}, "single available"),
+        (
+            lambda d: d.assign(y=d.index % 2),
+            "I(y * sand) + I(y * silt) + I(1 - y) ~ depth",
+            {"available": "nonzero"},
+            r"No row has 'I\(1 - y\)' available beside",
+        ),
         (lambda d: pd.concat([d, d.depth], axis=1), LAKE, {}, "more than one column called 'depth'"),
         (
             lambda d: d.loc[d.index.repeat(60)].assign(id=[f"r{i}" for i in range(2340)]),
@@ -78,6 +92,33 @@ def same(data):
 def test_bad_input_is_named(lake, spoil, formula, options, named):
     with pytest.raises(jc.DataError, match=named):
         jc.fit(formula, spoil(lake), **options)
+
+
+@pytest.mark.parametrize(
+    ("call", "named"),
+    [
+        (lambda d: jc.fit(LAKE, d).tidy("ilr", basis="pivot"), "pivot_basis"),
+        (lambda d: jc.fit_groups(LAKE, d, None), "`by`"),
+        (lambda d: jc.fit_groups(LAKE, d, []), "`by`"),
+        (lambda d: jc.amalgamate(d, SEDIMENT), "`groups`"),
+        (lambda d: jc.amalgamate(d, {"mud": None}), "Group 'mud'"),
+        (lambda d: jc.alr_inv(d[SEDIMENT], "a", parts=4), "`parts`"),
+        (lambda d: jc.compare_methods(LAKE, d, 3), "Unknown method"),
+        (lambda d: jc.compare_methods(LAKE, d, "kl", folds=[[0], [1, 2]]), "`folds`"),
+        (lambda d: jc.fit_path(LAKE, d, strengths=[[1], [1, 2]]), "`strengths`"),
+        (lambda d: jc.clr([[1, 2], [3]]), "one length"),
+    ],
+)
+def test_mistaken_arguments_are_named(lake, call, named):
+    with pytest.raises(jc.DataError, match=named):
+        call(lake)
+
+
+@pytest.mark.parametrize("spline", ["cr(x, df=3)", "cc(x, df=3)"])
+def test_a_cubic_spline_fits_beside_an_intercept(spline):
+    fit, bare = (jc.fit(f"a + b + c ~ {one} + {spline}", simulated()) for one in "10")
+    assert_allclose(fit.fittedvalues, bare.fittedvalues)
+    assert len(fit.params) == len(bare.params) == 3
 
 
 @pytest.mark.parametrize(
@@ -122,6 +163,7 @@ def test_separation_by_a_threshold_and_an_exact_dirichlet_have_no_optimum():
         "bs(x, df=4, include_intercept=True) + cr(z, df=3, constraints='center')",
         "(x + z + h) ** 2 - 1",
         "g / x + 2.5:z + C(k, levels=[2, 0, 1])",
+        "C(k) + k:x + I(k * z * (g == 'p'))",
     ],
 )
 def test_design_is_formulaics(right):

@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -92,6 +94,51 @@ def test_sensitivity_refits_with_each_value(data):
     assert_allclose(table[["estimate", "std_error"]], pd.concat([f.tidy() for f in fits])[["estimate", "std_error"]])
     with pytest.raises(jc.DataError, match="replaced no zeros"):
         jc.fit("a + b + c ~ x", data).zero_sensitivity([0.1])
+
+
+def test_sensitivity_varies_one_composition(data):
+    rules = {"y": jc.ZeroReplacement(value=0.01), "u": jc.ZeroReplacement(delta=2)}
+    options = {"parts": {"y": list("abc"), "u": list("pqr")}, "method": "logratio"}
+    fit = jc.fit("y ~ u", data, zeros=rules, **options)
+    other = jc.fit("y ~ u", data, zeros=rules | {"u": jc.ZeroReplacement(delta=5)}, **options)
+    assert_allclose(fit.zero_sensitivity([2, 5], "u").estimate, [*fit.tidy().estimate, *other.tidy().estimate])
+    for composition, named in ((None, "units may differ.*composition="), ("v", "Unknown composition")):
+        with pytest.raises(jc.DataError, match=named):
+            fit.zero_sensitivity([0.01], composition)
+
+
+def test_sensitivity_keeps_the_model_and_its_errors(data):
+    table = data[["a", "b", "c", "x"]].assign(k=np.arange(50) % 10, g=0)
+    options = {"method": "logratio", "zeros": jc.ZeroReplacement(value=0.01)}
+    fits = [
+        jc.fit_groups("a + b + c ~ . - k", table, "g", **options)[0],
+        jc.fit_path("a + b + c ~ . - g", table, strengths=[0.01], folds=None, cluster="k", **options).fit(0.01),
+        jc.fit("a + b + c ~ x", table, **options).bootstrap(20, seed=3, kind="resample"),
+    ]
+    for fit in fits:
+        again = pickle.loads(pickle.dumps(fit)).zero_sensitivity([0.01])
+        pd.testing.assert_frame_equal(again.drop(columns="value"), fit.tidy(), rtol=1e-6)
+
+
+def test_a_rule_waits_for_the_zeros_of_new_rows(data):
+    options = {"parts": {"y": list("abc"), "u": list("pqr")}, "method": "logratio"}
+    rule, new = jc.ZeroReplacement(value=0.01), data[:4]
+    fit = jc.fit("y ~ u", data.query("c > 0 and r > 0"), zeros=rule, **options)
+    assert_allclose(fit.predict(new), fit.predict(jc.replace_zeros(new[list("pqr")], value=0.01)))
+    with pytest.raises(jc.DataError, match="zeros={'u': "):  # there, the rule is in the response's units
+        jc.fit("y ~ u", data[4:], zeros=rule, **options).predict(new)
+    with pytest.raises(jc.DataError, match="one rule each"):
+        jc.fit_groups("y ~ u", data[1:].assign(g=data.index[1:] < 10), "g", zeros=rule, **options)
+
+
+def test_groups_take_values_by_cell_under_repeated_labels(data):
+    data = data.assign(g=0).set_axis(["same"] * 50)
+    data = pd.concat([data, data.assign(g=np.nan)[:3]])
+    cells = data[list("abc")] * 0 + np.linspace(0.001, 0.01, 53)[:, None]
+    with pytest.warns(UserWarning, match="Dropped 3"):
+        fits = jc.fit_groups("a + b + c ~ x", data, "g", method="logratio", zeros=jc.ZeroReplacement(value=cells))
+    want = jc.fit("a + b + c ~ x", data[:50], method="logratio", zeros=jc.ZeroReplacement(value=cells[:50]))
+    assert_allclose(fits[0].params, want.params)
 
 
 def test_an_unavailable_part_is_not_replaced(data):

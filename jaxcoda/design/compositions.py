@@ -1,5 +1,6 @@
 """Naming the parts of a composition, and checking their amounts."""
 
+import contextlib
 import fnmatch
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ import pandas as pd
 from jaxtyping import Float
 
 from jaxcoda import simplex
-from jaxcoda.design.frames import numbers
+from jaxcoda.design.frames import as_array, numbers
 from jaxcoda.errors import DataError, in_rows, listing, unknown
 
 Parts = Mapping[str, Sequence[str] | str]
@@ -67,7 +68,7 @@ def coordinates(parts: Sequence[str], space: Any, reference: Any, basis: Any) ->
     """The names of a space's coordinates, and the matrix that takes clr coordinates to them."""
     D = len(parts)
     if space == "alr":
-        if reference is not None and reference not in parts:
+        if reference is not None and (np.ndim(as_array(reference)) or reference not in parts):
             raise unknown("reference part", reference, parts)
         at = D - 1 if reference is None else list(parts).index(reference)
         return [*parts[:at], *parts[at + 1 :]], simplex.transition(D, "clr", "alr", reference=at)
@@ -77,8 +78,14 @@ def coordinates(parts: Sequence[str], space: Any, reference: Any, basis: Any) ->
     if isinstance(basis, pd.DataFrame):
         names = list(map(str, basis.columns))
         basis = basis.loc[list(parts)] if set(basis.index) == set(parts) else basis
-    basis = simplex.helmert_basis(D) if basis is None else np.asarray(basis, float)
-    if basis.shape != (D, D - 1) or not np.allclose(basis @ basis.T, np.eye(D) - 1 / D, atol=1e-6):
+    basis = simplex.helmert_basis(D) if basis is None else as_array(basis)
+    with contextlib.suppress(TypeError, ValueError):
+        basis = basis.astype(float)
+    if (
+        basis.shape != (D, D - 1)
+        or basis.dtype != float
+        or not np.allclose(basis @ basis.T, np.eye(D) - 1 / D, atol=1e-6)
+    ):
         raise DataError(
             f"`basis` must be {D} x {D - 1}, with orthonormal columns that each sum to 0. "
             "See simplex.pivot_basis and simplex.partition_basis."

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from jaxcoda.design.frames import as_names
 from jaxcoda.errors import DataError, listing, unknown
 from jaxcoda.methods import Method
 from jaxcoda.methods.nested import JointGaussian, Nested, Sequential
@@ -30,7 +31,7 @@ def nest_positions(nests: Any, parts: Sequence[str]) -> dict[str, tuple[int, ...
     groups = nests.groups if isinstance(nests, Nests) else nests
     if not isinstance(groups, Mapping):
         raise DataError("`nests` maps each nest's name to its parts: {'major': ['a', 'b'], 'minor': ['c', 'd']}.")
-    groups = {str(name): [given] if isinstance(given, str) else list(map(str, given)) for name, given in groups.items()}
+    groups = {str(name): as_names(given, f"Nest {name!r}") for name, given in groups.items()}
     counts = collections.Counter(part for members in groups.values() for part in members)
     for part in counts:
         if part not in parts:

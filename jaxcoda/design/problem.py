@@ -15,7 +15,7 @@ from jaxcoda.design.frames import as_frame, missing_rows, numbers, select
 from jaxcoda.design.matrix import Design
 from jaxcoda.design.nests import nest
 from jaxcoda.design.replacement import Replaced, ZeroReplacement, assign_rules
-from jaxcoda.design.response import Response, describe_response, read_available, read_response
+from jaxcoda.design.response import Response, check_linked, describe_response, read_available, read_response
 from jaxcoda.design.whitening import empty
 from jaxcoda.errors import DataError, in_rows, listing, unknown, warn
 from jaxcoda.methods import Method, Scalar, find_method
@@ -47,6 +47,7 @@ class Problem:
         clusters: Each row's cluster number.
         available: Which parts were on offer, as the user declared it.
         replaced: The zero replacements made, by composition.
+        taken: The columns that a `.` in the formula skips.
     """
 
     formula: str
@@ -65,6 +66,7 @@ class Problem:
     clusters: np.ndarray | None
     available: np.ndarray | None
     replaced: dict[str, Replaced]
+    taken: tuple[str, ...]
 
     @property
     def n(self) -> int:
@@ -93,7 +95,7 @@ class Problem:
     @functools.cached_property
     def rare_levels(self) -> dict[str, np.ndarray]:
         """The levels of factors and two-valued terms that occur in fewer than `RARE` units, each with its rows."""
-        rare = {}
+        rare: dict[str, np.ndarray] = {}
         for label, levels, codes in self.design.groupings(self.frame):
             counts = np.bincount(np.unique(self.units * len(levels) + codes) % len(levels), minlength=len(levels))
             rare |= {f"{label} = {levels[i]!r}": np.flatnonzero(codes == i) for i in np.flatnonzero(counts < RARE)}
@@ -115,22 +117,31 @@ def prepare(
     available: Any = None,
     nests: Any = None,
     reserved: Sequence[str] = (),
+    columns: Sequence[str] | None = None,
 ) -> Problem:
-    """Read and check the data. The arguments are those of `fit`; a `.` in the formula also skips `reserved`."""
+    """Read and check the data. The arguments are those of `fit`.
+
+    A `.` in the formula also skips `reserved`. If `data` was cut from a wider table, `columns` are that table's.
+    """
     table, (left, right) = as_frame(data), split_formula(formula)
     parts = {} if parts is None else parts
-    if not isinstance(parts, Mapping) or not all(map(np.iterable, parts.values())):
+    if not isinstance(parts, Mapping) or not all(isinstance(k, str) and np.iterable(v) for k, v in parts.items()):
         raise DataError("`parts` maps each composition's name to its columns: parts={'vote': ['left', 'right']}.")
     for role, name in (("weights", weights), ("cluster", cluster)):
         if name is not None and not isinstance(name, str):
             raise DataError(f"`{role}` is the name of a column, not {type(name).__name__}. Add it to the table.")
     parts = {name: given if isinstance(given, str) else list(given) for name, given in parts.items()}
-    outcome, covariates, nuisance = (Names(list(table.columns), parts) for _ in range(3))
+    outcome, covariates, nuisance = (
+        Names(list(table.columns if columns is None else columns), parts) for _ in range(3)
+    )
     outcome_terms = outcome.terms(left, left=True)
     response = describe_response(outcome, outcome_terms)
     record = _choose_method(method, response, available, nests)
     taken = [*outcome.needed(), *reserved, *(name for name in (weights, cluster) if name is not None)]
     formulas = dict(record.formulas)
+    for role, text in formulas.items():
+        if not isinstance(text, str) or not text.strip():
+            raise DataError(f"`{role}` is the right side of a formula, such as 'x + z' or '1'; not {text!r}.")
     precision_terms = nuisance.terms(formulas.pop("precision"), taken=taken) if "precision" in formulas else None
     sides = [covariates.terms(text, taken=taken) for text in (right, *formulas.values())]
 
@@ -140,6 +151,8 @@ def prepare(
     n, index = len(frame), frame.index
     y = read_response(response, outcome, outcome_terms, frame)
     offered = _offered(available, y, response, table.index, kept)
+    if offered is not None:
+        check_linked(offered, response.parts)
 
     under_log = {}
     for source in (*covariates.sources.values(), *nuisance.sources.values()):
@@ -169,6 +182,7 @@ def prepare(
         clusters=None if cluster is None else _cluster_numbers(frame[cluster]),
         available=offered,
         replaced=replaced,
+        taken=tuple(taken),
     )
 
 
@@ -274,7 +288,7 @@ def _replacements(
     if offered is not None and response.name in counts:
         counts[response.name] -= int(np.sum(~offered))
     replaced = {}
-    for name, rule in assign_rules(zeros, list(counts), [name for name in counts if counts[name]]).items():
+    for name, rule in assign_rules(zeros, counts, response.name).items():
         totals = under_log[name].sum(axis=0)
         replaced[name] = Replaced(rule.for_rows(labels, kept), counts[name], (totals.min(), totals.max()))
     return replaced

@@ -39,11 +39,11 @@ class ZeroReplacement:
     def __post_init__(self) -> None:
         if (self.value is None) == (self.delta is None):
             raise DataError("Give exactly one of `value` (what a zero becomes) and `delta` (the rounding error).")
-        if self.method not in _RULES:
+        if not isinstance(self.method, str) or self.method not in _RULES:
             raise unknown("replacement method", self.method, _RULES)
         if isinstance(self.value, Mapping | pd.Series):
             object.__setattr__(self, "value", pd.Series(self.value).rename(str).copy())
-        elif np.ndim(self.value) == 2 and not isinstance(self.value, np.ndarray | list):
+        elif not isinstance(self.value, np.ndarray | list | tuple) and np.ndim(self.value) == 2:
             object.__setattr__(self, "value", as_frame(self.value, "value").copy())
         elif not (isinstance(self.size, Real) and 0 < float(self.size) < np.inf):
             raise DataError(
@@ -61,9 +61,9 @@ class ZeroReplacement:
         return dataclasses.replace(self, **{"delta" if self.value is None else "value": size})
 
     def for_rows(self, labels: pd.Index, kept: np.ndarray) -> "ZeroReplacement":
-        """The rule for some rows of a table. Values by cell then line up even where row labels repeat."""
+        """The rule for some rows (a mask, or positions). Values by cell then line up even where labels repeat."""
         by_cell = isinstance(self.value, pd.DataFrame) and self.value.index.equals(labels)
-        return self.resized(self.value[kept]) if by_cell else self
+        return self.resized(self.value.iloc[kept]) if by_cell else self
 
     def __str__(self) -> str:
         size = "by cell" if np.ndim(self.size) == 2 else "by part" if np.ndim(self.size) else f"{self.size:g}"
@@ -142,17 +142,45 @@ class Replaced:
             )
 
 
-def assign_rules(given: Any, names: Sequence[str], needy: Sequence[str]) -> dict[str, ZeroReplacement]:
-    """The rule for each composition in `names`, of which those in `needy` have zeros under a logarithm."""
+def assign_rules(given: Any, counts: Mapping[str, int], response: str) -> dict[str, ZeroReplacement]:
+    """The rule for each composition under a logarithm, given how many zeros each has.
+
+    A lone rule goes to the one that has zeros. If none has, it goes to the only one that new rows can bring.
+    """
     if given is None:
         return {}
     if isinstance(given, ZeroReplacement):
+        needy, covariates = [name for name in counts if counts[name]], [name for name in counts if name != response]
         if len(needy) > 1:
             raise DataError(
                 f"{listing(map(repr, needy))} all have zeros, and their units may differ. "
                 f"Give one rule each: zeros={{{needy[0]!r}: ZeroReplacement(...), ...}}."
             )
-        return dict.fromkeys(needy or (names if len(names) == 1 else ()), given)
+        names = needy or covariates or list(counts)
+        return dict.fromkeys(names if len(names) == 1 else (), given)
     if not isinstance(given, Mapping) or not all(isinstance(rule, ZeroReplacement) for rule in given.values()):
         raise DataError("`zeros` must be a ZeroReplacement(value=...), or a mapping from composition name to one.")
-    return {name: rule for name, rule in given.items() if name in names}
+    return {name: rule for name, rule in given.items() if name in counts}
+
+
+def varied_rules(
+    replaced: Mapping[str, Replaced], values: Any, composition: Any
+) -> list[tuple[Any, dict[str, ZeroReplacement]]]:
+    """Each of `values`, with a fit's rules after that of one composition has been given this size."""
+    needy = [name for name in replaced if replaced[name].count]
+    if not needy:
+        raise DataError("This fit replaced no zeros, so it does not depend on a replacement value.")
+    if composition is None and len(needy) > 1:
+        raise DataError(
+            f"{listing(map(repr, needy))} all had zeros replaced, and their units may differ. "
+            f"Name the one to vary: composition={needy[0]!r}."
+        )
+    name = needy[0] if composition is None else composition
+    if not isinstance(name, str) or name not in needy:
+        raise unknown("composition with replaced zeros", name, needy)
+    sizes = list(values) if np.iterable(values) and not isinstance(values, str) else [values]
+    sizes = [size.item() if getattr(size, "shape", None) == () else size for size in sizes]
+    if not sizes or not all(isinstance(size, Real) for size in sizes):
+        raise DataError(f"`values` needs at least one replacement value, each a number; not {values!r}.")
+    rules = {other: entry.rule for other, entry in replaced.items()}
+    return [(size, rules | {name: rules[name].resized(size)}) for size in sizes]

@@ -8,7 +8,7 @@ import pandas as pd
 
 from jaxcoda import simplex
 from jaxcoda.design.compositions import check_amounts, coordinates, locate
-from jaxcoda.design.frames import as_frame, missing_rows, numbers, select
+from jaxcoda.design.frames import as_frame, as_names, missing_rows, numbers, select
 from jaxcoda.design.nests import nest_positions
 from jaxcoda.design.replacement import ZeroReplacement
 from jaxcoda.errors import DataError, listing, unknown
@@ -61,6 +61,7 @@ def alr_inv(frame: Any, reference: str | int | None = None, parts: Sequence[str]
     """
     table = _Table(frame)
     D = len(table.parts) + 1
+    parts = None if parts is None else _part_names(parts, [None] * D)
     if isinstance(reference, str) or reference is None:
         if parts is not None and reference is not None and reference not in parts:
             raise unknown("reference part", reference, parts)
@@ -88,7 +89,9 @@ def amalgamate(frame: Any, groups: Mapping[str, Sequence[str]]) -> pd.DataFrame:
     {'ac': 5.0, 'b': 2.0}
     """
     table = as_frame(frame, "frame")
-    members = {name: [given] if isinstance(given, str) else list(map(str, given)) for name, given in groups.items()}
+    if not isinstance(groups, Mapping):
+        raise DataError("`groups` maps each sum's name to its columns: {'mud': ['silt', 'clay']}.")
+    members = {name: as_names(given, f"Group {name!r}") for name, given in groups.items()}
     merged = pd.Index([column for columns in members.values() for column in columns])
     if merged.has_duplicates or not all(members.values()):
         raise DataError(
@@ -135,7 +138,7 @@ class _Table:
     def __init__(self, given: Any) -> None:
         self.given = given
         self.shape = (
-            np.shape(given)
+            _rectangular(given).shape
             if isinstance(given, np.ndarray | list | tuple) or hasattr(given, "__array_namespace__")
             else None
         )
@@ -193,6 +196,13 @@ class _Table:
         )
 
 
+def _rectangular(given: Any) -> np.ndarray:
+    try:
+        return np.asarray(given)
+    except ValueError as error:
+        raise DataError("The rows must all have one length: one number for each part.") from error
+
+
 def _run(fn: Callable[..., Any], values: np.ndarray, **options: Any) -> np.ndarray:
     n = len(values)
     return _mapped(fn, np.pad(values, ((0, padded_size(n) - n), (0, 0)), constant_values=1), **options)[:n]
@@ -210,6 +220,6 @@ def _within(position: Any, D: int) -> int:
 
 
 def _part_names(parts: Any, default: list[Any]) -> list[Any]:
-    if parts is not None and len(parts) != len(default):
-        raise DataError(f"`parts` needs {len(default)} names, not {len(parts)}.")
+    if parts is not None and (count := len(as_names(parts, "`parts`"))) != len(default):
+        raise DataError(f"`parts` needs {len(default)} names, not {count}.")
     return default if parts is None else list(parts)

@@ -12,6 +12,7 @@ from jaxcoda.batch.engine import map_members, warn_of_failures
 from jaxcoda.batch.members import HeldOut, fold_seed, working_set
 from jaxcoda.batch.simulation import Trial, true_coefficients
 from jaxcoda.design.conditioning import check_size, whitened
+from jaxcoda.design.frames import as_array
 from jaxcoda.design.problem import check_options, pad, prepare
 from jaxcoda.errors import DataError, check_count
 from jaxcoda.fitting.folds import assign_folds, fold_average
@@ -119,12 +120,15 @@ def bias_study(
     for name, record in records.items():
         if with_zeros and record.needs_positive:
             raise DataError(f"Method {name!r} cannot fit zeros. Use 'zadr' or a divergence with `with_zeros`.")
-        if record.formulas.get("precision", "1").strip() != "1":
+        if str(record.formulas.get("precision", "1")).strip() != "1":
             raise DataError("The study has no precision covariates. Use method 'dirichlet' or 'zadr'.")
     axes = [("n", n, 4), ("n_parts", n_parts, 2), ("n_covariates", n_covariates, 1)]
     cells = list(
         itertools.product(
-            *([check_count(name, v, least) for v in np.atleast_1d(given).tolist()] for name, given, least in axes)
+            *(
+                [check_count(name, v, least) for v in np.atleast_1d(as_array(given)).tolist()]
+                for name, given, least in axes
+            )
         )
     )
     for size, D, p in cells:
@@ -170,7 +174,10 @@ def _errors(gaps: np.ndarray) -> dict[str, Any]:
 def _named(methods: Methods) -> dict[str, Method]:
     """The records by name; a name that recurs is numbered."""
     named: dict[str, Method] = {}
-    for method in [methods] if isinstance(methods, str | Method) else () if methods is None else methods:
+    listed: Any = (
+        methods if np.iterable(methods) and not isinstance(methods, str) else [methods] * (methods is not None)
+    )
+    for method in listed:
         record = find_method(method)
         named[record.name if record.name not in named else f"{record.name} ({len(named) + 1})"] = record
     if not named:

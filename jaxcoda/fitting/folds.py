@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Int
 
+from jaxcoda.design.frames import as_array
 from jaxcoda.design.problem import Problem
 from jaxcoda.errors import DataError, check_count
 
@@ -15,7 +16,8 @@ def assign_folds(problem: Problem, folds: Any, repeats: int = 1, seed: int = 0) 
 
     `folds` is a count, for a seeded random split that keeps clusters whole, or one label for each row of the table.
     """
-    if np.ndim(folds) == 0:
+    given = as_array(folds)
+    if given.ndim == 0:
         units = np.arange(problem.n) if problem.clusters is None else problem.clusters
         count, rng = check_count("folds", folds, 2), np.random.default_rng(check_count("seed", seed, 0))
         if count > units.max() + 1:
@@ -31,8 +33,8 @@ def assign_folds(problem: Problem, folds: Any, repeats: int = 1, seed: int = 0) 
         )
     if isinstance(folds, pd.Series) and folds.index.is_unique and problem.frame.index.isin(folds.index).all():
         labels = folds.loc[problem.frame.index].to_numpy()
-    elif np.ndim(folds) == 1 and len(folds) == len(problem.kept):
-        labels = np.asarray(folds)[problem.kept]
+    elif given.shape == problem.kept.shape:
+        labels = given[problem.kept]
     else:
         raise DataError(f"`folds` is a number, or one label for each of the table's {len(problem.kept):,} rows.")
     numbers, distinct = pd.factorize(labels)

@@ -15,8 +15,9 @@ from jaxcoda.batch.devices import lengthen
 from jaxcoda.batch.engine import map_members, warn_of_failures
 from jaxcoda.batch.members import OwnRows, working_set
 from jaxcoda.design.conditioning import whitened
-from jaxcoda.design.frames import as_frame, missing_rows, select
+from jaxcoda.design.frames import as_frame, as_names, missing_rows, select
 from jaxcoda.design.problem import Problem, check_options, prepare
+from jaxcoda.design.replacement import ZeroReplacement, assign_rules
 from jaxcoda.errors import ConvergenceError, DataError, check_count, listing, warn
 from jaxcoda.fitting.single import finish, refitter
 from jaxcoda.methods.base import MAX_STEPS
@@ -83,30 +84,31 @@ def fit_groups(
         **options: `parts`, `method`, `weights`, `cluster`, `zeros`, `available` and `nests`, as in `fit`.
     """
     check_options("fit_groups", options)
-    table, columns = as_frame(data), [by] if isinstance(by, str) else list(by)
+    table, columns = as_frame(data), as_names(by, "`by`")
+    if not columns:
+        raise DataError("`by` needs at least one column.")
     keys, max_steps = select(table, columns).reset_index(drop=True), check_count("max_steps", max_steps)
-    blank, available = missing_rows(keys), options.pop("available", None)
+    blank, available, zeros = missing_rows(keys), options.pop("available", None), options.pop("zeros", None)
     notes = [f"Dropped {blank.sum():,} rows that have no {listing(columns)}."] if blank.any() else []
     prepared: dict[Hashable, tuple[Problem, Any]] = {}
     failed: dict[Hashable, str] = {}
     for key, group in keys[~blank].groupby(columns if len(columns) > 1 else columns[0], observed=True):
-        aligned = isinstance(available, pd.DataFrame) and available.index.equals(table.index)
-        by_position = isinstance(available, np.ndarray) and available.shape[:1] == (len(table),)
-        offered = available.iloc[group.index] if aligned else available[group.index] if by_position else available
+        rows = group.index.to_numpy()
+        own = {"available": _available_in(available, table.index, rows), "zeros": _zeros_in(zeros, table.index, rows)}
         try:
             with _collecting(notes, key):
-                problem = whitened(
-                    prepare(formula, table.iloc[group.index], available=offered, reserved=columns, **options)
-                )
+                problem = whitened(prepare(formula, table.iloc[rows], reserved=columns, **own, **options))
                 prepared[key] = problem, choose_vcov(problem, vcov)
         except DataError as error:
             failed[key] = str(error)
+    counts = {name: r.count for problem, _ in prepared.values() for name, r in problem.replaced.items() if r.count}
+    assign_rules(zeros, counts, "")  # refuses one rule for compositions whose zeros lie in different groups
     solutions, fits = _solve({key: problem for key, (problem, _) in prepared.items()}, max_steps, progress), {}
-    options.pop("zeros", None)
     for key, (problem, chosen) in prepared.items():
         try:
             with _collecting(notes, key):
-                fits[key] = finish(problem, solutions[key], chosen, refitter(problem, **options, vcov=vcov))
+                refit = refitter(problem, options, vcov=vcov, max_steps=max_steps)
+                fits[key] = finish(problem, solutions[key], chosen, refit)
         except (DataError, ConvergenceError) as error:
             failed[key] = str(error)
     if not fits:
@@ -116,6 +118,23 @@ def fit_groups(
         warn(listing(notes, 3))
     warn_of_failures(len(failed), len(failed) + len(fits), f"groups ({listing(map(repr, failed))}; see `failed`)")
     return GroupFits(tuple(columns), fits, failed)
+
+
+def _available_in(available: Any, labels: pd.Index, rows: np.ndarray) -> Any:
+    """A group's share of `available`: by position, if it lines up with the whole table."""
+    if isinstance(available, np.ndarray):
+        return available[rows] if available.shape[:1] == labels.shape else available
+    if isinstance(available, Mapping) or hasattr(available, "to_pandas"):
+        available = as_frame(available, "available")
+        available = available.set_axis(labels) if len(available) == len(labels) else available
+    aligned = isinstance(available, pd.DataFrame) and available.index.equals(labels)
+    return available.iloc[rows] if aligned else available
+
+
+def _zeros_in(zeros: Any, labels: pd.Index, rows: np.ndarray) -> Any:
+    if isinstance(zeros, Mapping):
+        return {name: _zeros_in(rule, labels, rows) for name, rule in zeros.items()}
+    return zeros.for_rows(labels, rows) if isinstance(zeros, ZeroReplacement) else zeros
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ import pandas as pd
 
 from jaxcoda.batch.engine import progress_bar
 from jaxcoda.batch.sweep import Sweep
+from jaxcoda.design.frames import as_array
 from jaxcoda.design.problem import Problem, check_options, prepare
 from jaxcoda.design.standardizing import Standardized, check_cells, for_penalty, standardized
 from jaxcoda.errors import DataError, check_count, warn
@@ -211,7 +212,7 @@ def _observed(problem: Problem, standard: Standardized, data: Any, options: dict
 
 
 def _checked_strengths(strengths: Any) -> np.ndarray:
-    values = np.atleast_1d(strengths)
+    values = np.atleast_1d(as_array(strengths))
     if values.ndim != 1 or values.dtype.kind not in "iuf" or not len(values) or not np.all(np.isfinite(values)):
         raise DataError(f"`strengths` must be a list of finite numbers, not {strengths!r}.")
     if values.min() < 0:
@@ -242,4 +243,5 @@ def _tolerance(problem: Problem, members: int, strength: float, top: float) -> n
 
 
 def _fit_near(problem: Problem, reading: dict[str, Any], max_steps: int | None, penalty: ElasticNet, near: Any) -> Fit:
-    return fit_penalized(problem, penalty, max_steps, refitter(problem, **reading, penalty=penalty), near)
+    refit = refitter(problem, reading, penalty=penalty, max_steps=max_steps)
+    return fit_penalized(problem, penalty, max_steps, refit, near)

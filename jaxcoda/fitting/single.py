@@ -80,9 +80,20 @@ def fit(
         raise DataError(f"`optimizer` must be an optax optimizer, such as optax.lbfgs(); not {optimizer!r}.")
     if penalty is not None:
         check_penalty(penalty, vcov=vcov, cluster=cluster, optimizer=optimizer)
-    reading: dict[str, Any] = {"parts": parts, "method": method, "weights": weights, "cluster": cluster, "nests": nests}
-    problem = prepare(formula, data, zeros=zeros, available=available, **reading)
-    refit = refitter(problem, **reading, vcov=vcov, penalty=penalty)
+    reading: dict[str, Any] = {"method": method, "weights": weights, "cluster": cluster, "nests": nests}
+    problem = prepare(formula, data, parts=parts, zeros=zeros, available=available, **reading)
+    refit = refitter(problem, reading, vcov=vcov, penalty=penalty, max_steps=max_steps if optimizer is None else None)
+    return _fit_prepared(problem, vcov, penalty, max_steps, optimizer, refit)
+
+
+def _fit_prepared(
+    problem: Problem,
+    vcov: Any = None,
+    penalty: Any = None,
+    max_steps: int | None = None,
+    optimizer: Any = None,
+    refit: Any = None,
+) -> Fit:
     if penalty is not None:
         return fit_penalized(for_penalty(problem), penalty, max_steps, refit)
     with quiet_blas(len(problem.rows.x) * len(problem.rows.y)):
@@ -110,14 +121,18 @@ def finish(problem: Problem, solution: Solution, vcov: str | NeweyWest, refit: A
     return result
 
 
-def refitter(problem: Problem, **options: Any) -> Any:
-    """A picklable function of (fit, replacement value) that refits with these options, if any zeros were replaced."""
-    return functools.partial(_with_replacement, options | {"parts": problem.parts}) if problem.replaced else None
+def refitter(problem: Problem, reading: Mapping[str, Any], **solving: Any) -> Any:
+    """A picklable function of (problem, rules) that fits the same model under other zero replacements, if it has any.
+
+    `reading` holds the options that `prepare` was given, and `solving` any of `vcov`, `penalty` and `max_steps`.
+    """
+    reading = {name: reading.get(name) for name in ("method", "weights", "cluster", "nests")}
+    return functools.partial(_with_rules, reading, solving) if problem.replaced else None
 
 
-def _with_replacement(options: dict[str, Any], original: Fit, value: float) -> Fit:
-    problem = original._problem
-    zeros = {name: replaced.rule.resized(value) for name, replaced in problem.replaced.items()}
+def _with_rules(reading: dict[str, Any], solving: dict[str, Any], problem: Problem, zeros: Any) -> Fit:
     offered = problem.available
     offered = None if offered is None else pd.DataFrame(offered.T, problem.frame.index, list(problem.response.parts))
-    return fit(problem.formula, problem.frame, zeros=zeros, available=offered, **options)
+    same: dict[str, Any] = {"parts": problem.parts, "reserved": problem.taken, "columns": problem.design.names.columns}
+    again = prepare(problem.formula, problem.frame, zeros=zeros, available=offered, **same, **reading)
+    return _fit_prepared(again, **solving)

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from jaxcoda.design.problem import Problem
+from jaxcoda.design.replacement import varied_rules
 from jaxcoda.effects.front import Interpretation
 from jaxcoda.errors import DataError
 from jaxcoda.inference.covariance import NeweyWest
@@ -47,6 +48,7 @@ class Fit(Interpretation):
     _penalized: np.ndarray | None = None
     _replicates: np.ndarray | None = None
     _refit: Any = None
+    _resampling: tuple[Any, ...] = ()
 
     def __repr__(self) -> str:
         return f"<Fit {self.formula!r} by {self.method.name}, {self.nobs:,} rows, objective {self.objective:.6g}>"
@@ -207,8 +209,9 @@ class Fit(Interpretation):
                 a part. "resample" draws with replacement.
             progress: Show a bar on a terminal or in a notebook.
         """
-        draws = uncertainty.bootstrap_draws(self, replicates, seed, kind, progress)
-        return dataclasses.replace(self, vcov="bootstrap", _replicates=draws)
+        resampling = (replicates, seed, kind, progress)
+        draws = uncertainty.bootstrap_draws(self, *resampling)
+        return dataclasses.replace(self, vcov="bootstrap", _replicates=draws, _resampling=resampling)
 
     @property
     def draws(self) -> np.ndarray:
@@ -243,13 +246,19 @@ class Fit(Interpretation):
         """Test the ordinary logit (lambda = 1, independence of irrelevant alternatives) against this nested one."""
         return hypotheses.iia_test(self)
 
-    def zero_sensitivity(self, values: Iterable[float]) -> pd.DataFrame:
-        """`tidy()` refitted with each replacement `value` (or `delta`, if the rule has that), in a `value` column."""
-        if self._refit is None or not any(replaced.count for replaced in self._problem.replaced.values()):
-            raise DataError("This fit replaced no zeros, so it does not depend on a replacement value.")
-        tables = [self._refit(self, value).tidy().assign(value=value) for value in np.atleast_1d(values).tolist()]  # type: ignore[call-overload]
-        if not tables:
-            raise DataError("`values` needs at least one replacement value.")
+    def zero_sensitivity(self, values: Iterable[float], composition: str | None = None) -> pd.DataFrame:
+        """`tidy()` of the same model, with the same kind of errors, at each replacement in a `value` column.
+
+        Args:
+            values: Each stands for the rule's `value`, or its `delta` if it has that, in the composition's units.
+            composition: The one whose rule varies, if several had zeros replaced. The others keep theirs.
+        """
+        tables = []
+        for value, rules in varied_rules(self._problem.replaced, values, composition):
+            refit = self._refit(self._problem, rules)
+            tables.append(
+                (refit.bootstrap(*self._resampling) if self._resampling else refit).tidy().assign(value=value)
+            )
         return pd.concat(tables, ignore_index=True)[["value", *tables[0].columns[:-1]]]
 
     @property

@@ -6,7 +6,7 @@ import pytest
 import statsmodels.api as sm
 from numpy.testing import assert_allclose
 from samples import SEDIMENT, close, simulated
-from scipy import optimize, stats
+from scipy import optimize
 
 import jaxcoda as jc
 from jaxcoda import losses
@@ -57,13 +57,6 @@ def test_a_rare_dummy_is_treated_as_a_rare_level(dtype):
     assert_allclose(fits[0].conf_int(), fits[1].conf_int())
 
 
-def test_a_dummy_of_one_cluster_has_one_degree_of_freedom():
-    data = simulated().assign(g=np.arange(50) % 10, d=np.arange(50) % 10 == 0)
-    with pytest.warns(UserWarning, match="Fewer than five clusters have d = 1"):
-        row = jc.fit("a ~ d", data, cluster="g").tidy().iloc[1]
-    assert_allclose((row.conf_high - row.estimate) / row.std_error, stats.t.ppf(0.975, 1))
-
-
 def test_a_fit_does_not_follow_its_inputs():
     values = simulated().to_numpy(copy=True)
     values[:5, 2] = 0
@@ -93,7 +86,7 @@ def test_tv_refuses_separation_and_disconnected_offers():
         jc.fit(ABC, data.assign(a=data.a * left, b=data.b * ~left, c=data.c * ~left), method="tv")
     odd = data.index % 2 == 1
     split = data.assign(a=data.a * odd, b=data.b * odd, c=data.c * ~odd, d=data.a * ~odd)
-    with pytest.raises(jc.DataError, match="no unique optimum"):
+    with pytest.raises(jc.DataError, match="nothing tells their ratios"):
         jc.fit("a + b + c + d ~ x", split, method="tv", available="nonzero")
 
 

@@ -150,3 +150,22 @@ def test_summary_reports_r_squared_and_escapes_labels():
     want = sm.OLS(data.a, np.c_[np.ones(50), data.x, data.g == "plain"]).fit().rsquared
     assert f"R-squared {want:.3f}" in str(summary)
     assert "<b>" not in jc.fit("a ~ 0 + g", data).summary()._repr_html_()
+
+
+def test_a_prediction_interval_holds_the_confidence_interval_far_from_the_data(lake):
+    fit, far = jc.fit("sand + silt + clay ~ depth", lake), {"depth": [50, 250]}
+    mean, new = (fit.predict_interval(far, kind) for kind in ("confidence", "prediction"))
+    assert (new.conf_low < mean.conf_low).all() and (mean.conf_high < new.conf_high).all()
+
+
+@pytest.mark.parametrize("constraints", [[[1, 0], [1]], [["x"]], {("Intercept", "sand"): "x"}, None])
+def test_malformed_constraints_are_refused(lake, constraints):
+    with pytest.raises(jc.DataError, match="6 finite weights"):
+        jc.fit(LAKE, lake).wald_test(constraints)
+
+
+def test_zadr_is_judged_on_the_parts_present_and_says_so():
+    data = simulated(noise=0.05)
+    data.loc[:29, "c"] = 0
+    summary = jc.fit("a + b + c ~ x", data, method="zadr").summary()
+    assert "R-squared 0.9" in summary.facts["Goodness of fit"] and "every part is present" in summary.notes[0]

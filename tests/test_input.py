@@ -253,3 +253,22 @@ def test_datasets_carry_their_credit():
     assert all("Source:" in jc.datasets.describe(name) for name in jc.datasets.names())
     with pytest.raises(jc.DataError, match="arctic_lake"):
         jc.datasets.load("arctic")
+
+
+@pytest.mark.parametrize(
+    ("right", "advice"),
+    [
+        ("depth + depth^2", r"I\(x\*\*2\)"),
+        ("log(depth)**2", r"I\(x\*\*2\)"),
+        ("ln(depth)", r"Write log"),
+        ("factor(depth)", r"Write C"),
+    ],
+)
+def test_habits_from_other_programs_get_their_translation(lake, right, advice):
+    with pytest.raises(jc.DataError, match=advice):
+        jc.fit(f"sand + silt + clay ~ {right}", lake)
+
+
+def test_a_power_that_crosses_terms_is_kept(lake):
+    fit = jc.fit("sand ~ (depth + I(silt**2))^2", lake)
+    assert fit.params.index.tolist() == ["Intercept", "depth", "I(silt ** 2)", "depth:I(silt ** 2)"]

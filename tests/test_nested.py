@@ -122,3 +122,21 @@ def test_separate_between_terms():
 def test_what_cannot_be_nested_is_named(right, options, named):
     with pytest.raises(jc.DataError, match=named):
         jc.fit(f"a + b + c + d + e ~ {right}", DATA, **({"nests": NESTS} | options))
+
+
+def test_term_tests_find_a_strong_effect_whatever_the_order_of_parts():
+    # An ordinary logit: without z, lambda runs far off, and the observed information of z turns negative.
+    data = DATA.assign(a=np.exp(0.3 * DATA.x), b=np.exp(0.5 * DATA.z), c=np.exp(0.2 * DATA.x), d=1.0, e=1.0)
+    data[list("abcde")] *= np.random.default_rng(1).lognormal(0, 0.3, (300, 5))
+    first = jc.fit(FORMULA, data, nests=NESTS).term_tests()
+    # Swapping the names within a nest changes its reference part, and keeps the compiled program.
+    second = jc.fit(FORMULA, data.rename(columns={"a": "b", "b": "a"}), nests=NESTS).term_tests()
+    assert (first.p_value == 1e-4).all()
+    assert_allclose(first.statistic, second.statistic, rtol=1e-5)
+
+
+def test_a_nest_may_be_named_after_one_of_its_parts(kl):
+    fit = jc.fit(FORMULA, DATA, nests={"a": ["a", "b"], "second": ["c", "d"], "alone": ["e"]})
+    assert fit.conf_int().index.is_unique
+    assert_allclose(fit.wald_test("z[a] = 0").statistic, kl.wald_test("z[a] = 0").statistic)
+    assert_allclose(fit.wald_test("z[a nest] = 0").statistic, kl.wald_test("z[first] = 0").statistic)

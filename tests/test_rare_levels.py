@@ -1,4 +1,4 @@
-"""Robust errors where a level has few rows or clusters."""
+"""Robust errors where a level or a part has few rows or clusters."""
 
 import numpy as np
 import pandas as pd
@@ -82,7 +82,9 @@ def test_a_dummy_for_each_cluster_gets_the_error_of_its_rows():
 
 def test_one_treated_cluster_gets_the_spread_of_the_other_clusters():
     data = panel(clusters=20, shock=2.0)
-    fit, others = jc.fit("log(a) ~ treated", data, cluster="g"), np.log(data.a).groupby(data.g).mean()[1:]
+    with pytest.warns(UserWarning, match="five clusters have treated = 1"):
+        fit = jc.fit("log(a) ~ treated", data, cluster="g")
+    others = np.log(data.a).groupby(data.g).mean()[1:]
     assert_allclose(fit.bse.loc["treated"], others.std() * np.sqrt(1 + 1 / 19), rtol=0.02)
     assert_allclose(fit.bootstrap().bse.loc["treated"], fit.bse.loc["treated"], rtol=0.1)
 
@@ -93,3 +95,21 @@ def test_the_error_of_one_treated_cluster_does_not_depend_on_the_order_of_parts(
     first, second = (jc.fit(f"{y} ~ x + treated", data, method=method, cluster="g") for y in ("a + b + c", "c + a + b"))
     assert_allclose(first.bse, second.bse[list("abc")], rtol=1e-6)
     assert (first.bse.loc["treated"] > 2 * first.bse.loc["Intercept"]).all()
+
+
+@pytest.mark.parametrize("count", [4, 6])
+def test_a_part_on_offer_in_few_rows_gets_the_errors_of_those_rows_alone(count):
+    data = panel()
+    data.loc[count:, "c"] = 0
+    fit = jc.fit("a + b + c ~ x", data, available="nonzero")
+    alone = jc.fit("c + rest ~ x", data[:count].assign(rest=data.a + data.b))
+    errors = fit.tidy("alr", reference="a").query("part == 'c'").std_error
+    assert_allclose(errors, alone.tidy("alr").std_error, rtol=0.15)
+
+
+def test_a_part_that_is_fitted_exactly_gets_the_error_of_a_typical_row():
+    data = panel()
+    data.loc[1:, "c"] = 0
+    errors = jc.fit("a + b + c ~ 1", data, available="nonzero").tidy("alr", reference="a").std_error
+    # A row's log-ratio of two parts varies by this much, and c is one of the pair against both of the others.
+    assert 0.6 < errors[1] / np.log(data.a / data.b).std() < 1.4

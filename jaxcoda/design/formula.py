@@ -23,6 +23,8 @@ from jaxcoda.errors import DataError, unknown
 ALIAS = re.compile(r"\b_v\d+_\b")
 _NAME = r"`[^`]+`|[^\W\d][\w.]*"
 _KNOWN = {*TRANSFORMS, "sqrt", *keyword.kwlist, *dir(builtins)}
+_ELSEWHERE = {"ln": "log", "factor": "C", "as.factor": "C", "ns": "cr"}
+"""What other programs call some functions."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,12 @@ class Names:
                 f"Cannot read {text.strip()!r} in the formula: {reason} Put a name with odd characters in `backticks`, "
                 "and arithmetic in I(...)."
             ) from None
+        for power in re.finditer(r"(\^|\*\*)\s*[2-9](?![\w.])", aliased):
+            if _parse(aliased[: power.start()] + aliased[power.end() :], left) == terms:
+                raise DataError(
+                    f"In {text.strip()!r}, {power[0]} changes nothing: in a formula it crosses terms, as in (a + b)^2. "
+                    "For a power of a column, write I(x**2)."
+                )
         for expression in (expression for term in terms for expression in term.factors):
             if expression.isidentifier() and expression not in self.sources:
                 raise self._unknown(expression)
@@ -117,6 +125,8 @@ class Names:
                 for cut in range(len(pieces) - 1, 0, -1):  # a method of a column: x.clip(0)
                     if (head := ".".join(pieces[:cut])) in known:
                         return lookup(head) + word[len(head) :]
+            if match["next"] and word in _ELSEWHERE:
+                raise DataError(f"Unknown function {word!r}. Write {_ELSEWHERE[word]}(...).")
             if pieces[0] not in _KNOWN:
                 raise (
                     unknown("function", word, [*TRANSFORMS, "sqrt", "log_total"])

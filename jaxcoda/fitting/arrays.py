@@ -67,7 +67,7 @@ def fit_batch(
     array([0.23, 0.71])
     """
     record, max_steps = find_method(method), check_count("max_steps", max_steps)
-    if record.formulas.get("precision", "1").strip() != "1" or record.models_total:
+    if str(record.formulas.get("precision", "1")).strip() != "1" or record.models_total:
         raise DataError("fit_batch takes no precision covariates and no total. Use fit_groups with a formula.")
     y, x, weights, shape = _arrays(y, x, weights)
     with quiet_blas(x.shape[-1] * y.shape[-1]):

@@ -12,11 +12,15 @@ from jaxtyping import Array, Float
 
 from jaxcoda.errors import check_count
 from jaxcoda.methods import Method, Params
+from jaxcoda.methods.divergences import KL
 from jaxcoda.optim.host import host_jit
 from jaxcoda.optim.rows import Rows, flatten, row_sum
 
 MAX_PARAMETERS = 5000
 """The most parameters for which a covariance is formed."""
+
+EXACT = 1e-8
+"""A leverage this close to 1 counts as 1."""
 
 
 @dataclass(frozen=True)
@@ -99,6 +103,11 @@ def covariance_root(
     return solve(hessian, matrix_root(meat))
 
 
+def stand_in(method: Method) -> Method:
+    """The method whose scores gauge a row's noise: KL for a loss with kinks, which has no curvature at an exact fit."""
+    return KL() if method.absolute_error else method
+
+
 def solve(hessian: np.ndarray, right: np.ndarray) -> np.ndarray:
     """H^-1 right, with H scaled to a unit diagonal so that small parts keep their precision."""
     scale = _unit_scale(hessian)
@@ -126,8 +135,8 @@ def by_row(method: Method, params: Params, rows: Rows, n: int, k: int, vcov: Any
     if vcov != "HC3":
         return _sandwich(method, params, rows, w * np.sqrt(n / (n - k) if vcov == "HC1" else 1))
     room = 1 - leverage(rows, len(w), k)
-    alone = room < 1e-8
-    inflation = np.where(alone, 0, 1 / np.maximum(room, 1e-8))
+    alone = room < EXACT
+    inflation = np.where(alone, 0, 1 / np.maximum(room, EXACT))
     hessian, meat = _sandwich(method, params, rows, w * inflation)
     if alone.any():
         own, others = (bread(method, params, rows.replace(weights=w**2 * chosen)) for chosen in (alone, inflation))

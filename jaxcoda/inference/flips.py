@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxcoda.inference.covariance import bread, group_scores, solve
+from jaxcoda.inference.covariance import group_scores, solve
 from jaxcoda.inference.lone import mean_leverage
 from jaxcoda.methods import Method, Params
 from jaxcoda.optim.rows import Rows
@@ -26,17 +26,24 @@ class FlipResult(NamedTuple):
 
 
 def flip_test(
-    method: Method, null: Params, rows: Rows, tested: np.ndarray, units: np.ndarray, design: np.ndarray
+    method: Method,
+    null: Params,
+    rows: Rows,
+    hessian: np.ndarray,
+    tested: np.ndarray,
+    free: np.ndarray,
+    units: np.ndarray,
+    design: np.ndarray,
 ) -> FlipResult:
-    """Test the parameters marked in `tested`, given the fit `null` that holds them at their null values.
+    """Test the parameters at the positions `tested`, which `null` holds at their null values while it fits the `free`.
 
     `units` numbers each row's independent unit: the row itself, its cluster or its stretch of time.
     `design` holds the null model's whitened columns.
     """
-    rng, hessian, q = np.random.default_rng(0), np.asarray(bread(method, null, rows)), int(tested.sum())
+    rng, q = np.random.default_rng(0), len(tested)
     if units.max() >= MAX_UNITS:
         units = rng.permutation(units.max() + 1)[units] % MAX_UNITS
-    scores, free = group_scores(method, null, rows, units), ~tested
+    scores = group_scores(method, null, rows, units)
     projection = solve(hessian[np.ix_(free, free)].T, hessian[np.ix_(tested, free)].T)
     effective = scores[:, tested] - scores[:, free] @ projection
     information = hessian[np.ix_(tested, tested)] - projection.T @ hessian[np.ix_(free, tested)]

@@ -9,13 +9,9 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from jaxcoda.inference.covariance import by_row, leverage, matrix_root, solve, weighted_scores
+from jaxcoda.inference.covariance import EXACT, by_row, leverage, matrix_root, solve, stand_in, weighted_scores
 from jaxcoda.methods import Method, Params
-from jaxcoda.methods.divergences import KL
-from jaxcoda.optim.rows import Rows, flatten, unflatten
-
-EXACT = 1e-8
-"""A leverage this close to 1 counts as 1."""
+from jaxcoda.optim.rows import Rows, flatten, positions
 
 
 def lone_root(
@@ -26,14 +22,14 @@ def lone_root(
     It lies along the absorbed directions alone, so every other coefficient keeps its error.
     """
     size, w = len(flatten(params)), np.asarray(rows.weights[:n])
-    positions = unflatten(params, np.arange(size))
-    blocks = [_Block(np.asarray(rows.x[span, :n]), own, size) for span, own in method.by_column(positions)]
+    where = positions(params)
+    blocks = [_Block(np.asarray(rows.x[span, :n]), own, size) for span, own in method.by_column(where)]
     if "precision" in method.formulas:
-        blocks.append(_Block(np.asarray(rows.extra[:, :n]), positions.nuisance[:, None], size))
+        blocks.append(_Block(np.asarray(rows.extra[:, :n]), where.nuisance[:, None], size))
     absorbed = [_absorbed(block.x, w, units) for block in blocks]
     if not any(absorbed):
         return np.zeros((size, 0))
-    method = KL() if method.absolute_error else method  # a loss with kinks has no curvature at a row fitted exactly
+    method = stand_in(method)
     hessian, meat = by_row(method, params, rows, n, k, "HC3")
     along = np.hstack([block.lift(v) for block, found in zip(blocks, absorbed, strict=True) for v in found.values()])
     roots = [along @ solve(along.T @ hessian @ along, matrix_root(along.T @ meat @ along))]
@@ -43,7 +39,7 @@ def lone_root(
     if level:
         constant = np.hstack([block.lift(block.x @ w[:, None]) for block, _ in level])
         shock = _shock_root(method, params, rows, k, units, constant, hessian)
-        for unit in sorted(set().union(*absorbed)) if shock.any() else ():
+        for unit in sorted({unit for found in absorbed for unit in found}) if shock.any() else ():
             sums = [(block, found.get(unit), block.x[:, units == unit] @ w[units == unit]) for block, found in level]
             moved = [block.lift((0 * a if v is None else v @ (v.T @ a))[:, None]) for block, v, a in sums]
             roots.append(np.hstack(moved) @ shock)
@@ -54,7 +50,7 @@ def mean_leverage(x: Float[np.ndarray, "k n"], weights: np.ndarray, units: np.nd
     """The leverage of each unit's weighted mean row. It is 1 for a unit that has an effect of its own."""
     n = len(units)
     squares = sum(np.bincount(units, column[:n] * weights[:n]) ** 2 for column in np.asarray(x))
-    return squares / np.bincount(units, weights[:n])
+    return np.divide(squares, np.bincount(units, weights[:n]))
 
 
 def effective_df(rows: Rows, n: int, contrasts: Float[np.ndarray, "c k"], clusters: np.ndarray | None) -> np.ndarray:
@@ -70,7 +66,7 @@ def effective_df(rows: Rows, n: int, contrasts: Float[np.ndarray, "c k"], cluste
     for contrast in contrasts / (np.abs(contrasts).max(axis=1, keepdims=True) + 1e-300):
         pull = contrast @ x * w
         if clusters is None:
-            rowwise, shared = pull**2, np.zeros(1)
+            rowwise, shared = pull**2, 0 * pull
         else:  # the error of a cluster's own effect comes from its rows
             own = (np.bincount(clusters, pull) * whole)[clusters] * w
             rowwise, shared = own**2, np.bincount(clusters, (pull - own) ** 2)

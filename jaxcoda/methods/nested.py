@@ -16,7 +16,7 @@ from jaxcoda.errors import DataError, listing
 from jaxcoda.methods.base import Method, Params, Sampler
 from jaxcoda.methods.divergences import rough_kl
 from jaxcoda.methods.least_squares import LogisticNormalSampler
-from jaxcoda.methods.straightening import Straightened, block_sum
+from jaxcoda.methods.straightening import Held, Straightened, block_sum
 from jaxcoda.models import NestedLogitShares, membership
 from jaxcoda.optim.curvature import Derivatives, flat_derivatives, model_shares, weighted_loss
 from jaxcoda.optim.host import host_jit
@@ -37,7 +37,7 @@ class Nested(Method):
         nests: The positions of each nest's parts.
         between: The formula for z, or `None` for z = x.
         columns: How many rows of the whitened `Rows.x` are x; the rest are z. It is set by `whitened_as`.
-        restricted: Hold every lambda at 1, for the test of the ordinary logit.
+        held: Keep each lambda at its value in the start, of which nothing else is read. It gives a test's null model.
     """
 
     inner: Method
@@ -45,7 +45,7 @@ class Nested(Method):
     nests: tuple[tuple[int, ...], ...]
     between: str | None = None
     columns: int = 0
-    restricted: bool = False
+    held: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "needs_positive", self.inner.needs_positive)
@@ -97,6 +97,9 @@ class Nested(Method):
     def solve(self, rows: Rows, start: Params | None, max_steps: Any) -> Solution:
         """Without a start, the best of several: the objective can have more than one minimum in lambda."""
         if start is not None:
+            if self.held:
+                model = self.two_steps(rows, self._logit_shares(rows), start.model.dissimilarity)
+                start = Params(model, self.start_nuisance(model, rows))
             return self.descend(rows, start, max_steps)
         ends = jax.lax.map(
             lambda m: self.descend(rows, Params(m, self.start_nuisance(m, rows)), max_steps), self.starts(rows)
@@ -111,7 +114,7 @@ class Nested(Method):
 
     def minimize(self, objective: Callable[[Params], Array], rows: Rows, start: Params, max_steps: Any) -> Solution:
         """Newton steps in the coordinates of `Straightened`, with curvature by autodiff."""
-        change = Straightened(self._designs(rows)[1], self.branching, rows)
+        change = Held() if self.held else Straightened(self._designs(rows)[1], self.branching, rows)
 
         def derivatives(params: Params) -> Derivatives:
             return flat_derivatives(lambda p: objective(p._replace(model=change.back(p.model))), params)
@@ -121,15 +124,8 @@ class Nested(Method):
 
     def starts(self, rows: Rows) -> NestedLogitShares:
         """Stacked starts: the ordinary logit recast with lambda = 1, 0, -1 and 3, and the two-step estimate."""
-        m = model_shares(
-            rough_kl(rows.replace(x=rows.x[: self.columns])).model,
-            rows.replace(x=rows.x[: self.columns], available=None),
-        )[1]
-        m, ones = jnp.maximum(m, 1e-100), jnp.ones(len(self.branching))
-        slopes = jnp.outer(np.array([1.0] if self.restricted else [1.0, 0.0, -1.0, 3.0]), ones)
+        m, slopes = self._logit_shares(rows), np.outer([1.0, 0.0, -1.0, 3.0], np.ones(len(self.branching)))
         stack = jax.vmap(lambda given: self.two_steps(rows, m, given))(slopes)
-        if self.restricted:
-            return dataclasses.replace(stack, dissimilarity=stack.dissimilarity[:, :0])
         last = self.two_steps(rows, jnp.where(rows.y > 0, rows.y, m / 2))
         return jax.tree.map(lambda a, b: jnp.concatenate([a, jnp.nan_to_num(b)[None]]), stack, last)
 
@@ -182,6 +178,11 @@ class Nested(Method):
                 "Nests(between=...)."
             )
         self.inner.check(rows)
+
+    def _logit_shares(self, rows: Rows) -> Float[Array, "D n"]:
+        """The positive shares of a rough ordinary logit, with every part on offer."""
+        plain = rows.replace(x=rows.x[: self.columns])
+        return jnp.maximum(model_shares(rough_kl(plain).model, plain.replace(available=None))[1], 1e-100)
 
     def _designs(self, rows: Rows) -> tuple[Array, Array]:
         return rows.x[: self.columns], rows.x if self.between is None else rows.x[self.columns :]
@@ -245,7 +246,7 @@ class Sequential(NestedLogRatio):
     """Bechtel's two-step estimator. Both steps' equations are stacked, so the sandwich allows for the first."""
 
     def solve(self, rows: Rows, start: Params | None, max_steps: Any) -> Solution:
-        params = Params(self.two_steps(rows, rows.y))
+        params = Params(self.two_steps(rows, rows.y, start.model.dissimilarity if start and self.held else None))
         status = jnp.where(jnp.all(jnp.abs(params.model.dissimilarity) < 1e8), Status.CONVERGED, Status.FLAT)
         return Solution(params, jnp.zeros(()), status.astype(jnp.int32), jnp.full((), 2, jnp.int32))
 

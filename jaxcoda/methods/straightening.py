@@ -24,6 +24,16 @@ def block_sum(fn: Callable[[Any, Rows], Any], params: Any, rows: Rows) -> Any:
     return row_sum(jax.checkpoint(fn), params, rows, 4 * len(flatten(params)) * len(rows.y), rows.mesh)
 
 
+class Held:
+    """No change of coordinates, but lambda is hidden from derivatives, so that Newton steps leave it where it is."""
+
+    def forth(self, model: NestedLogitShares) -> NestedLogitShares:
+        return model
+
+    def back(self, model: NestedLogitShares) -> NestedLogitShares:
+        return dataclasses.replace(model, dissimilarity=jax.lax.stop_gradient(model.dissimilarity))
+
+
 class Straightened:
     """The change of coordinates, for the between-nest design `z` and the nests `branching` that have a lambda."""
 
@@ -32,15 +42,11 @@ class Straightened:
         self.branching, self.rows = branching, rows
 
     def forth(self, model: NestedLogitShares) -> NestedLogitShares:
-        if not model.dissimilarity.size:
-            return model
         explained, spread = self._regression(model)
         between = model.between + self._shift(model, explained * model.dissimilarity)
         return dataclasses.replace(model, between=between, dissimilarity=model.dissimilarity * spread)
 
     def back(self, model: NestedLogitShares) -> NestedLogitShares:
-        if not model.dissimilarity.size:
-            return model
         explained, spread = self._regression(model)
         slopes = model.dissimilarity / spread
         return dataclasses.replace(

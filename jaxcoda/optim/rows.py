@@ -116,3 +116,8 @@ def unflatten(like: Any, vector: Any) -> Any:
             leaves[i] = vector[..., start : start + leaf.size].reshape(vector.shape[:-1] + leaf.shape)
             start += leaf.size
     return jax.tree.unflatten(structure, leaves)
+
+
+def positions(params: Any) -> Any:
+    """The pytree with each floating-point entry replaced by its position in `flatten(params)`."""
+    return unflatten(params, np.arange(len(flatten(params))))

@@ -106,7 +106,7 @@ def differences(
 def contrasts(request: Request, variable: Variable, levels: Any) -> Figure:
     levels = changes.choose_levels(variable, levels)
     table, response = changes.contrasts(request, variable, levels), request.fit._problem.response
-    title = f"Effect of {variable.name}, from {levels[0]}"
+    title = f"Effect of {variable.name}, from {f'{levels[0]:.15g}' if isinstance(levels[0], float) else levels[0]}"
     label = caption(request, table, what := "Change in share" if response.compositional else "Change")
     table = table.assign(level=table["level"].map(str))
     if not legible(table, "part"):

@@ -49,9 +49,11 @@ def tables(fit: "Fit") -> list[Table]:
         total = Table(design.columns, ["log_total"], lambda p: p.nuisance[..., None])
         return [main_table(fit), *([total] if method.models_total else [])]
     x, z = ([design.columns[i] for i in span] for span in (design.spans[0], design.spans[-1]))
+    inside = [parts[j] for nest in method.nests for j in nest[:-1]]
+    nests = [f"{label} nest" if label in inside else label for label in method.labels[:-1]]  # labels must be unique
     return [
-        Table(x, [parts[j] for nest in method.nests for j in nest[:-1]], lambda p: p.model.within, "within"),
-        Table(z, method.labels[:-1], lambda p: p.model.between, "between"),
+        Table(x, inside, lambda p: p.model.within, "within"),
+        Table(z, nests, lambda p: p.model.between, "between"),
         Table(
             ["dissimilarity"],
             [method.labels[b] for b in method.branching],

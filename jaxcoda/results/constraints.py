@@ -14,6 +14,19 @@ from jaxcoda.errors import DataError, listing, unknown
 
 def read_constraints(index: pd.MultiIndex, given: Any, compositional: bool) -> tuple[np.ndarray, np.ndarray]:
     """Constraints in any of the forms of `Fit.wald_test`, as a matrix and its right-hand side."""
+    wanted = f"Each constraint needs {len(index)} finite weights, in the order of cov_params(), and one value."
+    try:
+        matrix, values = _read(index, given, compositional)
+    except DataError:
+        raise
+    except (TypeError, ValueError) as error:
+        raise DataError(wanted) from error
+    if matrix.shape != (len(values), len(index)) or values.ndim > 1 or not np.isfinite(np.c_[matrix, values]).all():
+        raise DataError(wanted)
+    return matrix, values
+
+
+def _read(index: pd.MultiIndex, given: Any, compositional: bool) -> tuple[np.ndarray, np.ndarray]:
     values = None
     if isinstance(given, tuple) and len(given) == 2 and not isinstance(given[0], str | Mapping) and np.ndim(given[0]):
         given, values = given
@@ -31,12 +44,7 @@ def read_constraints(index: pd.MultiIndex, given: Any, compositional: bool) -> t
                 row[index.get_loc(key)] = weight
     else:
         matrix = np.atleast_2d(np.asarray(items, float))
-    values = np.zeros(len(matrix)) if values is None else np.atleast_1d(np.asarray(values, float))
-    if matrix.shape != (len(values), len(index)) or not np.isfinite(np.c_[matrix, values]).all():
-        raise DataError(
-            f"Each constraint needs {len(index)} finite weights, in the order of cov_params(), and one value."
-        )
-    return matrix, values
+    return matrix, np.zeros(len(matrix)) if values is None else np.atleast_1d(np.asarray(values, float))
 
 
 def _parse_constraints(index: pd.MultiIndex, text: str, compositional: bool) -> tuple[np.ndarray, np.ndarray]:

@@ -10,6 +10,7 @@ from jaxcoda.design.problem import RARE, Problem
 from jaxcoda.errors import listing, warn
 from jaxcoda.inference.delta import Spread
 from jaxcoda.inference.lone import effective_df
+from jaxcoda.results.uncertainty import is_adjusted
 
 if TYPE_CHECKING:
     from jaxcoda.results.fit import Fit
@@ -61,9 +62,7 @@ def warn_of_rare_levels(problem: Problem) -> None:
 
 
 def _adjusts(fit: "Fit") -> bool:
-    """HC0, HC1 and Newey-West are left as the textbooks define them."""
-    adjustable = fit.vcov in ("HC3", "bootstrap") or fit._problem.clusters is not None
-    return adjustable and fit._spread is not None and bool(fit._problem.rare_levels)
+    return is_adjusted(fit) and fit._spread is not None and bool(fit._problem.rare_levels)
 
 
 def _columns_of(fit: "Fit", terms: Sequence[str]) -> np.ndarray:

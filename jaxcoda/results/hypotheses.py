@@ -7,19 +7,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from jaxcoda.design.problem import Problem
-from jaxcoda.errors import ConvergenceError, DataError
+from jaxcoda.errors import DataError
 from jaxcoda.inference.covariance import NeweyWest
-from jaxcoda.inference.flips import flip_test
-from jaxcoda.methods import Method
-from jaxcoda.methods.base import MAX_STEPS, estimate_on_host
 from jaxcoda.methods.least_squares import LeastSquares
 from jaxcoda.methods.nested import Nested, Sequential
-from jaxcoda.optim.loop import Solution
-from jaxcoda.optim.rows import Rows, flatten, unflatten
+from jaxcoda.optim.rows import flatten
 from jaxcoda.results import coefficients
 from jaxcoda.results.constraints import read_constraints
 from jaxcoda.results.freedom import constraint_df
+from jaxcoda.results.nulls import flip_lambdas, flip_term, ordinary_logit
 from jaxcoda.results.uncertainty import require_errors, to_raw, why_no_errors
 
 if TYPE_CHECKING:
@@ -87,7 +83,8 @@ def term_tests(fit: "Fit") -> pd.DataFrame:
     if reason := why_no_errors(fit):
         raise DataError(reason)
     terms = [term for term in fit._problem.design.terms if term != "Intercept"]
-    results = [(_wald_term if fit.vcov == "classical" else _flip_term)(fit, term) for term in terms]
+    classical = fit.vcov == "classical"
+    results = [_wald_term(fit, term) if classical else Test(*flip_term(fit, term), FLIP) for term in terms]
     columns = ["df", "statistic", "p_value", "test"]
     return pd.DataFrame(
         [[getattr(r, name) for name in columns] for r in results], pd.Index(terms, name="term"), columns
@@ -114,18 +111,14 @@ def iia_test(fit: "Fit") -> Test:
         )
     if isinstance(method, Sequential):
         return dataclasses.replace(_wald(fit, np.eye(len(coefficients.labels(fit)))[-q:], np.ones(q)), note=note)
-    restricted = dataclasses.replace(method, restricted=True)
-    null = _refit(restricted, problem.rows, "lambda = 1")
     if fit.vcov == "classical" and problem.weights is None:
         from scipy import special  # here, because it takes a tenth of a second to import
 
-        lower = restricted.likelihood(null.model, problem.rows, problem.n, problem.n * float(null.objective))
+        null = ordinary_logit(fit)
+        lower = method.likelihood(null.model, problem.rows, problem.n, problem.n * float(null.objective))
         statistic = max(0.0, 2 * (fit.llf - lower[0]))  # type: ignore[index,operator]
         return Test(statistic, q, float(special.chdtrc(q, statistic)), "likelihood ratio", note)
-    params = null.model._replace(model=dataclasses.replace(null.model.model, dissimilarity=np.ones(q)))
-    positions = np.arange(len(flatten(params)))
-    tested = np.isin(positions, unflatten(params, positions).model.dissimilarity)
-    return Test(*flip_test(method, params, problem.rows, tested, _units(fit), problem.rows.x[: problem.k]), FLIP, note)
+    return Test(*flip_lambdas(fit), FLIP, note)
 
 
 def _wald(fit: "Fit", matrix: np.ndarray, values: np.ndarray) -> Test:
@@ -185,52 +178,6 @@ def _wald_term(fit: "Fit", term: str) -> Test:
     names = {design.columns[i] for i in design.terms[term]}
     chosen = coefficients.labels(fit).get_level_values("term").isin(names)
     return _wald(fit, np.eye(len(chosen))[chosen], np.zeros(chosen.sum()))
-
-
-def _flip_term(fit: "Fit", term: str) -> Test:
-    """Refit with the whitened columns that carry the term set to zero, and test their coefficients' scores."""
-    problem, method = fit._problem, fit.method
-    x, carries = _isolate(problem, term)
-    emptied = problem.rows.replace(x=x * ~carries[:, None])
-    if isinstance(method, Nested):
-        try:
-            method.check(emptied)
-        except DataError:  # without the term lambda is redundant, so holding it at 1 loses nothing
-            method = Nested(method.inner, method.labels, method.nests, method.between, method.columns, restricted=True)
-    null = _refit(method, emptied, f"no {term}").model
-    positions = np.arange(len(flatten(null)))
-    own = [block[carries[span]] for span, block in method.by_column(unflatten(null, positions))]
-    tested, kept = np.isin(positions, np.concatenate([a.ravel() for a in own])), x[: problem.k][~carries[: problem.k]]
-    return Test(*flip_test(method, null, problem.rows.replace(x=x), tested, _units(fit), kept), FLIP)
-
-
-def _isolate(problem: Problem, term: str) -> tuple[np.ndarray, np.ndarray]:
-    """The whitened design, rotated so that some columns span the model without the term; and which are the others."""
-    design, start, blocks, carries = problem.design, 0, [], []
-    for span, to_raw_columns in zip(design.spans, problem.maps, strict=False):
-        columns, k = [i - span.start for i in design.terms[term] if i in span], to_raw_columns.shape[1]
-        own, h = to_raw_columns[columns], int(np.sum(np.abs(design.basis(span)[columns]).sum(axis=0) > 0))
-        rotation = np.linalg.svd(own / np.abs(own).max(axis=1, keepdims=True))[2] if h else np.eye(k)
-        blocks.append(rotation @ problem.rows.x[start : start + k])
-        carries.append(np.arange(k) < h)
-        start += k
-    return np.concatenate(blocks), np.concatenate(carries)
-
-
-def _refit(method: Method, rows: Rows, what: str) -> Solution:
-    solution = estimate_on_host(method, rows, None, np.asarray(MAX_STEPS))
-    if not solution.converged:
-        raise ConvergenceError(
-            f"The null model ({what}) has no optimum that the solver could reach, so there is no test."
-        )
-    return solution
-
-
-def _units(fit: "Fit") -> np.ndarray:
-    """Each row's independent unit: its cluster, a stretch of time twice as long as the lags, or itself."""
-    if fit._problem.clusters is not None:
-        return fit._problem.clusters
-    return np.arange(fit.nobs) // (2 * fit.vcov.lags + 1 if isinstance(fit.vcov, NeweyWest) else 1)
 
 
 def _f_tail(statistic: float, df1: float, df2: float) -> float:

@@ -13,7 +13,7 @@ from jaxcoda.design.compositions import locate
 from jaxcoda.design.frames import as_frame, missing_rows, select
 from jaxcoda.design.points import Points, points
 from jaxcoda.errors import DataError, in_rows, unknown
-from jaxcoda.inference.covariance import leverage
+from jaxcoda.inference.covariance import EXACT, leverage
 from jaxcoda.inference.delta import Estimates, critical_value, evaluate
 from jaxcoda.methods.base import Sampler
 from jaxcoda.optim.host import chunks, host_jit
@@ -138,25 +138,27 @@ def _new_row(fit: "Fit", at: Points, x: np.ndarray, mean: Estimates, newdata: An
         return mean.estimate - reach, mean.estimate + reach
     sampler = problem.method.sampler(fit._solution, problem.rows, problem.n, problem.k)
     if sampler is None:
-        return _from_residuals(fit, mean.estimate, tails)
+        return _from_residuals(fit, mean, tails)
     return _from_distribution(fit, sampler, (x, at.available, _precision_rows(fit, at, newdata)), tails)
 
 
-def _from_residuals(fit: "Fit", shares: np.ndarray, tails: list[float]) -> Any:
-    """Shift each part's logit by the quantiles of its leave-one-out residuals on that scale."""
-    problem, bounds = fit._problem, np.empty((2, *shares.shape))
-    room = np.maximum(1 - leverage(problem.rows, problem.n, problem.k), 1e-8)
+def _from_residuals(fit: "Fit", mean: Estimates, tails: list[float]) -> Any:
+    """Shift each part's logit by the quantiles of its residuals on that scale, widened by the mean's own interval."""
+    from scipy.special import expit, logit  # here, because it takes a tenth of a second to import
+
+    problem, shares, shifts = fit._problem, mean.estimate, np.zeros((2, 1, mean.estimate.shape[1]))
+    scale = np.sqrt(np.maximum(1 - leverage(problem.rows, problem.n, problem.k), EXACT))
     with np.errstate(all="ignore"):
-        for j, (y, m, new) in enumerate(zip(problem.observed.T, fit._fitted.T, shares.T, strict=True)):
-            free = (m > 0) & (m < 1)
-            gaps = ((np.log(y / (1 - y)) - np.log(m / (1 - m))) / room)[free]
-            # A new row is one more draw among these, so it needs this much of the sample on either side.
-            wide = np.clip(0.5 + (np.array(tails) - 0.5) * (1 + 1 / max(len(gaps), 1)), 0, 1)
-            weights = problem.row_weights[free]
-            shifts = np.quantile(gaps, wide, weights=weights, method="inverted_cdf") if free.any() else np.zeros(2)
-            moved = 1 / (1 + np.exp(-np.log(new / (1 - new)) - shifts[:, None]))
-            bounds[..., j] = np.where((new > 0) & (new < 1), moved, new)
-    return bounds
+        for j, (y, m) in enumerate(zip(problem.observed.T, fit._fitted.T, strict=True)):
+            if (free := (m > 0) & (m < 1)).any():
+                # A new row is one more draw among these, so it needs this much of the sample on either side.
+                wide = np.clip(0.5 + (np.array(tails) - 0.5) * (1 + 1 / free.sum()), 0, 1)
+                gaps, weights = ((logit(y) - logit(m)) / scale)[free], problem.row_weights[free]
+                shifts[:, 0, j] = np.quantile(gaps, wide, weights=weights, method="inverted_cdf")
+        # The row's noise and the mean's error are independent, so they add in squares.
+        reach = logit(np.stack([mean.conf_low, mean.conf_high])) - logit(shares)
+        further = np.where(np.isinf(shifts), 0, np.sign(reach) * (np.hypot(shifts, reach) - np.abs(shifts)))
+        return np.where((shares > 0) & (shares < 1), expit(logit(shares) + shifts + further), shares)
 
 
 def _from_distribution(fit: "Fit", sampler: Sampler, inputs: tuple[Any, ...], tails: list[float]) -> Any:

@@ -64,6 +64,11 @@ def summarize(fit: "Fit", level: float) -> Summary:
         within = " within nests" if name == problem.response.name and isinstance(fit.method, Nested) else ""
         facts[f"Zeros in {name}"] = f"{replaced.count:,} replaced{within} ({replaced.rule})"
     notes = [reason] if reason else []
+    if problem.available is None and problem.rows.available is not None and not problem.observed.all():
+        notes.append(
+            "This method models each row's non-zero parts. Its fitted shares and effects are those of a row in which "
+            "every part is present, so they overstate the mean share of a part that is often zero."
+        )
     if isinstance(fit.method, Nested):
         table = fit.tidy(level=level)
         titles = {
@@ -105,6 +110,9 @@ def _goodness(fit: "Fit") -> str:
     """The share of the variation around the mean that the fit explains, in the geometry that suits the method."""
     problem = fit._problem
     y, m, w = problem.observed, fit._fitted, problem.row_weights
+    offered = np.ones(y.shape) if problem.rows.available is None else np.asarray(problem.rows.available).T[: problem.n]
+    if not offered.all():  # ZADR is judged on what it models: the parts that are present
+        m = m * offered / np.sum(m * offered, axis=1, keepdims=True)
     error = w @ np.abs(y - m).mean(axis=1)
     if not problem.response.compositional:
         left, whole = (w @ (y - a)[:, 0] ** 2 for a in (m, w @ y))
@@ -113,7 +121,7 @@ def _goodness(fit: "Fit") -> str:
         gap, logs = np.log(y) - np.log(np.maximum(m, 1e-300)), np.log(y)
         name, left, whole = "Aitchison", w @ gap.var(axis=1), w @ (logs - w @ logs).var(axis=1)
     else:
-        null = (w @ y) * (np.ones(y.shape) if problem.available is None else problem.available.T)
+        null = (w @ y) * offered
         null /= null.sum(axis=1, keepdims=True)
         name = "KL"
         left, whole = (w @ np.sum(y * np.log(np.where(y > 0, y, 1) / np.maximum(a, 1e-300)), axis=1) for a in (m, null))

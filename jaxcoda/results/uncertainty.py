@@ -12,6 +12,7 @@ from jaxcoda.errors import DataError, check_count, unknown
 from jaxcoda.inference.covariance import MAX_PARAMETERS, NeweyWest, covariance_root
 from jaxcoda.inference.delta import Spread
 from jaxcoda.inference.lone import lone_root
+from jaxcoda.inference.scarce import scarce_root
 from jaxcoda.optim.rows import flatten, unflatten
 
 if TYPE_CHECKING:
@@ -77,6 +78,11 @@ def require_errors(fit: "Fit") -> Spread:
     return fit._spread
 
 
+def is_adjusted(fit: "Fit") -> bool:
+    """Whether errors allow for what few rows carry. Classical, HC0, HC1 and Newey-West stay as the textbooks' are."""
+    return fit.vcov in ("HC3", "bootstrap") or fit._problem.clusters is not None
+
+
 def spread(fit: "Fit") -> Spread | None:
     """The sampling variation of `flatten(fit._raw)`."""
     if why_no_errors(fit):
@@ -84,14 +90,18 @@ def spread(fit: "Fit") -> Spread | None:
     problem = fit._problem
     df = problem.n - problem.k if problem.clusters is None else int(problem.clusters.max())
     arguments = (problem.method, fit._solution, problem.rows, problem.n, problem.k)
+    unseen = np.zeros((len(flatten(fit._solution)), 0))
+    if is_adjusted(fit):  # HC3 allows for a lone row itself
+        lone = [] if fit.vcov == "HC3" else [lone_root(*arguments, problem.units)]
+        unseen = np.hstack([*lone, scarce_root(*arguments)])
     if fit.vcov != "bootstrap":
         root = covariance_root(*arguments, fit.vcov, problem.clusters)
-        if problem.clusters is not None and (lone := lone_root(*arguments, problem.clusters)).size:
-            root = np.linalg.qr(np.hstack([root, lone]).T, mode="r").T
+        if unseen.size:
+            root = np.transpose(np.linalg.qr(np.hstack([root, unseen]).T, mode="r"))
         return Spread(to_raw(fit, root.T).T, df)
     draws = fit._draws[~np.isnan(fit._draws).any(axis=1)]
-    if (lone := lone_root(*arguments, problem.units)).size:
-        draws = draws + to_raw(fit, np.random.default_rng(0).normal(size=(len(draws), lone.shape[1])) @ lone.T)
+    if unseen.size:
+        draws = draws + to_raw(fit, np.random.default_rng(0).normal(size=(len(draws), unseen.shape[1])) @ unseen.T)
     deviations = (draws - draws.mean(axis=0)) / np.sqrt(len(draws) - 1)
     return Spread(np.transpose(np.linalg.qr(deviations, mode="r")), df, draws)
 

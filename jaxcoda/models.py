@@ -47,7 +47,8 @@ class LogitShares(eqx.Module):
     @property
     def clr(self) -> Float[Array, "k D"]:
         """The coefficients centered across parts, which do not depend on the reference."""
-        return self.full - self.full.mean(axis=-1, keepdims=True)
+        full = self.full
+        return full - full.mean(axis=-1, keepdims=True)
 
     def __call__(self, x: Float[Array, " k"] | tuple, available: Bool[Array, " D"] | None = None) -> Float[Array, " D"]:
         """Log shares of one row, given as `x` or as the pair `(x, available)`. An unavailable part gets -inf."""

@@ -7,6 +7,7 @@ import collections
 import functools
 import os
 import sys
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -83,9 +84,12 @@ def map_members(
 
     def run(start: int) -> Any:
         with jax.enable_x64(True):
-            return jax.tree.map(lambda leaf: np.asarray(leaf)[: count - start], program(shared, inputs(start)))
+            mine = inputs(start)
+            with dispatching:  # the call returns once the chunk is queued, and the first one compiles for all
+                result = program(shared, mine)
+            return jax.tree.map(lambda leaf: np.asarray(leaf)[: count - start], result)
 
-    shared, starts = place(shared, mesh), range(0, count, size)
+    shared, starts, dispatching = place(shared, mesh), range(0, count, size), threading.Lock()
     program = _program(member, plan.batch, mesh, count * working_set <= CHUNK_VALUES // 8)
     # XLA runs small operations on one core, so each core gets a chunk. Collectives must stay in order.
     workers = _cores() if mesh is None and jax.default_backend() == "cpu" and working_set < CHUNK_VALUES else 1
@@ -93,8 +97,7 @@ def map_members(
     bar = progress_bar(count, label) if progress else None
     try:
         for number in range(len(starts)):
-            # The first chunk runs alone, so that the program is compiled once.
-            ahead = starts[number + len(pending) : number + (2 * workers if number else 1)]
+            ahead = starts[number + len(pending) : number + 2 * workers]
             pending.extend(pool.submit(run, start) for start in ahead)
             pieces.append(pending.popleft().result())
             if bar is not None:

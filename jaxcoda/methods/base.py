@@ -104,11 +104,19 @@ class Method(abc.ABC):
         return generic_derivatives(self.row_loss, params, rows)
 
     def start(self, rows: Rows) -> Params:
-        """A cheap start: the mean shares, with the largest part as reference to keep the Hessian well scaled."""
-        mean = rows.y @ rows.weights
-        model = LogitShares(jnp.zeros((len(rows.x), len(mean) - 1)), jnp.argmax(mean))
-        ratios = jnp.log(jnp.maximum(mean[model.others], 1e-300) / jnp.max(mean))
-        return Params(LogitShares(jnp.outer(rows.x @ rows.weights, ratios), model.reference))
+        """KL's Newton step from the mean shares, which for a whitened design needs no Hessian.
+
+        The largest part is the reference, which keeps the Hessian well scaled.
+        """
+        mean, constant = jnp.maximum(rows.y @ rows.weights, 1e-300), rows.x @ rows.weights
+        coef = jnp.outer(constant, jnp.log(mean))
+        if not is_tall(rows):  # there it would copy the design, and a fit to a sample does better
+            step = rows.x @ (rows.y * rows.weights).T / mean - constant[:, None]
+            # No line search guards this step, so it may move no row's logit by more than 6.
+            reach = jnp.sqrt(jnp.sum(step**2, axis=0) * jnp.max(jnp.sum(rows.x**2, axis=0) * (rows.weights > 0)))
+            coef += step * 6 / jnp.maximum(reach, 6)
+        model = LogitShares(coef[:, 1:], jnp.argmax(mean))
+        return Params(LogitShares(coef[:, model.others] - coef[:, model.reference, None], model.reference))
 
     def start_nuisance(self, model: Any, rows: Rows) -> Any:
         """A start for the method's own parameters, given a model of the mean."""

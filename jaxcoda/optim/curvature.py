@@ -52,7 +52,7 @@ def weighted_cells(cell: Cell, rows: Rows, at: Cells) -> tuple[Cells, Cells, Cel
     return weights * value, weights * u, weights * v
 
 
-def logit_chain(others: Array, x: Float[Array, "k n"], m: Cells, u: Cells, v: Cells) -> tuple[Array, Array]:
+def logit_chain(others: Array, x: Float[Array, "k n"], m: Cells, u: Cells, v: Cells) -> tuple[Array, Any]:
     """Carry derivatives u, v in the log shares back to the coefficients of the parts `others`.
 
     With U and V the sums over parts, the gradient in the logits is u - U m and the Hessian is
@@ -61,27 +61,31 @@ def logit_chain(others: Array, x: Float[Array, "k n"], m: Cells, u: Cells, v: Ce
     U, V = jnp.sum(u, axis=0), jnp.sum(v, axis=0)
     m, u, v = (_pick(a, others) for a in (m, u, v))
     diagonal, r = v - U * m, v - (U + V) / 2 * m
-    gradient = x @ (u - U * m).T
-    if _by_pairs(len(x), len(m)):
-        (a, b), (p, q) = np.triu_indices(len(m)), np.triu_indices(len(x))
-        pairs = (a == b)[:, None] * _pick(diagonal, a) - _pick(r, a) * _pick(m, b) - _pick(m, a) * _pick(r, b)
-        return gradient, (_pick(x, p) * _pick(x, q)) @ pairs.T
-    return gradient, jnp.concatenate([_kron(x, r) @ _kron(x, m).T, _kron(x, diagonal) @ x.T], axis=1)
+    (a, b), (p, q), form = np.triu_indices(len(m)), np.triu_indices(len(x)), _cheapest(len(x), len(m))[0]
+    gradient, columns = x @ (u - U * m).T, _pick(x, p) * _pick(x, q)
+    if form == "whole":
+        return gradient, (_kron(x, r) @ _kron(x, m).T, _kron(x, diagonal) @ x.T)
+    if form == "columns":
+        return gradient, (_kron(columns, r) @ m.T, columns @ diagonal.T)
+    return gradient, (columns @ (_pick(r, a) * _pick(m, b) + _pick(m, a) * _pick(r, b)).T, columns @ diagonal.T)
 
 
-def unpack_hessian(packed: Array, k: int, d: int) -> Float[Array, "kd kd"]:
+def unpack_hessian(packed: tuple[Array, Array], k: int, d: int) -> Float[Array, "kd kd"]:
     """The Hessian of a (k, d) coefficient matrix from the packed form of `logit_chain`."""
-    if _by_pairs(k, d):
-        square = _pick(_pick(packed.T, _pair_numbers(d)).T, _pair_numbers(k))
-        return square.reshape(k, k, d, d).transpose(0, 2, 1, 3).reshape(k * d, k * d)
-    outer, blocks = packed[:, : k * d], packed[:, k * d :]
-    diagonal = blocks.reshape(k, d, k, 1) * np.eye(d, dtype=packed.dtype)[:, None, :]
-    return diagonal.reshape(k * d, k * d) - outer - outer.T
+    (outer, diagonal), form, eye = packed, _cheapest(k, d)[0], np.eye(d, dtype=packed[0].dtype)
+    if form == "whole":
+        return (diagonal.reshape(k, d, k, 1) * eye[:, None, :]).reshape(k * d, k * d) - outer - outer.T
+    if form == "columns":
+        outer = outer.reshape(-1, d, d) + outer.reshape(-1, d, d).mT
+    else:
+        outer = _pick(outer.T, _pair_numbers(d)).T.reshape(-1, d, d)
+    blocks = _pick(diagonal[..., None] * eye - outer, _pair_numbers(k))
+    return blocks.reshape(k, k, d, d).transpose(0, 2, 1, 3).reshape(k * d, k * d)
 
 
 def chain_width(k: int, d: int) -> int:
     """About how many values the logit kernel holds for each row."""
-    return 6 * d + k + (d * (d + 1) // 2 + k * (k + 1) // 2 if _by_pairs(k, d) else 3 * d * k)
+    return 6 * d + k + _cheapest(k, d)[1]
 
 
 def logit_derivatives(cell: Cell, model: LogitShares, rows: Rows) -> Derivatives:
@@ -177,14 +181,20 @@ def generic_derivatives(row_loss: RowLoss, params: Any, rows: Rows) -> Derivativ
     return row_sum(block, vector, rows, 4 * len(vector) * per_row, rows.mesh)
 
 
-def _by_pairs(k: int, d: int) -> bool:
-    """Whether pairs of parts by pairs of columns is the cheaper product.
+def _cheapest(k: int, d: int) -> tuple[str, int]:
+    """The cheapest way to form the Hessian as a matrix product, and how many values it writes for each row.
 
-    It needs a quarter of the Kronecker form's arithmetic, but writes more when either side is long. Writing one
-    value costs about as much as 20 multiply-adds.
+    It can use its symmetry in the "columns", in "both" columns and parts, or neither ("whole"). Each symmetry halves
+    the arithmetic, but writes out the pairs; and writing one value costs about as much as 25 multiply-adds.
     """
     parts, columns = d * (d + 1) // 2, k * (k + 1) // 2
-    return 20 * (parts + columns) + parts * columns <= 20 * 3 * d * k + (d * k) ** 2
+    forms = {
+        "both": (parts + columns, parts * columns),
+        "columns": (columns * (d + 1), columns * d * d),
+        "whole": (3 * d * k, (d * k) ** 2),
+    }
+    form = min(forms, key=lambda name: 25 * forms[name][0] + forms[name][1])
+    return form, forms[form][0]
 
 
 def _pair_numbers(size: int) -> np.ndarray:

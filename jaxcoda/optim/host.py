@@ -12,6 +12,9 @@ from jaxcoda.optim.rows import padded_size
 SMALL = 1 << 14
 """Up to this many input values, a program runs for far less time than it takes to optimize it."""
 
+MEDIUM = 1 << 17
+"""Up to this many, a program that runs a twentieth slower is worth a second less of compiling."""
+
 _QUICK: dict[str, Any] = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 2}
 
 
@@ -24,25 +27,26 @@ def host_jit(fn: Callable[..., Any] | None = None, *, static_argnames: str | Seq
         return functools.partial(host_jit, static_argnames=static_argnames)
 
     @functools.cache
-    def program(small: bool) -> Any:
-        return jax.jit(fn, static_argnames=static_argnames, compiler_options=compiler_options(small))
+    def program(small: bool, medium: bool) -> Any:
+        return jax.jit(fn, static_argnames=static_argnames, compiler_options=compiler_options(small, medium))
 
     @functools.wraps(fn)
     def call(*args: Any, **kwargs: Any) -> Any:
         size = sum(getattr(leaf, "size", 0) for leaf in jax.tree.leaves((args, kwargs)))
         with jax.enable_x64(True):
-            return jax.tree.map(np.asarray, program(size <= SMALL)(*args, **kwargs))
+            return jax.tree.map(np.asarray, program(size <= SMALL, size <= MEDIUM)(*args, **kwargs))
 
     return call
 
 
 @functools.cache
-def compiler_options(small: bool) -> dict[str, Any]:
-    """XLA's options for a small job on a CPU, which cut compiling by half to three quarters; otherwise none."""
-    if not small or jax.default_backend() != "cpu":
+def compiler_options(small: bool, medium: bool = False) -> dict[str, Any]:
+    """XLA's options on a CPU. A medium job's cut compiling by a third, and a small job's by up to three quarters."""
+    if not (small or medium) or jax.default_backend() != "cpu":
         return {}
+    base = _QUICK if small else {}
     # XLA drops options between releases, and refuses one that it does not know.
-    for options in (_QUICK | {"xla_cpu_use_fusion_emitters": False}, _QUICK):
+    for options in (base | {"xla_cpu_use_fusion_emitters": False}, base):
         try:
             jax.jit(lambda: None).lower().compile(options)
         except jax.errors.JaxRuntimeError:

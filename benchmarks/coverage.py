@@ -27,6 +27,7 @@ class Case:
     parts: int = 3
     weights: bool = False
     clusters: int = 0
+    by_cluster: bool = False
     rare: int = 0
     wrong_family: bool = False
 
@@ -36,6 +37,7 @@ CASES = {
     "n = 40": Case(n=40),
     "lognormal weights": Case(weights=True),
     "10 clusters": Case(clusters=10),
+    "10 clusters, covariates constant in each": Case(clusters=10, by_cluster=True),
     "a level of 3 rows": Case(rare=3),
     "a level in 1 of 20 clusters": Case(clusters=20, rare=15),
     "26 parts, n = 75": Case(n=75, parts=26),
@@ -48,7 +50,7 @@ def draw(case: Case, method: str, seed: int, scale: int = 1) -> pd.DataFrame:
     rng, n, D = np.random.default_rng(seed), case.n * scale, case.parts
     group = np.arange(n) % (case.clusters * scale or n)
     x, z, *shared = rng.normal(size=(2 + D, n))[:, group] * (0.5 if case.clusters else 0)
-    x, z = np.array([x, z]) + rng.normal(size=(2, n))
+    x, z = np.array([x, z]) + rng.normal(size=(2, n))[:, group if case.by_cluster else slice(None)]
     logits = np.linspace(-0.5, 0.5, D) + np.outer(x, np.linspace(0.5, -0.5, D)) + 0.5 * np.transpose(shared)
     if (method in ("dirichlet", "zadr")) != case.wrong_family:
         y = rng.gamma(10 * D * softmax(logits, axis=1))

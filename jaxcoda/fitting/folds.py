@@ -18,7 +18,7 @@ def assign_folds(problem: Problem, folds: Any, repeats: int = 1, seed: int = 0) 
     """
     given = as_array(folds)
     if given.ndim == 0:
-        units = np.arange(problem.n) if problem.clusters is None else problem.clusters
+        units = problem.units
         count, rng = check_count("folds", folds, 2), np.random.default_rng(check_count("seed", seed, 0))
         if count > units.max() + 1:
             raise DataError(

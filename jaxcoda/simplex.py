@@ -52,13 +52,13 @@ def inner(x: Float[Array, "... D"], y: Float[Array, "... D"]) -> Float[Array, ".
 @jax.jit
 def norm(x: Float[Array, "... D"]) -> Float[Array, "..."]:
     """Aitchison's norm: the length of clr(x)."""
-    return jnp.linalg.norm(clr(x), axis=-1)
+    return _length(clr(x))
 
 
 @jax.jit
 def distance(x: Float[Array, "... D"], y: Float[Array, "... D"]) -> Float[Array, "..."]:
     """Aitchison's distance: the length of clr(x) - clr(y)."""
-    return jnp.linalg.norm(clr(x) - clr(y), axis=-1)
+    return _length(clr(x) - clr(y))
 
 
 @jax.jit
@@ -225,3 +225,9 @@ def _position(index: int, D: int) -> int:
     if not -D <= index < D:
         raise ValueError(f"There is no part at position {index} among {D} parts.")
     return index % D
+
+
+def _length(z: Float[Array, "... D"]) -> Float[Array, "..."]:
+    """The Euclidean length, whose gradient at 0 is 0 and not NaN."""
+    squares = jnp.sum(z * z, axis=-1)
+    return jnp.where(squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares)))

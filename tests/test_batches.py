@@ -151,3 +151,9 @@ def test_a_cpu_batch_makes_no_batched_lapack_call(x64, method):
     batch = jax.jit(jax.vmap(lambda w: fit_member(record, rows.replace(weights=w))))
     batch_axes = set(re.findall(r'num_batch_dims = "(\d+)"', batch.lower(np.ones((5, 40))).as_text()))
     assert batch_axes == {"0"}
+
+
+def test_a_masked_value_is_missing():
+    data = simulated()
+    with pytest.raises(jc.DataError, match="`x` is missing or infinite in row"):
+        jc.fit_batch(data[list("abc")], np.ma.masked_greater(data[["x"]].to_numpy(), 1))

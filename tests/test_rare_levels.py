@@ -113,3 +113,30 @@ def test_a_part_that_is_fitted_exactly_gets_the_error_of_a_typical_row():
     errors = jc.fit("a + b + c ~ 1", data, available="nonzero").tidy("alr", reference="a").std_error
     # A row's log-ratio of two parts varies by this much, and c is one of the pair against both of the others.
     assert 0.6 < errors[1] / np.log(data.a / data.b).std() < 1.4
+
+
+def test_a_part_on_offer_in_one_cluster_gets_the_errors_of_its_rows():
+    data = panel(size=12)
+    data.loc[12:, "c"] = 0
+    clustered, by_row = (jc.fit("a + b + c ~ x", data, available="nonzero", cluster=name) for name in ("g", None))
+    errors = (fit.tidy("alr", reference="a").query("part == 'c'").std_error for fit in (clustered, by_row))
+    assert_allclose(*errors, rtol=0.15)
+
+
+def test_a_rare_cell_of_an_interaction_is_a_rare_level():
+    data = panel().assign(u=list("A" * 30 + "B" * 30), v=list("C" * 15 + "D" * 15 + "C" * 28 + "DD"))
+    with pytest.warns(UserWarning, match=r"u:v = \('B', 'D'\)"):
+        crossed = jc.fit("a + b + c ~ u * v", data)
+    joined = jc.fit("a + b + c ~ I(u + v)", data)
+    pd.testing.assert_frame_equal(crossed.predict_interval(data[-3:]), joined.predict_interval(data[-3:]))
+
+
+def test_every_table_at_a_rare_level_has_its_degrees_of_freedom():
+    data = with_rare(4)
+    fit = jc.fit("a + b + c ~ 0 + g + g:x", data, method="logratio", vcov="HC3")
+    slopes = fit.elasticities("x", "eydx", at=data[3:5], average=False)
+    reach = ((slopes.conf_high - slopes.estimate) / slopes.std_error).to_numpy()
+    assert (reach[:3] > stats.t.ppf(0.975, 3)).all() and np.allclose(reach[3:], stats.t.ppf(0.975, 56))
+    mean, new = (fit.predict_interval(data[:1], kind) for kind in ("confidence", "prediction"))
+    assert_allclose(fit.scenario("x", data[:1], h=[0]).conf_high, mean.conf_high)
+    assert (new.conf_low <= mean.conf_low).all() and (mean.conf_high <= new.conf_high).all()

@@ -95,3 +95,8 @@ def test_amalgamate(lake):
     assert_allclose(merged.mud, holed.silt + holed.clay)
     with pytest.raises(jc.DataError, match="already has a column 'depth'"):
         jc.amalgamate(lake, {"depth": ["silt", "clay"]})
+
+
+def test_the_distance_has_a_gradient_between_equal_points():
+    point = np.array([0.2, 0.3, 0.5])
+    assert not np.any(jax.grad(simplex.distance)(point, point)) and not np.any(jax.grad(simplex.norm)(np.ones(3)))

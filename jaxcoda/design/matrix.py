@@ -134,6 +134,17 @@ class Design:
             found.append((factor.label, levels.tolist(), codes))
         return found
 
+    def cells(self, frame: pd.DataFrame) -> list[tuple[str, Any, np.ndarray]]:
+        """`groupings`, and in the same form the combinations of levels that occur where a term crosses several."""
+        found = {label: (label, levels, codes) for label, levels, codes in self.groupings(frame)}
+        for block in self.blocks:
+            crossed = [found[label] for name, _ in block.factors if (label := self.factors[name].label) in found]
+            if len(crossed) > 1 and (label := ":".join(entry[0] for entry in crossed)) not in found:
+                pairs, codes = np.unique([entry[2] for entry in crossed], axis=1, return_inverse=True)
+                levels = [tuple(entry[1][i] for entry, i in zip(crossed, pair, strict=True)) for pair in pairs.T]
+                found[label] = (label, levels, codes.ravel())
+        return list(found.values())
+
     def _check_compositions(self, expression: str) -> None:
         for alias, source in self.names.used(expression).items():
             if source.kind == "composition" and alias != expression:

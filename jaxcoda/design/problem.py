@@ -94,9 +94,9 @@ class Problem:
 
     @functools.cached_property
     def rare_levels(self) -> dict[str, np.ndarray]:
-        """The levels of factors and two-valued terms that occur in fewer than `RARE` units, each with its rows."""
+        """The levels of factors, two-valued terms and their crossings in fewer than `RARE` units, with their rows."""
         rare: dict[str, np.ndarray] = {}
-        for label, levels, codes in self.design.groupings(self.frame):
+        for label, levels, codes in self.design.cells(self.frame):
             counts = np.bincount(np.unique(self.units * len(levels) + codes) % len(levels), minlength=len(levels))
             rare |= {f"{label} = {levels[i]!r}": np.flatnonzero(codes == i) for i in np.flatnonzero(counts < RARE)}
         return rare

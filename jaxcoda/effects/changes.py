@@ -224,8 +224,7 @@ def _matrix(rows: Points, variables: Variables) -> np.ndarray:
 
 def _response(request: Request, after: np.ndarray, before: np.ndarray | None) -> Estimates:
     response = request.fit._problem.response
-    contrast = request.rows.weights @ (after if before is None else after - before)
-    df = None if request.level is None else contrast_df(request.fit, contrast[None])[0]
+    df = None if before is None else contrast_df(request.fit, (request.rows.weights @ (after - before))[None])[0]
     values = request.evaluate(Change(), (after, before), df, shares=response.compositional and before is None)
     if np.isinf(values.estimate).any():
         raise DataError(f"The prediction of {listing(response.parts)} overflows. Check `at` and the size of the move.")

@@ -1,5 +1,6 @@
 """The rows that a table covers, and the long layout that every table shares."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -11,7 +12,8 @@ from jaxcoda.design.frames import as_frame, missing_rows, select
 from jaxcoda.design.points import Points, points
 from jaxcoda.errors import DataError, in_rows, listing, warn
 from jaxcoda.inference.delta import Estimates, evaluate
-from jaxcoda.results.uncertainty import check_level
+from jaxcoda.results.freedom import row_df
+from jaxcoda.results.uncertainty import check_level, require_errors
 
 if TYPE_CHECKING:
     from jaxcoda.results.fit import Fit
@@ -29,11 +31,17 @@ class Request:
     def evaluate(self, quantity: Any, inputs: Any, df: float | None = None, **options: Any) -> Estimates:
         """A quantity of (inputs, available) with its errors. The first axis is the rows, or of length 1 if averaged."""
         spread, weights = None if self.level is None else self.fit._spread, self.rows.weights if self.average else None
-        spread = spread._replace(df=df) if spread and df else spread
+        spread = spread and spread._replace(df=df or self._df)
         with np.errstate(invalid="ignore"):  # NaN marks a part that is not on offer
             options |= {"weights": weights, "level": self.level or 0.95}
             values = evaluate(quantity, self.fit.model, (inputs, self.rows.available), spread, **options)
         return Estimates(*(array[None] for array in values)) if self.average else values
+
+    @functools.cached_property
+    def _df(self) -> Any:
+        """Each row's degrees of freedom. An average has fewer than the fit only if all its rows are of rare levels."""
+        df = row_df(self.fit, require_errors(self.fit), self.rows.frame)
+        return df.max() if self.average or df.min() == df.max() else df
 
     def mean(self, values: np.ndarray) -> np.ndarray:
         """Values by row, laid out as `evaluate` does."""

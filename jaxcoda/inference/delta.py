@@ -88,8 +88,8 @@ def evaluate(
             a quantity's size, so independent pieces are far cheaper apart, and they share one compiled program.
         model: The fitted module.
         inputs: A pytree of NumPy arrays with rows on the first axis.
-        spread: For parameters that begin with `flatten(model)`; `None` gives estimates alone. Its `df` may have
-            the rows on its first axis.
+        spread: For parameters that begin with `flatten(model)`; `None` gives estimates alone. Without
+            `weights`, its `df` may be one for each row.
         weights: Row weights for the average.
         level: The confidence level.
         shares: Whether the quantity is a share.
@@ -108,11 +108,12 @@ def evaluate(
         return jax.tree.map(lambda *arrays: np.stack(arrays, -1), *results) if members is quantity else results[0]
 
     def finish(values: np.ndarray, varied: np.ndarray | None, held: slice = slice(None)) -> Estimates:
-        own = spread._replace(df=spread.df[held]) if spread and np.ndim(spread.df) else spread
-        blocks = [
-            interval(block(values), None if varied is None else block(varied), own, level, shares)
-            for block in ([then] if callable(then) else then)
-        ]
+        blocks = []
+        for block in [then] if callable(then) else then:
+            estimate, own = block(values), spread
+            if spread and np.ndim(spread.df):
+                own = spread._replace(df=spread.df[held].reshape(-1, *[1] * (estimate.ndim - 1)))
+            blocks.append(interval(estimate, None if varied is None else block(varied), own, level, shares))
         return blocks[0] if callable(then) else _joined(blocks, -1)
 
     if weights is None:

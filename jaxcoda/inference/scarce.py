@@ -1,7 +1,8 @@
 """The variance that robust errors miss for a part that few rows offer.
 
 Those rows alone carry the part's coefficients, so their residuals shrink by the leverage that they have among
-themselves, which can far exceed their leverage in the whole design.
+themselves, which can far exceed their leverage in the whole design. Likewise a cluster that holds most of those
+rows has a summed score near zero for the part.
 """
 
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxcoda.inference.covariance import EXACT, by_row, leverage, matrix_root, solve, stand_in
+from jaxcoda.inference.lone import mean_leverage
 from jaxcoda.methods import Method, Params
 from jaxcoda.optim.host import chunks, host_jit
 from jaxcoda.optim.rows import Rows, flatten, unflatten
@@ -19,14 +21,20 @@ from jaxcoda.optim.rows import Rows, flatten, unflatten
 EXCESS = 0.05
 """A row is corrected where its leverage for a part exceeds that in the whole design by more than this."""
 
+CLUSTER_EXCESS = 0.15
+"""The same for a cluster, whose leverage for a part is its share of the rows that offer it."""
 
-def scarce_root(method: Method, params: Params, rows: Rows, n: int, k: int) -> Float[np.ndarray, "P r"]:
+
+def scarce_root(
+    method: Method, params: Params, rows: Rows, n: int, k: int, clusters: np.ndarray | None
+) -> Float[np.ndarray, "P r"]:
     """A root of what HC3 would add if each part's residual were divided by 1 less its own leverage.
 
-    A cell that is fitted exactly gets the variance of a typical one. The root has no columns if no cell is affected.
+    A cell that is fitted exactly gets the variance of a typical one. What a cluster's sum hides of a part's variance
+    is taken from its rows. The root has no columns if no cell is affected.
     """
     size, w, whole = len(flatten(params)), np.asarray(rows.weights[:n]), leverage(rows, n, k)
-    index, parts, own = _cells(rows, n, k, whole)
+    index, parts, own, hidden = _cells(rows, n, k, whole, clusters)
     if not len(index):
         return np.zeros((size, 0))
     method = stand_in(method)
@@ -37,7 +45,7 @@ def scarce_root(method: Method, params: Params, rows: Rows, n: int, k: int) -> F
     share, exact = np.minimum(1, (offered - 1) / count), own > 1 - EXACT
     # The variance of a typical row's score over its curvature, from the directions that are not fitted exactly.
     typical = np.trace(inverse @ meat) / max(size - share @ exact, 1) / (w @ w)
-    gain = np.where(exact, 0, np.maximum(1 - own, EXACT) ** -2.0 - (1 - whole[index]) ** -2.0)
+    gain = np.where(exact, 0, np.maximum(1 - own, EXACT) ** -2.0 - (1 - hidden) / (1 - whole[index]) ** 2)
     cells = jax.tree.map(lambda leaf: np.moveaxis(leaf[..., index], -1, 0), rows), parts
     missed = np.zeros((size, size))
     for held, chunk in chunks(cells, 2 * size):
@@ -50,18 +58,22 @@ def scarce_root(method: Method, params: Params, rows: Rows, n: int, k: int) -> F
     return matrix_root(missed)
 
 
-def _cells(rows: Rows, n: int, k: int, whole: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The rows and parts of the cells to correct, and their leverage among the rows where that part has a rival."""
-    found = [(np.zeros(0, int), np.zeros(0, int), np.zeros(0))]
+def _cells(rows: Rows, n: int, k: int, whole: np.ndarray, clusters: np.ndarray | None) -> list[np.ndarray]:
+    """The rows and parts of the cells to correct, their own leverage, and how much of them their cluster hides."""
+    found = [(np.zeros(0, int), np.zeros(0, int), np.zeros(0), np.zeros(0))]
     if rows.available is not None:
-        offered, x = np.asarray(rows.available[:, :n]), np.asarray(rows.x[:k, :n])
+        offered, x, w = np.asarray(rows.available[:, :n]), np.asarray(rows.x[:k, :n]), np.asarray(rows.weights[:n])
+        usual = None if clusters is None else mean_leverage(x, w, clusters)
         for part, contested in enumerate(offered & (offered.sum(axis=0) > 1)):
-            if len(index := np.flatnonzero(contested)) < n:
-                own = x[:, index] * np.sqrt(np.asarray(rows.weights)[index])
+            if 0 < len(index := np.flatnonzero(contested)) < n:
+                own, hidden = x[:, index] * np.sqrt(w[index]), np.zeros(len(index))
                 values = np.sum(own * (np.linalg.pinv(own @ own.T, 1e-12, hermitian=True) @ own), axis=0)
-                high = values > whole[index] + EXCESS
-                found.append((index[high], np.full(high.sum(), part), values[high]))
-    return tuple(map(np.concatenate, zip(*found, strict=True)))  # type: ignore[return-value]
+                if clusters is not None:
+                    excess = (np.bincount(clusters, w * contested) / (w @ contested) - usual)[clusters[index]]
+                    hidden = np.where(excess > CLUSTER_EXCESS, excess, 0)
+                high = (whole[index] < 1 - EXACT) & ((values > whole[index] + EXCESS) | (hidden > 0))
+                found.append((index[high], np.full(high.sum(), part), values[high], hidden[high]))
+    return [np.concatenate(arrays) for arrays in zip(*found, strict=True)]
 
 
 @host_jit(static_argnames="method")

@@ -46,7 +46,7 @@ def row_df(fit: "Fit", spread: Spread, frame: pd.DataFrame) -> np.ndarray:
     rare, w = problem.rare_levels, problem.row_weights
     means = np.array([problem.rows.x[: problem.k, rows] @ w[rows] for rows in rare.values()])
     degrees = dict(zip(rare, effective_df(problem.rows, problem.n, means, problem.clusters), strict=True))
-    for label, levels, codes in problem.design.groupings(frame):
+    for label, levels, codes in problem.design.cells(frame):
         own = np.array([degrees.get(f"{label} = {level!r}", np.inf) for level in levels])[codes]
         df = np.where(own < RARE, np.clip(own, 1, df), df)
     return df

@@ -84,7 +84,8 @@ def predict_interval(fit: "Fit", newdata: Any, kind: str, level: float, availabl
     if not len(x):
         estimate = low = high = np.zeros((0, len(response.parts)))
     else:
-        mean, spread = Mean(response.compositional), spread._replace(df=row_df(fit, spread, at.frame)[:, None])
+        mean, df = Mean(response.compositional), row_df(fit, spread, at.frame)
+        spread = spread._replace(df=df if np.ptp(df) else df[0])
         values = evaluate(mean, fit.model, (x, at.available), spread, level=level, shares=response.compositional)
         estimate, _, low, high = values
         if kind == "prediction":
@@ -139,7 +140,9 @@ def _new_row(fit: "Fit", at: Points, x: np.ndarray, mean: Estimates, newdata: An
     sampler = problem.method.sampler(fit._solution, problem.rows, problem.n, problem.k)
     if sampler is None:
         return _from_residuals(fit, mean, tails)
-    return _from_distribution(fit, sampler, (x, at.available, _precision_rows(fit, at, newdata)), tails)
+    low, high = _from_distribution(fit, sampler, (x, at.available, _precision_rows(fit, at, newdata)), tails)
+    # The draws of the parameters are normal, which is too sure of a rare level's mean.
+    return np.minimum(low, mean.conf_low), np.maximum(high, mean.conf_high)
 
 
 def _from_residuals(fit: "Fit", mean: Estimates, tails: list[float]) -> Any:

@@ -93,7 +93,7 @@ def spread(fit: "Fit") -> Spread | None:
     unseen = np.zeros((len(flatten(fit._solution)), 0))
     if is_adjusted(fit):  # HC3 allows for a lone row itself
         lone = [] if fit.vcov == "HC3" else [lone_root(*arguments, problem.units)]
-        unseen = np.hstack([*lone, scarce_root(*arguments)])
+        unseen = np.hstack([*lone, scarce_root(*arguments, problem.clusters)])
     if fit.vcov != "bootstrap":
         root = covariance_root(*arguments, fit.vcov, problem.clusters)
         if unseen.size:

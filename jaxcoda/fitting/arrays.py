@@ -109,7 +109,9 @@ def _fit(
 def _arrays(y: Any, x: Any, weights: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray, tuple[int, ...]]:
     """Float arrays with the same number of leading axes, and the shape to which those broadcast."""
     try:
-        y, x, weights = (a.astype(float).filled(np.nan) if np.ma.isMaskedArray(a) else a for a in (y, x, weights))
+        y, x, weights = (
+            np.ma.filled(a.astype(float), np.nan) if np.ma.isMaskedArray(a) else a for a in (y, x, weights)
+        )
         y, x = np.asarray(y, float), np.asarray(x, float)
         weights = np.ones(y.shape[-2:-1]) if weights is None else np.asarray(weights, float)
     except (TypeError, ValueError) as error:

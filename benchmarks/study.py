@@ -105,7 +105,8 @@ def real_tables(folder: Path, write: bool) -> None:
         jax.clear_caches()
     for key in ("bootstrap", "prediction", "cost"):
         shown = pd.DataFrame({name: result[key] for name, result in results.items()}).T[METHODS].fillna("no optimum")
-        publish("study.md", key, markdown(shown.iloc[:, key != "cost" :].reset_index(names="Table")), write)
+        shown = shown if key == "cost" else shown.drop(columns="kl")  # the others are ratios to KL
+        publish("study.md", key, markdown(shown.reset_index(names="Table")), write)
 
 
 def main() -> None:

@@ -58,7 +58,7 @@ def predictions(fit: "Fit", new: Table, interval: str | None) -> pd.DataFrame:
             for side in ("low", "high"):
                 values = bounds[f"conf_{side}"].to_numpy().reshape(len(frame), len(parts))
                 tables[side] = pd.DataFrame(values, frame.index, list(parts))
-        if getattr(fit.method, "total", False):
+        if fit.method.models_total:
             tables["amount"] = fit.predict_amounts(frame)
     except DataError as error:
         raise DataError(f"{new.source}: {error}") from None

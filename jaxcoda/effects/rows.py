@@ -41,7 +41,7 @@ class Request:
     def _df(self) -> Any:
         """Each row's degrees of freedom. An average has fewer than the fit only if all its rows are of rare levels."""
         df = row_df(self.fit, require_errors(self.fit), self.rows.frame)
-        return df.max() if self.average or df.min() == df.max() else df
+        return np.max(df) if self.average else df
 
     def mean(self, values: np.ndarray) -> np.ndarray:
         """Values by row, laid out as `evaluate` does."""

@@ -33,7 +33,10 @@ def scarce_root(
     A cell that is fitted exactly gets the variance of a typical one. What a cluster's sum hides of a part's variance
     is taken from its rows. The root has no columns if no cell is affected.
     """
-    size, w, whole = len(flatten(params)), np.asarray(rows.weights[:n]), leverage(rows, n, k)
+    size = len(flatten(params))
+    if rows.available is None:
+        return np.zeros((size, 0))
+    w, whole = np.asarray(rows.weights[:n]), leverage(rows, n, k)
     index, parts, own, hidden = _cells(rows, n, k, whole, clusters)
     if not len(index):
         return np.zeros((size, 0))
@@ -61,18 +64,17 @@ def scarce_root(
 def _cells(rows: Rows, n: int, k: int, whole: np.ndarray, clusters: np.ndarray | None) -> list[np.ndarray]:
     """The rows and parts of the cells to correct, their own leverage, and how much of them their cluster hides."""
     found = [(np.zeros(0, int), np.zeros(0, int), np.zeros(0), np.zeros(0))]
-    if rows.available is not None:
-        offered, x, w = np.asarray(rows.available[:, :n]), np.asarray(rows.x[:k, :n]), np.asarray(rows.weights[:n])
-        usual = None if clusters is None else mean_leverage(x, w, clusters)
-        for part, contested in enumerate(offered & (offered.sum(axis=0) > 1)):
-            if 0 < len(index := np.flatnonzero(contested)) < n:
-                own, hidden = x[:, index] * np.sqrt(w[index]), np.zeros(len(index))
-                values = np.sum(own * (np.linalg.pinv(own @ own.T, 1e-12, hermitian=True) @ own), axis=0)
-                if clusters is not None:
-                    excess = (np.bincount(clusters, w * contested) / (w @ contested) - usual)[clusters[index]]
-                    hidden = np.where(excess > CLUSTER_EXCESS, excess, 0)
-                high = (whole[index] < 1 - EXACT) & ((values > whole[index] + EXCESS) | (hidden > 0))
-                found.append((index[high], np.full(high.sum(), part), values[high], hidden[high]))
+    offered, x, w = np.asarray(rows.available)[:, :n], np.asarray(rows.x[:k, :n]), np.asarray(rows.weights[:n])
+    usual = None if clusters is None else mean_leverage(x, w, clusters)
+    for part, contested in enumerate(offered & (offered.sum(axis=0) > 1)):
+        if 0 < len(index := np.flatnonzero(contested)) < n:
+            own, hidden = x[:, index] * np.sqrt(w[index]), np.zeros(len(index))
+            values = np.sum(own * (np.linalg.pinv(own @ own.T, 1e-12, hermitian=True) @ own), axis=0)
+            if clusters is not None:
+                excess = (np.bincount(clusters, w * contested) / (w @ contested) - usual)[clusters[index]]
+                hidden = np.where(excess > CLUSTER_EXCESS, excess, 0)
+            high = (whole[index] < 1 - EXACT) & ((values > whole[index] + EXCESS) | (hidden > 0))
+            found.append((index[high], np.full(high.sum(), part), values[high], hidden[high]))
     return [np.concatenate(arrays) for arrays in zip(*found, strict=True)]
 
 

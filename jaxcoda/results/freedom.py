@@ -1,7 +1,7 @@
 """Degrees of freedom for robust errors: the fit's own, or fewer where an error rests on a rare level."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -38,18 +38,18 @@ def constraint_df(fit: "Fit", labels: pd.MultiIndex, matrix: np.ndarray) -> floa
     return float(contrast_df(fit, np.unique(contrasts, axis=0)).min())
 
 
-def row_df(fit: "Fit", spread: Spread, frame: pd.DataFrame) -> np.ndarray:
-    """For the fitted mean at each row: the fewest degrees of freedom of any rare level that the row has."""
-    problem, df = fit._problem, np.full(len(frame), float(spread.df))
+def row_df(fit: "Fit", spread: Spread, frame: pd.DataFrame) -> Any:
+    """For each row, the fewest degrees of freedom of any rare level that it has; one number if all rows agree."""
     if not _adjusts(fit):
-        return df
+        return float(spread.df)
+    problem, df = fit._problem, np.full(len(frame), float(spread.df))
     rare, w = problem.rare_levels, problem.row_weights
     means = np.array([problem.rows.x[: problem.k, rows] @ w[rows] for rows in rare.values()])
     degrees = dict(zip(rare, effective_df(problem.rows, problem.n, means, problem.clusters), strict=True))
     for label, levels, codes in problem.design.cells(frame):
         own = np.array([degrees.get(f"{label} = {level!r}", np.inf) for level in levels])[codes]
         df = np.where(own < RARE, np.clip(own, 1, df), df)
-    return df
+    return df if np.ptp(df) else df[0]
 
 
 def warn_of_rare_levels(problem: Problem) -> None:

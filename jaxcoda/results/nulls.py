@@ -26,12 +26,13 @@ def flip_term(fit: "Fit", term: str) -> FlipResult:
     problem, method, where = fit._problem, fit.method, positions(fit._solution)
     x, carries = _isolate(problem, term)
     emptied = problem.rows.replace(x=x * ~carries[:, None])
-    null, ignored = estimate_on_host(method, emptied, None, np.asarray(MAX_STEPS)), ()
-    if isinstance(method, Nested) and not (identified := _identifies(method, emptied)) & null.converged:
-        # Without the term, lambda is redundant, and any value will do; or it runs off, and the estimate stands in.
-        lambdas = fit._solution.model.dissimilarity
-        null = _with_lambdas(fit, emptied, lambdas if identified else np.ones_like(lambdas))
-        ignored = () if identified else where.model.dissimilarity
+    if isinstance(method, Nested) and not _identifies(method, emptied):  # lambda is redundant, so any value will do
+        ignored = where.model.dissimilarity
+        null = _with_lambdas(fit, emptied, np.ones(len(ignored)))
+    else:
+        null, ignored = estimate_on_host(method, emptied, None, np.asarray(MAX_STEPS)), ()
+        if isinstance(method, Nested) and not null.converged:  # lambda runs off, and the estimate stands in
+            null = _with_lambdas(fit, emptied, fit._solution.model.dissimilarity)
     tested = np.concatenate([block[carries[span]].ravel() for span, block in method.by_column(where)])
     kept = x[: problem.k][~carries[: problem.k]]
     return _flip(fit, _reached(null, f"no {term}").model, problem.rows.replace(x=x), tested, kept, ignored)

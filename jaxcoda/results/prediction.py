@@ -84,8 +84,7 @@ def predict_interval(fit: "Fit", newdata: Any, kind: str, level: float, availabl
     if not len(x):
         estimate = low = high = np.zeros((0, len(response.parts)))
     else:
-        mean, df = Mean(response.compositional), row_df(fit, spread, at.frame)
-        spread = spread._replace(df=df if np.ptp(df) else df[0])
+        mean, spread = Mean(response.compositional), spread._replace(df=row_df(fit, spread, at.frame))
         values = evaluate(mean, fit.model, (x, at.available), spread, level=level, shares=response.compositional)
         estimate, _, low, high = values
         if kind == "prediction":

@@ -1,10 +1,14 @@
 """The two errors a user can meet, and the phrases that their messages share."""
 
+import contextlib
+import contextvars
 import difflib
 import sys
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
+
+_notices: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar("notices", default=None)
 
 
 class DataError(ValueError):
@@ -55,8 +59,22 @@ def check_count(name: str, value: Any, least: int = 1) -> int:
     return int(value)
 
 
+@contextlib.contextmanager
+def collect_notices() -> Iterator[list[str]]:
+    """Gather what `warn` is told in this thread, in place of issuing it. The process's warning filters stay alone."""
+    notices: list[str] = []
+    token = _notices.set(notices)
+    try:
+        yield notices
+    finally:
+        _notices.reset(token)
+
+
 def warn(message: str) -> None:
-    """Issue a `UserWarning` that points at the caller's own line."""
+    """Issue a `UserWarning` that points at the caller's own line, unless notices are being collected."""
+    if (notices := _notices.get()) is not None:
+        notices.append(message)
+        return
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in ("jaxcoda", "contextlib", "functools"):
         frame, level = frame.f_back, level + 1

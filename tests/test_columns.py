@@ -29,7 +29,7 @@ TEXTS = [object, "string", "string[pyarrow]", "category"]
 
 
 def column(problem, new=None):
-    return points(problem, new).matrix()[:, -1]
+    return points(problem.spec, problem.sample, new).matrix()[:, -1]
 
 
 @pytest.mark.parametrize(

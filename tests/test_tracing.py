@@ -48,11 +48,14 @@ def value_and_slope(row_map, numbers, fixed, change):
 
 def traced(terms, frame, column="x", data=DATA, **options):
     problem = prepare(f"y ~ {terms}", data, **options)
-    row_map, rows = RowMap.of(problem.design, points(problem).variables), points(problem, frame)
+    row_map, rows = (
+        RowMap.of(problem.spec.design, points(problem.spec, problem.sample).variables),
+        points(problem.spec, problem.sample, frame),
+    )
     assert not row_map.blockers(row_map.slots.aliases(row_map.slots.names == column))
-    inputs = row_map.inputs(problem.design, rows.variables, frame.index)
+    inputs = row_map.inputs(problem.spec.design, rows.variables, frame.index)
     results = value_and_slope(row_map, *inputs, 1.0 * (row_map.slots.names == column))
-    return [pd.DataFrame(result, frame.index, problem.design.columns) for result in results]
+    return [pd.DataFrame(result, frame.index, problem.spec.design.columns) for result in results]
 
 
 def check(terms, frame, inward):
@@ -117,6 +120,6 @@ def test_a_steep_term_in_another_variable_does_not_spoil_a_slope():
 )
 def test_a_use_without_a_derivative_is_reported(term):
     problem = prepare(f"y ~ z + x + z:{term}", DATA)
-    row_map = RowMap.of(problem.design, points(problem).variables)
+    row_map = RowMap.of(problem.spec.design, points(problem.spec, problem.sample).variables)
     blocked = {name: row_map.blockers(row_map.slots.aliases(row_map.slots.names == name)) for name in "xz"}
-    assert [problem.design.factors[name].label for name in blocked["x"]] == [term] and not blocked["z"]
+    assert [problem.spec.design.factors[name].label for name in blocked["x"]] == [term] and not blocked["z"]

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from jaxcoda.design.arranged import Problem
 from jaxcoda.design.matrix import Design
-from jaxcoda.design.problem import Problem
 from jaxcoda.design.whitening import whiten
 from jaxcoda.errors import DataError, listing
 

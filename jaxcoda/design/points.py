@@ -12,8 +12,8 @@ from jaxcoda.design.compositions import read_amounts
 from jaxcoda.design.factors import Variables
 from jaxcoda.design.frames import as_frame, missing_rows, numbers, select
 from jaxcoda.design.matrix import Design
-from jaxcoda.design.problem import Problem
 from jaxcoda.design.response import read_available
+from jaxcoda.design.specification import Sample, Specification
 from jaxcoda.errors import DataError, in_rows
 
 
@@ -61,37 +61,39 @@ class Points:
         return out
 
 
-def points(problem: Problem, data: Any = None, available: Any = None, *, weighted: bool = False) -> Points:
+def points(
+    spec: Specification, sample: Sample, data: Any = None, available: Any = None, *, weighted: bool = False
+) -> Points:
     """The rows of `data`, or those fitted. With `weighted`, new rows that have the weights' column use it."""
-    table = problem.frame if data is None else as_frame(data, "newdata")
-    frame = select(table, problem.design.names.needed())
+    table = sample.frame if data is None else as_frame(data, "newdata")
+    frame = select(table, spec.design.names.needed())
     complete = np.ones(len(frame), bool) if data is None else ~missing_rows(frame)
     frame = frame if complete.all() else frame[complete]
-    weights = problem.row_weights if data is None else np.ones(len(frame))
-    if weighted and data is not None and problem.weights in table.columns and len(frame) > 1:
-        weights = numbers(table[problem.weights][complete].fillna(-1))
+    weights = sample.weights if data is None else np.ones(len(frame))
+    if weighted and data is not None and spec.weights in table.columns and len(frame) > 1:
+        weights = numbers(table[spec.weights][complete].fillna(-1))
         if (weights < 0).any() or not weights.any():
             where = in_rows(frame.index[weights <= 0])
-            raise DataError(f"The weights {problem.weights!r} are missing or not positive {where}. Drop those rows.")
-    offered = _offered(problem, table, complete, available, data is None)
-    return Points(problem.design, table.index, complete, frame, offered, weights / (weights.sum() or 1))
+            raise DataError(f"The weights {spec.weights!r} are missing or not positive {where}. Drop those rows.")
+    offered = _offered(spec, sample, table, complete, available, data is None)
+    return Points(spec.design, table.index, complete, frame, offered, weights / (weights.sum() or 1))
 
 
 def _offered(
-    problem: Problem, table: pd.DataFrame, complete: np.ndarray, given: Any, fitted: bool
+    spec: Specification, sample: Sample, table: pd.DataFrame, complete: np.ndarray, given: Any, fitted: bool
 ) -> np.ndarray | None:
-    parts = problem.response.parts
+    parts = spec.response.parts
     if given is None:
-        if problem.available is not None and not fitted:
+        if spec.restricted and not fitted:
             raise DataError(
                 "This fit used `available`, so new rows need it too: pass available= a boolean frame with the "
                 "response's columns, \"nonzero\" to read it from the rows' own shares, or True for every part."
             )
-        return None if problem.available is None else problem.available.T
-    if not problem.response.compositional:
+        return sample.available.T if fitted and sample.available is not None else None
+    if not spec.response.compositional:
         raise DataError("`available` applies to the parts of a composition, and this response is one number per row.")
     if given is True:
         return None
     if isinstance(given, str) and given == "nonzero":
-        return (problem.observed if fitted else read_amounts(select(table, parts)[complete], parts).T) > 0
+        return (sample.observed if fitted else read_amounts(select(table, parts)[complete], parts).T) > 0
     return read_available(given, parts, table.index, complete).T

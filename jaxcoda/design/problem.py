@@ -1,108 +1,41 @@
 """A `Problem`: everything that a fit needs from a formula and a table, checked before anything is compiled."""
 
-import dataclasses
-import functools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Float
 
 from jaxcoda.design.compositions import Parts, check_present, locate, read_amounts
+from jaxcoda.design.family import Family, choose_family
 from jaxcoda.design.formula import Names, split_formula
 from jaxcoda.design.frames import as_frame, missing_rows, numbers, select
 from jaxcoda.design.matrix import Design
-from jaxcoda.design.nests import nest
 from jaxcoda.design.replacement import Replaced, ZeroReplacement, assign_rules
 from jaxcoda.design.response import Response, check_linked, describe_response, read_available, read_response
+from jaxcoda.design.specification import Sample, Specification
 from jaxcoda.design.whitening import empty
 from jaxcoda.errors import DataError, in_rows, listing, unknown, warn
-from jaxcoda.methods import Method, Scalar, find_method
-from jaxcoda.optim.rows import Rows, padded_size
-
-RARE = 5
-"""A level with fewer independent rows than this is rare."""
+from jaxcoda.optim.rows import padded_size
 
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """A checked regression problem.
+    """A checked regression problem. Its arrays have rows on the last axis, padded with copies of the first row.
 
     Attributes:
-        formula: As the user wrote it.
-        parts: The compositions that were declared.
-        method: The estimator.
-        response: The left side.
-        design: What the model of the mean reads.
-        precision: The design of the log precision, if the method has one.
-        frame: The rows fitted, in the columns used.
-        kept: Which rows of the table given those are.
-        dropped: The labels of the rows left out for a missing value or a weight of 0.
-        rows: The arrays, in NumPy and padded. `x` is the raw design until `whitened` has been applied.
-        maps: For each design (the precision's last), the matrix that takes coefficients of `rows` to raw ones.
-            Empty until the problem has been whitened or prepared for a penalty.
-        weights: The name of the weights' column.
-        cluster: The name of the clusters' column.
-        clusters: Each row's cluster number.
-        available: Which parts were on offer, as the user declared it.
-        replaced: The zero replacements made, by composition.
-        taken: The columns that a `.` in the formula skips.
+        spec: The model, and how it reads any rows.
+        sample: The rows fitted.
+        x: The raw design of the mean.
+        dispersion: The raw design of the log precision, if the loss has one.
     """
 
-    formula: str
-    parts: Parts
-    method: Method
-    response: Response
-    design: Design
-    precision: Design | None
-    frame: pd.DataFrame
-    kept: np.ndarray
-    dropped: pd.Index
-    rows: Rows
-    maps: tuple[np.ndarray, ...]
-    weights: str | None
-    cluster: str | None
-    clusters: np.ndarray | None
-    available: np.ndarray | None
-    replaced: dict[str, Replaced]
-    taken: tuple[str, ...]
-
-    @property
-    def n(self) -> int:
-        return len(self.frame)
-
-    @property
-    def k(self) -> int:
-        """The number of independent columns in the design of the mean."""
-        return self.maps[0].shape[1]
-
-    @property
-    def row_weights(self) -> np.ndarray:
-        """The weights of the rows fitted, which sum to 1."""
-        return np.asarray(self.rows.weights[: self.n])
-
-    @property
-    def observed(self) -> np.ndarray:
-        """The response as fitted, (n, D): closed, and with any zeros replaced."""
-        return np.asarray(self.rows.y[:, : self.n].T)
-
-    @property
-    def units(self) -> np.ndarray:
-        """The number of each row's independent unit: its cluster, or itself."""
-        return np.arange(self.n) if self.clusters is None else self.clusters
-
-    @functools.cached_property
-    def rare_levels(self) -> dict[str, np.ndarray]:
-        """The levels of factors, two-valued terms and their crossings in fewer than `RARE` units, with their rows."""
-        rare: dict[str, np.ndarray] = {}
-        for label, levels, codes in self.design.cells(self.frame):
-            counts = np.bincount(np.unique(self.units * len(levels) + codes) % len(levels), minlength=len(levels))
-            rare |= {f"{label} = {levels[i]!r}": np.flatnonzero(codes == i) for i in np.flatnonzero(counts < RARE)}
-        return rare
-
-    def replace(self, **changes: Any) -> "Problem":
-        return dataclasses.replace(self, **changes)
+    spec: Specification
+    sample: Sample
+    x: Float[np.ndarray, "c size"]
+    dispersion: Float[np.ndarray, "r size"] | None
 
 
 def prepare(
@@ -110,7 +43,7 @@ def prepare(
     data: Any,
     *,
     parts: Parts | None = None,
-    method: str | Method | None = None,
+    method: Any = None,
     weights: str | None = None,
     cluster: str | None = None,
     zeros: ZeroReplacement | Mapping[str, ZeroReplacement] | None = None,
@@ -136,9 +69,9 @@ def prepare(
     )
     outcome_terms = outcome.terms(left, left=True)
     response = describe_response(outcome, outcome_terms)
-    record = _choose_method(method, response, available, nests)
+    family = choose_family(method, response, available, nests)
     taken = [*outcome.needed(), *reserved, *(name for name in (weights, cluster) if name is not None)]
-    formulas = dict(record.formulas)
+    formulas = dict(family.formulas)
     for role, text in formulas.items():
         if not isinstance(text, str) or not text.strip():
             raise DataError(f"`{role}` is the right side of a formula, such as 'x + z' or '1'; not {text!r}.")
@@ -159,31 +92,34 @@ def prepare(
         if source.kind == "composition":
             under_log[source.name] = read_amounts(frame, source.columns)
             check_present(under_log[source.name], source.columns)
-    if record.needs_positive:
+    if family.needs_positive:
         under_log[response.name] = y
     replaced = _replacements(zeros, under_log, response, offered, table.index, kept, [*parts, response.name])
-    if record.needs_positive:
-        y = _positive_response(y, response, record, replaced.get(response.name), index, offered)
+    if family.needs_positive:
+        y = _positive_response(y, response, family, replaced.get(response.name), index, offered)
 
     padded = padded_size(n)
     design, precision = Design(covariates, replaced), None if precision_terms is None else Design(nuisance, replaced)
     x = _padded_matrix(design, sides, frame, padded)
-    extra = None if precision is None else _padded_matrix(precision, [precision_terms], frame, padded)
+    dispersion = None if precision is None else _padded_matrix(precision, [precision_terms], frame, padded)
     totals = y.sum(axis=0) if response.compositional else np.ones(n)
     y /= totals
-    mask = None if offered is None else pad(offered, padded, True)
-    rows = Rows(x, pad(y, padded, 1 / len(y)), pad(w, padded, 0), mask, extra)  # type: ignore[arg-type]
-    return Problem(
-        *(formula, parts, record, response, design, precision, frame, kept, table.index[~kept]),
-        rows=record.arrange(rows, pad(np.log(totals), padded, 0)),
-        maps=(),
-        weights=weights,
-        cluster=cluster,
-        clusters=None if cluster is None else _cluster_numbers(frame[cluster]),
-        available=offered,
-        replaced=replaced,
-        taken=tuple(taken),
+    spec = Specification(
+        formula,
+        parts,
+        family,
+        response,
+        design,
+        precision,
+        weights,
+        cluster,
+        offered is not None,
+        replaced,
+        tuple(taken),
     )
+    clusters = None if cluster is None else _cluster_numbers(frame[cluster])
+    sample = Sample(frame, kept, table.index[~kept], y, totals, w, offered, clusters)
+    return Problem(spec, sample, x, dispersion)
 
 
 def check_options(caller: str, options: Iterable[str], without: str = "") -> None:
@@ -212,21 +148,6 @@ def _padded_matrix(design: Design, sides: Sequence[Any], frame: pd.DataFrame, si
         raise DataError(f"A product overflows: {locate(cells, design.columns, frame.index)}. Rescale its columns.")
     x[:, len(frame) :] = x[:, :1]  # a copy of a real row is valid under every model
     return x
-
-
-def _choose_method(method: Any, response: Response, available: Any, nests: Any) -> Method:
-    if not response.compositional:
-        if method is not None or available is not None or nests is not None:
-            raise DataError(
-                f"{response.name!r} is one number per row, which is fitted by least squares: a choice of method, "
-                f"`available` and `nests` need a composition. For a rate or a 0/1 outcome, write '{response.name} + "
-                f"I(1 - {response.name})'."
-            )
-        return Scalar()
-    record = find_method(method)
-    if available is not None and not record.allows_available:
-        raise DataError(f"Method {record.name!r} takes no `available`. Use a divergence such as 'kl', or 'dirichlet'.")
-    return record if nests is None else nest(record, nests, response.parts)
 
 
 def _keep_rows(used: pd.DataFrame, weights: str | None) -> tuple[np.ndarray, np.ndarray]:
@@ -295,13 +216,13 @@ def _replacements(
 
 
 def _positive_response(
-    y: np.ndarray, response: Response, method: Method, replaced: Replaced | None, index: pd.Index, offered: Any
+    y: np.ndarray, response: Response, family: Family, replaced: Replaced | None, index: pd.Index, offered: Any
 ) -> np.ndarray:
     if replaced is not None:
-        return replaced.rule.apply(y, response.parts, index, method.nest_numbers, offered)
+        return replaced.rule.apply(y, response.parts, index, family.nest_numbers, offered)
     if (zero := y == 0 if offered is None else (y == 0) & offered).any():
         raise DataError(
-            f"Method {method.name!r} takes logarithms, but the response has zeros: "
+            f"Method {family.name!r} takes logarithms, but the response has zeros: "
             f"{locate(zero, response.parts, index)}. Use method='kl' or 'zadr', which allow them; or pass "
             "zeros=ZeroReplacement(value=...) in the data's units."
         )

@@ -11,9 +11,9 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxcoda.batch.sweep import Layout
+from jaxcoda.design.arranged import Problem
 from jaxcoda.design.factors import Composition
 from jaxcoda.design.matrix import Design
-from jaxcoda.design.problem import Problem
 from jaxcoda.design.whitening import empty, whiten
 from jaxcoda.errors import DataError, listing, unknown
 from jaxcoda.optim.rows import Rows

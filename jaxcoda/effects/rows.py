@@ -74,7 +74,7 @@ def request(fit: "Fit", at: Any, available: Any, average: bool, level: float | N
     if not isinstance(average, bool | np.bool_):
         raise DataError(f"`average` is True or False, not {average!r}.")
     level, at = None if level is None else check_level(level), None if at is None else as_frame(at, "at")
-    rows = points(fit._problem, at, available, weighted=average)
+    rows = points(fit._problem.spec, fit._problem.sample, at, available, weighted=average)
     if not len(rows.labels):
         raise DataError("`at` has no rows. Give at least one, or leave it out for the rows fitted.")
     if not rows.complete.all():

@@ -9,10 +9,10 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
+from jaxcoda.design.arranged import Problem
 from jaxcoda.design.formula import Source
 from jaxcoda.design.moves import Move
 from jaxcoda.design.points import Points, points
-from jaxcoda.design.problem import Problem
 from jaxcoda.design.tracing import RowMap
 from jaxcoda.errors import DataError, listing, unknown
 
@@ -143,7 +143,7 @@ def check_number(name: str, value: Any) -> float:
 
 
 def _all(problem: Problem) -> dict[str, Variable]:
-    design, fitted = problem.design, points(problem)
+    design, fitted = problem.design, points(problem.spec, problem.sample)
     row_map = RowMap.of(design, fitted.variables)
     used = {alias for expression in design.factors for alias in design.names.used(expression)}
     variables = [Variable(source, fitted, row_map) for alias, source in design.names.sources.items() if alias in used]

@@ -11,9 +11,10 @@ import pandas as pd
 from jaxcoda.batch.engine import map_members, warn_of_failures
 from jaxcoda.batch.members import HeldOut, fold_seed, working_set
 from jaxcoda.batch.simulation import Trial, true_coefficients
+from jaxcoda.design.arranged import prepare
 from jaxcoda.design.conditioning import check_size, whitened
 from jaxcoda.design.frames import as_array
-from jaxcoda.design.problem import check_options, pad, prepare
+from jaxcoda.design.problem import check_options, pad
 from jaxcoda.errors import DataError, check_count
 from jaxcoda.fitting.folds import assign_folds, fold_average
 from jaxcoda.methods import METHODS, Method, find_method

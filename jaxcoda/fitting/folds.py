@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Int
 
+from jaxcoda.design.arranged import Problem
 from jaxcoda.design.frames import as_array
-from jaxcoda.design.problem import Problem
 from jaxcoda.errors import DataError, check_count
 
 

@@ -14,9 +14,10 @@ import pandas as pd
 from jaxcoda.batch.devices import lengthen
 from jaxcoda.batch.engine import map_members, warn_of_failures
 from jaxcoda.batch.members import OwnRows, working_set
+from jaxcoda.design.arranged import Problem, prepare
 from jaxcoda.design.conditioning import whitened
 from jaxcoda.design.frames import as_frame, as_names, missing_rows, select
-from jaxcoda.design.problem import Problem, check_options, prepare
+from jaxcoda.design.problem import check_options
 from jaxcoda.design.replacement import ZeroReplacement, assign_rules
 from jaxcoda.errors import ConvergenceError, DataError, check_count, listing, warn
 from jaxcoda.fitting.single import finish, refitter

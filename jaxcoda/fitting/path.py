@@ -11,8 +11,9 @@ import pandas as pd
 
 from jaxcoda.batch.engine import progress_bar
 from jaxcoda.batch.sweep import Sweep
+from jaxcoda.design.arranged import Problem, prepare
 from jaxcoda.design.frames import as_array
-from jaxcoda.design.problem import Problem, check_options, prepare
+from jaxcoda.design.problem import check_options
 from jaxcoda.design.standardizing import Standardized, check_cells, for_penalty, standardized
 from jaxcoda.errors import DataError, check_count, warn
 from jaxcoda.fitting.folds import assign_folds, fold_average

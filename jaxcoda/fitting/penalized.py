@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxcoda.batch.sweep import Sweep
-from jaxcoda.design.problem import Problem
+from jaxcoda.design.arranged import Problem
 from jaxcoda.design.standardizing import Standardized, check_cells, standardized
 from jaxcoda.design.whitening import COLLINEAR
 from jaxcoda.errors import ConvergenceError, DataError, listing

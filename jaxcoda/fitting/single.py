@@ -9,10 +9,10 @@ import optax
 import pandas as pd
 
 from jaxcoda.batch.devices import spread_rows
+from jaxcoda.design.arranged import Problem, prepare
 from jaxcoda.design.compositions import Parts
 from jaxcoda.design.conditioning import whitened
 from jaxcoda.design.nests import Nests
-from jaxcoda.design.problem import Problem, prepare
 from jaxcoda.design.replacement import ZeroReplacement
 from jaxcoda.design.standardizing import for_penalty
 from jaxcoda.errors import DataError, check_count

@@ -10,10 +10,11 @@ import jax
 import numpy as np
 import pandas as pd
 
-from jaxcoda.design.problem import Problem
+from jaxcoda.design.arranged import Problem
 from jaxcoda.design.replacement import varied_rules
 from jaxcoda.effects.front import Interpretation
 from jaxcoda.errors import DataError
+from jaxcoda.estimate import Estimate
 from jaxcoda.inference.covariance import NeweyWest
 from jaxcoda.inference.delta import Spread
 from jaxcoda.methods import Method, Params
@@ -280,6 +281,10 @@ class Fit(Interpretation):
         from jaxcoda.plots import Plots
 
         return Plots(self)
+
+    @property
+    def _estimate(self) -> Estimate:
+        return Estimate(self._problem.spec, self._problem.sample, self.model, self._spread)
 
     @functools.cached_property
     def _raw(self) -> Params:

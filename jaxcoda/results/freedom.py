@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from jaxcoda.design.problem import RARE, Problem
+from jaxcoda.design.arranged import RARE, Problem
 from jaxcoda.errors import listing, warn
 from jaxcoda.inference.delta import Spread
 from jaxcoda.inference.lone import effective_df

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxcoda.design.problem import Problem
+from jaxcoda.design.arranged import Problem
 from jaxcoda.errors import ConvergenceError, DataError
 from jaxcoda.inference.covariance import NeweyWest, bread
 from jaxcoda.inference.flips import FlipResult, flip_test

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from jaxcoda.design.problem import Problem
+from jaxcoda.design.arranged import Problem
 from jaxcoda.errors import DataError
 from jaxcoda.penalties import ElasticNet, named_penalty
 from jaxcoda.results.fit import Fit

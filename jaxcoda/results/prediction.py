@@ -60,7 +60,7 @@ def labeled(fit: "Fit", values: np.ndarray, index: pd.Index) -> Any:
 
 
 def predict(fit: "Fit", newdata: Any, available: Any) -> Any:
-    at = points(fit._problem, newdata, available)
+    at = points(fit._problem.spec, fit._problem.sample, newdata, available)
     values = mean_at(fit, fit.model, at.matrix(), at.available)
     if not (finite := np.isfinite(values).all(axis=1)).all():
         raise DataError(f"The prediction overflows {in_rows(at.frame.index[~finite])}. Check those rows' covariates.")
@@ -70,7 +70,7 @@ def predict(fit: "Fit", newdata: Any, available: Any) -> Any:
 def predict_amounts(fit: "Fit", newdata: Any) -> pd.DataFrame:
     if not fit.method.models_total:
         raise DataError("Amounts need a model of the total: fit with method=LogRatio(total=True).")
-    at = points(fit._problem, newdata)
+    at = points(fit._problem.spec, fit._problem.sample, newdata)
     x = at.matrix()
     return labeled(fit, at.spread(mean_at(fit, fit.model, x, None) * np.exp(x @ fit._raw.nuisance)[:, None]), at.labels)
 
@@ -79,7 +79,7 @@ def predict_interval(fit: "Fit", newdata: Any, kind: str, level: float, availabl
     if kind not in ("confidence", "prediction"):
         raise unknown("interval kind", kind, ("confidence", "prediction"))
     problem, level, spread = fit._problem, check_level(level), require_errors(fit)
-    at, response = points(problem, newdata, available), problem.response
+    at, response = points(problem.spec, problem.sample, newdata, available), problem.response
     x = at.matrix()
     if not len(x):
         estimate = low = high = np.zeros((0, len(response.parts)))

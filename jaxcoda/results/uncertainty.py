@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxcoda.batch.engine import map_members, warn_of_failures
 from jaxcoda.batch.members import Replicate, fold_seed, trimmed, working_set
-from jaxcoda.design.problem import Problem
+from jaxcoda.design.arranged import Problem
 from jaxcoda.errors import DataError, check_count, unknown
 from jaxcoda.inference.covariance import MAX_PARAMETERS, NeweyWest, covariance_root
 from jaxcoda.inference.delta import Spread

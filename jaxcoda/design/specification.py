@@ -1,0 +1,82 @@
+"""The two things that reading a table gives: the model's `Specification`, and the `Sample` of rows fitted."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool, Float, Int
+
+from jaxcoda.design.compositions import Parts
+from jaxcoda.design.family import Family
+from jaxcoda.design.matrix import Design
+from jaxcoda.design.replacement import Replaced
+from jaxcoda.design.response import Response
+
+
+@dataclass(frozen=True, eq=False)
+class Specification:
+    """What a model is, and how it reads any rows. It holds none of them.
+
+    Attributes:
+        formula: As the user wrote it.
+        parts: The compositions that were declared.
+        family: The loss and the link.
+        response: The left side.
+        design: What the model of the mean reads.
+        precision: The design of the log precision, if the loss has one.
+        weights: The name of the weights' column.
+        cluster: The name of the clusters' column.
+        restricted: Whether the user declared which parts were on offer, so that new rows must too.
+        replaced: The zero replacements made, by composition.
+        taken: The columns that a `.` in the formula skips.
+    """
+
+    formula: str
+    parts: Parts
+    family: Family
+    response: Response
+    design: Design
+    precision: Design | None
+    weights: str | None
+    cluster: str | None
+    restricted: bool
+    replaced: dict[str, Replaced]
+    taken: tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """The rows fitted.
+
+    Attributes:
+        frame: The rows, in the columns used.
+        kept: Which rows of the table given those are.
+        dropped: The labels of the rows left out for a missing value or a weight of 0.
+        y: The response as fitted: closed, and with any zeros replaced. A scalar response is one part.
+        totals: Each row's total before it was closed.
+        weights: Weights that sum to 1.
+        available: Which parts were on offer, as the user declared it.
+        clusters: Each row's cluster number.
+    """
+
+    frame: pd.DataFrame
+    kept: Bool[np.ndarray, " given"]
+    dropped: pd.Index
+    y: Float[np.ndarray, "D n"]
+    totals: Float[np.ndarray, " n"]
+    weights: Float[np.ndarray, " n"]
+    available: Bool[np.ndarray, "D n"] | None
+    clusters: Int[np.ndarray, " n"] | None
+
+    @property
+    def n(self) -> int:
+        return len(self.frame)
+
+    @property
+    def observed(self) -> Float[np.ndarray, "n D"]:
+        return self.y.T
+
+    @property
+    def units(self) -> Int[np.ndarray, " n"]:
+        """The number of each row's independent unit: its cluster, or itself."""
+        return np.arange(self.n) if self.clusters is None else self.clusters

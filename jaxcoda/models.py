@@ -9,6 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxcoda.links import Nested, Softmax
+from jaxcoda.model import Model
+from jaxcoda.predictors import Constant, Dense
+from jaxcoda.rows import Rows
+from jaxcoda.special import centered
+
 
 class LogitShares(eqx.Module):
     """The multinomial logit: log m = log_softmax(x B), with the column of B for one part held at zero.
@@ -34,28 +40,33 @@ class LogitShares(eqx.Module):
         return cls(jnp.zeros((columns, parts - 1)))
 
     @property
+    def model(self) -> Model:
+        """The same logit as a predictor and a link."""
+        return Model(Softmax(), Dense(self.coef).with_reference(self.reference % (self.coef.shape[-1] + 1)))
+
+    @property
     def others(self) -> Any:
         """The positions of the parts that have coefficients."""
-        positions = np.arange(self.coef.shape[-1])
-        return positions + (positions >= self.reference[..., None] % (len(positions) + 1))
+        return self.model.dense.free
 
     @property
     def full(self) -> Float[Array, "k D"]:
         """B: the coefficients with the reference's zeros in place. NumPy leaves give a NumPy result."""
-        return self.coef @ (self.others[..., None] == np.arange(self.coef.shape[-1] + 1)).astype(self.coef.dtype)
+        if np.ndim(self.reference):  # the stacked results of a batch
+            return jax.vmap(lambda member: member.full)(self)
+        return self.model.dense.full
 
     @property
     def clr(self) -> Float[Array, "k D"]:
         """The coefficients centered across parts, which do not depend on the reference."""
-        full = self.full
-        return full - full.mean(axis=-1, keepdims=True)
+        return centered(self.full, axis=-1)
 
     def __call__(self, x: Float[Array, " k"] | tuple, available: Bool[Array, " D"] | None = None) -> Float[Array, " D"]:
         """Log shares of one row, given as `x` or as the pair `(x, available)`. An unavailable part gets -inf."""
         if isinstance(x, tuple):
             return self(*x)
-        logits = x @ self.full
-        return jax.nn.log_softmax(logits if available is None else jnp.where(available, logits, -jnp.inf))
+        with jax.default_matmul_precision("highest"):
+            return self.model(jnp.asarray(x).T, None if available is None else jnp.asarray(available).T).T
 
 
 class NestedLogitShares(eqx.Module):
@@ -88,34 +99,15 @@ class NestedLogitShares(eqx.Module):
         within, ones = jnp.zeros((columns, np.sum(sizes - 1))), jnp.ones(np.sum(sizes > 1))
         return cls(within, between, ones, tuple(map(tuple, nests)))
 
-    def levels(self, x: Float[Array, " c"], available: Bool[Array, " D"] | None = None) -> tuple[Array, Array, Array]:
-        """Log shares of the parts within their nests, log shares of the nests, and the inclusive values."""
-        member = membership(self.nests)
-        K, D = member.shape
-        placed = np.eye(D, dtype=self.within.dtype)[[part for nest in self.nests for part in nest[:-1]]]
-        logits = x[: len(self.within)] @ self.within @ placed
-        offered = member if available is None else member & available
-        alive: Any = offered.any(axis=1)
-        # A nest with nothing on offer gets a finite stand-in, which keeps NaN out of the gradient.
-        inclusive = jax.nn.logsumexp(jnp.where(offered | ~alive[:, None], logits, -jnp.inf), axis=1)
-        slopes = jnp.ones(K, logits.dtype)
-        if self.dissimilarity.size:
-            slopes = slopes.at[np.flatnonzero(member.sum(axis=1) > 1)].set(self.dissimilarity)
-        utility = jnp.append(x[-len(self.between) :] @ self.between, 0) + slopes * inclusive
-        inside = jnp.where(offered.any(axis=0), logits - inclusive[member.argmax(axis=0)], -jnp.inf)
-        return inside, jax.nn.log_softmax(jnp.where(alive, utility, -jnp.inf)), inclusive
-
     def __call__(self, x: Float[Array, " c"] | tuple, available: Bool[Array, " D"] | None = None) -> Float[Array, " D"]:
         """Log shares of one row, given as `x` or as the pair `(x, available)`. An unavailable part gets -inf."""
         if isinstance(x, tuple):
             return self(*x)
-        inside, nests, _ = self.levels(x, available)
-        return inside + nests[membership(self.nests).argmax(axis=0)]
-
-
-def membership(nests: Sequence[Sequence[int]]) -> Bool[np.ndarray, "K D"]:
-    """Which parts belong to each nest."""
-    return np.array([np.isin(np.arange(sum(map(len, nests))), nest) for nest in nests])
+        link = Nested(self.nests)
+        slopes = self.dissimilarity if self.dissimilarity.size else jnp.ones(len(link.branching), self.within.dtype)
+        rows = Rows(jnp.asarray(x[: len(self.within)]), None, None, available, between=x[-len(self.between) :])
+        with jax.default_matmul_precision("highest"):
+            return nested_model(link, self.within, self.between, slopes, "between").fitted(rows)
 
 
 class Linear(eqx.Module):
@@ -124,4 +116,21 @@ class Linear(eqx.Module):
     coef: Float[Array, "k 1"]
 
     def __call__(self, x: Float[Array, " k"], available: None = None) -> Float[Array, " 1"]:
-        return x @ self.coef
+        return jnp.matmul(x, self.coef, precision="highest")
+
+
+def nested_model(link: Nested, within: Any, between: Any, slopes: Any, source: str) -> Model:
+    """The nested logit with these coefficients. `source` is the field of `Rows` that the choice between nests reads."""
+    K, D = len(link.nests), len(link.numbers)
+    dense, upper = Dense.of(within, link.inner_parts, D), Dense.of(between, range(K - 1), K, source)
+    return Model(link, dense, between=upper, dissimilarity=Constant(slopes, np.array(False)))
+
+
+def as_module(model: Model) -> Any:
+    """A fitted model as one of the modules here, or itself if it has terms that they lack."""
+    if model.by_part is not None or model.absorbed is not None or model.pins is not None:
+        return model
+    if model.between is not None:
+        return NestedLogitShares(model.dense.coef, model.between.coef, model.dissimilarity.value, model.link.nests)
+    slots = model.dense.slots
+    return Linear(model.dense.coef) if slots is None else LogitShares(model.dense.coef, np.asarray(slots.argmax()))

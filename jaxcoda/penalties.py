@@ -56,9 +56,7 @@ class ElasticNet(eqx.Module):
         >>> print(Lasso(1.0).prox(jnp.array([3.0, 0.5, -2.0]), 1.0))
         [ 2.  0. -1.]
         """
-        size, cut = magnitude(coef, self.grouped), step * self.strength * self.l1_ratio
-        kept = jnp.where(size >= cut, coef - cut * coef / jnp.where(size > 0, size, 1), 0)
-        return kept / (1 + step * self.strength * (1 - self.l1_ratio))
+        return shrink(coef, step, self.strength * self.l1_ratio, self.strength * (1 - self.l1_ratio), self.grouped)
 
 
 class Lasso(ElasticNet):
@@ -88,6 +86,34 @@ def magnitude(coef: Array, grouped: bool, axis: int = -1) -> Array:
         return jnp.abs(coef)
     squares = jnp.sum(coef * coef, axis=axis, keepdims=True)
     return jnp.where(squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares)))
+
+
+def shrink(v: Array, step: Any, l1: Any, l2: Any, grouped: bool, axis: int = -1) -> Array:
+    """The proximal operator: the b that minimizes sum (b - v)^2 / (2 step) + l1 |b| + l2 / 2 b^2.
+
+    `step` may differ from entry to entry. With `grouped`, |b| is the Euclidean norm along `axis`.
+    """
+    cut, ridge = step * l1, 1 + step * l2
+    if not grouped or jnp.ndim(step) == 0:
+        size = magnitude(v, grouped, axis)
+        return jnp.where(size >= cut, v - cut * (v / jnp.where(size > 0, size, 1) if grouped else jnp.sign(v)), 0) / ridge
+    # The norm r of a kept group solves sum (v / (ridge r + cut))^2 = 1. Newton's method on the inverse root of
+    # that sum rises to it without overshooting, as in a trust-region subproblem.
+    kept = (magnitude(v / step, True, axis) > l1) & (l1 > 0)
+    u, floor = jnp.where(kept, v, 1), jnp.where(kept, cut, 1)
+
+    def rise(state: Any) -> Any:
+        r, _, rounds = state
+        inverse = 1 / (ridge * r + floor)
+        squares = (u * inverse) ** 2
+        total, slope = jnp.sum(squares, axis, keepdims=True), jnp.sum(squares * ridge * inverse, axis, keepdims=True)
+        gap = jnp.where(kept, jnp.sqrt(total) - 1, 0)
+        return r + gap * total / slope, jnp.max(gap), rounds + 1
+
+    limit = jnp.finfo(v.dtype).eps ** 0.5
+    start = (jnp.zeros(kept.shape, v.dtype), jnp.ones((), v.dtype), jnp.array(0))
+    r = jax.lax.while_loop(lambda state: (state[1] > limit) & (state[2] < 40), rise, start)[0]
+    return jnp.where(kept, v * r / (ridge * r + floor), jnp.where(l1 > 0, 0, v / ridge))
 
 
 def _checked(value: Any, most: float, rule: str) -> Any:

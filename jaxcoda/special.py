@@ -1,21 +1,56 @@
-"""Log-gamma on the log scale, with derivatives that are cheap enough to take twice in every Newton step.
+"""The softmax, and log-gamma with derivatives that are cheap enough to take twice in every Newton step.
 
-Each function shifts a small argument up by 8 and applies the asymptotic series (Abramowitz and Stegun 6.1.40,
+Each gamma function shifts a small argument up by 8 and applies the asymptotic series (Abramowitz and Stegun 6.1.40,
 6.3.18, 6.4.12). All three share their two logarithms once XLA has merged common expressions.
 """
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
+
+Values = Any
+"""A JAX or a NumPy array. Code that takes either serves compiled programs, and the host without compiling."""
 
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)
 
 
+def namespace(*arrays: Any) -> Any:
+    """`jax.numpy` if any of the arrays is JAX's, and otherwise NumPy."""
+    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
+
+
+def softmax(logits: Values, available: Values | None = None, axis: int = 0) -> tuple[Values, Values, Values]:
+    """Log shares, shares, and the log of the sum of exponentials. A part that is not available gets -inf and 0.
+
+    >>> print(softmax(np.zeros(3), np.array([True, True, False]))[1])
+    [0.5 0.5 0. ]
+    """
+    xp = namespace(logits, available)
+    logits = logits if available is None else xp.where(available, logits, -xp.inf)
+    top = xp.max(logits, axis=axis, keepdims=True)
+    top = jax.lax.stop_gradient(top) if xp is jnp else top
+    odds = xp.exp(logits - top)
+    total = xp.sum(odds, axis=axis, keepdims=True)
+    return logits - top - xp.log(total), odds * (1 / total), xp.squeeze(top + xp.log(total), axis)
+
+
+def centered(values: Values, available: Values | None = None, axis: int = 0) -> Values:
+    """Values less their mean over the parts on offer, and 0 for the others. Of logarithms, this is the clr."""
+    xp = namespace(values, available)
+    if available is None:
+        return values - xp.mean(values, axis=axis, keepdims=True)
+    values = xp.where(available, values, 0)
+    mean = xp.sum(values, axis=axis, keepdims=True) / xp.sum(available, axis=axis, keepdims=True, dtype=values.dtype)
+    return xp.where(available, values - mean, 0)
+
+
 def log_gamma_exp(s: Array) -> Array:
     """log Gamma(exp(s)), written as log Gamma(1 + exp(s)) - s so that it survives the underflow of exp(s)."""
-    return _log_gamma(1 + jnp.exp(s)) - s
+    return log_gamma(1 + jnp.exp(s)) - s
 
 
 def _series(inverse: Array, coefficients: list[float]) -> Array:
@@ -41,7 +76,8 @@ def _shift(x: Array) -> tuple[Array, Array, Array, Array]:
 
 
 @jax.custom_jvp
-def _log_gamma(x: Array) -> Array:
+def log_gamma(x: Array) -> Array:
+    """log Gamma(x), for x of at least about 1."""
     z, product, _, _ = _shift(x)
     tail = z * _series(1 / z, [b / ((2 * k + 2) * (2 * k + 1)) for k, b in enumerate(_BERNOULLI)])
     return (z - 0.5) * jnp.log(z) - z + 0.5 * math.log(2 * math.pi) + tail - jnp.log(product)
@@ -61,5 +97,5 @@ def _trigamma(x: Array) -> Array:
     return inverse * (1 + 0.5 * inverse + tail) + (first * (1 / product)) ** 2 - second * (1 / product)
 
 
-_log_gamma.defjvps(lambda tangent, _, x: tangent * _digamma(x))
+log_gamma.defjvps(lambda tangent, _, x: tangent * _digamma(x))
 _digamma.defjvps(lambda tangent, _, x: tangent * _trigamma(x))

@@ -12,7 +12,7 @@ from jaxcoda.methods import METHODS, Params
 from jaxcoda.models import LogitShares
 from jaxcoda.optim import rows as rows_module
 from jaxcoda.optim.curvature import generic_derivatives, logit_derivatives
-from jaxcoda.optim.host import host_jit
+from jaxcoda.host import host_jit
 from jaxcoda.optim.rows import Rows
 
 RNG = np.random.default_rng(0)

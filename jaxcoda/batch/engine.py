@@ -18,7 +18,7 @@ from jax.sharding import Mesh, PartitionSpec
 
 from jaxcoda.batch.devices import device_mesh, place
 from jaxcoda.errors import warn
-from jaxcoda.optim.host import compiler_options
+from jaxcoda.host import compiler_options
 from jaxcoda.optim.rows import AXIS
 
 Member = Callable[[Any, Any], Any]

@@ -18,7 +18,7 @@ from jaxcoda.design.response import Response, check_linked, describe_response, r
 from jaxcoda.design.specification import Sample, Specification
 from jaxcoda.design.whitening import empty
 from jaxcoda.errors import DataError, in_rows, listing, unknown, warn
-from jaxcoda.optim.rows import padded_size
+from jaxcoda.rows import padded_size
 
 
 @dataclass(frozen=True, eq=False)

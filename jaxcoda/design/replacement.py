@@ -14,8 +14,8 @@ from jaxcoda import zeros
 from jaxcoda.design.compositions import locate
 from jaxcoda.design.frames import as_frame
 from jaxcoda.errors import DataError, in_rows, listing, unknown
-from jaxcoda.optim.host import host_jit
-from jaxcoda.optim.rows import padded_size
+from jaxcoda.host import host_jit
+from jaxcoda.rows import padded_size
 
 Amounts = Float[np.ndarray, "D n"]
 _RULES = ("multiplicative", "additive")

@@ -13,8 +13,8 @@ from jaxcoda.design.nests import nest_positions
 from jaxcoda.design.replacement import ZeroReplacement
 from jaxcoda.errors import DataError, listing, unknown
 from jaxcoda.models import membership
-from jaxcoda.optim.host import host_jit
-from jaxcoda.optim.rows import padded_size
+from jaxcoda.host import host_jit
+from jaxcoda.rows import padded_size
 
 
 def closure(frame: Any) -> Any:

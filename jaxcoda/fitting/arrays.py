@@ -15,7 +15,7 @@ from jaxcoda.fitting.single import solve
 from jaxcoda.methods import Method, find_method
 from jaxcoda.methods.base import MAX_STEPS
 from jaxcoda.optim.rows import Rows, padded_size
-from jaxcoda.optim.threads import quiet_blas
+from jaxcoda.threads import quiet_blas
 
 
 @dataclass(frozen=True, eq=False)

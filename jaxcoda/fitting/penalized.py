@@ -15,7 +15,7 @@ from jaxcoda.methods import Method, Params
 from jaxcoda.methods.base import MAX_GRADIENT_STEPS, held_cells
 from jaxcoda.methods.penalized import Loss
 from jaxcoda.optim.curvature import weighted_loss
-from jaxcoda.optim.host import host_jit
+from jaxcoda.host import host_jit
 from jaxcoda.optim.loop import Solution
 from jaxcoda.optim.newton import Status
 from jaxcoda.optim.rows import Rows

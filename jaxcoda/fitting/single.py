@@ -23,7 +23,7 @@ from jaxcoda.methods import Method
 from jaxcoda.methods.base import MAX_GRADIENT_STEPS, MAX_STEPS, estimate_on_host, estimate_with
 from jaxcoda.optim.loop import Solution
 from jaxcoda.optim.rows import Rows
-from jaxcoda.optim.threads import quiet_blas
+from jaxcoda.threads import quiet_blas
 from jaxcoda.results.fit import Fit
 from jaxcoda.results.freedom import warn_of_rare_levels
 from jaxcoda.results.uncertainty import choose_vcov

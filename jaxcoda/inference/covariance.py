@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 from jaxcoda.errors import check_count
 from jaxcoda.methods import Method, Params
 from jaxcoda.methods.divergences import KL
-from jaxcoda.optim.host import host_jit
+from jaxcoda.host import host_jit
 from jaxcoda.optim.rows import Rows, flatten, row_sum
 
 MAX_PARAMETERS = 5000

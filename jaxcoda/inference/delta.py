@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxcoda.optim.host import chunks, host_jit
+from jaxcoda.host import chunks, host_jit
 from jaxcoda.optim.rows import flatten, unflatten
 
 Quantity = Callable[[Any, Any], Array]

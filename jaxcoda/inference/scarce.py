@@ -15,7 +15,7 @@ from jaxtyping import Array, Float
 from jaxcoda.inference.covariance import EXACT, by_row, leverage, matrix_root, solve, stand_in
 from jaxcoda.inference.lone import mean_leverage
 from jaxcoda.methods import Method, Params
-from jaxcoda.optim.host import chunks, host_jit
+from jaxcoda.host import chunks, host_jit
 from jaxcoda.optim.rows import Rows, flatten, unflatten
 
 EXCESS = 0.05

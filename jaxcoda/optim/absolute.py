@@ -12,10 +12,43 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
-from jaxcoda.optim.curvature import Cells, model_chain, model_shares
-from jaxcoda.optim.loop import Solution, run
-from jaxcoda.optim.newton import Status, damped_direction
-from jaxcoda.optim.rows import Rows, flatten, unflatten
+from jaxcoda.curvature.objective import Objective
+from jaxcoda.curvature.operators import Curvature, Vector
+from jaxcoda.losses.divergences import residual_scale
+from jaxcoda.losses.expansion import Cells
+from jaxcoda.optim.loop import Solver, verdict
+
+
+class Kinks(NamedTuple):
+    """The smoothed loss, whose widths are fractions of each part's `scale`."""
+
+    objective: Objective
+    scale: Float[Array, "D 1"]
+
+    def cells(self, shares: Cells, width: Array) -> Cells:
+        return jnp.sqrt((self.objective.rows.y - shares) ** 2 + (width * self.scale) ** 2)
+
+    def value(self, vector: Vector, width: Array) -> Array:
+        return jnp.sum(self.cells(self.objective.shares(vector), width) @ self.objective.rows.weights)
+
+    def bends(self, shares: Cells, width: Array, slopes: Cells) -> tuple[Cells, Cells]:
+        """Each cell's slope in its residual, and its curvature as the method has it."""
+        residuals = self.objective.rows.y - shares
+        inverse = jax.lax.rsqrt(residuals**2 + (width * self.scale) ** 2)
+        return residuals * inverse, (1 - slopes * residuals * inverse) * inverse
+
+    def derivatives(self, vector: Vector, shares: Cells, width: Array, slopes: Cells) -> tuple[Vector, Curvature]:
+        (sign, bend), weights = self.bends(shares, width, slopes), self.objective.rows.weights[None]
+        first = -weights * sign * shares
+        return self.objective.from_cells(vector, shares, first, weights * bend * shares * shares + first)
+
+    def advance(self, vector: Vector, step: Vector, width: Array, slopes: Cells) -> tuple[Cells, Cells]:
+        """The slopes after a step, and the second-order change that it makes in each cell."""
+        shares, moved = jax.jvp(self.objective.shares, (vector,), (step,))
+        sign, bend = self.bends(shares, width, slopes)
+        # A slope that reached 1 would have no curvature left, and could not return.
+        limit = 1 - 0.3 * (1 - jnp.abs(slopes))
+        return jnp.clip(sign - bend * moved, -limit, limit), bend * moved * moved
 
 
 class AbsoluteState(NamedTuple):
@@ -27,70 +60,42 @@ class AbsoluteState(NamedTuple):
     status: Array
 
 
-def residual_scale(rows: Rows, m: Cells) -> Float[Array, "D 1"]:
-    """Each part's mean absolute residual, kept above a thousandth of its mean share."""
-    return ((jnp.abs(rows.y - m) + 1e-3 * rows.y) @ rows.weights + jnp.finfo(m.dtype).tiny ** 0.25)[:, None]
-
-
-def primal_dual(model: Any, rows: Rows, tol: Any) -> optax.GradientTransformation:
-    """The step on `flatten(model)`. It reads the rows itself, since its curvature depends on its own state."""
-
-    def shares(vector: Array) -> Cells:
-        return model_shares(unflatten(model, vector), rows)[1]
-
-    first = shares(flatten(model))
-    scale, w = residual_scale(rows, first), rows.weights
+def absolute_solver(objective: Objective, start: Vector, tol: Any) -> Solver:
+    """Minimizes the weighted mean of sum |y - m|, down to a smoothing width of `tol` typical residuals."""
+    rows, eps = objective.rows, jnp.finfo(start.dtype).eps
+    kinks = Kinks(objective, residual_scale(rows, objective.shares(start)))
     # At a solution about one cell per coefficient is fitted exactly, so this is their weight within one part.
-    exact = len(flatten(model)) / len(rows.y) * jnp.sum(w**2)
+    exact = len(start) / len(rows.y) * jnp.sum(rows.weights**2)
 
     def init(_: Any) -> AbsoluteState:
-        zero = jnp.zeros((), first.dtype)
-        return AbsoluteState(jnp.zeros_like(first), zero + 1, zero, jnp.zeros((), jnp.int32))
+        zero = jnp.zeros((), start.dtype)
+        return AbsoluteState(jnp.zeros_like(rows.y), zero + 1, zero, jnp.zeros((), jnp.int32))
 
-    def update(m: Cells, state: Any, vector: Any = None) -> tuple[Array, AbsoluteState]:
-        e, r = state.width * scale, rows.y - m
-        inverse = jax.lax.rsqrt(r * r + e * e)
-        sign = r * inverse
-        bend = (1 - state.slopes * sign) * inverse
-        u = -w * sign * m
-        gradient, hessian = model_chain(unflatten(model, vector), rows, m, u, w * bend * m * m + u)
-        step, damping, _ = damped_direction(gradient, hessian, state.damping)
-        moved = -jax.jvp(shares, (vector,), (step,))[1]
+    def evaluate(vector: Vector, state: AbsoluteState) -> tuple[Vector, dict[str, Any]]:
+        shares = objective.shares(vector)
+        gradient, curvature = kinks.derivatives(vector, shares, state.width, state.slopes)
+        return gradient, {"hessian": curvature, "cells": kinks.cells(shares, state.width)}
+
+    def update(gradient: Any, state: Any, vector: Any = None, *, hessian: Curvature, cells: Cells) -> Any:
+        step, damping, _ = hessian.direction(gradient, state.damping)
 
         def rejected(trial: tuple[Array, Array]) -> Array:
             length, change = trial
-            return ~(change <= 1e-4 * length * (gradient @ step) + 8 * jnp.finfo(m.dtype).eps) & (length > 1e-6)
+            return ~(change <= 1e-4 * length * (gradient @ step) + 8 * eps) & (length > 1e-6)
 
         def shorten(trial: tuple[Array, Array]) -> tuple[Array, Array]:
             length = trial[0] / 3
-            new = rows.y - shares(vector + length * step)
-            return length, jnp.sum((jnp.sqrt(new * new + e * e) - jnp.sqrt(r * r + e * e)) @ w)
+            return length, jnp.sum((kinks.cells(objective.shares(vector + length * step), state.width) - cells) @ rows.weights)
 
         # An uncapped step can throw a small share so far toward zero that its gradient is lost.
         longest = jnp.minimum(1, jnp.maximum(2, 0.1 * jnp.max(jnp.abs(vector))) / jnp.max(jnp.abs(step)))
-        length, _ = jax.lax.while_loop(rejected, shorten, (3 * longest, jnp.inf * jnp.ones((), m.dtype)))
-        # A slope that reached 1 would have no curvature left, and could not return.
-        limit = 1 - 0.3 * (1 - jnp.abs(state.slopes))
-        slopes = jnp.clip(sign + bend * moved, -limit, limit)
-
-        gap = jnp.max((bend * moved * moved) @ w / e[:, 0]) / exact
+        length, _ = jax.lax.while_loop(rejected, shorten, (3 * longest, jnp.inf * jnp.ones((), step.dtype)))
+        slopes, change = kinks.advance(vector, step, state.width, state.slopes)
+        gap = jnp.max(change @ rows.weights / (state.width * kinks.scale[:, 0])) / exact
         last = state.width <= tol
         solved = gap <= jnp.where(last, 0.1, 1)
         width = jnp.where(solved, jnp.maximum(0.03 * state.width, tol), state.width)
-        status = jnp.where(
-            solved & last, Status.CONVERGED, jnp.where(jnp.isfinite(gap), Status.RUNNING, Status.STALLED)
-        )
-        return length * jnp.nan_to_num(step), AbsoluteState(slopes, width, damping, status.astype(jnp.int32))
+        return length * jnp.nan_to_num(step), AbsoluteState(slopes, width, damping, verdict(solved & last, gap))
 
-    return optax.GradientTransformation(init, update)  # type: ignore[arg-type]
-
-
-def run_absolute(model: Any, rows: Rows, tol: Any, max_steps: Any) -> Solution:
-    """Minimize the weighted mean of sum |y - m|, down to a smoothing width of `tol` typical residuals."""
-
-    def evaluate(vector: Array, _: Any) -> tuple[Array, Cells, dict[str, Any]]:
-        m = model_shares(unflatten(model, vector), rows)[1]
-        return jnp.sum(jnp.abs(rows.y - m) @ rows.weights), m, {}
-
-    solution, _ = run(evaluate, flatten(model), primal_dual(model, rows, tol), lambda state: state.status, max_steps)
-    return solution._replace(model=unflatten(model, solution.model), objective=evaluate(solution.model, None)[0])
+    step = optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
+    return Solver(step, evaluate, lambda state: state.status, lambda vector, *_: (vector, kinks.value(vector, 0 * eps)))

@@ -13,67 +13,40 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
-from jaxcoda.optim.curvature import Cells, Derivatives, model_chain, model_shares
-from jaxcoda.optim.loop import Solution, run
-from jaxcoda.optim.newton import Status, damped_direction
-from jaxcoda.optim.rows import Rows, unflatten
+from jaxcoda.curvature.objective import Objective
+from jaxcoda.curvature.operators import Curvature, Vector, damped_direction
+from jaxcoda.optim.absolute import Kinks
+from jaxcoda.optim.loop import Solver, Status, verdict
 from jaxcoda.optim.shrinkage import Coef, Multipliers, Shrinkage
 
 
 class Smoothed(NamedTuple):
-    """A loss of a parameter vector, with any kinks smoothed to a width.
+    """A loss of a parameter vector times `factor`, with any `kinks` smoothed to a width."""
 
-    Attributes:
-        value: Maps (vector, width) to the loss.
-        derivatives: Maps (vector, width, slopes) to the gradient and the Hessian.
-        advance: Maps (vector, width, slopes, step) to the next slopes.
-        slopes: The first slopes of its kinks.
-        error: About how much a width of 1 adds to the minimum.
-        finest: The last width, as a power of the machine's epsilon.
-    """
+    objective: Objective
+    kinks: Kinks | None
+    factor: float = 1.0
 
-    value: Callable[[Array, Array], Array]
-    derivatives: Callable[[Array, Array, Any], tuple[Array, Array]]
-    advance: Callable[[Array, Array, Any, Array], Any]
-    slopes: Any
-    error: Any
-    finest: float
+    @classmethod
+    def of(cls, objective: Objective, scale: Any, factor: float = 1.0) -> "Smoothed":
+        """`scale` is each part's typical residual, which only a loss with kinks reads."""
+        if objective.loss.smooth:
+            return cls(objective, None, factor)
+        # Where the fit interpolates, a width in proportion to the residuals would drown in their rounding error.
+        return cls(objective, Kinks(objective, jnp.maximum(scale, 0.03 * (objective.rows.y @ objective.rows.weights)[:, None])))
 
+    def value(self, vector: Vector, width: Array) -> Array:
+        return self.factor * self.objective.value(vector) if self.kinks is None else self.kinks.value(vector, width)
 
-def smooth_loss(value: Callable[[Array], Array], derivatives: Callable[[Array], Derivatives]) -> Smoothed:
-    """A loss that has a Hessian of its own."""
-    return Smoothed(lambda a, _: value(a), lambda a, *_: derivatives(a)[1:], lambda *_: None, None, 0.0, 0.77)
+    def derivatives(self, vector: Vector, width: Array, slopes: Any) -> tuple[Vector, Curvature]:
+        if self.kinks is None:
+            return jax.tree.map(lambda a: self.factor * a, self.objective.derivatives(vector)[1:])
+        return self.kinks.derivatives(vector, self.objective.shares(vector), width, slopes)
 
-
-def absolute_loss(model: Any, rows: Rows, scale: Float[Array, "D 1"]) -> Smoothed:
-    """The weighted sum of |y - m|, for a model like `model`. Widths are fractions of each part's `scale`."""
-    # Where the fit interpolates, a width in proportion to the residuals would drown in their rounding error.
-    scale = jnp.maximum(scale, 0.03 * (rows.y @ rows.weights)[:, None])
-
-    def shares(vector: Array) -> Cells:
-        return model_shares(unflatten(model, vector), rows)[1]
-
-    def value(vector: Array, width: Array) -> Array:
-        return jnp.sum(jnp.sqrt((rows.y - shares(vector)) ** 2 + (width * scale) ** 2) @ rows.weights)
-
-    def kinks(m: Cells, width: Array, slopes: Cells) -> tuple[Cells, Cells]:
-        inverse = jax.lax.rsqrt((rows.y - m) ** 2 + (width * scale) ** 2)
-        sign = (rows.y - m) * inverse
-        return sign, (1 - slopes * sign) * inverse
-
-    def derivatives(vector: Array, width: Array, slopes: Cells) -> tuple[Array, Array]:
-        m = shares(vector)
-        sign, bend = kinks(m, width, slopes)
-        u = -rows.weights * sign * m
-        return model_chain(unflatten(model, vector), rows, m, u, rows.weights * bend * m * m + u)
-
-    def advance(vector: Array, width: Array, slopes: Cells, step: Array) -> Cells:
-        m, moved = jax.jvp(shares, (vector,), (step,))
-        sign, bend = kinks(m, width, slopes)
-        limit = 1 - 0.3 * (1 - jnp.abs(slopes))
-        return jnp.clip(sign - bend * moved, -limit, limit)
-
-    return Smoothed(value, derivatives, advance, jnp.zeros_like(rows.y), jnp.sum(scale) * jnp.sum(rows.weights**2), 0.5)
+    @property
+    def error(self) -> Any:
+        """About how much a width of 1 adds to the minimum."""
+        return 0.0 if self.kinks is None else jnp.sum(self.kinks.scale) * jnp.sum(self.objective.rows.weights**2)
 
 
 class InteriorState(NamedTuple):
@@ -97,13 +70,14 @@ class Gauge(NamedTuple):
     noise: Any
 
 
-def interior(
-    loss: Smoothed, pack: Callable[[Coef], Array], shrinkage: Shrinkage, gauge: Gauge
-) -> optax.GradientTransformationExtraArgs:
-    """The step on one (D, K) array, which the linear `pack` maps to the loss's vector. It needs `hessian=`."""
+def interior_solver(loss: Smoothed, pack: Callable[[Coef], Array], shrinkage: Shrinkage, gauge: Gauge) -> Solver:
+    """Steps on one (D, K) array, which the linear `pack` maps to the loss's vector.
+
+    Its solution is the smoothed point and the last `InteriorState`, which holds the point with exact zeros.
+    """
     (D, K), l1, sums, free = shrinkage.open.shape, shrinkage.l1, shrinkage.sums, shrinkage.open.ravel()
     eps = jnp.finfo(l1.dtype).eps
-    finest, parts, columns = eps**loss.finest, jnp.eye(D, dtype=l1.dtype), jnp.eye(K, dtype=l1.dtype)
+    finest, parts, columns = eps ** (0.77 if loss.kinks is None else 0.5), jnp.eye(D, dtype=l1.dtype), jnp.eye(K, dtype=l1.dtype)
 
     def across(a: Array) -> Array:
         return jnp.sum(a, 0, keepdims=True) if shrinkage.grouped else a
@@ -114,7 +88,8 @@ def interior(
     def init(b: Any) -> InteriorState:
         width, zero = jnp.asarray(gauge.width, b.dtype), jnp.zeros((), b.dtype)
         multipliers = jnp.zeros((D, len(sums)), b.dtype)
-        return InteriorState(0.9 * b / norm(b, width), loss.slopes, multipliers, width, zero, b, zero.astype(jnp.int32))
+        cells = None if loss.kinks is None else jnp.zeros_like(loss.objective.rows.y)
+        return InteriorState(0.9 * b / norm(b, width), cells, multipliers, width, zero, b, zero.astype(jnp.int32))
 
     def direction(b: Coef, gradient: Coef, matrix: Array, own: Array, hint: Array) -> tuple[Coef, Multipliers, Array]:
         """The Newton step that restores the sums, by the Schur complement, and the change in their multipliers."""
@@ -164,7 +139,7 @@ def interior(
         # A slope that reached 1 would have no curvature left, and could not return.
         limit, size = 1 - 0.3 * (1 - shrinkage.size(z)), shrinkage.size(slopes)
         slopes *= jnp.where(size > limit, limit / size, 1)
-        cells = loss.advance(pack(b), width, state.cells, pack(step))
+        cells = None if loss.kinks is None else loss.kinks.advance(pack(b), pack(step), width, state.cells)[0]
 
         snapped = jnp.where((l1 > 0) & (shrinkage.size(b) < 0.1 * eps**-0.19 * finest * gauge.unit), 0, b)
         residual = shrinkage.residual(snapped, shrinkage.pull(grads, multipliers))
@@ -174,25 +149,17 @@ def interior(
         smoothing = 0.1 * gauge.unit * jnp.sum(l1 * shrinkage.open) / jnp.maximum(jnp.sum(free), 1) + loss.error
         solved = decrement <= width * smoothing + noise
         width = jnp.where(solved, jnp.maximum(0.03 * width, finest), width)
-        status = jnp.where(met, Status.CONVERGED, jnp.where(jnp.isfinite(decrement), Status.RUNNING, Status.STALLED))
-        following = InteriorState(slopes, cells, multipliers, width, damping, snapped, status.astype(jnp.int32))
+        status = verdict(met, decrement)
+        following = InteriorState(slopes, cells, multipliers, width, damping, snapped, status)
         return jnp.where(status == Status.RUNNING, length * step, 0), following
 
-    return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
+    def evaluate(b: Coef, state: InteriorState) -> tuple[Coef, dict[str, Any]]:
+        def back(vector: Array) -> Array:
+            return jax.linear_transpose(pack, b)(vector)[0].ravel()
 
+        gradient, curvature = loss.derivatives(pack(b), state.width, state.cells)
+        hessian = jax.vmap(back)(jax.vmap(back, out_axes=1)(curvature.matrix))  # type: ignore[union-attr]
+        return back(gradient).reshape(b.shape), {"hessian": hessian}
 
-def run_interior(
-    loss: Smoothed, pack: Callable[[Coef], Array], start: Coef, shrinkage: Shrinkage, gauge: Gauge, max_steps: Any
-) -> tuple[Solution, InteriorState]:
-    """Drive `interior`. The solution holds the smoothed point, and the state the one with exact zeros."""
-    transpose = jax.linear_transpose(pack, start)
-
-    def back(vector: Array) -> Array:
-        return transpose(vector)[0].ravel()
-
-    def evaluate(b: Coef, state: InteriorState) -> tuple[Array, Coef, dict[str, Any]]:
-        gradient, hessian = loss.derivatives(pack(b), state.width, state.cells)
-        square = jax.vmap(back)(jax.vmap(back, out_axes=1)(hessian))
-        return jnp.zeros((), b.dtype), back(gradient).reshape(b.shape), {"hessian": square}
-
-    return run(evaluate, start, interior(loss, pack, shrinkage, gauge), lambda state: state.status, max_steps)
+    step = optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
+    return Solver(step, evaluate, lambda state: state.status, lambda b, state, _: ((b, state), jnp.zeros((), b.dtype)))

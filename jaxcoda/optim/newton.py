@@ -1,6 +1,5 @@
 """The damped Newton step, as an optax transformation."""
 
-import enum
 from typing import Any, NamedTuple
 
 import jax
@@ -8,28 +7,9 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
-from jaxcoda.optim.linear import cholesky, cholesky_solve
-from jaxcoda.optim.rows import flatten, unflatten
-
-
-class Status(enum.IntEnum):
-    """Why a solve ended."""
-
-    RUNNING = 0
-    CONVERGED = 1
-    MAX_STEPS = 2
-    FLAT = 3
-    """The objective no longer falls, yet the coefficients still move or are not determined."""
-    STALLED = 4
-    """No step lowers the objective, or it is not finite."""
-
-
-class Direction(NamedTuple):
-    """A descent direction, the damping that it needed, and the smallest pivot of the equilibrated Hessian."""
-
-    step: Float[Array, " P"]
-    damping: Float[Array, ""]
-    pivot: Float[Array, ""]
+from jaxcoda.curvature.operators import Direction, Implicit, Matrix
+from jaxcoda.optim.loop import Status
+from jaxcoda.parameters import flatten, unflatten
 
 
 class NewtonState(NamedTuple):
@@ -43,34 +23,6 @@ class NewtonState(NamedTuple):
     radius: Float[Array, ""]
     idle: Array
     status: Array
-
-
-def damped_direction(gradient: Array, hessian: Array, hint: Array, wanted: Array | bool = True) -> Direction:
-    """Solve (H + damping diag(H)) step = -gradient, with no damping if H is positive definite.
-
-    H is first scaled to a unit diagonal, so that a part with a share of 1e-9 is solved as exactly as a large one.
-    A parameter that the objective does not read stays where it is. `hint` is the damping that was needed last.
-    """
-    size, eps = len(gradient), jnp.finfo(gradient.dtype).eps
-    diagonal = jnp.abs(jnp.diagonal(hessian))
-    scale = jnp.where(diagonal > 0, jax.lax.rsqrt(jnp.where(diagonal > 0, diagonal, 1)), 1)
-    scaled, eye = hessian * scale * scale[:, None], jnp.eye(size, dtype=gradient.dtype)
-    ridge = jnp.where(diagonal > 0, 16 * eps, 1)
-
-    def factorize(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        _, _, trial, margin, _ = state
-        factor = cholesky(scaled + eye * (ridge + trial))
-        found = jnp.isfinite(factor[-1, -1])
-        # Damping that only just suffices leaves the matrix almost singular, so it is doubled once more.
-        done = (found & ((trial == 0) | margin)) | (trial > 1e12) | ~jnp.asarray(wanted)
-        following = jnp.where(found, 2 * trial, jnp.maximum(5 * trial, jnp.maximum(hint / 50, eps**0.6)))
-        return factor, trial, following, found, done
-
-    zero = jnp.zeros((), gradient.dtype)
-    start: tuple[Array, ...] = (eye, zero, zero, jnp.array(False), jnp.array(False))
-    factor, damping, *_ = jax.lax.while_loop(lambda state: ~state[-1], factorize, start)
-    step = -scale * cholesky_solve(factor, scale * gradient)
-    return Direction(step, damping, jnp.min(jnp.diagonal(factor)) ** 2)
 
 
 def newton(tol: Any = None, *, max_step: float = 4.0, strict: bool = False) -> optax.GradientTransformationExtraArgs:
@@ -95,7 +47,7 @@ def newton(tol: Any = None, *, max_step: float = 4.0, strict: bool = False) -> o
         direction = Direction(jnp.zeros_like(vector), zero, zero)
         return NewtonState(vector, zero + jnp.inf, direction, zero, zero, zero + max_step, count, count)
 
-    def update(grads: Any, state: Any, params: Any = None, *, value: Array, hessian: Array, **_: Any) -> Any:
+    def update(grads: Any, state: Any, params: Any = None, *, value: Array, hessian: Any, **_: Any) -> Any:
         gradient, here = flatten(grads), flatten(params)
         eps = jnp.finfo(here.dtype).eps
         tolerance = default_tolerance(here.dtype) if tol is None else tol
@@ -105,7 +57,8 @@ def newton(tol: Any = None, *, max_step: float = 4.0, strict: bool = False) -> o
         slope = gradient @ state.direction.step
         accepted = jnp.isfinite(value + slope) & (fell | (level & (slope <= 0.9 * state.decrement + eps**2)))
 
-        found = damped_direction(gradient, hessian, state.direction.damping, accepted)
+        curvature = hessian if isinstance(hessian, Matrix | Implicit) else Matrix(hessian)
+        found = curvature.direction(gradient, state.direction.damping, accepted)
         fresh = (here, value, found, -gradient @ found.step)
         anchor, best, direction, decrement = jax.tree.map(lambda a, b: jnp.where(accepted, a, b), fresh, state[:4])
         tried, reach = state.length * jnp.max(jnp.abs(state.direction.step)), jnp.max(jnp.abs(direction.step))
@@ -127,6 +80,33 @@ def newton(tol: Any = None, *, max_step: float = 4.0, strict: bool = False) -> o
 
         updates = unflatten(grads, (anchor - here) + length * jnp.nan_to_num(direction.step))
         return updates, NewtonState(anchor, best, direction, decrement, length, radius, idle, status.astype(jnp.int32))
+
+    return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
+
+
+class LazyState(NamedTuple):
+    """`NewtonState`, the Hessian in use, and whether the next step needs a new one."""
+
+    inner: NewtonState
+    hessian: Float[Array, "P P"]
+    stale: Array
+
+
+def lazy_newton() -> optax.GradientTransformationExtraArgs:
+    """Strict Newton steps on a vector that keep a Hessian for as long as each step is under a tenth of the one before.
+
+    With many rows the Hessian is most of a step's cost, and near the optimum it barely changes. Convergence is
+    then linear, so the tolerance is tighter, and the error left stays below 1e-8.
+    """
+    inner = newton(1e-14, strict=True)
+
+    def init(vector: Any) -> LazyState:
+        return LazyState(inner.init(vector), jnp.zeros(2 * vector.shape), jnp.array(True))  # type: ignore[arg-type]
+
+    def update(grads: Any, state: Any, params: Any = None, *, value: Array, hessian: Matrix, **_: Any) -> Any:
+        updates, following = inner.update(grads, state.inner, params, value=value, hessian=hessian)
+        before, now = (jnp.max(jnp.abs(s.direction.step)) for s in (state.inner, following))  # type: ignore[union-attr]
+        return updates, LazyState(following, hessian.matrix, now > 0.1 * jnp.where(state.stale, 1, before))  # type: ignore[arg-type]
 
     return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
 

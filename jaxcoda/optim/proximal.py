@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Bool, Float
 
-from jaxcoda.optim.loop import Solution, run
-from jaxcoda.optim.newton import Status
+from jaxcoda.optim.loop import Solver, Status
 from jaxcoda.optim.shrinkage import Coef, Multipliers, Shrinkage
 from jaxcoda.penalties import ElasticNet
 
@@ -135,18 +134,18 @@ def spectral(
     return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
 
 
-def run_spectral(
-    objective: Callable[[Coef, Array], tuple[Array, Coef]], start: Coef, optimizer: Any, max_steps: Any
-) -> tuple[Solution, Coef]:
-    """Drive `spectral` on `objective(b, working) -> (values, gradient)`, until every member has ended.
+def spectral_solver(objective: Callable[[Coef, Array], tuple[Array, Coef]], step: Any) -> Solver:
+    """Drives a `spectral` step on `objective(b, working) -> (values, gradient)`, until every member has ended.
 
-    Returns each member's last accepted point with its status, and the loss's gradient there.
+    Its solution is the last `SpectralState`, with each member's last accepted point, its gradient and its status.
     """
 
-    def evaluate(b: Coef, state: SpectralState) -> tuple[Array, Coef, dict[str, Any]]:
+    def evaluate(b: Coef, state: SpectralState) -> tuple[Coef, dict[str, Any]]:
         values, gradient = objective(b, state.working)
-        return jnp.sum(values), gradient, {"value": values}
+        return gradient, {"value": values}
 
-    end, state = run(evaluate, start, optimizer, lambda state: jnp.min(state.status), max_steps)
-    status = jnp.where(state.status == Status.RUNNING, Status.MAX_STEPS, state.status).astype(jnp.int32)
-    return Solution(state.anchor, state.values[:, 0], status, end.steps), state.gradient
+    def finish(_: Coef, state: SpectralState, status: Array) -> tuple[SpectralState, Array]:
+        ended = jnp.where(state.status == Status.RUNNING, Status.MAX_STEPS, state.status).astype(jnp.int32)
+        return state._replace(status=ended), state.values[:, 0]
+
+    return Solver(step, evaluate, lambda state: jnp.min(state.status), finish)

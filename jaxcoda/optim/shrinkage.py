@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxcoda.penalties import magnitude
+from jaxcoda.penalties import magnitude, shrink
 
 Coef = Float[Array, "... D K"]
 Multipliers = Float[Array, "... D m"]
@@ -125,26 +125,7 @@ class Shrinkage:
         return b - jnp.where(self.shifts & ((self.l1 == 0) | ~jnp.any(self.sums > 0, 0)), best, 0)
 
     def _shrink(self, v: Coef, t: Coef) -> Coef:
-        v, cut, ridge = jnp.where(self.open, v, 0), t * self.l1, 1 + t * self.l2
-        if not self.grouped:
-            return (v - jnp.clip(v, -cut, cut)) / ridge
-        # The norm r of a kept group solves sum (v / (ridge r + cut))^2 = 1. Newton's method on the inverse root of
-        # that sum rises to it without overshooting, as in a trust-region subproblem.
-        kept = (self.size(v / t) > self.l1) & (self.l1 > 0)
-        u, floor = jnp.where(kept, v, 1), jnp.where(kept, cut, 1)
-
-        def rise(state: Any) -> Any:
-            r, _, rounds = state
-            inverse = 1 / (ridge * r + floor)
-            squares = (u * inverse) ** 2
-            total, slope = jnp.sum(squares, -2, keepdims=True), jnp.sum(squares * ridge * inverse, -2, keepdims=True)
-            gap = jnp.where(kept, jnp.sqrt(total) - 1, 0)
-            return r + gap * total / slope, jnp.max(gap), rounds + 1
-
-        limit = jnp.finfo(v.dtype).eps ** 0.5
-        start = (jnp.zeros(kept.shape, v.dtype), jnp.ones((), v.dtype), jnp.array(0))
-        r = jax.lax.while_loop(lambda state: (state[1] > limit) & (state[2] < 40), rise, start)[0]
-        return jnp.where(kept, v * r / (ridge * r + floor), jnp.where(self.l1 > 0, 0, v / ridge))
+        return shrink(jnp.where(self.open, v, 0), t, self.l1, self.l2, self.grouped, -2)
 
 
 def _balance(b: Coef, below: Any) -> Coef:

@@ -13,7 +13,7 @@ from jaxcoda.methods import Params
 from jaxcoda.methods.base import MAX_STEPS, estimate_on_host
 from jaxcoda.methods.nested import Nested
 from jaxcoda.optim.curvature import model_shares
-from jaxcoda.optim.host import host_jit
+from jaxcoda.host import host_jit
 from jaxcoda.optim.loop import Solution
 from jaxcoda.optim.rows import Rows, flatten, positions
 

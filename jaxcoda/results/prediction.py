@@ -16,7 +16,7 @@ from jaxcoda.errors import DataError, in_rows, unknown
 from jaxcoda.inference.covariance import EXACT, leverage
 from jaxcoda.inference.delta import Estimates, critical_value, evaluate
 from jaxcoda.methods.base import Sampler
-from jaxcoda.optim.host import chunks, host_jit
+from jaxcoda.host import chunks, host_jit
 from jaxcoda.optim.rows import flatten, unflatten
 from jaxcoda.results.freedom import row_df
 from jaxcoda.results.uncertainty import check_level, require_errors

@@ -1,8 +1,4 @@
-"""Row losses between observed shares `y` and fitted log shares, as pure jitted functions.
-
-Parts lie on the last axis. A part whose log share is -inf and whose `y` is 0 was not on offer, and adds nothing.
-Each divergence is a sum over parts of a *cell* function of (y, log m); the Newton kernel differentiates the cell.
-"""
+"""The losses as pure jitted functions, and the cell functions of (y, log m) that they sum over parts."""
 
 import math
 from collections.abc import Callable
@@ -11,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxcoda.special import log_gamma_exp
+from jaxcoda.special import centered, log_gamma, log_gamma_exp, softmax
 
 Shares = Float[Array, "... D"]
 PerRow = Float[Array, "..."]
@@ -50,6 +46,12 @@ def tv_cell(y: Array, log_m: Array) -> Array:
 def dirichlet_cell(y: Array, log_alpha: Array) -> Array:
     """One part's share of the negative log density, at log alpha = log m + log phi."""
     return log_gamma_exp(log_alpha) - (jnp.exp(log_alpha) - 1) * jnp.log(y)
+
+
+def count_cell(count: Array, log_alpha: Array) -> Array:
+    """Minus the log of alpha (alpha + 1) ... (alpha + count - 1) / count!, which is 0 for a count of 0."""
+    some = jnp.where(count > 0.5, count, 1)
+    return jnp.where(count > 0.5, log_gamma_exp(log_alpha) + log_gamma(some + 1) - log_gamma(some + jnp.exp(log_alpha)), 0)
 
 
 def sum_cells(cell: Cell, y: Shares, log_shares: Shares) -> PerRow:
@@ -95,8 +97,8 @@ def tv(y: Shares, log_shares: Shares) -> PerRow:
 @jax.jit
 def aitchison(y: Shares, log_shares: Shares) -> PerRow:
     """Squared Aitchison distance: the squared length of clr(y) - clr(m). Needs positive `y`."""
-    gap = jnp.log(y) - log_shares
-    return jnp.sum((gap - jnp.mean(gap, axis=-1, keepdims=True)) ** 2, axis=-1)
+    offered = ~(jnp.isneginf(log_shares) & (y == 0))
+    return jnp.sum(centered(jnp.log(jnp.where(offered, y, 1)) - log_shares, offered, -1) ** 2, axis=-1)
 
 
 @jax.jit
@@ -112,8 +114,11 @@ def zadr(y: Shares, log_shares: Shares, log_precision: PerRow | float) -> PerRow
 
     The probability of the row's zero pattern is left out: it depends on the other rows, and on no coefficient.
     """
-    return dirichlet(y, jax.nn.log_softmax(jnp.where(y > 0, log_shares, -jnp.inf), axis=-1), log_precision)
+    return dirichlet(y, softmax(log_shares, y > 0, -1)[0], log_precision)
 
 
-CELLS: dict[Callable[..., Array], Cell] = {kl: kl_cell, js: js_cell, hellinger: hellinger_cell, chi2: chi2_cell}
-"""The smooth divergences with their cell functions."""
+@jax.jit
+def dirichlet_multinomial(counts: Shares, log_shares: Shares, log_precision: PerRow | float) -> PerRow:
+    """Negative log probability of whole `counts` with mean shares m and precision phi, given their total."""
+    log_phi = jnp.asarray(log_precision) * 1.0
+    return sum_cells(count_cell, counts, log_shares + log_phi[..., None]) - count_cell(jnp.sum(counts, -1), log_phi)

@@ -1,13 +1,16 @@
 """Calling compiled programs from the host: in float64, on padded chunks of rows, with NumPy in and out."""
 
+import collections
+import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxcoda.optim.rows import padded_size
+from jaxcoda.rows import padded_size
 
 SMALL = 1 << 14
 """Up to this many input values, a program runs for far less time than it takes to optimize it."""
@@ -17,26 +20,51 @@ MEDIUM = 1 << 17
 
 _QUICK: dict[str, Any] = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 2}
 
+MAX_PROGRAMS = 48
+"""How many compiled programs are kept. Each holds several megabytes, and some hundred memory maps."""
+
+_programs: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
+_lock = threading.Lock()
+
+
+@contextlib.contextmanager
+def own_settings() -> Iterator[None]:
+    """JAX as the table layer needs it, in this thread, whatever the caller has set."""
+    with jax.enable_x64(True), jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"), jax.set_mesh(None):
+        yield
+
 
 def host_jit(fn: Callable[..., Any] | None = None, *, static_argnames: str | Sequence[str] = ()) -> Any:
     """Like `jax.jit`, for a function that the host calls on NumPy arrays, and that returns NumPy arrays.
 
-    It runs in float64 whatever the caller's setting. On small inputs it is compiled without the slow optimizations.
+    It runs under `own_settings`. On small inputs it is compiled without the slow optimizations.
     """
     if fn is None:
         return functools.partial(host_jit, static_argnames=static_argnames)
 
-    @functools.cache
-    def program(small: bool, medium: bool) -> Any:
-        return jax.jit(fn, static_argnames=static_argnames, compiler_options=compiler_options(small, medium))
-
     @functools.wraps(fn)
     def call(*args: Any, **kwargs: Any) -> Any:
         size = sum(getattr(leaf, "size", 0) for leaf in jax.tree.leaves((args, kwargs)))
-        with jax.enable_x64(True):
-            return jax.tree.map(np.asarray, program(size <= SMALL, size <= MEDIUM)(*args, **kwargs))
+        with own_settings():
+            options = compiler_options(size <= SMALL, size <= MEDIUM)
+            run = program(fn, (args, kwargs), lambda: fn, static_argnames=static_argnames, compiler_options=options)
+            return jax.tree.map(np.asarray, run(*args, **kwargs))
 
     return call
+
+
+def program(name: Hashable, arguments: Any, make: Callable[[], Callable[..., Any]], **options: Any) -> Any:
+    """`jax.jit(make(), **options)` for arguments of this form. The programs that were used longest ago are let go."""
+    leaves, structure = jax.tree.flatten(arguments)
+    key = (name, structure, *(leaf.shape if hasattr(leaf, "shape") else leaf for leaf in leaves))
+    with _lock:
+        if key not in _programs:
+            # JAX keeps what it compiles for as long as the function lives, so each form gets a function of its own.
+            _programs[key] = jax.jit(functools.partial(make()), **options)
+            if len(_programs) > MAX_PROGRAMS:
+                _programs.popitem(last=False)
+        _programs.move_to_end(key)
+        return _programs[key]
 
 
 @functools.cache

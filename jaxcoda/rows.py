@@ -7,9 +7,10 @@ from typing import Any, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.sharding import Mesh, PartitionSpec
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Bool, Float, Int
+
+from jaxcoda.special import Values
 
 AXIS = "devices"
 BLOCK_VALUES = 1 << 20
@@ -20,26 +21,39 @@ class Rows(eqx.Module):
     """One data set, with rows on the last axis so that elementwise work runs along contiguous memory.
 
     Attributes:
-        x: What the model reads: the design, or any pytree with one entry per row.
+        x: The design of the mean. For a user's own module, any pytree with one entry per row.
         y: Closed shares, or a scalar response as one part.
         weights: Weights that sum to 1. Padding has weight 0 and otherwise valid values.
         available: Which parts were on offer, or `None` for all.
-        extra: What the method reads besides, such as the design of the log precision.
+        totals: Each row's total before it was closed, for a loss that reads it.
+        by_part: The columns that have one value for each part.
+        levels: Each row's level in each absorbed factor.
+        between: The design of the choice between nests, if it differs from `x`.
+        dispersion: The design of the loss's own parameter.
         mesh: The devices over which the rows are spread, or `None` for one device.
     """
 
     x: Any
-    y: Float[Array, "D n"]
-    weights: Float[Array, " n"]
-    available: Bool[Array, "D n"] | None = None
-    extra: Any = None
+    y: Float[Values, "D n"]
+    weights: Float[Values, " n"]
+    available: Bool[Values, "D n"] | None = None
+    totals: Float[Values, " n"] | None = None
+    by_part: Float[Values, "q D n"] | None = None
+    levels: Int[Values, "F n"] | None = None
+    between: Float[Values, "b n"] | None = None
+    dispersion: Float[Values, "r n"] | None = None
     mesh: Mesh | None = eqx.field(default=None, static=True)
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
 
-    def take(self, rows: slice) -> Self:
-        """A run of rows, on one device."""
+    @property
+    def cell_weights(self) -> Any:
+        """The weights, with 0 for a part that is not on offer. They broadcast against `y`."""
+        return self.weights if self.available is None else self.weights * self.available
+
+    def take(self, rows: Any) -> Self:
+        """Some of the rows, on one device."""
         return jax.tree.map(lambda leaf: leaf[..., rows], self.replace(mesh=None))
 
 
@@ -99,25 +113,3 @@ def row_sum(fn: Callable[[Any, Any], Any], shared: Any, rows: Any, width: int, m
 def row_spec(ndim: int) -> PartitionSpec:
     """The partition of an array over its last axis."""
     return PartitionSpec(*[None] * (ndim - 1), AXIS)
-
-
-def flatten(params: Any) -> Any:
-    """The floating-point leaves of a pytree as one vector. NumPy leaves give a NumPy vector, and compile nothing."""
-    leaves = [leaf.ravel() for leaf in jax.tree.leaves(params) if eqx.is_inexact_array(leaf)]
-    return (np if all(isinstance(leaf, np.ndarray) for leaf in leaves) else jnp).concatenate(leaves)
-
-
-def unflatten(like: Any, vector: Any) -> Any:
-    """The inverse of `flatten`. Leading axes of `vector` become leading axes of the floating-point leaves."""
-    leaves, structure = jax.tree.flatten(like)
-    start = 0
-    for i, leaf in enumerate(leaves):
-        if eqx.is_inexact_array(leaf):
-            leaves[i] = vector[..., start : start + leaf.size].reshape(vector.shape[:-1] + leaf.shape)
-            start += leaf.size
-    return jax.tree.unflatten(structure, leaves)
-
-
-def positions(params: Any) -> Any:
-    """The pytree with each floating-point entry replaced by its position in `flatten(params)`."""
-    return unflatten(params, np.arange(len(flatten(params))))

@@ -1,0 +1,1 @@
+"""Derivatives of a loss in a model's parameters, with the Hessian as an operator."""

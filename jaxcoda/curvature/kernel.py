@@ -1,0 +1,116 @@
+"""The fused kernel: a model's gradient and dense Hessian from each row's `Expansion`, in a few matrix products."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxcoda.losses.expansion import Expansion
+from jaxcoda.model import Model
+from jaxcoda.parameters import count, flatten, unflatten
+from jaxcoda.predictors import Dense
+from jaxcoda.rows import Rows
+
+
+class Packed(NamedTuple):
+    """Sums over rows, from which `unpack` makes the Hessian.
+
+    Attributes:
+        outer: The dense predictor's block of left right', in the form that `_cheapest` chooses.
+        diagonal: Its block of the diagonal.
+        border: The Hessian's rows for all the other predictors, or `None` if there are none.
+    """
+
+    gradient: Float[Array, " P"]
+    outer: Array | None
+    diagonal: Array
+    border: Float[Array, "b P"] | None
+
+
+def pack(model: Model, rows: Rows, expansion: Expansion) -> Packed:
+    x, rest = rows.x, model.replace(dense=None)
+
+    def border_row(unit: Array) -> Array:
+        return flatten(model.backward(rows, expansion.multiply(unflatten(rest, unit).eta(rows))))
+
+    gradient = flatten(model.backward(rows, expansion.gradient))
+    border = jax.vmap(border_row)(np.eye(count(rest), dtype=x.dtype)) if count(rest) else None
+    diagonal = model.dense.pick(expansion.diagonal)
+    if expansion.left is None:
+        return Packed(gradient, None, _kron(x, diagonal) @ x.T, border)
+    left, right = model.dense.pick(expansion.left), model.dense.pick(expansion.right)
+    form = _cheapest(len(x), len(left))[0]
+    if form == "whole":
+        return Packed(gradient, _kron(x, left) @ _kron(x, right).T, _kron(x, diagonal) @ x.T, border)
+    (a, b), (p, q) = np.triu_indices(len(left)), np.triu_indices(len(x))
+    columns = _pick(x, p) * _pick(x, q)
+    if form == "columns":
+        return Packed(gradient, _kron(columns, left) @ right.T, columns @ diagonal.T, border)
+    pairs = _pick(left, a) * _pick(right, b) + _pick(right, a) * _pick(left, b)
+    return Packed(gradient, columns @ pairs.T, columns @ diagonal.T, border)
+
+
+def unpack(model: Model, packed: Packed) -> Float[Array, "P P"]:
+    (k, d), outer, diagonal = model.dense.coef.shape, packed.outer, packed.diagonal
+    form, eye = _cheapest(k, d)[0], np.eye(d, dtype=diagonal.dtype)
+    if outer is None or form == "whole":
+        hessian = (diagonal.reshape(k, d, k, 1) * eye[None, :, None, :]).reshape(k * d, k * d)
+        hessian = hessian if outer is None else hessian - outer - outer.T
+    else:
+        if form == "columns":
+            outer = outer.reshape(-1, d, d) + outer.reshape(-1, d, d).mT
+        else:
+            outer = _pick(outer.T, _pair_numbers(d)).T.reshape(-1, d, d)
+        blocks = _pick(diagonal[..., None] * eye[None] - outer, _pair_numbers(k))
+        hessian = blocks.reshape(k, k, d, d).transpose(0, 2, 1, 3).reshape(k * d, k * d)
+    if packed.border is None:
+        return hessian
+    return jnp.concatenate([jnp.concatenate([hessian, packed.border[:, : k * d].T], axis=1), packed.border])
+
+
+def anchored(hessian: Float[Array, "P P"], dense: Dense) -> Float[Array, "P P"]:
+    """The Hessian with curvature along the coefficients that no row determines. It changes no other step."""
+    if dense.unidentified is None:
+        return hessian
+    (k, d), blocks = dense.coef.shape, jnp.asarray(dense.unidentified.value)
+    own = jnp.einsum("jab,jl->ajbl", blocks[dense.free], np.eye(d)) + blocks[dense.slots.argmax()][:, None, :, None] / d
+    return hessian.at[: k * d, : k * d].add(own.reshape(k * d, k * d))
+
+
+def row_width(model: Model) -> int:
+    """About how many values the kernel holds for each row."""
+    k, d = model.dense.coef.shape
+    return 6 * d + k + _cheapest(k, d)[1] + 2 * d * (count(model) - k * d)
+
+
+def _cheapest(k: int, d: int) -> tuple[str, int]:
+    """The cheapest way to form the Hessian as a matrix product, and how many values it writes for each row.
+
+    It can use its symmetry in the "columns", in "both" columns and parts, or neither ("whole"). Each symmetry halves
+    the arithmetic, but writes out the pairs; and writing one value costs about as much as 25 multiply-adds.
+    """
+    parts, columns = d * (d + 1) // 2, k * (k + 1) // 2
+    forms = {
+        "both": (parts + columns, parts * columns),
+        "columns": (columns * (d + 1), columns * d * d),
+        "whole": (3 * d * k, (d * k) ** 2),
+    }
+    form = min(forms, key=lambda name: 25 * forms[name][0] + forms[name][1])
+    return form, forms[form][0]
+
+
+def _pair_numbers(size: int) -> np.ndarray:
+    """For each entry of a symmetric matrix, its position among the upper triangle's."""
+    numbers = np.zeros((size, size), int)
+    numbers[np.triu_indices(size)] = np.arange(size * (size + 1) // 2)
+    return np.maximum(numbers, numbers.T).ravel()
+
+
+def _pick(a: Array, index: Any) -> Array:
+    return jnp.asarray(a).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _kron(a: Array, b: Array) -> Array:
+    return (a[:, None] * b[None]).reshape(-1, a.shape[-1])

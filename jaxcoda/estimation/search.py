@@ -1,0 +1,135 @@
+"""`estimate`: one fit of any loss and model, as a traceable function of the rows."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Float
+
+from jaxcoda.curvature.linear import cholesky, gram_factor, lower_inverse
+from jaxcoda.curvature.objective import Objective
+from jaxcoda.estimation import nested
+from jaxcoda.estimation.starts import is_tall, start
+from jaxcoda.host import host_jit
+from jaxcoda.losses import Loss
+from jaxcoda.model import Model
+from jaxcoda.optim.loop import Solution, Status, verdict
+from jaxcoda.optim.newton import lazy_newton, newton
+from jaxcoda.optim.solvers import descend
+from jaxcoda.parameters import flatten
+from jaxcoda.rows import Rows
+
+MAX_STEPS = 300
+"""The default limit on Newton steps."""
+
+MAX_GRADIENT_STEPS = 20_000
+"""The default limit on the steps of any other optimizer."""
+
+MAX_TRIMS = 3
+"""How many layers of outlying covariates a bounded loss starts without."""
+
+
+def estimate(loss: Loss, model: Model, rows: Rows, max_steps: Any = MAX_STEPS, warm: bool = False) -> Solution:
+    """Fit a template from scratch, or a `warm` model from where it is. The objective is the reported weighted mean."""
+    if not model.link.linear:
+        end = nested.search(loss, model, rows, max_steps, warm)
+    elif loss.quadratic:
+        end = _one_step(loss, start(loss, model, rows), rows)
+    elif warm or not loss.bounded or model.absorbed is not None:
+        end = _descend(loss, model if warm else start(loss, model, rows), rows, max_steps)
+    else:
+        end = _best_of_several(loss, model, rows, max_steps)
+    return end._replace(objective=loss.reported(end.objective, rows, end.model.fitted(rows)))
+
+
+estimate_on_host = host_jit(estimate, static_argnames=("loss", "warm"))
+
+
+@host_jit(static_argnames=("loss", "optimizer"))
+def estimate_with(loss: Loss, model: Model, rows: Rows, optimizer: optax.GradientTransformation, steps: Any) -> Solution:
+    """Fit by a user's optimizer.
+
+    A small gradient is also found where coefficients run off to infinity, and says little about a small part.
+    So the default solver confirms the end point of an optimizer that reports success.
+    """
+    first = start(loss, model, rows) if model.link.linear else nested.first_start(loss, model, rows)
+    objective = Objective.of(loss, first, rows)
+    own = descend(objective, flatten(first), steps, optimizer=optimizer, tol=1e-5)
+    own = own._replace(model=objective.at(own.model))
+    confirmed = estimate(loss, own.model, rows, warm=True)
+    confirmed = confirmed._replace(steps=own.steps + confirmed.steps)
+    return jax.tree.map(lambda a, b: jnp.where(own.converged, a, b), confirmed, own)
+
+
+def holding_cells(y: Any, shares: Any, weights: Any) -> Any:
+    """Which cells still hold their part's coefficients in place: those whose fitted share has not vanished."""
+    return (shares > 1e-4 * (y @ weights)[:, None]) | ((y > 0) & (shares > 1e-2 * y))
+
+
+def _descend(loss: Loss, model: Model, rows: Rows, max_steps: Any) -> Solution:
+    objective = Objective.of(loss, model, rows)
+    if loss.smooth:
+        step = lazy_newton() if is_tall(rows) and not objective.implicit else newton(strict=True)
+        end = descend(objective, flatten(model), max_steps, optimizer=step)
+    else:
+        end = descend(objective, flatten(model), max_steps, tol=loss.width)  # type: ignore[attr-defined]
+        end = end._replace(status=jnp.where(_is_held(objective, end.model), end.status, Status.FLAT).astype(jnp.int32))
+    return end._replace(model=objective.at(end.model))
+
+
+def _one_step(loss: Loss, model: Model, rows: Rows) -> Solution:
+    """Least squares: one exact Newton step, unless the start is the solution already."""
+    objective, vector = Objective.of(loss, model, rows), flatten(model)
+    pivot = jnp.min(jnp.diagonal(gram_factor(rows.x, rows.weights))) ** 2
+    if not (model.by_part is None and model.absorbed is None and rows.available is None):
+        _, gradient, curvature = objective.derivatives(vector)
+        direction = curvature.direction(gradient, tol=1e-11)
+        vector, pivot = vector + direction.step, jnp.minimum(pivot, direction.pivot)
+    status = jnp.where(pivot > 1e-12, verdict(jnp.isfinite(jnp.sum(vector)), jnp.nan), Status.FLAT)
+    return Solution(objective.at(vector), objective.expand(vector)[0], status.astype(jnp.int32), jnp.ones((), jnp.int32))
+
+
+def _is_held(objective: Objective, vector: Array) -> Array:
+    """Whether the cells that have not vanished determine every coefficient, which a smooth loss's step sees itself.
+
+    KL's Hessian at equal shares of those cells is singular exactly along the directions that they leave free.
+    """
+    rows = objective.rows
+    holding = holding_cells(rows.y, objective.shares(vector), rows.weights).astype(float)
+    even = holding / jnp.sum(holding, axis=0)
+    gram = objective.from_cells(vector, even, -even * rows.weights, jnp.zeros_like(even))[1].matrix  # type: ignore[union-attr]
+    unread = jnp.repeat(rows.x**2 @ rows.weights == 0, len(holding) - 1)
+    return jnp.all(jnp.diagonal(cholesky(gram + jnp.diag(jnp.pad(unread, (0, len(gram) - len(unread)))))) > 1e-6)
+
+
+def _best_of_several(loss: Loss, model: Model, rows: Rows, max_steps: Any) -> Solution:
+    """The best of the solves that start from KL on all rows, and then without each layer of outlying covariates.
+
+    Most designs have no such layer, and are solved once. The loop holds the solver once too, so nothing more is compiled.
+    """
+
+    @jax.jit
+    def attempt(weights: Array) -> Solution:
+        return _descend(loss, start(loss, model, rows.replace(weights=weights)), rows, max_steps)
+
+    def improve(state: tuple[Any, ...]) -> tuple[Any, ...]:
+        best, weights, _, count = state
+        end = attempt(weights)
+        better = (count == 0) | (end.converged & (~best.converged | (end.objective < best.objective * (1 - 1e-9))))
+        return jax.tree.map(lambda a, b: jnp.where(better, a, b), end, best), *_trim(rows.x, weights), count + 1
+
+    blank = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), jax.eval_shape(attempt, rows.weights))
+    first = (blank, jnp.asarray(rows.weights), jnp.array(True), jnp.zeros((), int))
+    return jax.lax.while_loop(lambda state: state[2] & (state[3] <= MAX_TRIMS), improve, first)[0]
+
+
+def _trim(x: Float[Array, "k n"], weights: Array) -> tuple[Array, Array]:
+    """The weights without the rows far from the others, and whether those rows have enough leverage to matter."""
+    gram = (x * weights) @ x.T
+    distance = jnp.sum((lower_inverse(cholesky(gram + 1e-13 * np.eye(len(x)))) @ x) ** 2, axis=0)
+    far = distance > 3 * jnp.sum(jnp.any(x != 0, axis=1)) + 2
+    leverage, kept = jnp.where(far, distance * weights, 0), jnp.where(far, 0, weights)
+    # Normal covariates put under 0.1 of leverage out there; a total of 1 is all that is known about one slope.
+    return kept / jnp.sum(kept), jnp.sum(leverage) > jnp.where(jnp.max(leverage) > 0.05, 0.25, 0.6)

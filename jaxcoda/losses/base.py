@@ -1,0 +1,148 @@
+"""What a loss must say about itself, and what it may."""
+
+import abc
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxcoda.links import Eta, Link
+from jaxcoda.losses.expansion import Cells, Expansion
+from jaxcoda.predictors import Constant, Dense
+from jaxcoda.rows import Rows
+from jaxcoda.special import softmax
+
+MAX_LOG_PRECISION = float(np.log(1e9))
+"""A precision beyond this counts as unbounded."""
+
+Sampler = Callable[[np.random.Generator, Float[np.ndarray, "S n D"], Any], Float[np.ndarray, "S n D"]]
+"""A fitted distribution: one draw of shares for each given row of log shares and log precision."""
+
+
+class Fitted(NamedTuple):
+    """A fit as a loss sees it on the host: the rows without padding, and the model's values at them."""
+
+    rows: Rows
+    fitted: Float[np.ndarray, "D n"]
+    dispersion: Float[np.ndarray, "e n"] | None
+    objective: float
+    columns: int
+
+
+@dataclass(frozen=True)
+class Loss(abc.ABC):
+    """A row's loss, from its response, its fitted log shares and any parameter of the loss's own.
+
+    A subclass needs only a `name` and `row_loss`; with a parameter of its own, also `precision = "1"`. It then has
+    Newton steps, errors, effects, the bootstrap, batches and penalties, under every predictor and link. It overrides
+    the rest for speed, or for what is particular to it. Instances are static arguments of the compiled programs.
+    """
+
+    fused: ClassVar[bool] = False
+    """Whether it has `expand`."""
+    smooth: ClassVar[bool] = True
+    """False for sum |y - m|, whose kinks need steps of their own."""
+    bounded: ClassVar[bool] = False
+    """Whether its optimum can ignore rows that pull a KL start far away, so that it needs further starts."""
+    quadratic: ClassVar[bool] = False
+    """Whether it is least squares, which one step solves and which has exact finite-sample theory."""
+    classical: ClassVar[bool] = False
+    """Whether it assumes a distribution, and so has classical errors."""
+    needs_positive: ClassVar[bool] = False
+    """Whether it takes the logarithm of the response."""
+
+    @property
+    @abc.abstractmethod
+    def name(self) -> str: ...
+
+    @abc.abstractmethod
+    def row_loss(self, row: Rows, fitted: Float[Array, " D"], dispersion: Float[Array, " e"] | None) -> Array:
+        """The loss of one row, of which `row.y` is the shares. A part not on offer has a log share of -inf."""
+
+    @property
+    def precision_formula(self) -> str | None:
+        """The right-hand side for the logarithm of its own parameter, which a subclass gives as `precision`."""
+        return getattr(self, "precision", None)
+
+    @property
+    def reads_totals(self) -> bool:
+        return False
+
+    def dispersion(self, rows: Rows) -> Dense | Constant | None:
+        """The predictor of its own parameters, at zero."""
+        return None if rows.dispersion is None else Dense(np.zeros((rows.dispersion.shape[-2], 1)), source="dispersion")
+
+    def start_dispersion(self, rows: Rows, fitted: Cells) -> Float[Array, "e n"]:
+        """A guess at its own parameters in each row, given a rough fit of the mean."""
+        return jnp.zeros_like(rows.weights)[None]
+
+    def offered(self, rows: Rows) -> Any:
+        """The cells that it models."""
+        return rows.available
+
+    def check(self, rows: Rows) -> None:
+        """On the host: raise a `DataError` if it cannot be fitted to these rows."""
+        return
+
+    def total(self, rows: Rows, fitted: Cells, dispersion: Any) -> Float[Array, ""]:
+        """The weighted sum of `row_loss`."""
+        losses = jax.vmap(self.row_loss, -1)(rows.replace(mesh=None), fitted, dispersion)
+        return jnp.sum(jnp.where((rows.weights == 0) & ~jnp.isfinite(losses), 0, losses) * rows.weights)
+
+    def expand(self, rows: Rows, logits: Cells, dispersion: Any) -> tuple[Array, Expansion]:
+        """`total` under the linear link, with its derivatives in closed form."""
+        raise NotImplementedError
+
+    def slopes(self, rows: Rows, logits: Cells, dispersion: Any) -> tuple[Array, Eta]:
+        """`total` under the linear link, with its gradient."""
+        if self.fused:
+            value, expansion = self.expand(rows, logits, dispersion)
+            return value, expansion.gradient
+
+        def total(logits: Cells, dispersion: Any) -> Array:
+            return self.total(rows, softmax(jnp.where(rows.weights > 0, logits, 0), rows.available)[0], dispersion)
+
+        value, (slopes, own) = jax.value_and_grad(total, (0, 1))(logits, dispersion)
+        return value, Eta(slopes, slopes, dispersion=own)
+
+    def pull_back(self, link: Link, eta: Eta, rows: Rows, slopes: Cells) -> Eta:
+        """The estimating functions in eta, given those in the log shares."""
+        return jax.vjp(lambda eta: link(eta, rows.available), eta)[1](slopes)[0]
+
+    def reported(self, objective: Array, rows: Rows, fitted: Cells) -> Array:
+        """The mean objective that users see, where it differs from the one minimized."""
+        return objective
+
+    @property
+    def surrogate(self) -> "Loss | None":
+        """A smooth, fused loss whose residuals gauge a row's noise: itself if it is one, or `None` for KL."""
+        return self if self.fused and self.smooth else None
+
+    def information(self, fit: Fitted) -> Float[np.ndarray, "D n"]:
+        """On the host: how much each cell says about its logit, up to a factor for each part.
+
+        It counts the observed share too, so that a unit that holds most of a sparse part has a high leverage for it.
+        """
+        return (fit.rows.y + np.exp(fit.fitted)) / 2
+
+    def likelihood(self, fit: Fitted) -> tuple[float, int] | None:
+        """On the host: the log-likelihood, and how many parameters it has beside the model's; or `None`."""
+        return None
+
+    def sampler(self, fit: Fitted) -> Sampler | None:
+        """On the host: draws from the fitted distribution, or `None` if it assumes none."""
+        return None
+
+    @property
+    def for_replicates(self) -> "Loss":
+        """This loss, solved only as exactly as a bootstrap replicate needs."""
+        return self
+
+    @property
+    def limit(self) -> "Loss | None":
+        """What it becomes as its precision runs to infinity, if that is a model."""
+        return None

@@ -1,0 +1,155 @@
+"""The f-divergences (Alenazi, section 2.2). Each is a sum over parts of a cell function of (y, log m)."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import cloudpickle
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxcoda.errors import DataError
+from jaxcoda.host import host_jit
+from jaxcoda.losses import functions
+from jaxcoda.losses.base import Fitted, Loss
+from jaxcoda.losses.expansion import Cells, Expansion, elementwise, through_softmax, weighted_cells
+from jaxcoda.rows import Rows
+from jaxcoda.special import softmax
+
+
+@dataclass(frozen=True)
+class Divergence(Loss):
+    """A subclass gives a `name` and a `cell`, and has the fused kernel."""
+
+    fused: ClassVar[bool] = True
+    bounded: ClassVar[bool] = True
+
+    def cell(self, y: Array, log_m: Array) -> Array:
+        raise NotImplementedError
+
+    def row_loss(self, row: Rows, fitted: Array, dispersion: None) -> Array:
+        return functions.sum_cells(self.cell, row.y, fitted)
+
+    def expand(self, rows: Rows, logits: Cells, dispersion: Any) -> tuple[Array, Expansion]:
+        log_shares, shares, _ = softmax(logits, rows.available)
+        values, first, second = weighted_cells(self.cell, rows.y, log_shares, rows)
+        return jnp.sum(values), through_softmax(shares, first, second)
+
+
+@dataclass(frozen=True)
+class KL(Divergence):
+    name = "kl"
+    bounded = False
+    cell = staticmethod(functions.kl_cell)
+
+    def likelihood(self, fit: Fitted) -> tuple[float, int] | None:
+        """Where each row chose one part, the divergence is minus the log probability of the choice."""
+        return (-fit.objective, 0) if (fit.rows.y.max(axis=0) == 1).all() else None
+
+
+@dataclass(frozen=True)
+class JS(Divergence):
+    name = "js"
+    cell = staticmethod(functions.js_cell)
+
+
+@dataclass(frozen=True)
+class Hellinger(Divergence):
+    name = "hellinger"
+    cell = staticmethod(functions.hellinger_cell)
+
+
+@dataclass(frozen=True)
+class Chi2(Divergence):
+    name = "chi2"
+    bounded = False
+    cell = staticmethod(functions.chi2_cell)
+
+    def information(self, fit: Fitted) -> np.ndarray:
+        shares = np.exp(fit.fitted)
+        return (fit.rows.y**2 / np.where(shares > 0, shares, 1) + shares) / 2
+
+
+@dataclass(frozen=True)
+class FDivergence(Divergence):
+    """The divergence sum m f(y / m), for a convex `f` with f(1) = 0 that JAX can differentiate twice.
+
+    Where y is 0, f(0) is used, or its limit if the expression is undefined there (as t log t is).
+
+    >>> neyman = FDivergence(lambda t: (t - 1) ** 2 / (t + 1))
+    """
+
+    f: Callable[[Array], Array]
+    name = "f-divergence"
+
+    def __post_init__(self) -> None:
+        if not callable(self.f):
+            raise DataError("FDivergence takes a function of t = y / m, such as `lambda t: (t - 1) ** 2`.")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _revive, (cloudpickle.dumps(self.f),)  # plain pickle cannot store a lambda
+
+    def check(self, rows: Rows) -> None:
+        try:
+            (value, _, bend), at_zero = _probe(self)
+        except (TypeError, jax.errors.JAXTypeError) as error:
+            raise DataError(
+                "JAX cannot differentiate `f`. Write it with jax.numpy, and jnp.where for branches."
+            ) from error
+        if not (abs(float(value)) < 1e-12 and 0 < float(bend) < np.inf):
+            raise DataError(f"An f-divergence needs f(1) = 0 and f''(1) > 0, not {float(value):g} and {float(bend):g}.")
+        if not np.isfinite(at_zero) and np.any((rows.y == 0) & (True if rows.available is None else rows.available)):
+            raise DataError(
+                "f(0) is infinite, and the response has zeros. Use replace_zeros first, or another divergence."
+            )
+
+    def cell(self, y: Array, log_m: Array) -> Array:
+        f = jnp.vectorize(self.f)
+        at_zero = f(jnp.zeros((), log_m.dtype))
+        at_zero = jnp.where(
+            jnp.isnan(at_zero), f(jnp.finfo(log_m.dtype).tiny ** 0.5 + jnp.zeros_like(at_zero)), at_zero
+        )
+        ratio = jnp.exp(jnp.where(y > 0, functions.safe_log(y) - log_m, 0))
+        return jnp.exp(log_m) * jnp.where(y > 0, f(ratio), at_zero)
+
+
+@dataclass(frozen=True)
+class TV(Divergence):
+    """Total variation. `width` is the last smoothing width, as a fraction of each part's typical residual."""
+
+    width: float = 1e-6
+    name = "tv"
+    smooth = False
+    cell = staticmethod(functions.tv_cell)
+
+    @property
+    def for_replicates(self) -> "TV":
+        return TV(width=1e-3)
+
+    def expand(self, rows: Rows, logits: Cells, dispersion: Any) -> tuple[Array, Expansion]:
+        """The slope, with cells that are fitted exactly counted as 0, and a kernel estimate of the expected Hessian.
+
+        It serves score tests. The solver has steps of its own, and errors come from the bootstrap.
+        """
+        shares = softmax(logits, rows.available)[1]
+        gap, width = shares - rows.y, residual_scale(rows, shares) * jnp.sum(rows.weights**2) ** 0.2
+        first = rows.weights * shares * jnp.where(jnp.abs(gap) > 100 * self.width * shares, jnp.sign(gap), 0)
+        second = rows.weights * (shares * width) ** 2 / (gap**2 + width**2) ** 1.5
+        expected = through_softmax(shares, jnp.zeros_like(first), second)
+        return jnp.sum(jnp.abs(gap) @ rows.weights), expected._replace(slopes=first - jnp.sum(first, 0) * shares)
+
+
+def residual_scale(rows: Rows, shares: Cells) -> Float[Array, "D 1"]:
+    """Each part's mean absolute residual, kept above a thousandth of its mean share."""
+    return ((jnp.abs(rows.y - shares) + 1e-3 * rows.y) @ rows.weights + jnp.finfo(shares.dtype).tiny ** 0.25)[:, None]
+
+
+@host_jit(static_argnames="loss")
+def _probe(loss: FDivergence) -> tuple[Any, Array]:
+    return elementwise(jnp.vectorize(loss.f), jnp.ones(())), loss.cell(jnp.zeros(()), jnp.zeros(()))
+
+
+def _revive(stored: bytes) -> FDivergence:
+    return FDivergence(cloudpickle.loads(stored))

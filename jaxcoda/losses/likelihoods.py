@@ -1,0 +1,222 @@
+"""Likelihoods with a mean and a precision: Dirichlet and its zero-adjusted form (Alenazi, section 2.3), and counts."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jaxcoda.errors import DataError
+from jaxcoda.losses import functions
+from jaxcoda.losses.base import Fitted, Loss, Sampler
+from jaxcoda.losses.expansion import Cells, Expansion, elementwise, through_softmax, weighted_cells
+from jaxcoda.rows import Rows
+from jaxcoda.special import log_gamma, log_gamma_exp, softmax
+
+
+@dataclass(frozen=True)
+class Dirichlet(Loss):
+    """Maximum likelihood under the Dirichlet distribution, with a logit mean and a log-linear precision.
+
+    Attributes:
+        precision: The right-hand side of a formula for log phi. The default is one constant.
+    """
+
+    precision: str = "1"
+    name = "dirichlet"
+    fused: ClassVar[bool] = True
+    classical: ClassVar[bool] = True
+    needs_positive: ClassVar[bool] = True
+
+    def row_loss(self, row: Rows, fitted: Array, dispersion: Any) -> Array:
+        return functions.dirichlet(row.y, fitted, dispersion[0])
+
+    def cells(self, rows: Rows, log_alpha: Cells) -> tuple[Cells, ...]:
+        """Each part's term of the loss, with its derivatives in log alpha = log m + log phi."""
+        return weighted_cells(functions.dirichlet_cell, rows.y, log_alpha, rows)
+
+    def row_term(self, rows: Rows, log_precision: Array) -> Array:
+        return -log_gamma_exp(log_precision)
+
+    def expand(self, rows: Rows, logits: Cells, dispersion: Any) -> tuple[Array, Expansion]:
+        log_shares, shares, _ = softmax(logits, rows.available)
+        log_precision = jnp.where(rows.weights > 0, dispersion, 0)
+        # Without the barrier, XLA computes the gamma functions again for each use.
+        values, first, second = jax.lax.optimization_barrier(self.cells(rows, log_shares + log_precision))
+        own, slope, bend = (rows.weights * a for a in elementwise(partial(self.row_term, rows), log_precision))
+        total = jnp.sum(second, axis=0)
+        expansion = through_softmax(shares, first, second)._replace(
+            dispersion=jnp.sum(first, axis=0) + slope, cross=second - total * shares, corner=total + bend
+        )
+        return jnp.sum(values) + jnp.sum(own), expansion
+
+    def start_dispersion(self, rows: Rows, fitted: Cells) -> Array:
+        """For large phi, 2 phi KL(m, y) is chi-squared on D - 1 degrees of freedom."""
+        shares = jnp.exp(fitted)
+        divergence = jnp.sum(shares * (jnp.where(shares > 0, fitted, 0) - functions.safe_log(rows.y)), axis=0)
+        freedom = (jnp.sum(shares > 0, axis=0) - 1) @ rows.weights
+        return jnp.full((1, len(rows.weights)), jnp.log(freedom / (2 * jnp.maximum(divergence @ rows.weights, 1e-12))))
+
+    def information(self, fit: Fitted) -> np.ndarray:
+        return np.isfinite(fit.fitted) + np.exp(fit.fitted + fit.dispersion)
+
+    def likelihood(self, fit: Fitted) -> tuple[float, int]:
+        return -fit.objective, 0
+
+    def sampler(self, fit: Fitted) -> Sampler:
+        return _draw_dirichlet
+
+
+@dataclass(frozen=True)
+class ZADR(Dirichlet):
+    """Zero-adjusted Dirichlet regression: the Dirichlet on each row's non-zero parts, times its pattern's frequency.
+
+    Attributes:
+        precision: The right-hand side of a formula for log phi. The default is one constant.
+    """
+
+    name = "zadr"
+    needs_positive: ClassVar[bool] = False
+
+    def row_loss(self, row: Rows, fitted: Array, dispersion: Any) -> Array:
+        return functions.zadr(row.y, fitted, dispersion[0])
+
+    def offered(self, rows: Rows) -> Any:
+        return rows.y > 0
+
+    def check(self, rows: Rows) -> None:
+        if not np.any((np.sum(rows.y > 0, axis=-2) > 1) & (rows.weights > 0)):
+            raise DataError("Every row has a single non-zero part, which tells ZADR nothing. Use method='kl'.")
+
+    def reported(self, objective: Array, rows: Rows, fitted: Cells) -> Array:
+        """Adds the entropy of the weighted frequencies of the zero patterns."""
+        D, n = rows.y.shape
+        bits = jnp.pad(rows.y > 0, ((0, -D % 30), (0, 0))).reshape(-1, 30, n)
+        words = jnp.sum(bits << np.arange(30, dtype=np.int32)[:, None], axis=1, dtype=jnp.int32)
+        order = jnp.lexsort(words)
+        changes = jnp.any(words[:, order] != jnp.roll(words[:, order], 1, axis=1), axis=0).at[0].set(False)
+        frequency = jnp.zeros(n).at[jnp.cumsum(changes)].add(rows.weights[order])
+        return objective - frequency @ functions.safe_log(frequency)
+
+    def likelihood(self, fit: Fitted) -> tuple[float, int]:
+        return -fit.objective, np.unique(fit.rows.y > 0, axis=1).shape[1] - 1
+
+    def sampler(self, fit: Fitted) -> Sampler:
+        def draw(rng: np.random.Generator, log_shares: np.ndarray, log_precision: Any) -> np.ndarray:
+            present = rng.choice(fit.rows.y.T > 0, (len(log_shares), 1), p=fit.rows.weights) & np.isfinite(log_shares)
+            present |= ~present.any(axis=-1, keepdims=True)
+            return _draw_dirichlet(rng, softmax(log_shares, present, -1)[0], log_precision)
+
+        return draw
+
+
+@dataclass(frozen=True)
+class DirichletMultinomial(Dirichlet):
+    """Maximum likelihood for counts, given each row's total: a shallow row counts for less, and zeros need no rule.
+
+    Attributes:
+        precision: The right-hand side of a formula for log phi. The default is one constant.
+    """
+
+    name = "dirichlet_multinomial"
+    needs_positive: ClassVar[bool] = False
+
+    @property
+    def reads_totals(self) -> bool:
+        return True
+
+    @property
+    def limit(self) -> Loss:
+        return Multinomial()
+
+    def row_loss(self, row: Rows, fitted: Array, dispersion: Any) -> Array:
+        return functions.dirichlet_multinomial(_counts(row), fitted, dispersion[0])
+
+    def cells(self, rows: Rows, log_alpha: Cells) -> tuple[Cells, ...]:
+        return weighted_cells(functions.count_cell, _counts(rows), log_alpha, rows)
+
+    def row_term(self, rows: Rows, log_precision: Array) -> Array:
+        return -functions.count_cell(rows.totals, log_precision)
+
+    def check(self, rows: Rows) -> None:
+        counts = rows.y * rows.totals[..., None, :]
+        if np.any((np.abs(counts - np.round(counts)) > 1e-6 + 1e-12 * counts) & (rows.weights[..., None, :] > 0)):
+            raise DataError(
+                f"Method {self.name!r} takes counts, and the response is not in whole numbers. Give the raw counts, or "
+                "use method='kl' for shares and amounts."
+            )
+
+    def start_dispersion(self, rows: Rows, fitted: Cells) -> Array:
+        """For each degree of freedom, 2 KL(y, m) is about 1 / total + 1 / phi."""
+        divergence = 2 * functions.kl(rows.y.T, fitted.T) @ rows.weights
+        freedom = jnp.maximum(jnp.sum(rows.y > 0, axis=0) - 1, 1) @ rows.weights
+        sampling = (1 / rows.totals) @ rows.weights
+        return jnp.full((1, len(rows.weights)), -jnp.log(jnp.maximum(divergence / freedom - sampling, sampling / 10)))
+
+    def information(self, fit: Fitted) -> np.ndarray:
+        """A cell says about alpha / (1 + phi / total) where alpha is large, and little more than "present" elsewhere."""
+        alpha, present = np.exp(fit.fitted + fit.dispersion), fit.rows.y > 0
+        return alpha / (1 + np.exp(fit.dispersion) / fit.rows.totals) + present / (2 + 2 * alpha)
+
+    def sampler(self, fit: Fitted) -> Sampler:
+        def draw(rng: np.random.Generator, log_shares: np.ndarray, log_precision: Any) -> np.ndarray:
+            return _draw_counts(rng, fit, _draw_dirichlet(rng, log_shares, log_precision))
+
+        return draw
+
+
+@dataclass(frozen=True)
+class Multinomial(Loss):
+    """The Dirichlet-multinomial at infinite precision: KL weighted by each row's total."""
+
+    name = "multinomial"
+    fused: ClassVar[bool] = True
+    classical: ClassVar[bool] = True
+
+    @property
+    def reads_totals(self) -> bool:
+        return True
+
+    def dispersion(self, rows: Rows) -> None:
+        return None
+
+    def row_loss(self, row: Rows, fitted: Array, dispersion: Any) -> Array:
+        return functions.sum_cells(_multinomial_cell, _counts(row), fitted) - log_gamma(row.totals + 1)
+
+    def expand(self, rows: Rows, logits: Cells, dispersion: Any) -> tuple[Array, Expansion]:
+        log_shares, shares, _ = softmax(logits, rows.available)
+        values, first, second = weighted_cells(_multinomial_cell, _counts(rows), log_shares, rows)
+        return jnp.sum(values) - log_gamma(rows.totals + 1) @ rows.weights, through_softmax(shares, first, second)
+
+    def information(self, fit: Fitted) -> np.ndarray:
+        return super().information(fit) * fit.rows.totals
+
+    def likelihood(self, fit: Fitted) -> tuple[float, int]:
+        return -fit.objective, 1
+
+    def sampler(self, fit: Fitted) -> Sampler:
+        return lambda rng, log_shares, _: _draw_counts(rng, fit, np.exp(log_shares))
+
+
+def _counts(rows: Rows) -> Array:
+    return jnp.round(rows.y * rows.totals)
+
+
+def _multinomial_cell(count: Array, log_m: Array) -> Array:
+    return log_gamma(count + 1) - count * log_m
+
+
+def _draw_dirichlet(rng: np.random.Generator, log_shares: np.ndarray, log_precision: Any) -> np.ndarray:
+    alpha = np.exp(log_shares + log_precision[..., None])
+    # Gamma(a) = Gamma(a + 1) U^(1/a), on the log scale, since a small alpha underflows a direct draw.
+    logs = np.log(rng.gamma(alpha + 1)) - rng.exponential(size=alpha.shape) / np.maximum(alpha, 1e-300)
+    return softmax(logs, axis=-1)[1]
+
+
+def _draw_counts(rng: np.random.Generator, fit: Fitted, shares: np.ndarray) -> np.ndarray:
+    """The shares of a new row whose total is that of a row fitted."""
+    totals = np.round(rng.choice(fit.rows.totals, (len(shares), 1), p=fit.rows.weights)).astype(int)
+    return rng.multinomial(totals, shares) / totals[..., None]

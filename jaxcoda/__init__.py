@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 _HOMES = {
+    "design.amalgamation": ["amalgamate", "pool_rare"],
     "design.nests": ["Nests"],
     "design.replacement": ["ZeroReplacement"],
-    "design.tables": ["alr", "alr_inv", "amalgamate", "closure", "clr", "clr_inv", "ilr", "ilr_inv", "replace_zeros"],
+    "design.tables": ["alr", "alr_inv", "balances", "closure", "clr", "clr_inv", "ilr", "ilr_inv", "replace_zeros"],
     "errors": ["ConvergenceError", "DataError"],
     "fitting.arrays": ["BatchFit", "fit_batch"],
     "fitting.comparison": ["bias_study", "compare_methods"],
@@ -30,9 +31,10 @@ __all__ = [*_HOME_OF, *_MODULES]
 
 if TYPE_CHECKING:
     from jaxcoda import datasets, elasticities, losses, models, optim, simplex
+    from jaxcoda.design.amalgamation import amalgamate, pool_rare
     from jaxcoda.design.nests import Nests
     from jaxcoda.design.replacement import ZeroReplacement
-    from jaxcoda.design.tables import alr, alr_inv, amalgamate, closure, clr, clr_inv, ilr, ilr_inv, replace_zeros
+    from jaxcoda.design.tables import alr, alr_inv, balances, closure, clr, clr_inv, ilr, ilr_inv, replace_zeros
     from jaxcoda.errors import ConvergenceError, DataError
     from jaxcoda.fitting.arrays import BatchFit, fit_batch
     from jaxcoda.fitting.comparison import bias_study, compare_methods

@@ -1,20 +1,46 @@
 """Aitchison's geometry of the simplex, as pure jitted functions.
 
 Parts lie on the last axis and leading axes broadcast. Only shapes are checked: a zero part gives an infinite
-log-ratio. Bases are NumPy arrays of shape (D, D - 1), so they are constants under `jit`.
+log-ratio. Bases are NumPy arrays of shape (D, D - 1), so they are constants under `jit`. Parts are
+matched by position, so a labeled table is refused: `jaxcoda.clr`, `jaxcoda.balances` and their kin take those.
 """
 
-from functools import partial
-from typing import Any, Literal
+import inspect
+from collections.abc import Callable, Mapping
+from functools import partial, wraps
+from typing import Any, Literal, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxcoda.errors import DataError
+
 Space = Literal["clr", "alr", "ilr"]
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
+def _on_arrays(fn: Callable[P, T]) -> Callable[P, T]:
+    """Refuse arguments whose labels would be lost, and multiply in full precision, which a GPU does not by default."""
+    names = list(inspect.signature(fn).parameters)
+
+    @wraps(fn)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        for name, given in (*zip(names, args, strict=False), *kwargs.items()):
+            if isinstance(given, Mapping) or any(hasattr(given, label) for label in ("columns", "iloc", "coords")):
+                raise DataError(
+                    f"simplex.{fn.__name__} goes by position, and would drop the labels of `{name}`. Give an array in "
+                    "the parts' order, or use the functions for tables: jaxcoda.balances, ilr, clr, alr and closure."
+                )
+        with jax.default_matmul_precision("highest"):
+            return fn(*args, **kwargs)
+
+    return call
+
+
+@_on_arrays
 @jax.jit
 def closure(x: Float[Array, "... D"]) -> Float[Array, "... D"]:
     """Rescale each row to sum to 1.
@@ -25,42 +51,49 @@ def closure(x: Float[Array, "... D"]) -> Float[Array, "... D"]:
     return x / jnp.sum(x, axis=-1, keepdims=True)
 
 
+@_on_arrays
 @jax.jit
 def perturb(x: Float[Array, "... D"], y: Float[Array, "... D"]) -> Float[Array, "... D"]:
     """The simplex's addition: closure(x y)."""
-    return closure(x * y)
+    return closure(jnp.multiply(*jnp.broadcast_arrays(x, y)))
 
 
+@_on_arrays
 @jax.jit
 def difference(x: Float[Array, "... D"], y: Float[Array, "... D"]) -> Float[Array, "... D"]:
     """The simplex's subtraction: closure(x / y)."""
-    return closure(x / y)
+    return closure(jnp.divide(*jnp.broadcast_arrays(x, y)))
 
 
+@_on_arrays
 @jax.jit
 def power(x: Float[Array, "... D"], a: Float[Array, "..."] | float) -> Float[Array, "... D"]:
     """The simplex's multiplication by a scalar: closure(x^a). `a` broadcasts against the leading axes."""
-    return clr_inv(jnp.asarray(a)[..., None] * jnp.log(x))
+    return clr_inv(_scaled_logs(x, a))
 
 
+@_on_arrays
 @jax.jit
 def inner(x: Float[Array, "... D"], y: Float[Array, "... D"]) -> Float[Array, "..."]:
     """Aitchison's inner product: clr(x) . clr(y)."""
-    return jnp.sum(clr(x) * clr(y), axis=-1)
+    return jnp.sum(jnp.multiply(*jnp.broadcast_arrays(clr(x), clr(y))), axis=-1)
 
 
+@_on_arrays
 @jax.jit
 def norm(x: Float[Array, "... D"]) -> Float[Array, "..."]:
     """Aitchison's norm: the length of clr(x)."""
     return _length(clr(x))
 
 
+@_on_arrays
 @jax.jit
 def distance(x: Float[Array, "... D"], y: Float[Array, "... D"]) -> Float[Array, "..."]:
     """Aitchison's distance: the length of clr(x) - clr(y)."""
-    return _length(clr(x) - clr(y))
+    return _length(jnp.subtract(*jnp.broadcast_arrays(clr(x), clr(y))))
 
 
+@_on_arrays
 @jax.jit
 def clr(x: Float[Array, "... D"]) -> Float[Array, "... D"]:
     """Centered log-ratios: log x less its mean over the parts."""
@@ -68,12 +101,14 @@ def clr(x: Float[Array, "... D"]) -> Float[Array, "... D"]:
     return logs - jnp.mean(logs, axis=-1, keepdims=True)
 
 
+@_on_arrays
 @jax.jit
 def clr_inv(z: Float[Array, "... D"]) -> Float[Array, "... D"]:
     """The composition with centered log-ratios `z`: the softmax."""
     return jax.nn.softmax(z * 1.0, axis=-1)
 
 
+@_on_arrays
 @partial(jax.jit, static_argnames="reference")
 def alr(x: Float[Array, "... D"], reference: int = -1) -> Float[Array, "... D-1"]:
     """Additive log-ratios: the log of every other part over the part at position `reference`."""
@@ -81,6 +116,7 @@ def alr(x: Float[Array, "... D"], reference: int = -1) -> Float[Array, "... D-1"
     return jnp.delete(logs, at, axis=-1) - logs[..., at, None]
 
 
+@_on_arrays
 @partial(jax.jit, static_argnames="reference")
 def alr_inv(z: Float[Array, "... D-1"], reference: int = -1) -> Float[Array, "... D"]:
     """The composition with additive log-ratios `z`."""
@@ -88,18 +124,21 @@ def alr_inv(z: Float[Array, "... D-1"], reference: int = -1) -> Float[Array, "..
     return clr_inv(jnp.concatenate([z[..., :at], jnp.zeros_like(z[..., :1]), z[..., at:]], axis=-1))
 
 
+@_on_arrays
 @jax.jit
 def ilr(x: Float[Array, "... D"], basis: Float[Array, "D D-1"] | None = None) -> Float[Array, "... D-1"]:
     """Isometric log-ratios: clr(x) in an orthonormal basis, by default Helmert's."""
     return clr(x) @ (helmert_basis(x.shape[-1]) if basis is None else basis)
 
 
+@_on_arrays
 @jax.jit
 def ilr_inv(z: Float[Array, "... D-1"], basis: Float[Array, "D D-1"] | None = None) -> Float[Array, "... D"]:
     """The composition with isometric log-ratios `z`."""
     return clr_inv(z @ (helmert_basis(z.shape[-1] + 1) if basis is None else basis).T)
 
 
+@_on_arrays
 def partition_basis(signs: Any) -> Float[np.ndarray, "D D-1"]:
     """The balances of a sequential binary partition.
 
@@ -110,17 +149,22 @@ def partition_basis(signs: Any) -> Float[np.ndarray, "D D-1"]:
            [ 0.41, -0.71],
            [-0.82,  0.  ]])
     """
-    signs = np.sign(np.asarray(signs, dtype=float))
+    signs = np.asarray(signs, dtype=float)
     if signs.ndim != 2 or abs(signs.shape[0] - signs.shape[1]) != 1:
         raise ValueError(f"A partition of D parts needs D x (D - 1) signs, not shape {signs.shape}.")
-    signs = signs if signs.shape[0] > signs.shape[1] else signs.T
-    above, below = (signs > 0).sum(axis=0), (signs < 0).sum(axis=0)
-    if not (above.all() and below.all()):
-        raise ValueError("Each balance needs a part marked +1 and a part marked -1.")
-    basis = ((signs > 0) / above - (signs < 0) / below) * np.sqrt(above * below / (above + below))
+    basis = balance_contrasts(signs if signs.shape[0] > signs.shape[1] else signs.T)
     if not np.allclose(basis.T @ basis, np.eye(basis.shape[1])):
         raise ValueError("The signs are no sequential binary partition: each balance must split one earlier group.")
     return basis
+
+
+@_on_arrays
+def balance_contrasts(signs: Float[np.ndarray, "D k"]) -> Float[np.ndarray, "D k"]:
+    """The unit vectors in clr space that set the parts marked +1 against those marked -1, in each column of signs."""
+    above, below = (signs > 0).sum(axis=0), (signs < 0).sum(axis=0)
+    if not (above.all() and below.all()):
+        raise ValueError("Each balance needs a part marked +1 and a part marked -1.")
+    return ((signs > 0) / above - (signs < 0) / below) * np.sqrt(above * below / (above + below))
 
 
 def helmert_basis(D: int) -> Float[np.ndarray, "D D-1"]:
@@ -134,12 +178,14 @@ def pivot_basis(D: int) -> Float[np.ndarray, "D D-1"]:
     return -helmert_basis(D)[::-1, ::-1]
 
 
+@_on_arrays
 @jax.jit
 def center(x: Float[Array, "... n D"]) -> Float[Array, "... D"]:
     """The closed geometric mean of the rows."""
     return clr_inv(jnp.mean(clr(x), axis=-2))
 
 
+@_on_arrays
 @jax.jit
 def variation(x: Float[Array, "... n D"]) -> Float[Array, "... D D"]:
     """The sample variance (divisor n - 1) of every log-ratio log(x_i / x_j)."""
@@ -149,24 +195,28 @@ def variation(x: Float[Array, "... n D"]) -> Float[Array, "... D D"]:
     return variance[..., :, None] + variance[..., None, :] - 2 * covariance
 
 
+@_on_arrays
 @jax.jit
 def apply_matrix(B: Float[Array, "... E D"], x: Float[Array, "... D"]) -> Float[Array, "... E"]:
     """A linear map between simplices: clr_inv(B clr(x))."""
     return clr_inv(jnp.einsum("...ed,...d->...e", B, clr(x)))
 
 
+@_on_arrays
 @partial(jax.jit, static_argnames=("D", "m"))
 def vertex(D: int, m: int) -> Float[Array, " D"]:
     """The direction toward part `m`: closure(1, ..., e, ..., 1)."""
     return clr_inv(jnp.zeros(D).at[_position(m, D)].set(1))
 
 
+@_on_arrays
 @jax.jit
 def path(x: Float[Array, "... D"], u: Float[Array, "... D"], h: Float[Array, "..."] | float) -> Float[Array, "... D"]:
     """The point `h` steps from `x` in direction `u`: closure(x u^h), Dargel and Thomas-Agnan's (11)."""
-    return clr_inv(jnp.log(x) + jnp.asarray(h)[..., None] * jnp.log(u))
+    return clr_inv(jnp.add(*jnp.broadcast_arrays(jnp.log(x), _scaled_logs(u, h))))
 
 
+@_on_arrays
 def transition(D: int, source: Space, target: Space, *, reference: int = -1, basis: Any = None) -> Any:
     """The matrix M for which `coordinates @ M` turns `source` coordinates of D parts into `target` coordinates."""
     at, centering = _position(reference, D), np.eye(D) - 1 / D
@@ -178,6 +228,7 @@ def transition(D: int, source: Space, target: Space, *, reference: int = -1, bas
     return to_clr[source] @ from_clr[target]
 
 
+@_on_arrays
 @partial(jax.jit, static_argnames=("source", "target", "reference", "covariate"))
 def convert_coefficients(
     coef: Float[Array, "... S"],
@@ -196,6 +247,7 @@ def convert_coefficients(
     return coef @ _coefficient_map(coef.shape[-1], source, target, reference, basis, covariate)
 
 
+@_on_arrays
 @partial(jax.jit, static_argnames=("source", "target", "terms", "reference", "covariate"))
 def convert_covariance(
     cov: Float[Array, "kS kS"],
@@ -225,6 +277,10 @@ def _position(index: int, D: int) -> int:
     if not -D <= index < D:
         raise ValueError(f"There is no part at position {index} among {D} parts.")
     return index % D
+
+
+def _scaled_logs(x: Float[Array, "... D"], a: Float[Array, "..."] | float) -> Float[Array, "... D"]:
+    return jnp.multiply(*jnp.broadcast_arrays(jnp.asarray(a)[..., None], jnp.log(x)))
 
 
 def _length(z: Float[Array, "... D"]) -> Float[Array, "..."]:

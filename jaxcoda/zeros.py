@@ -9,17 +9,17 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 
-@partial(jax.jit, static_argnames=("additive", "nests"))
+@partial(jax.jit, static_argnames=("method", "nests"))
 def replace(
     y: Float[Array, "... D"],
     value: Float[Array, "... D"] | float | None = None,
     delta: Float[Array, "... D"] | float | None = None,
     *,
-    additive: bool = False,
+    method: str = "multiplicative",
     nests: tuple[int, ...] | None = None,
     available: Bool[Array, "... D"] | None = None,
 ) -> Float[Array, "... D"]:
-    """Give each zero a small value, and take the mass put in from the other parts, so that row totals stay.
+    """Give each zero a small value.
 
     A result at or below zero means that the value was too large; nothing is checked here.
 
@@ -27,7 +27,8 @@ def replace(
         y: Non-negative rows.
         value: What a zero becomes, in the units of `y`.
         delta: Instead of `value`, the rounding error: M zeros among N parts each become delta (M + 1)(N - M) / N^2.
-        additive: Take the mass in equal amounts (Aitchison's rule), not in proportion (which keeps ratios).
+        method: How the other parts pay for the mass put in: in proportion ("multiplicative", which keeps their
+            ratios), in equal amounts ("additive", Aitchison's rule), or not at all ("simple", so that totals grow).
         nests: Each part's nest number. The rule then works inside each nest, and nest totals stay. A nest that is
             wholly zero takes its mass from all other parts in proportion, with N and M counted over the whole row.
         available: Which parts were on offer. The others stay 0, and are not counted in N or M.
@@ -38,24 +39,27 @@ def replace(
     if (value is None) == (delta is None):
         raise ValueError("Give exactly one of `value` and `delta`.")
     y = y * 1.0
-    offered = jnp.ones(y.shape, bool) if available is None else available
+    offered = jnp.broadcast_to(True if available is None else available, y.shape)
     zero = (y == 0) & offered
     labels = np.zeros(y.shape[-1]) if nests is None else np.asarray(nests)
     together = (labels[:, None] == labels).astype(y.dtype)
 
     def nest_sum(a: Any) -> Array:
-        return a.astype(y.dtype) @ together
+        return jnp.matmul(a.astype(y.dtype), together, precision="highest")
 
     def row_sum(a: Any) -> Array:
-        return jnp.sum(a, axis=-1, keepdims=True)
+        return jnp.sum(a.astype(y.dtype), axis=-1, keepdims=True)
 
     kept = nest_sum(y > 0)
     empty = kept == 0
+    size = jnp.broadcast_to(jnp.asarray(delta if value is None else value, y.dtype), y.shape)
     if value is None:
         N, M = (jnp.where(empty, row_sum(a), nest_sum(a)) for a in (offered, zero))
-        value = delta * (M + 1) * (N - M) / N**2  # type: ignore[operator]
-    within, outside = jnp.where(zero & ~empty, value, 0), jnp.where(zero & empty, value, 0)
-    part = 1 / jnp.maximum(kept, 1) if additive else y / jnp.where(empty, 1, nest_sum(y))
+        size = size * (M + 1) * (N - M) / N**2
+    if method == "simple":
+        return jnp.where(zero, size, y)
+    within, outside = jnp.where(zero & ~empty, size, 0), jnp.where(zero & empty, size, 0)
+    part = 1 / jnp.maximum(kept, 1) if method == "additive" else y / jnp.where(empty, 1, nest_sum(y))
     # The parts that pay for an empty nest do so before their own zeros are set, which so keep the value asked for.
     paid = y * (1 - row_sum(outside) / row_sum(y)) - part * nest_sum(within)
     return jnp.where(y == 0, within + outside, paid)

@@ -97,6 +97,83 @@ def test_amalgamate(lake):
         jc.amalgamate(lake, {"depth": ["silt", "clay"]})
 
 
+def test_pool_rare():
+    reads = pd.DataFrame(
+        {"t1": [5, 6, 7, 8, 9], "t2": [1, 0, 0, 0, 4], "x": 0, "t3": [0, 2, 3, 0, np.nan], "t4": [0, 7, 0, 0, 0]}
+    )
+    pooled = jc.pool_rare(reads, "t*", prevalence=0.5, name="t_rare")
+    assert list(pooled) == ["t1", "t_rare", "x", "t3"] and pooled.t_rare.tolist() == [1, 7, 0, 0, 4]
+    pd.testing.assert_frame_equal(jc.pool_rare(reads, ["t1", "t2", "t4"], prevalence=0.2), reads)
+    for prevalence, message in ((10, "fraction"), (0.9, "Every part is rare")):
+        with pytest.raises(jc.DataError, match=message):
+            jc.pool_rare(reads, ["t2", "t4"], prevalence)
+
+
+SIGNS = pd.DataFrame({"coarse": [-1, 1, -1], "fine": [-1, 0, 1]}, index=["clay", "sand", "silt"])
+
+
+@pytest.mark.parametrize("signs", [SIGNS, SIGNS.T, {"coarse": ("sand", ["silt", "clay"]), "fine": ("silt", "clay")}])
+def test_balances_go_by_label(lake, signs):
+    coarse = np.sqrt(2 / 3) * np.log(lake.sand / np.sqrt(lake.silt * lake.clay))
+    expected = pd.DataFrame({"coarse": coarse, "fine": np.log(lake.silt / lake.clay) / np.sqrt(2)})
+    pd.testing.assert_frame_equal(jc.balances(lake, signs), expected)
+    pd.testing.assert_series_equal(jc.balances(lake.loc[3], signs), expected.loc[3])
+
+
+@pytest.mark.parametrize(
+    ("signs", "message"),
+    [
+        (SIGNS.rename(index={"clay": "cley"}), "Did you mean 'clay'"),
+        (SIGNS.abs(), "'coarse' needs parts marked"),
+        (SIGNS.to_numpy(), "pandas table"),
+        ({"b": (["sand", "silt"], ["silt"])}, "'silt' twice"),
+        ({"b": SEDIMENT}, "numerator"),
+    ],
+)
+def test_bad_signs_are_named(lake, signs, message):
+    with pytest.raises(jc.DataError, match=message):
+        jc.balances(lake, signs)
+
+
+def test_table_functions_match_labels(lake):
+    basis = pd.DataFrame(simplex.partition_basis(SIGNS.to_numpy()), SIGNS.index, SIGNS.columns)
+    shares, balances = jc.closure(lake[SEDIMENT]), jc.balances(lake, SIGNS)
+    pd.testing.assert_frame_equal(jc.ilr(shares, basis), balances)
+    pd.testing.assert_frame_equal(jc.ilr_inv(balances[["fine", "coarse"]], basis)[SEDIMENT], shares)
+    pd.testing.assert_frame_equal(jc.alr_inv(jc.alr(shares, "sand")[["clay", "silt"]], parts=SEDIMENT), shares)
+    with pytest.raises(jc.DataError, match="differ in 'clay', 'mud'"):
+        jc.ilr(shares, basis.rename(index={"clay": "mud"}))
+
+
+def test_array_functions_refuse_labels():
+    calls = {
+        "signs": lambda: simplex.partition_basis(SIGNS),
+        "y": lambda: simplex.perturb(X, pd.Series(Y[0])),
+        "basis": lambda: simplex.transition(3, "clr", "ilr", basis=SIGNS),
+    }
+    for name, call in calls.items():
+        with pytest.raises(jc.DataError, match=f"labels of `{name}`.*balances"):
+            call()
+
+
+def test_arrays_broadcast_explicitly_and_multiply_in_full_precision():
+    def everything(x, basis):
+        paired = (simplex.perturb, simplex.difference, simplex.inner, simplex.distance)
+        return (
+            [fn(x, x[0]) for fn in paired],
+            simplex.path(simplex.power(x, 2.0), x[0], 0.5),
+            simplex.ilr_inv(simplex.ilr(x, basis), basis),
+            simplex.apply_matrix(simplex.variation(x[None]), x[None, None, 0]),
+            simplex.convert_coefficients(x, "clr", "ilr", basis=basis),
+            simplex.convert_covariance(simplex.variation(x), "clr", "ilr", basis=basis),
+        )
+
+    with jax.numpy_rank_promotion("raise"):
+        lines = jax.jit(everything).lower(X, simplex.helmert_basis(4)).as_text().splitlines()
+    products = [line for line in lines if "dot_general" in line]
+    assert products and all("HIGHEST" in line for line in products)
+
+
 def test_the_distance_has_a_gradient_between_equal_points():
     point = np.array([0.2, 0.3, 0.5])
     assert not np.any(jax.grad(simplex.distance)(point, point)) and not np.any(jax.grad(simplex.norm)(np.ones(3)))

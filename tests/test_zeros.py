@@ -1,5 +1,6 @@
 import pickle
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -9,6 +10,7 @@ from numpy.testing import assert_allclose
 from samples import simulated
 
 import jaxcoda as jc
+from jaxcoda import zeros
 
 ROW = pd.DataFrame([[60.0, 20.0, 0.0, 20.0, 0.0]], columns=list("abcde"), index=["r"])
 NESTS = {"first": ["a", "b", "c"], "second": ["d", "e"]}
@@ -22,6 +24,8 @@ NESTS = {"first": ["a", "b", "c"], "second": ["d", "e"]}
         ({"delta": 25 / 3, "method": "additive"}, [58, 18, 3, 18, 3]),
         ({"value": pd.Series({"e": 2, "c": 8})}, [54, 18, 8, 18, 2]),
         ({"value": ROW * 0 + [0, 0, 8, 0, 2]}, [54, 18, 8, 18, 2]),
+        ({"value": 70, "method": "simple"}, [60, 20, 70, 20, 70]),
+        ({"delta": 25 / 3, "method": "simple"}, [60, 20, 3, 20, 3]),
         ({"value": 4, "nests": NESTS}, [57, 19, 4, 16, 4]),
         ({"delta": 9, "nests": NESTS}, [57, 19, 4, 15.5, 4.5]),
         ({"value": 5, "nests": {"kept": list("abd"), "empty": list("ce")}, "method": "additive"}, [54, 18, 5, 18, 5]),
@@ -83,6 +87,17 @@ def test_a_fit_replaces_only_under_a_logarithm(data):
     both = jc.fit("y ~ u", data, parts=parts, zeros={"u": rule, "y": jc.ZeroReplacement(delta=0.01)}, method="logratio")
     filled = filled.assign(**jc.replace_zeros(data[list("abc")], delta=0.01))
     assert_allclose(both.params, jc.fit("y ~ u", filled, parts=parts, method="logratio").params)
+
+
+def test_a_pseudocount_is_put_in_before_rows_are_closed(data):
+    fit = jc.fit("a + b + c ~ x", data, method="logratio", zeros=jc.ZeroReplacement(value=0.5, method="simple"))
+    assert_allclose(fit.params, jc.fit("a + b + c ~ x", data.replace({"c": {0: 0.5}}), method="logratio").params)
+
+
+def test_the_rule_needs_no_implicit_promotion():
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        got = zeros.replace(ROW.to_numpy(np.float32), delta=np.full(5, 25 / 3), available=np.ones(5, bool))
+    assert_allclose(got, [[56.4, 18.8, 3, 18.8, 3]], rtol=1e-6)
 
 
 def test_sensitivity_refits_with_each_value(data):

@@ -18,8 +18,8 @@ from jaxcoda.optim.host import host_jit
 from jaxcoda.optim.rows import padded_size
 
 Amounts = Float[np.ndarray, "D n"]
-_RULES = ("multiplicative", "additive")
-_replace = host_jit(zeros.replace, static_argnames=("additive", "nests"))
+_RULES = ("multiplicative", "additive", "simple")
+_replace = host_jit(zeros.replace, static_argnames=("method", "nests"))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -30,6 +30,7 @@ class ZeroReplacement:
         value: What a zero becomes: a number, a Series or mapping by part, or a frame by cell.
         delta: The largest rounding error. M zeros among N parts each become delta (M + 1)(N - M) / N^2.
         method: "multiplicative" keeps the ratios of the other parts; "additive" is Aitchison's original rule.
+            Both keep row totals. "simple" leaves the recorded amounts alone, as for detection limits and pseudocounts.
     """
 
     value: Any = None
@@ -118,7 +119,7 @@ class ZeroReplacement:
         n = amounts.shape[1]
         y, size, on = (np.pad(a.T, ((0, padded_size(n) - n), (0, 0)), mode="edge") for a in (amounts, sizes, offered))
         given = {"delta" if self.value is None else "value": size}
-        return _replace(y, **given, additive=self.method == "additive", nests=nests, available=on)[:n].T
+        return _replace(y, **given, method=self.method, nests=nests, available=on)[:n].T
 
 
 @dataclass(frozen=True, eq=False)

@@ -41,9 +41,12 @@ def alr(frame: Any, reference: str | int | None = None) -> Any:
 
 
 def ilr(frame: Any, basis: Any = None) -> Any:
-    """Isometric log-ratios, as columns `ilr1`, `ilr2`, ... `basis` is D x (D - 1); by default Helmert's."""
+    """Isometric log-ratios, as columns `ilr1`, `ilr2`, ... `basis` is D x (D - 1); by default Helmert's.
+
+    A labeled basis is matched to the parts by its row labels, and names the columns.
+    """
     table = _Table(frame)
-    names, basis = coordinates(table.parts, "ilr", None, basis)
+    names, basis = _ilr_basis(table.parts, basis)
     return table.give(_run(simplex.ilr, table.amounts(positive=True), basis=basis), names)
 
 
@@ -62,6 +65,8 @@ def alr_inv(frame: Any, reference: str | int | None = None, parts: Sequence[str]
     table = _Table(frame)
     D = len(table.parts) + 1
     parts = None if parts is None else _part_names(parts, [None] * D)
+    if reference is None and parts is not None and len(lacking := set(parts) - set(table.parts)) == 1:
+        reference = lacking.pop()
     if isinstance(reference, str) or reference is None:
         if parts is not None and reference is not None and reference not in parts:
             raise unknown("reference part", reference, parts)
@@ -69,7 +74,8 @@ def alr_inv(frame: Any, reference: str | int | None = None, parts: Sequence[str]
     else:
         at = _within(reference, D)
     names = table.columns.astype(object).insert(at, reference if isinstance(reference, str) else "reference")
-    return table.give(_run(simplex.alr_inv, table.values, reference=at), _part_names(parts, list(names)))
+    names = _part_names(parts, list(names))
+    return table.give(_run(simplex.alr_inv, table.ordered(names[:at] + names[at + 1 :]), reference=at), names)
 
 
 def ilr_inv(frame: Any, basis: Any = None, parts: Sequence[str] | None = None) -> Any:
@@ -77,45 +83,31 @@ def ilr_inv(frame: Any, basis: Any = None, parts: Sequence[str] | None = None) -
     table = _Table(frame)
     default = [f"part{j}" for j in range(1, len(table.parts) + 2)]
     names = _part_names(basis.index if parts is None and isinstance(basis, pd.DataFrame) else parts, default)
-    return table.give(_run(simplex.ilr_inv, table.values, basis=coordinates(names, "ilr", None, basis)[1]), names)
+    columns, basis = _ilr_basis(names, basis)
+    return table.give(_run(simplex.ilr_inv, table.ordered(columns), basis=basis), names)
 
 
-def amalgamate(frame: Any, groups: Mapping[str, Sequence[str]]) -> pd.DataFrame:
-    """Replace each group of columns by its sum, where its first column stood. Other columns stay.
+def balances(frame: Any, signs: Any) -> Any:
+    """Named balances: sqrt(r s / (r + s)) log(g(numerator) / g(denominator)), for geometric means of r and s parts.
 
-    A sum with a missing cell is missing.
+    `signs` is a table of +1, -1 and 0, with the parts as row labels and a column for each balance; or it maps each
+    balance's name to its numerator's parts and its denominator's. Other columns of `frame` are ignored.
 
-    >>> amalgamate(pd.DataFrame({"a": [1], "b": [2], "c": [4]}), {"ac": ["a", "c"]}).loc[0].to_dict()
-    {'ac': 5.0, 'b': 2.0}
+    >>> balances(pd.DataFrame({"a": [4], "b": [1]}), {"ab": (["a"], ["b"])}).round(2).loc[0].to_dict()
+    {'ab': 0.98}
     """
-    table = as_frame(frame, "frame")
-    if not isinstance(groups, Mapping):
-        raise DataError("`groups` maps each sum's name to its columns: {'mud': ['silt', 'clay']}.")
-    members = {name: as_names(given, f"Group {name!r}") for name, given in groups.items()}
-    merged = pd.Index([column for columns in members.values() for column in columns])
-    if merged.has_duplicates or not all(members.values()):
-        raise DataError(
-            "Each group needs a column, and each column one group; check "
-            f"{listing(merged[merged.duplicated()]) or 'the empty one'}."
-        )
-    if clash := [repr(name) for name in members if name in table.columns and name not in merged]:
-        raise DataError(
-            f"The table already has a column {listing(clash)}. Name the sum otherwise, or add that column to it."
-        )
-    result = table.copy(deep=False)
-    for columns in members.values():
-        group = _Table(select(table, columns))
-        if (negative := group.values.T < 0).any():
-            raise DataError(f"Parts cannot be negative: {locate(negative, columns, group.index)}. Correct those cells.")
-        result[columns[0]] = group.give(group.values.sum(axis=1, keepdims=True), ["sum"]).to_numpy()[:, 0]
-    firsts = {columns[0]: name for name, columns in members.items()}
-    return result.drop(columns=merged.difference(list(firsts))).rename(columns=firsts)
+    whole = as_frame(frame, "frame")
+    signs = _sign_table(signs, whole.columns)
+    table = _Table(select(whole, signs.index))
+    values = _run(simplex.ilr, table.amounts(positive=True), basis=simplex.balance_contrasts(signs.to_numpy()))
+    result = table.give(values, signs.columns)
+    return result.iloc[0] if isinstance(frame, pd.Series) else result
 
 
 def replace_zeros(
     frame: Any, *, value: Any = None, delta: float | None = None, method: str = "multiplicative", nests: Any = None
 ) -> Any:
-    """Replace zeros, keeping shape, labels and row totals. See `ZeroReplacement` for `value`, `delta` and `method`.
+    """Replace zeros, keeping shape and labels. See `ZeroReplacement` for `value`, `delta` and `method`.
 
     With `nests` (name -> parts) the rule works inside each nest, so that nest totals stay too.
 
@@ -173,6 +165,10 @@ class _Table:
             raise DataError(f"Log-ratios need positive parts, but there are zeros: {where}. Use replace_zeros first.")
         return self.values
 
+    def ordered(self, names: Sequence[str]) -> np.ndarray:
+        """The values in the order of `names`, if these are the columns' own; otherwise as they stand."""
+        return self.values[:, pd.Index(self.parts).get_indexer(names)] if set(names) == set(self.parts) else self.values
+
     def position(self, reference: Any) -> int:
         if isinstance(reference, str):
             if reference not in self.parts:
@@ -194,6 +190,43 @@ class _Table:
             if isinstance(self.given, pd.Series)
             else pd.DataFrame(out, self.labels, columns)
         )
+
+
+def _ilr_basis(parts: Sequence[str], basis: Any) -> tuple[list[str], np.ndarray]:
+    if isinstance(basis, pd.DataFrame) and not isinstance(basis.index, pd.RangeIndex):
+        basis = basis.rename(index=str)
+        if odd := sorted(set(basis.index) ^ set(map(str, parts))):
+            raise DataError(
+                f"The row labels of `basis` must be the parts, but they differ in {listing(map(repr, odd))}."
+            )
+    return coordinates(list(map(str, parts)), "ilr", None, basis)
+
+
+def _sign_table(signs: Any, columns: pd.Index) -> pd.DataFrame:
+    """Checked signs, parts by balances, for the parts that some balance has."""
+    if isinstance(signs, Mapping):
+        signs = pd.DataFrame({name: _sides(name, sides) for name, sides in signs.items()})
+    if not isinstance(signs, pd.DataFrame) or signs.empty:
+        raise DataError("`signs` is a pandas table of parts by balances, or {'name': (['a', 'b'], ['c'])}.")
+    if not signs.index.astype(str).isin(columns).any() and signs.columns.astype(str).isin(columns).any():
+        signs = signs.T
+    signs = signs.rename(index=str).fillna(0)
+    if signs.index.has_duplicates:
+        raise DataError(f"`signs` has two rows for {listing(map(repr, signs.index[signs.index.duplicated()]))}.")
+    for name, column in signs.items():
+        if set(column) - {0} != {1, -1}:
+            raise DataError(f"Balance {name!r} needs parts marked +1 and parts marked -1, with 0 for the others.")
+    return signs[(signs != 0).any(axis=1)].astype(float)
+
+
+def _sides(name: Any, sides: Any) -> pd.Series:
+    if not isinstance(sides, list | tuple) or len(sides) != 2:
+        raise DataError(f"Balance {name!r} needs its numerator's parts and its denominator's: (['a', 'b'], ['c']).")
+    above, below = (as_names(side, f"Each side of balance {name!r}") for side in sides)
+    signs = pd.Series([1] * len(above) + [-1] * len(below), [*above, *below], float)
+    if signs.index.has_duplicates:
+        raise DataError(f"Balance {name!r} names {listing(map(repr, signs.index[signs.index.duplicated()]))} twice.")
+    return signs
 
 
 def _rectangular(given: Any) -> np.ndarray:

@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -135,6 +136,8 @@ def test_warnings_are_lines_on_standard_error(data):
         (["lake.csv", LAKE, "--lags", 1, "--bootstrap", 9], "--bootstrap sets"),
         (["lake.csv", LAKE, "--zero-value", "little"], "takes a number"),
         (["lake.csv", LAKE, "--zero-value", 1, "--zero-delta", 1], "Give one"),
+        (["lake.csv", LAKE, "--below-limit", 50], "fraction from 0 to 1"),
+        (["lake.csv", LAKE, "--parts-in-rows", "y"], "go together"),
         (["lake.csv", LAKE, "--sequential"], "need nests"),
         (["lake.csv", LAKE, "--strength", 1], "need --penalty"),
         (["lake.csv", LAKE, "--predict", "lake.csv"], "--out"),
@@ -209,6 +212,49 @@ def test_new_rows_are_read_as_the_fitted_ones_were(data):
     run("fit", "lake.csv", "sand + silt + clay ~ bank", *predict)
     expected = jc.closure(data[SEDIMENT]).iloc[1::2].mean()
     assert_allclose(pd.read_csv("out.csv").filter(like="predicted_").iloc[0], expected, rtol=1e-8)
+
+
+def test_new_rows_take_the_decimal_mark_of_the_fitted_file(data):
+    deep = data.assign(depth=100 * data.depth)
+    deep.to_csv("lake.csv", index=False, sep=";", decimal=",")
+    arguments = ["fit", "lake.csv", LAKE, "--predict", "new.csv", "--out", "out.csv"]
+    Path("new.csv").write_text("depth,bank\n1.200,east\n2.500,west\n")
+    assert "--decimal" in refused(*arguments)
+    Path("new.csv").write_text("depth\n1.200\n2.500\n")
+    run(*arguments)
+    expected = jc.fit(LAKE, deep).predict(pd.DataFrame({"depth": [1200, 2500]}))
+    assert_allclose(pd.read_csv("out.csv").filter(like="predicted_"), expected)
+
+
+def test_detection_limits(data):
+    data.assign(clay=data.clay.astype(str).mask(data.clay < 4, "<4")).to_csv("lake.csv", index=False)
+    expected = jc.fit(LAKE, data.assign(clay=data.clay.mask(data.clay < 4, 2.6)))
+    assert_same(printed("fit", "lake.csv", LAKE, "--below-limit", 0.65), expected)
+
+
+def test_parts_in_rows_are_joined_to_covariates_by_name(data):
+    named = data.set_axis([f"{i:03}" for i in range(39)])
+    named[SEDIMENT].T.assign(kind=["coarse", "fine", "fine"]).to_csv("lake.csv")
+    about = named[["depth"]].rename_axis("core")[::-1]
+    arguments = ["fit", "lake.csv", "y ~ log(depth)", "--parts-in-rows", "y", "--covariates", "about.csv"]
+    about.reindex(["spare", *about.index], fill_value=1).to_csv("about.csv")
+    assert_same(printed(*arguments), jc.fit(LAKE, data))
+    assert "no column for the samples 'spare'" in run(*arguments).stderr
+    for old, new, message in (("007", "7", "no row for the samples '007'"), ("007", "008", "'008' in rows 32, 33")):
+        about.rename(index={old: new}).to_csv("about.csv")
+        assert message in refused(*arguments)
+    about.add_prefix("core ", axis=0).to_csv("about.csv")
+    assert "should be the samples of about.csv" in refused(*arguments)
+
+
+def test_what_a_workbook_reader_skips_is_no_warning(data):
+    data.to_excel("plain.xlsx")
+    with zipfile.ZipFile("plain.xlsx") as plain, zipfile.ZipFile("book.xlsx", "w") as book:
+        extension = b'<extLst><ext uri="{05C60535-1F16-4fd2-B633-F4F36F0B64E0}"/></extLst></worksheet>'
+        for name in plain.namelist():
+            book.writestr(name, plain.read(name).replace(b"</worksheet>", extension))
+    done = run("fit", "book.xlsx", LAKE)
+    assert (done.exit_code, done.stderr) == (0, "")
 
 
 def test_new_rows_on_another_sheet(data):

@@ -53,7 +53,7 @@ SAME = {
     "no last line end": CLEAN.rstrip(),
     "utf-16 with tabs": CLEAN.replace(",", "\t").encode("utf-16"),
     "utf-16 big-endian": ("\ufeff" + CLEAN).encode("utf-16-be"),
-    "windows-1252": CLEAN.encode("cp1252"),
+    "title in another encoding": "Sédiments\n".encode("cp1252") + CLEAN.encode(),
     "decomposed accents": CLEAN.replace("é", "e\u0301").replace("è", "e\u0300"),
     "decimal commas": EUROPEAN,
     "decimal commas in quotes": '"' + EUROPEAN.replace(";", '","').replace("\n", '"\n"')[:-1],
@@ -111,7 +111,14 @@ REFUSED = {
     "two decimal marks": (EUROPEAN.replace("77,5", "77.5"), "'77.5' in row 2 .* '60,25' in row 3"),
     "some percent signs": (CLEAN.replace("77.5", "77.5%"), "row 3 .* different scales"),
     "two currencies": (CLEAN.replace("1200", "$1200").replace("850", "€850"), "different scales"),
-    "percent beside fractions": ("a,b\n50%,0.5\n20%,0.8\n", "'a' have percent signs and 'b' have none"),
+    "percent beside fractions": ("a,b\n50%,0.5\n20%,0.8\n", "'a' in %; 'b' in plain numbers"),
+    "parts in two currencies": ("a,b\n$5,€3\n", r"'a' in \$; 'b' in €"),
+    "units that differ": (HEADER + ",%,ppm,persons,\n" + BODY, "'a' in %; 'b' in ppm"),
+    "units above the header": (",(kg),(t),,\n" + CLEAN, "'a' in kg; 'b' in t"),
+    "windows-1252": (CLEAN.encode("cp1252"), "Line 1 is not utf-8 .* --encoding"),
+    "shift-jis": ("a,b\n1,2\n東京,大阪\n".encode("shift_jis"), "Line 3 is not utf-8 .* --encoding"),
+    "utf-16 cut short": (CLEAN.encode("utf-16")[:-1], "cannot be read as 'utf-16'"),
+    "a few numbers among words": ("a,b,café\n1,2,nd\n2,3,nd\n3,4,nd\n4,5,7\n", "text where numbers belong"),
     "detection limit": ("title\n\n" + CLEAN.replace("r,0", "r,<0.5"), "in row 6: '<0.5'"),
     "dash": (CLEAN.replace("r,0", "r,-"), "in row 4: '-'"),
     "footnote mark": (CLEAN.replace("850", "850²"), "in row 3"),
@@ -141,9 +148,11 @@ REFUSED = {
     "mostly not detected": ("a,b,café\n1,2,nd\n2,3,nd\n3,4,nd\n4,5,0.7\n", "text where numbers belong"),
     "units in the cells": ("a,b,café\n1,2,5 kg\n2,3,7.5 kg\n3,4,12 kg\n4,5,5 kg\n", "Remove 'kg'"),
     "thousands beside a numbering": ("nr;a;b;pop\n1.1;1;9;1.200\n1.2;2;8;850\n", "could be 1.2 or 1200"),
+    "thousands beside decimals": ("a;b;pop\n1.5;9;1.234\n2;8;850\n", "could be 1.234 or 1234"),
+    "evidence both ways": ('a,b,pop\n"1,2",9,1.234\n2,8,5.678\n', "could be 1.234 or 1234"),
     "thousands beside a list": ('q,a,b,pop\n"1,2",1,9,"1,200"\n3,2,8,850\n', "could be 1200 or 1.2"),
-    "bare total": (CLEAN + "t,178.75,221.25,1259617,none\n", "Row 6 .* sum of the other rows"),
-    "total on top": (HEADER + "UK,178.75,221.25,1259617,none\n" + BODY, "Row 2 .* sum of the other rows"),
+    "bare total": (CLEAN + "t,178.75,221.25,1259617,none\n", "Row 6 .* sum of other rows"),
+    "total on top": (HEADER + "UK,178.75,221.25,1259617,none\n" + BODY, "Row 2 .* sum of other rows"),
 }
 
 
@@ -153,7 +162,15 @@ def test_refusals_name_the_cause(read, content, message):
         read(content)
 
 
-@pytest.mark.parametrize("content", ["y;x\n1;1.234\n2;850\n", 'y,x\n1,"1,234"\n2,850\n', "y,x\n1,1.234\n2,850\n"])
+@pytest.mark.parametrize(
+    "content",
+    [
+        "y;x\n1;1.234\n2;850\n",
+        'y,x\n1,"1,234"\n2,850\n',
+        "y,x\n1,1.234\n2,850\n",
+        "y;x;unused\n1;1.234;1.1\n2;5.678;1.2\n",
+    ],
+)
 def test_an_ambiguous_number_needs_the_option(read, content):
     with pytest.raises(DataError, match="row 2 of column 'x' could be .* --decimal"):
         read(content, "y ~ x")
@@ -166,7 +183,9 @@ def test_an_ambiguous_number_needs_the_option(read, content):
         ("y;x\n1;1.234\n2;0.85\n", 1.234),
         ("y;x\n1;1.234\n2;1.000.000\n", 1234),
         ("y;x\n1,5;1.234\n2;850\n", 1234),
-        ("y;x;unused\n1;1,234;0,5\n2;850;2\n", 1.234),
+        ("y;x\n0,5;1,234\n2;5,678\n", 1.234),
+        ('y,x,unused\n1,1.205,"1,2"\n2,1.215,"1,2"\n', 1.205),
+        ("y;x;unused\n0,5;4.521;1.1\n2;3.318;1.2\n", 4521),
         ("y,x\n1,1.234\n2,5.678\n", 1.234),
     ],
 )
@@ -197,7 +216,8 @@ def test_the_short_cut_agrees_with_reading_each_cell(cells):
     if (quick := plain_numbers(cells, None)) is not None:
         column = Column(pd.Series(cells, dtype=object))
         assert not column.is_coded
-        np.testing.assert_array_equal(quick, column.as_numbers(None, lambda: None, False))
+        np.testing.assert_array_equal(quick[0], column.as_numbers(column.mark(None, set(), False)))
+        assert quick[1] == set(column.marks)
 
 
 def test_signs_and_indian_groups():
@@ -248,6 +268,57 @@ def test_a_total_can_be_kept_or_skipped(read):
     assert values(read(content, skip_rows={6})) == EXPECTED
 
 
+def districts(size, lengths=(8, 1, 5, 7)):
+    """Votes by district, each state's sum after its districts, and the country's last; and the rows of the sums."""
+    rng = np.random.default_rng(0)
+    states = [rng.integers(size, 3 * size, (length, 3)) for length in lengths]
+    rows = np.vstack([*(np.vstack([state, state.sum(axis=0)]) for state in states), np.vstack(states).sum(axis=0)])
+    sums = [*(np.cumsum(np.add(lengths, 1)) - 1), len(rows) - 1]
+    return pd.DataFrame(rows, columns=["a", "b", "pop"]), np.array(sums)
+
+
+@pytest.mark.parametrize("form", ["plain", "small counts", "sums first", "percentages", "rounded", "one state"])
+def test_subtotals_are_listed_without_labels(read, form):
+    table, sums = districts(30 if form == "small counts" else 20000, *[(9,)] * (form == "one state"))
+    if form == "sums first":
+        table, sums = table[::-1], np.sort(len(table) - 1 - sums)
+    elif form == "percentages":
+        table = table.assign(**(100 * table[["a", "b"]].div(table.a + table.b, axis=0)).round(1))
+    elif form == "rounded":
+        table = (table / 10).round()
+    elif form == "one state":
+        table, sums = pd.concat([table[:-1], table[:3] + 7]), sums[:-1]
+    with pytest.raises(DataError, match=f"--skip-rows {','.join(map(str, sums + 2))}, or"):
+        read(table.to_csv(index=False))
+    assert len(read(table.to_csv(index=False), skip_rows=set(sums + 2)).frame) == len(table) - len(sums)
+
+
+@pytest.mark.parametrize("step", [1, 50, 0.25])
+def test_sums_by_chance_are_no_subtotals(read, step):
+    table = pd.DataFrame(step * np.random.default_rng(0).geometric(0.3, (3000, 3)), columns=["a", "b", "pop"])
+    assert len(read(table.to_csv(index=False)).frame) == 3000
+
+
+def test_units_count_in_skipped_rows_and_in_names(read):
+    for first, second in (("%", "ppm"), ("wt %", "mg/kg"), ("h", "min")):
+        with pytest.raises(DataError, match="different units"):
+            read(f"{HEADER},{first},{second},persons,\n{BODY}", skip_rows={2})
+    for first, second in (("ppm", "mg/kg"), ("ug/g", "(ppm)"), ("Coarse sand", "Fine sand")):
+        assert values(read(f"{HEADER},{first},{second},m,\n{BODY}", skip_rows={2})) == EXPECTED
+    with pytest.raises(DataError, match=r"'Fe \(%\)' in %; 'Cu_ppm' in ppm"):
+        read("Fe (%),Cu_ppm\n1,2\n", request=Request(["y ~ 1"], {"y": "*"}))
+    assert len(read("Mg,T,H\n1,2,3\n", "mg + t + h ~ 1").frame) == 1
+
+
+def test_values_below_a_limit(read):
+    content = "a;b;age\n<0,05;1;<18\n< 0,2;2;9\n0,4;3;20\n"
+    with pytest.warns(UserWarning, match="'a' is read as 0.5 times its detection limit in rows 2, 3"):
+        table = read(content, "a + b ~ C(age)", below_limit=0.5)
+    assert values(table) == {"a": [0.025, 0.1, 0.4], "b": [1, 2, 3], "age": ["<18", "9", "20"]}
+    with pytest.raises(DataError, match="'>0,05'"):
+        read(content.replace("<0", ">0"), "a ~ b", below_limit=0.5)
+
+
 def test_a_level_called_average_is_no_total(read):
     assert len(read("y,grade\n1,average\n2,good\n4,poor\n3,average\n", "y ~ grade").frame) == 4
 
@@ -284,8 +355,9 @@ def test_patterns(read):
 
 def test_a_declared_encoding(read):
     assert read("y;город\n1;Омск\n".encode("cp1251"), "y ~ город", encoding="cp1251").frame["город"][2] == "Омск"
-    with pytest.raises(DataError, match="--encoding"):
-        read(CLEAN, encoding="klingon")
+    for encoding in ("klingon", "hex", "ascii"):
+        with pytest.raises(DataError, match="--encoding"):
+            read(CLEAN, encoding=encoding)
 
 
 def test_limits(read, tmp_path):

@@ -56,6 +56,8 @@ def fit(
     file: o.File,
     formula: o.Formula,
     parts: o.Parts = None,
+    parts_in_rows: o.PartsInRows = None,
+    covariates: o.Covariates = None,
     method: Annotated[str | None, option("--method", "NAME", METHODS)] = None,
     precision: o.Precision = None,
     total: Annotated[bool, option("--total", None, "Also model the row's total (logratio).")] = False,
@@ -90,6 +92,7 @@ def fit(
     decimal: o.DecimalMark = None,
     encoding: o.Encoding = None,
     missing: o.Missing = None,
+    below_limit: o.BelowLimit = None,
     skip_rows: o.SkipRows = None,
     keep_totals: o.KeepTotals = False,
 ) -> None:
@@ -103,7 +106,7 @@ def fit(
             raise DataError("Predictions need both --predict NEW and --out OUT.csv.")
         if bootstrap and (vcov not in (None, "bootstrap") or lags is not None):
             raise DataError("--bootstrap sets the errors itself. Leave out --vcov and --lags.")
-        check_outputs({"--out": out, "--report": report}, [file, predict])
+        check_outputs({"--out": out, "--report": report}, [file, covariates, predict])
         model = Model.of(typed)
         table = model.read()
         arguments = {"method": model.methods([method], total)[0], "max_steps": max_steps, **model.arguments(table)}
@@ -139,6 +142,8 @@ def compare(
     repeats: Annotated[int, option("--repeats", "N", "How many random splits to average.", min=1, max=1000)] = 1,
     seed: o.Seed = 0,
     parts: o.Parts = None,
+    parts_in_rows: o.PartsInRows = None,
+    covariates: o.Covariates = None,
     precision: o.Precision = None,
     weights: o.Weights = None,
     cluster: o.Cluster = None,
@@ -154,6 +159,7 @@ def compare(
     decimal: o.DecimalMark = None,
     encoding: o.Encoding = None,
     missing: o.Missing = None,
+    below_limit: o.BelowLimit = None,
     skip_rows: o.SkipRows = None,
     keep_totals: o.KeepTotals = False,
 ) -> None:

@@ -58,6 +58,7 @@ def messages() -> Iterator[Callable[[], list[str]]]:
     """
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
+        warnings.filterwarnings("ignore", module="openpyxl")  # of the styles and extensions that it skips
 
         def so_far() -> list[str]:
             return list(dict.fromkeys(_reworded(warning.message) for warning in caught))

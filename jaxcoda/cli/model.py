@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import jaxcoda as jc
+from jaxcoda.cli.joining import read_joined
 from jaxcoda.cli.options import assignments, parse_parts, split_list, whole_numbers
 from jaxcoda.cli.reading import Options, Request, Table, read_table
 from jaxcoda.errors import DataError, warn
@@ -17,6 +18,8 @@ class Model:
     file: Path
     formula: str
     parts: list[str] | None
+    parts_in_rows: str | None
+    covariates: Path | None
     precision: str | None
     weights: str | None
     cluster: str | None
@@ -31,6 +34,7 @@ class Model:
     decimal: str | None
     encoding: str | None
     missing: list[str] | None
+    below_limit: float | None
     skip_rows: str | None
     keep_totals: bool
 
@@ -44,7 +48,9 @@ class Model:
         decimal = None if self.decimal is None else {"point": ".", "comma": ","}[self.decimal]
         skipped = frozenset(whole_numbers("--skip-rows", self.skip_rows or ""))
         missing = [text.strip() for text in self.missing or ()]
-        return Options(self.sheet, decimal, self.encoding, missing, skipped, self.keep_totals)
+        if self.below_limit is not None and not 0 <= self.below_limit <= 1:
+            raise DataError(f"--below-limit takes a fraction from 0 to 1, such as 0.65; not {self.below_limit:g}.")
+        return Options(self.sheet, decimal, self.encoding, missing, skipped, self.keep_totals, self.below_limit)
 
     def read(self, folds: str | None = None) -> Table:
         """The file's table; with `folds`, the name of one more column of labels."""
@@ -56,6 +62,10 @@ class Model:
             columns=[self.weights] if self.weights else [],
             labels=[name for name in (self.cluster, folds) if name],
         )
+        if self.parts_in_rows and self.covariates:
+            return read_joined(self.file, self.parts_in_rows, self.covariates, request, self.reading)
+        if self.parts_in_rows or self.covariates:
+            raise DataError("--parts-in-rows NAME and --covariates FILE go together.")
         return read_table(self.file, request, self.reading)
 
     def arguments(self, table: Table) -> dict[str, Any]:

@@ -43,6 +43,10 @@ Formula = Annotated[str, typer.Argument(metavar="FORMULA", help="Such as 'sand +
 Parts = Annotated[
     list[str] | None, option("--parts", "NAME=A,B,C", "A composition's columns, or a pattern: 'age=age_*'. Repeatable.")
 ]
+PartsInRows = Annotated[
+    str | None, option("--parts-in-rows", "NAME", "FILE's rows are the parts of NAME, and its columns are samples.")
+]
+Covariates = Annotated[Path | None, option("--covariates", "FILE", "With --parts-in-rows: a row for each sample.")]
 Precision = Annotated[str | None, option("--precision", "TERMS", "Covariates of the precision (dirichlet, zadr).")]
 Weights = Annotated[str | None, option("--weights", "COLUMN", "Row weights, on any scale.")]
 Cluster = Annotated[str | None, option("--cluster", "COLUMN", "Labels of rows that belong together.")]
@@ -53,7 +57,7 @@ ZeroValue = Annotated[
 ZeroDelta = Annotated[
     list[str] | None, option("--zero-delta", "[NAME=]X", "Or: the largest rounding error behind a zero. Repeatable.")
 ]
-ZeroMethod = Annotated[str | None, option("--zero-method", "RULE", "multiplicative (the default) or additive.")]
+ZeroMethod = Annotated[str | None, option("--zero-method", "RULE", "multiplicative (default), additive or simple.")]
 Available = Annotated[Availability | None, option("--available", None, "A part that is 0 was not on offer.")]
 Nests = Annotated[list[str] | None, option("--nest", "NAME=A,B", "One nest of a nested logit. Repeatable.")]
 Between = Annotated[str | None, option("--between", "TERMS", "Separate covariates for the choice between nests.")]
@@ -63,8 +67,9 @@ Seed = Annotated[int, option("--seed", "N", "The seed of everything random.", mi
 Json = Annotated[bool, option("--json", None, "Print JSON instead of text.")]
 Sheet = Annotated[str | None, option("--sheet", "NAME", "The sheet of a workbook.")]
 DecimalMark = Annotated[Decimal | None, option("--decimal", None, "The decimal mark, if the file does not show it.")]
-Encoding = Annotated[str | None, option("--encoding", "NAME", "For text that is not Unicode or Windows-1252.")]
+Encoding = Annotated[str | None, option("--encoding", "NAME", "For text that is not UTF-8: cp1252, shift_jis.")]
 Missing = Annotated[list[str] | None, option("--missing", "TEXT", "A cell that means 'missing': -999. Repeatable.")]
+BelowLimit = Annotated[float | None, option("--below-limit", "FRACTION", "Read <0.05 as this fraction of 0.05.")]
 SkipRows = Annotated[str | None, option("--skip-rows", "2,40-42", "Rows to leave out, as numbered in FILE.")]
 KeepTotals = Annotated[bool, option("--keep-totals", None, "Fit a row although it looks like a total.")]
 

@@ -1,6 +1,7 @@
 """`--predict`: reading new rows as the fitted ones were read, and writing them out with their predictions."""
 
 import csv
+import dataclasses
 import io
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -24,7 +25,7 @@ def read_new_rows(path: Path, fit: "Fit", fitted: Table, options: Options, inter
     kinds = {name: fitted.frame[name].dtype for name in needed}
     response = problem.response.parts if problem.available is not None else ()
     request = Request(
-        formulas=[f"`{part}`" for part in response],  # read if they are there
+        optional=response,
         parts={
             source.name: source.columns for source in problem.design.names.sources.values() if source.kind != "column"
         },
@@ -32,7 +33,7 @@ def read_new_rows(path: Path, fit: "Fit", fitted: Table, options: Options, inter
         texts=[name for name, kind in kinds.items() if kind.kind == "O"],
     )
     try:
-        new = read_table(path, request, options)
+        new = read_table(path, request, dataclasses.replace(options, marks=fitted.marks))
     except DataError as error:
         raise DataError(str(error).replace("with --sheet", "with --predict-sheet")) from None
     filled = [name for name in kinds if new.frame[name].dtype.kind == "f" and new.frame[name].fillna(0).any()]

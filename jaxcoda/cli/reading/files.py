@@ -4,26 +4,25 @@ import codecs
 import csv
 import io
 import itertools
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from bs4.dammit import UnicodeDammit
 
-from jaxcoda.cli.reading.request import Request
+from jaxcoda.cli.reading.request import Options, Request
 from jaxcoda.errors import DataError
 
+MAX_CELLS = 5_000_000
 MAX_BYTES = 100_000_000
 """The largest file, and the most that a workbook or a Parquet file may unpack to."""
-
-MAX_CELLS = 5_000_000
-"""The most cells in a table."""
 
 HEADER_SEARCH = 200
 """How many rows from the top are searched for the header."""
 
+_NAME_ENCODING = "Save it as UTF-8, or name its encoding: --encoding cp1252 (Western Windows), cp1251, shift_jis, ..."
 SEPARATORS = ",;\t| "
 Row = tuple[int, Sequence[Any]]
 """A row's number in the file, and its cells."""
@@ -41,14 +40,15 @@ class Grid:
 def read_bytes(path: Path) -> bytes:
     """A file's content, if it is within the limit."""
     try:
-        check_size(path.stat().st_size)
         with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)  # a pipe has no size
+            data = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise DataError(f"Cannot read the file: {error.strerror}.") from None
     check_size(len(data))
     if not data.strip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n"):
         raise DataError("The file is empty.")
+    if data.startswith(b"\xd0\xcf\x11\xe0"):
+        raise DataError("This is an old xls workbook, or one with a password. Save it as plain xlsx, or as CSV.")
     return data
 
 
@@ -56,10 +56,7 @@ def check_size(size: int = 0, cells: int = 0) -> None:
     """Refuse a table past the limits."""
     if size > MAX_BYTES or cells > MAX_CELLS:
         limit = f"{MAX_CELLS:,} cells" if cells > MAX_CELLS else f"{MAX_BYTES / 1e6:g} MB (unpacked, if compressed)"
-        raise DataError(
-            f"The table is over the limit of {limit}. Remove the columns that the model does not use, or load it in "
-            "Python and call jaxcoda.fit."
-        )
+        raise DataError(f"The table is over the limit of {limit}. Remove unused columns, or fit it from Python.")
 
 
 def best_row(rows: Iterable[Row], request: Request) -> tuple[int, int]:
@@ -70,19 +67,15 @@ def best_row(rows: Iterable[Row], request: Request) -> tuple[int, int]:
     return score, -position
 
 
-def read_text(data: bytes, request: Request, encoding: str | None) -> Grid:
+def read_text(data: bytes, request: Request, options: Options) -> Grid:
     """Delimited text, split by the separator under which a row holds the most of the requested names."""
-    try:
-        declared = [codecs.lookup(encoding).name] if encoding else []
-    except LookupError:
-        raise DataError(f"Unknown --encoding {encoding!r}. Give a name such as cp1251 or shift_jis.") from None
-    # It tries the declared encoding, then a byte-order mark's, then these two, each strictly and in this order.
-    text = UnicodeDammit(data, declared, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
+    encoding = options.encoding or ("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8")
+    try:  # a byte that is not text stays as an escape, which is refused below unless it is in a title
+        text = data.decode(encoding, "surrogateescape").removeprefix("\ufeff")
+    except (LookupError, UnicodeError):
+        raise DataError(f"The file cannot be read as {encoding!r}. {_NAME_ENCODING}") from None
     if "\0" in text:
-        raise DataError(
-            "This is not a CSV, TSV, xlsx or Parquet file. Unpack it or save it as one of those; for UTF-16 text with "
-            "no byte-order mark, add --encoding utf-16-le."
-        )
+        raise DataError("This is not a CSV, TSV, xlsx or Parquet file. Unpack it, or for UTF-16 name its --encoding.")
     text = text.rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
     head = [line + "\n" for line in text.split("\n", HEADER_SEARCH)[:HEADER_SEARCH]]
 
@@ -102,8 +95,11 @@ def read_text(data: bytes, request: Request, encoding: str | None) -> Grid:
     lines, rows, cells = io.StringIO(text).readlines(), [], 0
     for row in _split(lines, separator):
         rows.append(row)
-        if (cells := cells + len(row[1])) > MAX_CELLS:
-            check_size(cells=cells)
+        check_size(cells=(cells := cells + len(row[1])))
+    first = next((number for number, row in rows[:HEADER_SEARCH] if request.score(row)), 1)
+    for number, line in enumerate(lines[first - 1 :], first):
+        if not line.isascii() and re.search("[\udc80-\udcff]", line):
+            raise DataError(f"Line {number} is not {encoding} text. {_NAME_ENCODING}")
     _check_quotes(rows, lines, separator, len(rows[best_row(rows, request)[1]][1]) if rows else 0)
     return Grid(rows, separator)
 
@@ -123,18 +119,15 @@ def read_parquet(data: bytes) -> pd.DataFrame:
         kinds = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
         texts = [field.name for field in fields if field.type in kinds]
         table = parquet.ParquetFile(pa.BufferReader(data), read_dictionary=texts).read()
-        columns = [column.to_pandas() for column in table.columns]
+        columns = {i: column.to_pandas() for i, column in enumerate(table.columns)}
     except (pa.ArrowException, OSError) as error:
         raise DataError(f"The Parquet file is damaged: {error}") from None
     for i, field in enumerate(fields):
-        if field.name in texts:
-            columns[i] = columns[i].astype(object)
-        elif pa.types.is_decimal(field.type):
-            columns[i] = columns[i].astype(float)
+        if field.name in texts or pa.types.is_decimal(field.type):
+            columns[i] = columns[i].astype(object if field.name in texts else float)
         elif pa.types.is_nested(field.type):
             columns[i] = columns[i].map(str)
-    frame = pd.DataFrame(dict(enumerate(columns))).set_axis(table.column_names, axis=1)
-    return frame.set_axis(pd.RangeIndex(1, len(frame) + 1))
+    return pd.DataFrame(columns).set_axis(table.column_names, axis=1).set_axis(pd.RangeIndex(1, len(table) + 1))
 
 
 def _split(lines: Sequence[str], separator: str) -> Iterator[Row]:
@@ -145,10 +138,7 @@ def _split(lines: Sequence[str], separator: str) -> Iterator[Row]:
             yield start, [cell.strip() for cell in cells]
             start = reader.line_num + 1
     except csv.Error:
-        raise DataError(
-            f"Line {start} starts a cell of over {csv.field_size_limit():,} characters. Look for a quotation mark that "
-            "is not closed."
-        ) from None
+        raise DataError(f"Line {start} starts a cell that is too long. Look for an unclosed quotation mark.") from None
 
 
 def _check_quotes(rows: list[Row], lines: list[str], separator: str, width: int) -> None:

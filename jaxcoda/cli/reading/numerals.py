@@ -71,11 +71,11 @@ def numeral(cell: Any) -> Numeral | None:
     return None if point is comma is None else Numeral(point, comma, match["before"] or match["after"] or "")
 
 
-def plain_numbers(cells: list[Any], decimal: str | None) -> np.ndarray | None:
-    """A column of bare numbers and blanks, read at once; `None` if its cells need to be looked at one by one."""
+def plain_numbers(cells: list[Any], decimal: str | None) -> tuple[np.ndarray, set[str]] | None:
+    """Bare numbers and blanks, read at once, and any decimal mark; `None` if the cells need a look one by one."""
     kinds = set(map(type, cells))
     if kinds != {str}:
-        return np.array(cells, float) if kinds <= {int, float} else None
+        return (np.array(cells, float), set()) if kinds <= {int, float} else None
     text = "\n".join(cells) + "\n"
     mark = "," if "," in text else "."
     bare = re.fullmatch(rf"(?:(?:-?(?:0|[1-9]\d*+)(?:[{mark}]\d++)?(?:[eE][-+]?\d++)?)?\n)*+", text, re.ASCII)
@@ -84,4 +84,6 @@ def plain_numbers(cells: list[Any], decimal: str | None) -> np.ndarray | None:
     )
     if not (bare and proven) or text.count("\n") != len(cells):
         return None
-    return np.array([float(cell or "nan") for cell in text[:-1].replace(",", ".").split("\n")])
+    return np.array([float(cell or "nan") for cell in text[:-1].replace(",", ".").split("\n")]), {
+        mark
+    } if mark in text else set()

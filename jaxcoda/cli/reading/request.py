@@ -35,7 +35,7 @@ def loose(name: str) -> str:
 
 @dataclass(frozen=True)
 class Options:
-    """What the user says about a file, where the file itself does not."""
+    """What the user says about a file, where the file itself does not. `marks` are those of the file fitted."""
 
     sheet: str | None = None
     decimal: str | None = None
@@ -43,6 +43,8 @@ class Options:
     missing: Sequence[str] = ()
     skip_rows: Collection[int] = ()
     keep_totals: bool = False
+    below_limit: float | None = None
+    marks: Collection[str] = ()
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,7 @@ class Request:
         columns: Other columns, such as the weights.
         labels: Columns that name groups, such as the clusters.
         texts: Columns that are text, whatever they look like.
+        optional: Columns of numbers that are read if they are there.
     """
 
     formulas: Sequence[str] = ()
@@ -62,14 +65,14 @@ class Request:
     columns: Sequence[str] = ()
     labels: Sequence[str] = ()
     texts: Sequence[str] = ()
+    optional: Sequence[str] = ()
 
     @functools.cached_property
     def names(self) -> dict[str, bool]:
         """Every name that may be a column's, and whether it only ever stands for a label."""
-        mentions = [mention for formula in self.formulas for mention in _mentions(formula)]
-        mentions = [(name, label) for name, label in mentions if name not in self.parts]
+        mentions = [found for formula in self.formulas for found in _mentions(formula) if found[0] not in self.parts]
         listed = [name for given in self.parts.values() if not isinstance(given, str) for name in given]
-        mentions += [(name, False) for name in (*listed, *self.columns)]
+        mentions += [(name, False) for name in (*listed, *self.columns, *self.optional)]
         mentions += [(name, True) for name in (*self.labels, *self.texts)]
         measured = {name for name, label in mentions if not label}
         return {name: name not in measured for name, _ in mentions}

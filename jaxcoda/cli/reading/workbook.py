@@ -3,45 +3,41 @@
 import datetime
 import io
 import re
-import warnings
 import zipfile
 from collections.abc import Iterator
 from typing import Any
 
 import openpyxl
+from openpyxl.reader.excel import ExcelReader
 from openpyxl.utils import range_boundaries
 
 from jaxcoda.cli.reading.files import Grid, Row, best_row, check_size
 from jaxcoda.cli.reading.numerals import Percent, Uncalculated
-from jaxcoda.cli.reading.request import Request, loose
+from jaxcoda.cli.reading.request import Options, Request, loose
 from jaxcoda.errors import DataError, in_rows, listing, unknown, warn
 
 _MERGED = re.compile(rb'mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"')
 _HIDDEN = re.compile(rb'row r="(\d+)"[^>]* hidden="(?:1|true)"')
 
 
-def read_workbook(data: bytes, request: Request, sheet: str | None) -> Grid:
+def read_workbook(data: bytes, request: Request, options: Options) -> Grid:
     """The sheet named, or the only one that holds the most of the requested names."""
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             check_size(sum(member.file_size for member in archive.infolist()))
-        with warnings.catch_warnings(action="ignore", category=UserWarning):  # of styles and extensions that it skips
-            values, formulas = (
-                openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=cached) for cached in (True, False)
-            )
-            name = _choose(values, request, sheet)
-            rows = list(_rows(values[name]))
-            if any("" in cells for _, cells in rows):
-                _mark_uncalculated(rows, formulas[name])
-            with values[name]._get_source() as source:  # read row by row, openpyxl passes over the sheet's layout
-                markup = source.read()
-            _fill_merged(rows, _MERGED.findall(markup), best_row(rows, request)[1])
+        reader = ExcelReader(io.BytesIO(data), read_only=True, data_only=True)
+        reader.read()
+        name = _choose(reader.wb, request, options.sheet)
+        rows = list(_rows(reader.wb[name]))
+        if any("" in cells for _, cells in rows):
+            _mark_uncalculated(rows, openpyxl.load_workbook(io.BytesIO(data), read_only=True)[name])
+        # Read row by row, openpyxl passes over the sheet's layout.
+        markup = reader.archive.read({entry.name: link.target for entry, link in reader.parser.find_sheets()}[name])
+        _fill_merged(rows, _MERGED.findall(markup), best_row(rows, request)[1])
     except DataError:
         raise
     except Exception as error:  # openpyxl lets through whatever its zip and XML parsers raise
-        raise DataError(
-            f"This is not a readable xlsx workbook ({str(error).strip('.')}). Save it as xlsx or CSV."
-        ) from None
+        raise DataError(f"This is not a readable xlsx workbook ({error}). Save it as xlsx or CSV.") from None
     filled = {number for number, cells in rows if any(cells)}
     if hidden := [number for number in map(int, _HIDDEN.findall(markup)) if number in filled]:
         warn(f"Sheet {name!r} has hidden or filtered cells {in_rows(hidden)}. They were read like the others.")

@@ -1,0 +1,117 @@
+"""Refusing rows and columns that are totals, or other statistics, of the rest."""
+
+import collections
+import re
+
+import numpy as np
+import pandas as pd
+
+from jaxcoda.errors import DataError, listing
+
+_TOTAL = re.compile(r"\W*((grand|sub)\W?)?total(s|e)?\b.*|.*\btotal\W*|\W*(summe|gesamt|insgesamt|totaal)\W*", re.I)
+_SUMMARY = re.compile(
+    r"\W*((overall|grand|weighted) )?(sum|mean|average|avg|median|minimum|maximum|std\.? ?dev|standard deviation|"
+    r"moyenne|mittelwert|durchschnitt|promedio|all|overall|ensemble)(\W*|\s*\(.*)",
+    re.I,
+)
+# These are also names and codes (Max, South Dakota), so they count only in the company of other signs.
+_MAYBE_SUMMARY = re.compile(r"\W*(min|max|s\.?d|s\.?e|sem|std|variance|cv|range|n|count)\W*", re.I)
+
+LAST_ROWS = 10
+"""How many rows at the foot of a table may be statistics of the rest."""
+
+
+def check_labels(cells: pd.DataFrame) -> None:
+    """Refuse the rows that call themselves a total, a mean or another statistic of the others."""
+    for _, column in cells.items():
+        if column.dtype.kind != "O" or len(column) < 3:
+            continue
+        texts = collections.Counter(c for c in column.tolist() if isinstance(c, str) and not c[:1].isdigit())
+        labels = [text for text in texts if len(text) < 60]
+        found = [text for text in labels if _TOTAL.fullmatch(text)]
+        # A word that recurs may be a level (a grade of "average"), unless the column's other cells name single rows.
+        ends = set(map(str, column.iloc[[0, *range(-min(LAST_ROWS, len(column)), 0)]]))
+        if summaries := [text for text in labels if _SUMMARY.fullmatch(text)]:
+            others = column[~column.isin([*summaries, ""])]
+            found += [t for t in summaries if others.nunique() > 0.9 * len(others) or (texts[t] == 1 and t in ends)]
+        last = [text for text in labels if text in ends and texts[text] == 1 and _MAYBE_SUMMARY.fullmatch(text)]
+        extremes = {"min", "max"} <= {text.lower().strip(".:") for text in last}
+        if (found or extremes) and column.isin(found).sum() < len(column) / 2:
+            rows = column.index[column.isin([*found, *last])]
+            raise _total_error(rows, f"it is labeled {column[rows[0]]!r}")
+
+
+def check_numbers(numbers: pd.DataFrame) -> None:
+    """Refuse rows that are the sum of their neighbors or of all others, and a mean of three columns at the foot."""
+    values = numbers.to_numpy(float, na_value=0.0)
+    amounts = values[:, ((values >= 0) & (values < 1e18)).all(axis=0)]  # with signs, sums agree by chance
+    rest = np.arange(len(values))
+    while found := _subtotals(amounts[rest]) or [-1 - i for i in _subtotals(amounts[rest[::-1]])]:
+        rest = np.delete(rest, found)  # and then regions may be the sums of what is left
+    rest = np.delete(rest, _grand_totals(amounts[rest]))
+    if len(rest) < len(values):
+        raise _total_error(numbers.index.delete(rest), "it is the sum of other rows")
+    scaled = numbers / numbers.abs().max()  # so that no square overflows
+    for i in range(max(len(numbers) - LAST_ROWS, 5), len(numbers)):
+        spread = scaled[:i].std(ddof=0)
+        distances = ((scaled.iloc[i] - scaled[:i].mean()) / spread[spread > 1e-5]).abs().dropna()
+        # An observation falls within 0.01 standard deviations of the mean in under 1% of a column's rows.
+        if len(distances) > 2 and distances.max() <= 0.01:
+            raise _total_error(numbers.index[i:], f"it is the mean of the rows above in {listing(distances.index)}")
+
+
+def check_pattern(parts: pd.DataFrame, name: str) -> None:
+    """Refuse a pattern that has caught the column of totals along with the parts."""
+    values = parts.select_dtypes("number").dropna().to_numpy(float)
+    if values.shape[1] == parts.shape[1] > 2 and len(values) > 2:
+        for column in parts.columns[np.isclose(2 * values, values.sum(axis=1, keepdims=True), rtol=0.01).all(axis=0)]:
+            raise DataError(
+                f"The pattern for {name!r} takes in {column!r}, which is the sum of the other parts. List the parts "
+                f"instead: --parts {name}={','.join(parts.columns.drop(column))}"
+            )
+
+
+def _grand_totals(values: np.ndarray) -> np.ndarray:
+    """The rows that are the sum of all others in two columns; or in one, for the last of many rows."""
+    sums = (np.abs(values.sum(axis=0) - 2 * values) <= 2e-3 * values) & ((values > 0).sum(axis=0) > 3)
+    least = np.full(len(values), 2)
+    least[-1:] = 1 if len(values) > 10 or values.shape[1] == 1 else 2
+    return np.flatnonzero(sums.sum(axis=1) >= least)
+
+
+def _subtotals(values: np.ndarray) -> list[int]:
+    """The rows that are the sum of a run of rows just above them, to more digits than agree by chance.
+
+    Digits add up over the columns, and over subtotals each of which starts where another ends.
+    """
+    running, filled = (np.pad(a, ((1, 0), (0, 0))).cumsum(axis=0) for a in (values, values > 0))
+    # Cells that are all multiples of 50 agree only to the nearest 50.
+    millionths = (values % 1e12 * 1e6).round().astype(np.int64)
+    steps = np.gcd(millionths, np.roll(millionths, 1, axis=0)).clip(1) / 1e6
+    runs: set[tuple[int, int, float]] = set()
+    for key in np.argsort(-np.log1p(values / steps).sum(axis=0))[:5]:  # the columns with the most digits find the runs
+        starts = np.searchsorted((running[:-1, key] + running[1:, key]) / 2, running[:-1, key] - values[:, key])
+        gaps, lengths = np.abs(running[:-1] - running[starts] - values), np.arange(len(values)) - starts
+        agree = (gaps < 2e-3 * values) & (filled[:-1] - filled[starts] > 1)
+        each = agree * np.log10((values / (2 * gaps + steps)).clip(1, 1e4))
+        # Where only a few of many columns agree, they may well be copies of each other.
+        weight = agree.sum(axis=1) / (values > 0).sum(axis=1).clip(1)
+        digits = weight * each.sum(axis=1) + (1 - weight) * each.max(axis=1) - np.log10(30 * lengths.clip(1))
+        twins = (lengths == 1) & (gaps < steps / 2).all(axis=1)  # the subtotal of one row, if it stands among others
+        rows = np.flatnonzero((digits > 0) | twins)
+        runs.update(zip(rows.tolist(), (starts[rows] - 1).tolist(), digits[rows].clip(0).tolist(), strict=True))
+    chains: dict[int, tuple[float, int]] = {}
+    for row, previous, own in sorted(runs):
+        chains[row] = max(chains.get(row, (0, -1)), (own + chains.get(previous, (0,))[0], previous))
+    found, enough = set(), 3 + np.log10(max(len(values), 1))
+    for row, (evidence, previous) in reversed(chains.items()):
+        if evidence > enough or row in found:
+            found |= {row, previous}
+    return sorted(found & chains.keys())
+
+
+def _total_error(rows: pd.Index, reason: str) -> DataError:
+    return DataError(
+        f"Row {rows[0]} looks like a total or another statistic: {reason}. Leave out such rows with --skip-rows "
+        f"{','.join(map(str, rows[:1000]))}, or fit them with --keep-totals."
+    )

@@ -16,8 +16,9 @@ MODELS = {
     "coxite": ("A:E", "depth + porosity"),
     "firework": ("a:e", "brillance + vorticity"),
     "fish": ("Hw:Hl", "log(Mass)"),
+    "foraminifers": ("neogl_atl:glob_triloba", "log(code)"),
     "gemas": ("sand:LOI", "MeanTemp + AnnPrec"),
-    "glacial": ("redsandstone:misc", "log(Count)"),
+    "glacial": ("redsandstone:crystalline", "misc + Count"),
     "party_ranks": ("p1:p9", "log(magnitude)"),
 }
 """For NAME.csv: the first and last column of the response, and the covariates."""

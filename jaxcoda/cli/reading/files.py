@@ -75,7 +75,7 @@ def read_text(data: bytes, request: Request, options: Options) -> Grid:
     except (LookupError, UnicodeError):
         raise DataError(f"The file cannot be read as {encoding!r}. {_NAME_ENCODING}") from None
     if "\0" in text:
-        raise DataError("This is not a CSV, TSV, xlsx or Parquet file. Unpack it, or for UTF-16 name its --encoding.")
+        raise DataError("The file has NUL bytes, so it is not a CSV file. Unpack it, or for UTF-16 name an --encoding.")
     text = text.rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
     head = [line + "\n" for line in text.split("\n", HEADER_SEARCH)[:HEADER_SEARCH]]
 

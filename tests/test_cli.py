@@ -239,6 +239,7 @@ def test_parts_in_rows_are_joined_to_covariates_by_name(data):
     arguments = ["fit", "lake.csv", "y ~ log(depth)", "--parts-in-rows", "y", "--covariates", "about.csv"]
     about.reindex(["spare", *about.index], fill_value=1).to_csv("about.csv")
     assert_same(printed(*arguments), jc.fit(LAKE, data))
+    assert_same(printed(*arguments[:2], "y ~ .", *arguments[3:]), jc.fit("sand + silt + clay ~ depth", data))
     assert "no column for the samples 'spare'" in run(*arguments).stderr
     for old, new, message in (("007", "7", "no row for the samples '007'"), ("007", "008", "'008' in rows 32, 33")):
         about.rename(index={old: new}).to_csv("about.csv")

@@ -18,6 +18,7 @@ def read_joined(path: Path, name: str, covariates: Path, request: Request, optio
     """
     if name in request.parts or name not in request.names:
         raise DataError(f"--parts-in-rows takes a name that is in the formula, and not in --parts; not {name!r}.")
+    request = dataclasses.replace(request, parts={name: [], **request.parts})
     about = read_table(covariates, request, dataclasses.replace(options, sheet=None, skip_rows=()))
     samples = _row_names(about, "sample")
     try:
@@ -43,7 +44,7 @@ def read_joined(path: Path, name: str, covariates: Path, request: Request, optio
     return dataclasses.replace(
         about,
         frame=pd.concat([amounts.frame[amounts.used].set_axis(parts.tolist()).T, left], axis=1),
-        parts={name: parts.tolist(), **about.parts},
+        parts=about.parts | {name: parts.tolist()},
         source=f"{amounts.source} and {about.source}",
     )
 

@@ -73,8 +73,8 @@ def test_a_missing_cell_leaves_the_other_booleans_alone():
     holed = DATA.assign(flag=[None, *DATA.flag[1:]])
     with pytest.warns(UserWarning, match="Dropped 1"):
         problem = prepare("I(~flag) + flag ~ I(~flag)", holed)
-    assert problem.design.columns == ["Intercept", "I(~flag)"]
-    assert_allclose([column(problem, holed), problem.observed[:, 0]], [1 - FLAG[1:]] * 2)
+    assert problem.spec.design.columns == ["Intercept", "I(~flag)"]
+    assert_allclose([column(problem, holed), problem.sample.observed[:, 0]], [1 - FLAG[1:]] * 2)
 
 
 @pytest.mark.parametrize(

@@ -169,10 +169,10 @@ def test_separation_by_a_threshold_and_an_exact_dirichlet_have_no_optimum():
 def test_design_is_formulaics(right):
     data = simulated().assign(g=list("pqrpq") * 10, h=["u", "v"] * 25, k=np.arange(50) % 3)
     problem, want = prepare(f"a ~ {right}", data), formulaic.model_matrix(right, data)
-    assert problem.design.columns == list(want.columns)
-    assert_allclose(problem.rows.x[:, :50].T, want, atol=1e-14)
+    assert problem.spec.design.columns == list(want.columns)
+    assert_allclose(problem.x[:, :50].T, want, atol=1e-14)
     new = data[data.x.between(-1, 1)][:4]
-    assert_allclose(problem.design.matrix(problem.design.variables(new), new.index).T, want.loc[new.index], atol=1e-14)
+    assert_allclose(problem.spec.design.matrix(problem.spec.design.variables(new), new.index).T, want.loc[new.index], atol=1e-14)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import ast
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,20 +29,26 @@ class Columns:
         logical: Those that are read as booleans.
         whole: Those of an integer type that stand alone in `C(...)`.
         inner: The dtype of each that stands inside an expression, where its type decides what the expression does.
+        movable: The variables of any kind that were numbers, and not booleans, in the rows fitted.
+        binary: Those of them that were only ever 0 or 1.
     """
 
     numeric: set[str] = field(default_factory=set)
     logical: set[str] = field(default_factory=set)
     whole: set[str] = field(default_factory=set)
     inner: dict[str, Any] = field(default_factory=dict)
+    movable: set[str] = field(default_factory=set)
+    binary: set[str] = field(default_factory=set)
 
-    def learn(self, names: Names, expressions: Sequence[str], frame: pd.DataFrame) -> None:
-        """Decide from the expressions, and the rows to be fitted."""
+    def learn(self, names: Names, expressions: Sequence[str], cells: Callable[[Source], pd.Series]) -> None:
+        """Decide from the expressions, and each variable's `cells` in the rows to be fitted."""
         compared = {}
         for expression in expressions:
             for alias, source in names.used(expression).items():
-                if source.kind == "column":
-                    self._learn(alias, expression, frame[source.name])
+                if source.kind in ("column", "by_part"):
+                    self._learn(alias, expression, column := cells(source))
+                    if source.kind == "by_part" and isinstance(column.dtype, pd.CategoricalDtype):
+                        self.inner[alias] = column.dtype  # the (D, n) array cannot hold the order of its categories
                     if alias != expression and _text_uses(expression).get(alias):
                         compared[alias] = expression
         for alias, expression in compared.items():
@@ -51,6 +57,15 @@ class Columns:
                     f"{names.show(expression)} compares {names.show(alias)!r} with text, but the formula reads that "
                     "column as a number or as True and False. Leave out the quotes."
                 )
+
+    def learn_values(self, names: Names, variables: Variables) -> None:
+        """Note what effects need to know of the variables in the rows fitted."""
+        for alias, source in names.sources.items():
+            if source.kind != "absorbed" and variables[alias].dtype.kind in "iuf":
+                self.movable.add(alias)
+                values = np.asarray(variables[alias], float).ravel()
+                if source.kind in ("column", "by_part") and _zero_or_one(values[:8]) and _zero_or_one(values):
+                    self.binary.add(alias)
 
     def read(self, alias: str, column: pd.Series, source: Source) -> pd.Series:
         """The checked values of a column that has no missing cell, numbered from 0."""
@@ -65,7 +80,11 @@ class Columns:
 
     def as_labels(self, expression: str, variables: Variables) -> Variables:
         """The variables from which a factor learns its levels: `C(k)` names whole numbers alike beside `k:x`."""
-        if (marked := _MARKED.fullmatch(expression)) and (alias := marked[1]) in self.whole & self.numeric:
+        if (
+            (marked := _MARKED.fullmatch(expression))
+            and (alias := marked[1]) in self.whole
+            and variables[alias].dtype == float
+        ):
             return {**variables, alias: variables[alias].astype(np.int64)}
         return variables
 
@@ -84,6 +103,10 @@ class Columns:
                 self.numeric.add(alias)
         elif alias not in _text_uses(expression) and means_numbers(column):
             self.numeric.add(alias)
+
+
+def _zero_or_one(values: np.ndarray) -> bool:
+    return bool(((values == 0) | (values == 1) | np.isnan(values)).all())
 
 
 @functools.lru_cache(maxsize=256)

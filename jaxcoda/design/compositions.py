@@ -10,7 +10,7 @@ import pandas as pd
 from jaxtyping import Float
 
 from jaxcoda import simplex
-from jaxcoda.design.frames import as_array, numbers
+from jaxcoda.design.frames import as_array, number_block, select
 from jaxcoda.errors import DataError, in_rows, listing, unknown
 
 Parts = Mapping[str, Sequence[str] | str]
@@ -35,9 +35,23 @@ def resolve_parts(name: str, given: Iterable[str] | str, columns: Sequence[str])
     return found
 
 
+def part_name(value: Any) -> str:
+    """A cell as the name of a part. A whole number has one name, whether it is stored as an integer or a float."""
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def part_names(levels: pd.Index, column: str) -> tuple[str, ...]:
+    """The distinct values of a column as names of parts."""
+    names = pd.Index([part_name(level) for level in levels.tolist()], object)
+    if not names.is_unique:
+        twice = listing(map(repr, names[names.duplicated()]))
+        raise DataError(f"Column {column!r} has {twice} both as text and as another type. Give it one type.")
+    return tuple(names)
+
+
 def read_amounts(frame: pd.DataFrame, columns: Sequence[str]) -> Float[np.ndarray, "D n"]:
     """The checked amounts of a composition whose parts are columns of `frame`."""
-    return check_amounts(np.stack([numbers(frame[column]) for column in columns]), columns, frame.index)
+    return check_amounts(number_block(select(frame, columns)), columns, frame.index)
 
 
 def check_amounts(amounts: Float[np.ndarray, "D n"], parts: Sequence[Any], index: pd.Index) -> Float[np.ndarray, "D n"]:
@@ -60,7 +74,7 @@ def check_amounts(amounts: Float[np.ndarray, "D n"], parts: Sequence[Any], index
 
 def check_present(amounts: Float[np.ndarray, "D n"], parts: Sequence[Any]) -> None:
     """Refuse a part that never occurs."""
-    if absent := [repr(part) for part, row in zip(parts, amounts, strict=True) if not row.any()]:
+    if absent := [repr(parts[j]) for j in np.flatnonzero(~amounts.any(axis=1)).tolist()]:
         raise DataError(f"Part {listing(absent)} is 0 in every row. Leave it out, or amalgamate it with another part.")
 
 

@@ -2,8 +2,9 @@
 
 import ast
 import copy
-import warnings
-from collections.abc import Mapping
+import functools
+import re
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -23,7 +24,7 @@ MAX_LEVELS = 2000
 """The most levels of one factor: the design is dense, and each level adds a column."""
 
 Variables = Mapping[str, Any]
-"""By alias: a Series for a column or a total, and a (D, n) array of positive amounts for a composition."""
+"""By alias: a Series for a column or a total, and a (D, n) array for a composition or a by-part variable."""
 Encoded = Float[np.ndarray, "c n"]
 
 
@@ -33,20 +34,33 @@ class Marked(NamedTuple):
     data: Any
     contrasts: Any = None
     levels: Any = None
+    spans_intercept: bool = True
 
 
 NAMESPACE = {**TRANSFORMS, "sqrt": np.sqrt, "exp10": lambda x: 10.0**x, "C": Marked}
 """What a formula can call. Formulaic's own `exp10` is x ** 10."""
+AFFINE = ("scale", "center", "standardize")
+STATEFUL = (*AFFINE, "poly", "bs", "cr", "cs", "cc")
+"""The transforms that remember the data fitted."""
+_PLAIN = re.compile(rf"(log|sqrt|exp)\(({ALIAS.pattern})\)")
 _TAKE_BOOLEANS = ("C", "where", "mask", "invert")
 
 
 @dataclass(eq=False)
 class Factor:
-    """An expression in aliases, its name for users, and the state that formulaic's transforms stored."""
+    """One factor of a term.
+
+    Attributes:
+        expression: Its text, in aliases.
+        label: Its name for users.
+        state: What formulaic's transforms stored, by the text of each call.
+        ranges: The least and greatest argument of each transform without knots in the rows fitted, by the same text.
+    """
 
     expression: str
     label: str
     state: dict[str, Any] = field(default_factory=dict)
+    ranges: dict[str, tuple[float, float]] = field(default_factory=dict, kw_only=True)
 
     @property
     def spanning(self) -> bool:
@@ -59,8 +73,30 @@ class Factor:
     def encode(self, variables: Variables, index: pd.Index, reduced: bool) -> Encoded:
         raise NotImplementedError
 
-    def evaluate(self, variables: Variables) -> Any:
-        return evaluate(self.expression, self.label, variables, self.state)
+    def evaluate(self, variables: Variables, index: pd.Index) -> Any:
+        try:
+            return evaluate(self.expression, self.label, variables, self.state)
+        except DataError:
+            self._check_bounds(variables, index)
+            raise
+
+    def _check_bounds(self, variables: Variables, index: pd.Index) -> None:
+        """Name the rows that lie outside the range of a spline."""
+        for call, argument in reversed(stateful_calls(self.expression)):
+            state = self.state.get(counted(call, booleans(variables)), {})
+            if "knots" in state:
+                low, high = state["lower_bound"], state["upper_bound"]
+                x = as_columns(evaluate(argument, self.label, variables, self.state))[0]
+                try:
+                    evaluate(call, self.label, variables, self.state)
+                except DataError as error:
+                    if (outside := (x < low) | (x > high)).any():
+                        raise DataError(
+                            f"{self.label} was fitted from {low:.10g} to {high:.10g}, and cannot take "
+                            f"{listing(f'{value:.10g}' for value in x[outside])} {in_rows(index[outside])}. Drop those "
+                            'rows, or fit with extrapolation="extend" or "clip" in the spline, or with a wider '
+                            "lower_bound= and upper_bound=."
+                        ) from error
 
 
 @dataclass(eq=False)
@@ -93,7 +129,7 @@ class Numeric(Factor):
         return [self.label] if self.fields is None else [f"{self.label}[{name}]" for name in self.fields[reduced:]]
 
     def encode(self, variables: Variables, index: pd.Index, reduced: bool) -> Encoded:
-        values = as_columns(self.evaluate(variables))[int(reduced) :]
+        values = as_columns(self.evaluate(variables, index))[int(reduced) :]
         if not np.isfinite(values).all():
             raise DataError(
                 f"{self.label} is not a finite number {in_rows(index[~np.isfinite(values).all(axis=0)])}. A logarithm "
@@ -109,10 +145,11 @@ class Categorical(Factor):
 
     levels: tuple[Any, ...] = ()
     contrasts: Any = None
+    spans: bool = True
 
     @property
     def spanning(self) -> bool:
-        return True
+        return self.spans
 
     def names(self, reduced: bool) -> list[str]:
         pattern = self.contrasts.get_factor_format(list(self.levels), reduced_rank=reduced)
@@ -121,21 +158,27 @@ class Categorical(Factor):
 
     def codes(self, variables: Variables, index: pd.Index) -> np.ndarray:
         """Each row's position among the levels."""
-        values = _level_values(self.evaluate(variables))
-        found, distinct = pd.factorize(values, use_na_sentinel=False)
+        found, distinct = pd.factorize(_level_values(self.evaluate(variables, index)), use_na_sentinel=False)
         positions = {level: i for i, level in enumerate(self.levels)}
-        codes = np.array([positions.get(level, -1) for level in distinct], int)[found]
-        if (unseen := codes < 0).any():
-            raise DataError(
-                f"{self.label} has level {listing(map(repr, values[unseen].astype(object).unique()))} "
-                f"{in_rows(index[unseen])}, which the fit does not know. Use one of: "
-                f"{listing(map(repr, self.levels), 15)}; or drop those rows."
-            )
-        return codes
+        return level_numbers(self.label, positions, found, distinct.tolist(), index)
 
     def encode(self, variables: Variables, index: pd.Index, reduced: bool) -> Encoded:
         coding = np.asarray(self.contrasts.get_coding_matrix(list(self.levels), reduced_rank=reduced), float)
         return np.ascontiguousarray(coding.T)[:, self.codes(variables, index)]
+
+
+def level_numbers(
+    label: str, positions: Mapping[Any, int], found: np.ndarray, distinct: Sequence[Any], index: pd.Index
+) -> np.ndarray:
+    """The `positions` of rows whose values are `distinct[found]`. A level that has none is named in an error."""
+    codes = np.array([positions.get(level, -1) for level in distinct], int)[found]
+    if (unseen := codes < 0).any():
+        raise DataError(
+            f"{label} has level {listing(repr(level) for level in distinct if level not in positions)} "
+            f"{in_rows(index[unseen])}, which the fit does not know. Use one of: "
+            f"{listing(map(repr, positions), 15)}; or drop those rows."
+        )
+    return codes
 
 
 def learn_factor(expression: str, label: str, variables: Variables, n: int) -> Factor:
@@ -150,7 +193,23 @@ def learn_factor(expression: str, label: str, variables: Variables, n: int) -> F
     )
     if not ALIAS.fullmatch(expression):
         _check_by_row(factor, variables, value, n)
+        for call, argument in stateful_calls(expression):
+            if call.startswith((*AFFINE, "poly")):
+                seen = as_columns(evaluate(argument, label, variables, state))
+                factor.ranges[call] = (float(seen.min()), float(seen.max()))
     return factor
+
+
+@functools.lru_cache(maxsize=256)
+def stateful_calls(expression: str) -> list[tuple[str, str]]:
+    """The text of each stateful transform's call and of its data, in the order in which they are written."""
+    nodes = [node for node in ast.walk(ast.parse(expression, mode="eval")) if isinstance(node, ast.Call)]
+    calls = sorted(nodes, key=lambda node: (node.lineno, node.col_offset))
+    return [
+        (ast.unparse(call), ast.unparse(call.args[0]))
+        for call in calls
+        if ast.unparse(call.func) in STATEFUL and call.args
+    ]
 
 
 def evaluate(expression: str, label: str, variables: Variables, state: dict[str, Any]) -> Any:
@@ -158,16 +217,21 @@ def evaluate(expression: str, label: str, variables: Variables, state: dict[str,
     if expression in variables:
         return variables[expression]
     try:
-        with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+        with np.errstate(all="ignore"):
+            if (plain := _PLAIN.fullmatch(expression)) and variables[plain[2]].dtype == float:
+                return NAMESPACE[plain[1]](variables[plain[2]].to_numpy())  # pandas and the parser cost far more
             used = {alias: variables[alias] for alias in ALIAS.findall(expression) if alias in variables}
-            return stateful_eval(counted(expression, used), NAMESPACE | used, None, state, None)
+            return stateful_eval(counted(expression, booleans(used)), NAMESPACE | used, None, state, None)
     except Exception as error:  # the expression is the user's own code, and may raise anything
         raise DataError(f"Cannot evaluate {label}: {ALIAS.sub('...', str(error)).rstrip('.')}.") from error
 
 
-def counted(expression: str, variables: Variables) -> str:
-    """The expression with its boolean columns as 0 and 1 in arithmetic, where NumPy would take + for "or"."""
-    logical = {alias for alias in ALIAS.findall(expression) if alias in variables and variables[alias].dtype == bool}
+def booleans(variables: Variables) -> set[str]:
+    return {alias for alias, values in variables.items() if values.dtype == bool}
+
+
+def counted(expression: str, logical: Collection[str]) -> str:
+    """The expression with its `logical` columns as 0 and 1 in arithmetic, where NumPy would take + for "or"."""
     if not logical:
         return expression
     tree = ast.parse(expression, mode="eval")
@@ -223,7 +287,7 @@ def _categorical(expression: str, label: str, state: dict[str, Any], value: Any,
     if len(levels) > MAX_LEVELS:
         raise DataError(
             f"{label} has {len(levels):,} levels, and the limit is {MAX_LEVELS:,}: more would not fit in memory. If it "
-            "labels rows, leave it out; otherwise merge levels, or use cluster= or fit_groups."
+            "labels rows, leave it out; otherwise absorb it, as in 'y ~ x | unit', or merge levels."
         )
     if len(levels) < 2:
         raise DataError(f"{label} has the one level {listing(map(repr, levels))} in these rows. Leave it out.")
@@ -234,7 +298,7 @@ def _categorical(expression: str, label: str, state: dict[str, Any], value: Any,
         contrasts.get_coding_column_names(list(levels))
     except (ValueError, TypeError) as error:
         raise DataError(f"Cannot code {label}: {error} Its levels are: {listing(map(repr, levels), 15)}.") from error
-    return Categorical(expression, label, state, levels, contrasts)
+    return Categorical(expression, label, state, levels, contrasts, bool(marked.spans_intercept))
 
 
 def _level_values(value: Any) -> pd.Series:

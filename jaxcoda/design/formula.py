@@ -10,7 +10,7 @@ import re
 import unicodedata
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import formulaic
 import pandas as pd
@@ -21,6 +21,8 @@ from jaxcoda.design.compositions import Parts, resolve_parts
 from jaxcoda.errors import DataError, unknown
 
 ALIAS = re.compile(r"\b_v\d+_\b")
+PART = "_part_"
+"""The alias of `part`, as in `log(price):part`."""
 _NAME = r"`[^`]+`|[^\W\d][\w.]*"
 _KNOWN = {*TRANSFORMS, "sqrt", *keyword.kwlist, *dir(builtins)}
 _ELSEWHERE = {"ln": "log", "factor": "C", "as.factor": "C", "ns": "cr"}
@@ -29,11 +31,24 @@ _ELSEWHERE = {"ln": "log", "factor": "C", "as.factor": "C", "ns": "cr"}
 
 @dataclass(frozen=True)
 class Source:
-    """What an alias stands for: a column, a composition, or the log of a composition's total."""
+    """What an alias stands for.
 
-    kind: Literal["column", "composition", "total"]
+    Attributes:
+        kind: A column, a composition, the log of a composition's total, a variable with a value for each part, or a
+            column of an absorbed factor.
+        name: The name in the formula.
+        columns: The columns that hold it. A by-part variable has one for each part, or `None` for a part left out.
+        parts: The response's parts, for a by-part variable.
+    """
+
+    kind: Literal["column", "composition", "total", "by_part", "absorbed"]
     name: str
-    columns: tuple[str, ...]
+    columns: tuple[Any, ...]
+    parts: tuple[str, ...] = ()
+
+    @property
+    def needed(self) -> list[str]:
+        return [column for column in self.columns if column is not None]
 
     def __str__(self) -> str:
         """The name as it is written inside an expression."""
@@ -51,11 +66,21 @@ class Term:
 
 @dataclass
 class Names:
-    """The aliases of one set of formulas, given the table's columns and the compositions declared."""
+    """The aliases of one set of formulas.
+
+    Attributes:
+        columns: The table's columns.
+        parts: The compositions declared.
+        sources: What each alias stands for.
+        by_part: The by-part variables declared.
+        part_column: The column that names the parts in a long table.
+    """
 
     columns: Sequence[str]
     parts: Parts
     sources: dict[str, Source] = field(default_factory=dict)
+    by_part: dict[str, Source] = field(default_factory=dict)
+    part_column: str | None = None
 
     def terms(self, text: str, *, left: bool = False, taken: Collection[str] = ()) -> tuple[Term, ...]:
         """The terms of one side of a formula. A lone `.` stands for all columns that are not `taken`."""
@@ -77,7 +102,12 @@ class Names:
                     "For a power of a column, write I(x**2)."
                 )
         for expression in (expression for term in terms for expression in term.factors):
-            if expression.isidentifier() and expression not in self.sources:
+            if expression != PART and re.search(rf"\b{PART}\b", expression):
+                raise DataError(
+                    f"Cannot use {self.show(expression)}: the part stands only in an interaction, such as "
+                    "log(price):part. Make anything else that depends on the part a by-part variable."
+                )
+            if expression.isidentifier() and expression not in self.sources and expression != PART:
                 raise self._unknown(expression)
         return terms
 
@@ -85,6 +115,7 @@ class Names:
         """An expression with the user's names back in place."""
         if expression in self.sources and self.sources[expression].kind != "total":
             return self.sources[expression].name
+        expression = expression.replace(PART, self.part_column or "part")
         return ALIAS.sub(lambda match: str(self.sources.get(match[0], match[0])), expression)
 
     def used(self, expression: str) -> dict[str, Source]:
@@ -93,10 +124,26 @@ class Names:
 
     def needed(self) -> list[str]:
         """The columns that the formulas read."""
-        return list(dict.fromkeys(column for source in self.sources.values() for column in source.columns))
+        return list(dict.fromkeys(column for source in self.sources.values() for column in source.needed))
+
+    def by_row(self) -> list[str]:
+        """The columns that need a value in every row: all but those read only as by-part variables."""
+        return [column for source in self.sources.values() if source.kind != "by_part" for column in source.columns]
+
+    def varying(self) -> list[str]:
+        """The by-part variables that the formulas read."""
+        return [source.name for source in self.sources.values() if source.kind == "by_part"]
+
+    def alias(self, source: Source) -> str:
+        """The alias of a source, which is given one if it has none."""
+        if source not in self._aliases:
+            self._aliases[source] = f"_v{len(self.sources)}_"
+            self.sources[self._aliases[source]] = source
+        return self._aliases[source]
 
     def _aliased(self, text: str) -> str:
-        known = {unicodedata.normalize("NFC", name): name for name in (*self.columns, *self.parts)}
+        names = (*self.columns, *self.parts, *self.by_part, *["part"] * bool(self.by_part))
+        known = {unicodedata.normalize("NFC", name): name for name in names}
         spaced = sorted((name for name in known if " " in name and name in text), key=len, reverse=True)
         spaced = [re.escape(name) + r"(?!\w)" for name in spaced if re.fullmatch(r"\w[\w. ]*\w", name)]
         name = "|".join([*spaced, _NAME])
@@ -139,15 +186,17 @@ class Names:
 
     def _alias(self, name: str, total: bool = False) -> str:
         if name in self.parts:
-            source = Source(
-                "total" if total else "composition", name, resolve_parts(name, self.parts[name], self.columns)
-            )
-        else:
-            source = Source("column", name, (name,))
-        if source not in self._aliases:
-            self._aliases[source] = f"_v{len(self.sources)}_"
-            self.sources[self._aliases[source]] = source
-        return self._aliases[source]
+            columns = resolve_parts(name, self.parts[name], self.columns)
+            return self.alias(Source("total" if total else "composition", name, columns))
+        if name in self.by_part:
+            return self.alias(self.by_part[name])
+        if name == self.part_column:
+            return PART
+        if name == "part" and self.by_part:
+            if name in self.columns:
+                raise DataError("With `by_part`, the word part in a formula means the parts. Rename the column 'part'.")
+            return PART
+        return self.alias(Source("column", name, (name,)))
 
     @functools.cached_property
     def _aliases(self) -> dict[Source, str]:
@@ -157,11 +206,13 @@ class Names:
         groups = {name: resolve_parts(name, given, self.columns) for name, given in self.parts.items()}
         inside, taken = {column for columns in groups.values() for column in columns}, set(taken)
         names = [name for name, columns in groups.items() if taken.isdisjoint(columns)]
+        names += [name for name in self.by_part if name not in taken]
+        inside |= {column for name, source in self.by_part.items() for column in (name, *source.needed)}
         names += [column for column in self.columns if column not in inside and column not in taken]
         return " + ".join(map(self._alias, names)) or "1"
 
     def _unknown(self, name: str) -> DataError:
-        return unknown("column", name, [*self.columns, *self.parts])
+        return unknown("column", name, dict.fromkeys([*self.columns, *self.parts, *self.by_part]))
 
 
 def split_formula(formula: str) -> tuple[str, str]:
@@ -172,6 +223,16 @@ def split_formula(formula: str) -> tuple[str, str]:
     if sides is None or not sides[1].strip() or not sides[2].strip():
         raise DataError(f"A formula reads 'response ~ covariates', such as 'a + b + c ~ x'; not {formula!r}.")
     return sides[1], sides[2]
+
+
+def split_absorbed(right: str) -> tuple[str, str | None]:
+    """The covariates, and the text after a | that stands outside all brackets and quotes, if there is one."""
+    depth = 0
+    for token in re.finditer(r"""`[^`]*`|"[^"]*"|'[^']*'|[(\[{}\])|]""", right):
+        depth += (token[0] in "([{") - (token[0] in ")]}")
+        if token[0] == "|" and not depth:
+            return right[: token.start()].strip() or "1", right[token.end() :].strip() or "1"
+    return right, None
 
 
 @functools.lru_cache(maxsize=256)
@@ -192,7 +253,7 @@ def _parse(aliased: str, left: bool) -> tuple[Term, ...]:
             raise ValueError("the response is one expression, or parts joined by +.")
     parsed = formulaic.Formula(f"0 + {aliased}" if left else aliased)
     if not isinstance(parsed, formulaic.SimpleFormula):
-        raise ValueError("a formula has one ~ and no |.")
+        raise ValueError("a formula has one ~, and at most one |, which comes before the factors to absorb.")
     terms = []
     for term in parsed:
         literals = [float(factor.expr) for factor in term.factors if factor.eval_method.value == "literal"]

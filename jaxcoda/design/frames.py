@@ -1,13 +1,17 @@
 """Reading columns of a user's table: what is missing, what is a number, and what only looks like one."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Bool, Float, Int
 from pandas.api import types
 
 from jaxcoda.errors import DataError, in_rows, listing, unknown
+
+MAX_VALUES = 500_000_000
+"""The most values in a design or a response: 4 GB."""
 
 _NUMBER_LIKE = r"[<>~≤≥$€£]?\s*[-+\u2212]?\s*(?=.*\d)[\d.,'\s]+(?:[eE][-+]?\d+)?\s*[%$€£]?"
 
@@ -30,7 +34,7 @@ def as_frame(data: Any, what: str = "data") -> pd.DataFrame:
             f"`{what}` must be a table with named columns (pandas, Polars or Arrow), not {type(data).__name__}. "
             "For bare arrays, use fit_batch(y, x)."
         )
-    return data if all(isinstance(name, str) for name in data.columns) else data.rename(columns=str)
+    return data if all(isinstance(name, str) for name in data.columns.tolist()) else data.rename(columns=str)
 
 
 def as_array(given: Any) -> np.ndarray:
@@ -50,16 +54,13 @@ def as_names(given: Any, what: str) -> list[str]:
 
 def select(frame: pd.DataFrame, columns: Iterable[str]) -> pd.DataFrame:
     """The named columns, each once. Later changes to `frame` do not reach the result."""
-    columns = list(dict.fromkeys(columns))
+    columns, positions = list(dict.fromkeys(columns)), {name: i for i, name in enumerate(frame.columns.tolist())}
     for name in columns:
-        if not isinstance(name, str) or name not in frame.columns:
+        if not isinstance(name, str) or name not in positions:
             raise unknown("column", name, frame.columns)
     # `take` is several times quicker than indexing by a list, and this runs in every call.
-    chosen = (
-        frame.take([frame.columns.get_loc(name) for name in columns], axis=1)
-        if frame.columns.is_unique
-        else frame[columns]
-    )
+    unique = len(positions) == frame.shape[1]
+    chosen = frame.take([positions[name] for name in columns], axis=1) if unique else frame[columns]
     if chosen.shape[1] > len(columns):
         repeated = chosen.columns[chosen.columns.duplicated()].unique()
         raise DataError(
@@ -80,16 +81,71 @@ def is_time(column: pd.Series) -> bool:
     return column.dtype.kind in "mM" or types.infer_dtype(column) in ("date", "datetime", "period", "timedelta")
 
 
-def missing_rows(frame: pd.DataFrame) -> np.ndarray:
-    """Which rows have a missing cell. Text that is only white space counts as missing."""
-    missing = np.zeros(len(frame), bool)
-    for _, column in frame.items():
-        missing |= np.asarray(pd.isna(column.array))
-        if not is_number(column):
-            blanks = [cell for cell in column.unique() if isinstance(cell, str) and not cell.strip()]
-            if blanks:
-                missing |= column.isin(blanks).to_numpy(bool)
+def all_numbers(frame: pd.DataFrame) -> bool:
+    """Whether every column's type is a real number or a boolean."""
+    return all(dtype.kind in "biuf" for dtype in frame.dtypes.tolist())
+
+
+def check_values(what: str, columns: int, rows: int) -> None:
+    """Refuse an array that would not fit in memory, before it is made."""
+    if columns * rows > MAX_VALUES:
+        raise DataError(
+            f"{what} has {columns:,} columns for {rows:,} rows, and the limit is {MAX_VALUES:,} values (4 GB). Use "
+            "fewer levels, terms or rows."
+        )
+
+
+def missing_cells(frame: pd.DataFrame) -> Bool[np.ndarray, "columns n"]:
+    """Which cells are missing. Text that is only white space counts as missing."""
+    missing = frame.isna().to_numpy(bool, copy=True).T
+    for i, dtype in enumerate(frame.dtypes.tolist()):
+        if dtype.kind not in "biufmM":
+            column = frame.iloc[:, i]
+            if blanks := [cell for cell in column.unique().tolist() if isinstance(cell, str) and not cell.strip()]:
+                missing[i] |= column.isin(blanks).to_numpy(bool)
     return missing
+
+
+def missing_rows(frame: pd.DataFrame) -> Bool[np.ndarray, " n"]:
+    """Which rows have a missing cell."""
+    return np.asarray(missing_cells(frame).any(axis=0))
+
+
+def number_levels(column: pd.Series) -> tuple[Int[np.ndarray, " n"], pd.Index]:
+    """Each cell's position among the column's distinct values, and those in order. No cell may be missing."""
+    codes, levels = pd.factorize(column)
+    try:
+        order = levels.argsort()
+    except TypeError:  # values of several types
+        order = levels.map(repr).argsort()
+    return np.argsort(order)[codes], levels[order]
+
+
+def combinations(columns: Sequence[pd.Series]) -> tuple[Int[np.ndarray, " n"], list[pd.Index]]:
+    """Each row's position among the sorted combinations of values that occur, and each column's values in those."""
+    codes, first = number_levels(columns[0])
+    labels = [first]
+    for column in columns[1:]:
+        own, levels = number_levels(column)
+        codes, pairs = pd.factorize(codes * len(levels) + own, sort=True)
+        labels = [*(label[pairs // len(levels)] for label in labels), levels[pairs % len(levels)]]
+    return codes, labels
+
+
+def number_block(
+    frame: pd.DataFrame, skipped: Bool[np.ndarray, "columns n"] | None = None, fill: float = 0.0
+) -> Float[np.ndarray, "columns n"]:
+    """`numbers` for all the columns at once, in a new array. The cells `skipped` are not read, and become `fill`."""
+    skipped = np.zeros(frame.shape[::-1], bool) if skipped is None else skipped
+    if all_numbers(frame):
+        values = np.array(frame.to_numpy(float, na_value=np.nan).T, order="C")
+        doubtful: Any = np.flatnonzero(~(np.isfinite(values) | skipped).all(axis=1))
+    else:
+        values, doubtful = np.empty(skipped.shape), range(frame.shape[1])
+    for i in doubtful:
+        values[i, ~skipped[i]] = numbers(frame.iloc[~skipped[i], i])
+    values[skipped] = fill
+    return values
 
 
 def numbers(column: pd.Series, remedy: str = "") -> np.ndarray:

@@ -1,35 +1,36 @@
 """A `Design`: the right side of a formula as learned on the data, which turns any rows into design columns."""
 
 import functools
-import itertools
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
+from jaxtyping import Bool, Float, Int
 
+from jaxcoda.design.absorbed import Absorbed
+from jaxcoda.design.blocks import (
+    Block,
+    ByPart,
+    by_part_blocks,
+    column_names,
+    is_by_part,
+    product,
+    row_blocks,
+    term_columns,
+)
+from jaxcoda.design.by_part import ByPartFactor, Cells, as_column, read_cells
 from jaxcoda.design.columns import Columns
 from jaxcoda.design.compositions import locate, read_amounts
 from jaxcoda.design.factors import Categorical, Composition, Factor, Numeric, Variables, learn_factor
-from jaxcoda.design.formula import Names, Term, codings
+from jaxcoda.design.formula import PART, Names, Source, Term
+from jaxcoda.design.frames import check_values
 from jaxcoda.design.replacement import Replaced
 from jaxcoda.errors import DataError
 from jaxcoda.simplex import helmert_basis
 
-MAX_VALUES = 500_000_000
-"""The most values in a design or a response: 4 GB."""
-
-
-class Block(NamedTuple):
-    """A run of design columns: the products of its factors' columns, the first factor varying fastest."""
-
-    term: str
-    factors: tuple[tuple[str, bool], ...]
-    scale: float
-    columns: range
+Offered = Bool[np.ndarray, "D n"] | None
 
 
 @dataclass(eq=False)
@@ -41,9 +42,11 @@ class Design:
         replaced: The zero replacement of each covariate composition that has one.
         reading: How each column of the table is read.
         factors: Each factor, by its expression.
-        blocks: The runs of columns.
+        blocks: The runs of the columns that have one value for each row.
         columns: The names of the columns. A composition has one for each part.
         spans: The columns of each right-hand side.
+        by_part: The terms that have a value for each part, if there are any.
+        absorbed: The absorbed factors.
     """
 
     names: Names
@@ -53,45 +56,88 @@ class Design:
     blocks: list[Block] = field(default_factory=list)
     columns: list[str] = field(default_factory=list)
     spans: list[range] = field(default_factory=list)
+    by_part: ByPart | None = None
+    absorbed: list[Absorbed] = field(default_factory=list)
 
-    def learn(self, sides: Sequence[Sequence[Term]], frame: pd.DataFrame) -> Variables:
-        """Learn levels and transform states from the rows to be fitted, and return those rows' variables."""
-        expressions = list(dict.fromkeys(factor for terms in sides for term in terms for factor in term.factors))
+    def learn(
+        self,
+        sides: Sequence[Sequence[Term]],
+        frame: pd.DataFrame,
+        offered: Offered = None,
+        limit: Callable[[int], None] | None = None,
+    ) -> Variables:
+        """Learn levels and transform states from the rows to be fitted, and return those rows' variables.
+
+        `limit` is given the number of columns of each side, and may refuse it before any column is made.
+        """
+        used = (factor for terms in sides for term in terms for factor in term.factors if factor != PART)
+        expressions = list(dict.fromkeys(used))
         for expression in expressions:
             self._check_compositions(expression)
-        self.reading.learn(self.names, expressions, frame)
-        variables = self.variables(frame)
+
+        @functools.cache
+        def cells(source: Source) -> pd.Series:
+            return as_column(source, frame, offered) if source.kind == "by_part" else frame[source.name]
+
+        self.reading.learn(self.names, expressions, cells)
+        variables = self.variables(frame, offered)
+        self.reading.learn_values(self.names, variables)
         for expression in expressions:
-            source, label = self.names.sources.get(expression), self.names.show(expression)
-            if source is not None and source.kind == "composition":
-                self.factors[expression] = Composition(expression, label, parts=source.columns)
-            else:
-                labeled = self.reading.as_labels(expression, variables)
-                self.factors[expression] = learn_factor(expression, label, labeled, len(frame))
+            self.factors[expression] = self._learn_factor(expression, variables, len(frame))
         for terms in sides:
-            self._add_side(tuple(terms), len(frame))
+            self._add_side(terms, len(frame), limit)
         return variables
 
-    def variables(self, frame: pd.DataFrame) -> Variables:
-        """Read and check what the formulas use, from rows that have no missing cell."""
-        variables: dict[str, Any] = {}
+    def variables(self, frame: pd.DataFrame, offered: Offered = None) -> Variables:
+        """Read and check what the formulas use, from rows that are blank only for parts that are not `offered`."""
+        variables = self._row_variables(frame)
         for alias, source in self.names.sources.items():
-            if source.kind == "composition":
-                variables[alias] = self._positive(source.name, source.columns, frame)
-            elif source.kind == "total":
-                variables[alias] = pd.Series(np.log(read_amounts(frame, source.columns).sum(axis=0)))
-            else:
-                variables[alias] = self.reading.read(alias, frame[source.name], source)
+            if source.kind == "by_part":
+                variables[alias] = read_cells(source, frame, offered, alias in self.reading.numeric)
         return variables
+
+    def row(self, variables: Variables, index: pd.Index) -> Float[np.ndarray, "c+qD+F n"]:
+        """What a model reads: `matrix`, each by-part column for all the parts, and the absorbed level numbers."""
+        pieces = [self.matrix(variables, index)]
+        if self.by_part is not None:
+            pieces += list(self.by_part_matrix(variables, index))
+        if self.absorbed:
+            pieces.append(self.levels(variables, index))
+        return np.concatenate(pieces) if len(pieces) > 1 else pieces[0]
 
     def matrix(self, variables: Variables, index: pd.Index, out: np.ndarray | None = None) -> Float[np.ndarray, "c n"]:
-        """The design, with rows on the last axis."""
+        """The columns that have one value for each row, with rows on the last axis."""
         out = np.empty((len(self.columns), len(index))) if out is None else out
         encode = functools.lru_cache(4)(lambda name, reduced: self.factors[name].encode(variables, index, reduced))
         with np.errstate(over="ignore"):
             for block in self.blocks:
                 out[block.columns.start : block.columns.stop] = product(block, encode)
         return out
+
+    def by_part_matrix(
+        self, variables: Variables, index: pd.Index, out: np.ndarray | None = None
+    ) -> Float[np.ndarray, "q D n"]:
+        """The by-part columns. They are 0 for a part that is not on offer, is left out, or is the outside good."""
+        assert self.by_part is not None
+        out = np.empty((len(self.by_part.columns), len(self.parts), len(index))) if out is None else out
+
+        def encode(name: str, reduced: bool) -> np.ndarray:
+            values = self.factors[name].encode(variables, index, reduced)
+            return values if values.ndim == 3 else values[:, None]
+
+        with np.errstate(over="ignore"):
+            for block in self.by_part.blocks:
+                out[block.columns.start : block.columns.stop] = product(block, encode)
+        return out
+
+    def levels(self, variables: Variables, index: pd.Index) -> Int[np.ndarray, "F n"]:
+        """Each row's level of each absorbed factor."""
+        return np.array([factor.codes(variables, index) for factor in self.absorbed], np.int32)
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        """The response's parts, if there are by-part variables."""
+        return next((source.parts for source in self.names.by_part.values()), ())
 
     def basis(self, span: range) -> Float[np.ndarray, "c k"]:
         """An orthonormal basis of the coefficients that a side's columns allow: a composition's sum to zero."""
@@ -113,10 +159,7 @@ class Design:
     @functools.cached_property
     def terms(self) -> dict[str, list[int]]:
         """The columns of each formula term, in the formula's order."""
-        terms: dict[str, list[int]] = {}
-        for block in self.blocks:
-            terms.setdefault(block.term, []).extend(block.columns)
-        return terms
+        return term_columns(self.blocks)
 
     @property
     def categorical(self) -> list[Categorical]:
@@ -127,7 +170,7 @@ class Design:
         binary = [factor for factor in self.factors.values() if isinstance(factor, Numeric) and factor.two_valued]
         if not (self.categorical or binary):
             return []
-        variables, index = self.variables(frame), frame.index
+        variables, index = self._row_variables(frame), frame.index
         found: list[Any] = [(f.label, f.levels, f.codes(variables, index)) for f in self.categorical]
         for factor in binary:
             levels, codes = np.unique(factor.encode(variables, index, False)[0], return_inverse=True)
@@ -144,6 +187,30 @@ class Design:
                 levels = [tuple(entry[1][i] for entry, i in zip(crossed, pair, strict=True)) for pair in pairs.T]
                 found[label] = (label, levels, codes.ravel())
         return list(found.values())
+
+    def _row_variables(self, frame: pd.DataFrame) -> dict[str, Any]:
+        variables: dict[str, Any] = {}
+        for alias, source in self.names.sources.items():
+            if source.kind == "composition":
+                variables[alias] = self._positive(source.name, source.columns, frame)
+            elif source.kind == "total":
+                variables[alias] = pd.Series(np.log(read_amounts(frame, source.columns).sum(axis=0)))
+            elif source.kind != "by_part":
+                variables[alias] = self.reading.read(alias, frame[source.name], source)
+        return variables
+
+    def _learn_factor(self, expression: str, variables: Variables, n: int) -> Factor:
+        sources, label = self.names.used(expression), self.names.show(expression)
+        if expression in sources and sources[expression].kind == "composition":
+            return Composition(expression, label, parts=sources[expression].columns)
+        if all(source.kind != "by_part" for source in sources.values()):
+            return learn_factor(expression, label, self.reading.as_labels(expression, variables), n)
+        cells = Cells(sources, self.reading)
+        counted = cells.counted(variables)
+        if not counted.any():
+            raise DataError(f"{label} has a value for no part on offer. Correct `by_part`, or leave the term out.")
+        flat = self.reading.as_labels(expression, cells.variables(variables, counted))
+        return ByPartFactor(expression, label, inner=learn_factor(expression, label, flat, counted.sum()), cells=cells)
 
     def _check_compositions(self, expression: str) -> None:
         for alias, source in self.names.used(expression).items():
@@ -166,32 +233,30 @@ class Design:
             )
         return amounts
 
-    def _add_side(self, terms: tuple[Term, ...], n: int) -> None:
-        start = len(self.columns)
-        spanning = frozenset(f for term in terms for f in term.factors if self.factors[f].spanning)
-        for term, blocks in zip(terms, codings(terms, spanning), strict=True):
-            label = ":".join(self.factors[name].label for name in term.factors) or "Intercept"
-            for block in blocks:
-                names = [self.factors[name].names(reduced) for name, reduced in block]
-                stop = len(self.columns) + math.prod(map(len, names))
-                if stop * n > MAX_VALUES:
-                    raise DataError(
-                        f"With {label}, the design has {stop:,} columns for {n:,} rows, and the limit is "
-                        f"{MAX_VALUES:,} values (4 GB). Use fewer levels, terms or rows."
-                    )
-                self.blocks.append(Block(label, block, term.scale, range(len(self.columns), stop)))
-                self.columns += [":".join(reversed(c)) or "Intercept" for c in itertools.product(*reversed(names))]
-        if len(self.columns) == start:
+    def _add_side(self, terms: Sequence[Term], n: int, limit: Callable[[int], None] | None) -> None:
+        start, first = len(self.columns), not self.spans
+        absorbed = first and any(source.kind == "absorbed" for source in self.names.sources.values())
+        varying = [term for term in terms if is_by_part(term, self.factors)]
+        blocks = row_blocks([term for term in terms if term not in varying], self.factors, start, absorbed)
+        if not (blocks or varying or absorbed):
             raise DataError("The formula has no terms on its right side. For the mean alone, write '~ 1'.")
+        for block in blocks:
+            check_values(f"With {block.term}, the design", block.columns.stop, n)
+        if limit is not None:
+            limit(sum(len(block.columns) for block in blocks))
+        if varying:
+            if not first:
+                raise DataError("A by-part term belongs in the fit's own formula, not in `between`.")
+            self._add_by_part(varying, n)
+        self.blocks += blocks
+        self.columns += [name for block in blocks for name in column_names(block, self.factors)]
         self.spans.append(range(start, len(self.columns)))
 
-
-def product(block: Block, encode: Callable[[str, bool], Any]) -> Any:
-    """A block's columns from its factors' columns, which lie on the first axis of NumPy or JAX arrays."""
-    if not block.factors:
-        return block.scale
-    columns = encode(*block.factors[0])
-    for factor in block.factors[1:]:
-        outer = encode(*factor)[:, None] * columns[None]
-        columns = outer.reshape(outer.shape[0] * outer.shape[1], *outer.shape[2:])
-    return columns if block.scale == 1 else block.scale * columns
+    def _add_by_part(self, terms: Sequence[Term], n: int) -> None:
+        blocks, own = by_part_blocks(terms, self.factors)
+        columns, each = [], []
+        for block, separate in zip(blocks, own, strict=True):
+            check_values(f"With {block.term} for every part, the design", block.columns.stop * len(self.parts), n)
+            columns += [name + ":part" * separate for name in column_names(block, self.factors)]
+            each += [separate] * len(block.columns)
+        self.by_part = ByPart(tuple(blocks), tuple(columns), tuple(each))

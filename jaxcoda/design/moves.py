@@ -11,53 +11,52 @@ from jaxtyping import Bool, Float
 from jaxcoda.design.compositions import locate
 from jaxcoda.design.factors import Variables
 from jaxcoda.design.formula import Source
-from jaxcoda.design.frames import is_number, numbers
+from jaxcoda.design.frames import numbers
+from jaxcoda.design.long import wide_names
 from jaxcoda.design.matrix import Design
 from jaxcoda.errors import DataError
 
 
 @dataclass(frozen=True)
 class Slots:
-    """The layout of the vector: a slot for each numeric column, each part of a composition and each log total.
+    """The layout of the vector: a slot for each numeric column and log total, and for each part of the other variables.
 
-    A column that is a part and also stands alone has a slot for each use.
+    A column that is a part and also stands alone has a slot for each use. Absorbed factors have none.
     """
 
     sources: tuple[tuple[str, Source], ...]
 
     @classmethod
-    def of(cls, design: Design, variables: Variables) -> "Slots":
-        """The slots of a design, given the variables of the rows that it was learned on."""
-
-        def numeric(alias: str, source: Source) -> bool:
-            return source.kind != "column" or (is_number(variables[alias]) and variables[alias].dtype.kind != "b")
-
-        return cls(tuple(item for item in design.names.sources.items() if numeric(*item)))
+    def of(cls, design: Design, variables: Variables | None = None) -> "Slots":
+        """The slots of a design. They are the same for any rows' `variables`."""
+        return cls(tuple(item for item in design.names.sources.items() if item[0] in design.reading.movable))
 
     def spans(self) -> Iterator[tuple[str, Source, slice]]:
         """Each variable's alias, source and slots."""
         start = 0
         for alias, source in self.sources:
-            stop = start + (len(source.columns) if source.kind == "composition" else 1)
+            stop = start + (1 if source.kind == "total" else len(source.columns))
             yield alias, source, slice(start, stop)
             start = stop
 
     @property
     def names(self) -> np.ndarray:
-        """The column that each slot holds, or `log_total(name)`."""
-        names = [[str(source)] if source.kind == "total" else source.columns for _, source in self.sources]
-        return np.array([name for group in names for name in group], object)
+        """The column that each slot holds, or `log_total(name)`, or `price[brand]` for a by-part variable."""
+        return np.array([name for _, source in self.sources for name in _names(source)], object)
 
     def aliases(self, marked: Bool[np.ndarray, " S"]) -> set[str]:
         """The variables that have one of the marked slots."""
         return {alias for alias, _, span in self.spans() if marked[span].any()}
 
     def read(self, variables: Variables, index: pd.Index) -> Float[np.ndarray, "n S"]:
-        """The vectors of some rows. A composition's zeros have been replaced."""
+        """The vectors of some rows. A composition's zeros are replaced, and a by-part cell without a value is 0."""
         values = np.empty((len(self.names), len(index)))
         for alias, source, span in self.spans():
             column = variables[alias]
-            values[span] = column if source.kind == "composition" else numbers(column.set_axis(index))
+            if source.kind == "by_part":
+                values[span] = np.where(pd.isna(column), 0, column)
+            else:
+                values[span] = column if source.kind == "composition" else numbers(column.set_axis(index))
         return values.T
 
     def write(self, variables: Variables, values: np.ndarray, marked: np.ndarray, index: pd.Index) -> Variables:
@@ -70,8 +69,17 @@ class Slots:
             if (lost := ~np.isfinite(block) | ((block <= 0) & composition)).any():
                 fault = "no longer a positive amount" if composition else "too large for a number"
                 raise DataError(f"After the move, {locate(lost, list(self.names[span]), index)} is {fault}.")
-            changed[alias] = block if composition else pd.Series(block[0])
+            if source.kind == "by_part":
+                changed[alias] = np.where(pd.isna(variables[alias]), np.nan, block)
+            else:
+                changed[alias] = block if composition else pd.Series(block[0])
         return changed
+
+
+def _names(source: Source) -> tuple[str, ...]:
+    if source.kind == "by_part":
+        return wide_names(source.name, source.parts)
+    return (str(source),) if source.kind == "total" else source.columns
 
 
 class Move(NamedTuple):

@@ -5,6 +5,7 @@ itself at a few points of each piece.
 """
 
 import ast
+from collections.abc import Collection
 from typing import Any
 
 import equinox as eqx
@@ -12,11 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxcoda.design.factors import NAMESPACE, Factor, Variables, as_columns, counted, evaluate
+from jaxcoda.design.factors import AFFINE, NAMESPACE, STATEFUL, Factor, as_columns, counted, evaluate
 from jaxcoda.design.formula import ALIAS
-
-_AFFINE = ("scale", "center", "standardize")
-NAMES = (*_AFFINE, "poly", "bs", "cr", "cs", "cc")
 
 
 class Piecewise(eqx.Module):
@@ -55,7 +53,7 @@ def constant(node: ast.expr) -> Any:
 def has_twin(node: Any, top: bool) -> bool:
     """Whether a node is a continuous stateful transform of its first argument. A basis must be the whole factor."""
     name = function(node)
-    if name not in (NAMES if top else _AFFINE) or not node.args:
+    if name not in (STATEFUL if top else AFFINE) or not node.args:
         return False
     if ALIAS.search(" ".join(map(ast.unparse, [*node.args[1:], *node.keywords]))):
         return False
@@ -63,9 +61,9 @@ def has_twin(node: Any, top: bool) -> bool:
     return name != "bs" or keywords.get("degree", args[2] if len(args) > 2 else 3) > 0
 
 
-def interpolate(call: ast.Call, factor: Factor, variables: Variables) -> Piecewise:
+def interpolate(call: ast.Call, factor: Factor, logical: Collection[str]) -> Piecewise:
     """The pieces of one stateful transform, from its values at Chebyshev points."""
-    name, state = function(call), factor.state.get(counted(ast.unparse(call), variables), {})
+    name, state = function(call), factor.state.get(counted(ast.unparse(call), logical), {})
     args, keywords = _options(call)
 
     def transform(x: np.ndarray) -> np.ndarray:
@@ -74,12 +72,12 @@ def interpolate(call: ast.Call, factor: Factor, variables: Variables) -> Piecewi
     if "knots" in state:
         breaks = np.unique(np.asarray(state["knots"], float))
     else:
-        seen = as_columns(evaluate(ast.unparse(call.args[0]), factor.label, variables, factor.state))
-        breaks = np.array([seen.min(), seen.max() if seen.max() > seen.min() else seen.min() + 1])
+        low, high = factor.ranges[ast.unparse(call)]
+        breaks = np.array([low, high if high > low else low + 1])
     if name == "bs":
         degree = int(np.sum(np.asarray(state["knots"]) == breaks[-1])) - 1
     else:
-        degree = 1 if name in _AFFINE else len(factor.names(False)) if name == "poly" else 3
+        degree = 1 if name in AFFINE else len(factor.names(False)) if name == "poly" else 3
     nodes = np.cos(np.pi * (np.arange(degree + 1) + 0.5) / (degree + 1))
     edges = np.r_[2 * breaks[0] - breaks[1], breaks, 2 * breaks[-1] - breaks[-2]]
     middle, half = (edges[1:] + edges[:-1]) / 2, np.diff(edges) / 2

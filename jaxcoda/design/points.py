@@ -1,6 +1,7 @@
 """The rows at which a fit is evaluated: those fitted, or new ones."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,11 +9,12 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float
 
-from jaxcoda.design.compositions import read_amounts
+from jaxcoda.design.availability import both, is_nonzero, read_available
 from jaxcoda.design.factors import Variables
-from jaxcoda.design.frames import as_frame, missing_rows, numbers, select
+from jaxcoda.design.frames import as_frame, missing_cells, numbers, select
+from jaxcoda.design.long import lines_offered, pivot, wide_names
 from jaxcoda.design.matrix import Design
-from jaxcoda.design.response import read_available
+from jaxcoda.design.response import read_parts
 from jaxcoda.design.specification import Sample, Specification
 from jaxcoda.errors import DataError, in_rows
 
@@ -25,9 +27,10 @@ class Points:
         design: The design that reads them.
         labels: The labels of all the rows given.
         complete: Which of those have no missing covariate. The other members cover these rows only.
-        frame: Their covariates.
+        frame: Their covariates. A long table has been pivoted.
         available: Which parts are on offer, (n, D), or `None` for all.
         weights: Weights that sum to 1, for averages.
+        blank: The columns whose missing values make rows incomplete.
     """
 
     design: Design
@@ -36,14 +39,15 @@ class Points:
     frame: pd.DataFrame
     available: Bool[np.ndarray, "n D"] | None
     weights: Float[np.ndarray, " n"]
+    blank: tuple[str, ...] = ()
 
     @functools.cached_property
     def variables(self) -> Variables:
-        return self.design.variables(self.frame)
+        return self.design.variables(self.frame, None if self.available is None else self.available.T)
 
-    def matrix(self) -> Float[np.ndarray, "n c"]:
+    def matrix(self) -> Float[np.ndarray, "n c+qD+F"]:
         """The raw design rows, which `Fit.model` reads."""
-        return self.design.matrix(self.variables, self.frame.index).T
+        return self.design.row(self.variables, self.frame.index).T
 
     def take(self, positions: np.ndarray) -> "Points":
         """Some of the complete rows."""
@@ -62,38 +66,67 @@ class Points:
 
 
 def points(
-    spec: Specification, sample: Sample, data: Any = None, available: Any = None, *, weighted: bool = False
+    spec: Specification, sample: Sample | None, data: Any = None, available: Any = None, *, weighted: bool = False
 ) -> Points:
     """The rows of `data`, or those fitted. With `weighted`, new rows that have the weights' column use it."""
-    table = sample.frame if data is None else as_frame(data, "newdata")
-    frame = select(table, spec.design.names.needed())
-    complete = np.ones(len(frame), bool) if data is None else ~missing_rows(frame)
+    if data is None:
+        if sample is None:
+            raise DataError("This fit was saved without its rows. Give the rows to use, as `newdata` or `at`.")
+        complete = np.ones(sample.n, bool)
+        offered = sample.available if available is None else _offered(spec, sample.frame, complete, available, sample)
+        return Points(
+            spec.design, sample.frame.index, complete, _covariates(spec, sample.frame), _rows(offered), sample.weights
+        )
+    table = as_frame(data, "newdata")
+    weighing = [spec.weights] if weighted and spec.weights is not None and spec.weights in table.columns else []
+    table = as_wide(spec, table, weighing, response=is_nonzero(available))
+    by_row = select(table, spec.design.names.by_row())
+    blank = missing_cells(by_row)
+    complete, frame = ~np.asarray(blank.any(axis=0)), _covariates(spec, table)
     frame = frame if complete.all() else frame[complete]
-    weights = sample.weights if data is None else np.ones(len(frame))
-    if weighted and data is not None and spec.weights in table.columns and len(frame) > 1:
+    weights = np.ones(len(frame))
+    if weighing and len(frame) > 1:
         weights = numbers(table[spec.weights][complete].fillna(-1))
         if (weights < 0).any() or not weights.any():
             where = in_rows(frame.index[weights <= 0])
             raise DataError(f"The weights {spec.weights!r} are missing or not positive {where}. Drop those rows.")
-    offered = _offered(spec, sample, table, complete, available, data is None)
-    return Points(spec.design, table.index, complete, frame, offered, weights / (weights.sum() or 1))
+    offered, names = _offered(spec, table, complete, available, None), tuple(by_row.columns[blank.any(axis=1)])
+    return Points(spec.design, table.index, complete, frame, _rows(offered), weights / (weights.sum() or 1), names)
+
+
+def as_wide(spec: Specification, table: pd.DataFrame, keep: Sequence[str] = (), response: bool = False) -> pd.DataFrame:
+    """New rows with one line each. The pivot of a long table has the covariates, `keep` and perhaps the `response`."""
+    if spec.long is None:
+        return table
+    names, parts = spec.design.names, spec.response.parts[: len(spec.response.columns)]
+    precision = [] if spec.precision is None else [name for name in spec.precision.names.needed() if name in table]
+    constant = [*names.by_row(), *precision, *keep]
+    return pivot(spec.long, table, parts, names.varying(), constant, spec.response.name if response else None)
+
+
+def _covariates(spec: Specification, table: pd.DataFrame) -> pd.DataFrame:
+    lines = () if spec.long is None else wide_names(spec.long.part, spec.response.parts[: len(spec.response.columns)])
+    return select(table, [*lines, *spec.design.names.needed()])
+
+
+def _rows(offered: np.ndarray | None) -> np.ndarray | None:
+    return None if offered is None else offered.T
 
 
 def _offered(
-    spec: Specification, sample: Sample, table: pd.DataFrame, complete: np.ndarray, given: Any, fitted: bool
-) -> np.ndarray | None:
-    parts = spec.response.parts
-    if given is None:
-        if spec.restricted and not fitted:
-            raise DataError(
-                "This fit used `available`, so new rows need it too: pass available= a boolean frame with the "
-                "response's columns, \"nonzero\" to read it from the rows' own shares, or True for every part."
-            )
-        return sample.available.T if fitted and sample.available is not None else None
-    if not spec.response.compositional:
+    spec: Specification, table: pd.DataFrame, complete: np.ndarray, given: Any, fitted: Sample | None
+) -> Bool[np.ndarray, "D n"] | None:
+    parts, declared = spec.response.parts, None
+    if given is None and spec.restricted:
+        raise DataError(
+            "This fit used `available`, so new rows need it too: pass available= a boolean frame with the "
+            "response's columns, \"nonzero\" to read it from the rows' own shares, or True for every part."
+        )
+    if given is not None and not spec.response.compositional:
         raise DataError("`available` applies to the parts of a composition, and this response is one number per row.")
-    if given is True:
-        return None
-    if isinstance(given, str) and given == "nonzero":
-        return (sample.observed if fitted else read_amounts(select(table, parts)[complete], parts).T) > 0
-    return read_available(given, parts, table.index, complete).T
+    if is_nonzero(given):
+        declared = (read_parts(spec.response, table[complete]) if fitted is None else fitted.y) > 0
+    elif given is not None and given is not True:
+        declared = read_available(given, parts, table.index, complete)
+    lines = None if spec.long is None else lines_offered(spec.long, table[complete], parts)
+    return None if declared is None and lines is None else both(declared, lines, table.index[complete])

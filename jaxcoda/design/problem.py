@@ -1,24 +1,33 @@
 """A `Problem`: everything that a fit needs from a formula and a table, checked before anything is compiled."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
+from jaxcoda.design.absorbed import learn_absorbed
+from jaxcoda.design.availability import both, check_linked, is_nonzero, read_available, withdrawn
+from jaxcoda.design.blanks import keep_rows, naming_blanks
+from jaxcoda.design.by_part import check_differs
 from jaxcoda.design.compositions import Parts, check_present, locate, read_amounts
-from jaxcoda.design.family import Family, choose_family
-from jaxcoda.design.formula import Names, split_formula
-from jaxcoda.design.frames import as_frame, missing_rows, numbers, select
+from jaxcoda.design.factors import Variables
+from jaxcoda.design.formula import PART
+from jaxcoda.design.frames import as_frame, missing_cells
+from jaxcoda.design.long import Long, lines_offered
 from jaxcoda.design.matrix import Design
+from jaxcoda.design.outline import Outline, outline
 from jaxcoda.design.replacement import Replaced, ZeroReplacement, assign_rules
-from jaxcoda.design.response import Response, check_linked, describe_response, read_available, read_response
+from jaxcoda.design.response import read_response
 from jaxcoda.design.specification import Sample, Specification
 from jaxcoda.design.whitening import empty
-from jaxcoda.errors import DataError, in_rows, listing, unknown, warn
+from jaxcoda.errors import DataError, unknown
 from jaxcoda.optim.rows import padded_size
+
+_OPTIONS = ("parts", "method", "weights", "cluster", "zeros", "available", "nests", "by_part", "long")
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,12 +39,16 @@ class Problem:
         sample: The rows fitted.
         x: The raw design of the mean.
         dispersion: The raw design of the log precision, if the loss has one.
+        by_part: The by-part columns, if there are any.
+        levels: The level numbers of the absorbed factors, if there are any.
     """
 
     spec: Specification
     sample: Sample
     x: Float[np.ndarray, "c size"]
     dispersion: Float[np.ndarray, "r size"] | None
+    by_part: Float[np.ndarray, "q D size"] | None = None
+    levels: Int[np.ndarray, "F size"] | None = None
 
 
 def prepare(
@@ -45,88 +58,74 @@ def prepare(
     parts: Parts | None = None,
     method: Any = None,
     weights: str | None = None,
-    cluster: str | None = None,
+    cluster: str | Sequence[str] | None = None,
     zeros: ZeroReplacement | Mapping[str, ZeroReplacement] | None = None,
     available: Any = None,
     nests: Any = None,
+    by_part: Any = None,
+    long: Long | None = None,
     reserved: Sequence[str] = (),
     columns: Sequence[str] | None = None,
+    limit: Callable[[int, int], None] | None = None,
 ) -> Problem:
     """Read and check the data. The arguments are those of `fit`.
 
-    A `.` in the formula also skips `reserved`. If `data` was cut from a wider table, `columns` are that table's.
+    A `.` in the formula also skips `reserved`. If `data` was cut from a wider table, `columns` are that table's. With
+    `long`, `data` may be pivoted already. `limit(columns, parts)` may refuse a design before it is built.
     """
-    table, (left, right) = as_frame(data), split_formula(formula)
-    parts = {} if parts is None else parts
-    if not isinstance(parts, Mapping) or not all(isinstance(k, str) and np.iterable(v) for k, v in parts.items()):
-        raise DataError("`parts` maps each composition's name to its columns: parts={'vote': ['left', 'right']}.")
-    for role, name in (("weights", weights), ("cluster", cluster)):
-        if name is not None and not isinstance(name, str):
-            raise DataError(f"`{role}` is the name of a column, not {type(name).__name__}. Add it to the table.")
-    parts = {name: given if isinstance(given, str) else list(given) for name, given in parts.items()}
-    outcome, covariates, nuisance = (
-        Names(list(table.columns if columns is None else columns), parts) for _ in range(3)
-    )
-    outcome_terms = outcome.terms(left, left=True)
-    response = describe_response(outcome, outcome_terms)
-    family = choose_family(method, response, available, nests)
-    taken = [*outcome.needed(), *reserved, *(name for name in (weights, cluster) if name is not None)]
-    formulas = dict(family.formulas)
-    for role, text in formulas.items():
-        if not isinstance(text, str) or not text.strip():
-            raise DataError(f"`{role}` is the right side of a formula, such as 'x + z' or '1'; not {text!r}.")
-    precision_terms = nuisance.terms(formulas.pop("precision"), taken=taken) if "precision" in formulas else None
-    sides = [covariates.terms(text, taken=taken) for text in (right, *formulas.values())]
+    table = as_frame(data)
+    options: dict[str, Any] = {"parts": parts, "method": method, "weights": weights, "cluster": cluster}
+    options |= {"available": available, "nests": nests, "by_part": by_part, "long": long}
+    model = outline(formula, table, reserved=reserved, columns=columns, **options)
+    used = model.used(table)
+    blank, excused = _blank_cells(model, used, available)
+    kept, w, blanks = keep_rows(used, blank, weights)
+    with naming_blanks(blanks):
+        if model.response.one_hot and not kept.all():  # the parts are those chosen in the rows kept
+            model = outline(formula, table[kept], reserved=reserved, columns=columns, **options)
+        frame = used.copy() if kept.all() else used[kept]  # a copy: the caller may write to the table's arrays later
+        y = read_response(
+            model.response, model.outcome, model.left, frame, None if excused is None else excused[:, kept]
+        )
+        offered = _offered(model, available, y, frame, used.index, kept)
+        replaced, response = _replacements(model, zeros, frame, y, offered, used.index, kept), model.response
+        if long is not None and ((y == 0) | (y == 1)).all() and (y.sum(axis=0) == 1).all():
+            response = dataclasses.replace(response, one_hot=True)
+        if model.family.needs_positive:
+            y = _positive_response(model, y, replaced.get(response.name), frame.index, offered)
+        totals = y.sum(axis=0) if response.compositional else np.ones(len(frame))
+        y /= totals
+        clusters = np.array([_cluster_numbers(frame[name]) for name in model.cluster]) if model.cluster else None
+        sample = Sample(frame, kept, used.index[~kept], y, totals, w, offered, clusters, blanks)
+        spec = Specification(
+            formula=formula,
+            parts=model.parts,
+            family=model.family,
+            response=response,
+            design=Design(model.covariates, replaced),
+            precision=None if model.precision is None else Design(model.nuisance, replaced),
+            weights=weights,
+            cluster=model.cluster,
+            restricted=available is not None and available is not True,
+            replaced=replaced,
+            taken=model.taken,
+            long=long,
+        )
+        return _encoded(model, spec, sample, None if limit is None else lambda k: limit(k, len(y)))
 
-    used = select(table, [*taken, *covariates.needed(), *nuisance.needed()])
-    kept, w = _keep_rows(used, weights)
-    frame = used.copy() if kept.all() else used[kept]  # a copy: the caller may write to the table's arrays later
-    n, index = len(frame), frame.index
-    y = read_response(response, outcome, outcome_terms, frame)
-    offered = _offered(available, y, response, table.index, kept)
-    if offered is not None:
-        check_linked(offered, response.parts)
 
-    under_log = {}
-    for source in (*covariates.sources.values(), *nuisance.sources.values()):
-        if source.kind == "composition":
-            under_log[source.name] = read_amounts(frame, source.columns)
-            check_present(under_log[source.name], source.columns)
-    if family.needs_positive:
-        under_log[response.name] = y
-    replaced = _replacements(zeros, under_log, response, offered, table.index, kept, [*parts, response.name])
-    if family.needs_positive:
-        y = _positive_response(y, response, family, replaced.get(response.name), index, offered)
+def widen(formula: str, data: Any, *, zeros: Any = None, **options: Any) -> pd.DataFrame:
+    """The table with one line for each row, given the arguments of `prepare`, which takes any of its rows as `data`.
 
-    padded = padded_size(n)
-    design, precision = Design(covariates, replaced), None if precision_terms is None else Design(nuisance, replaced)
-    x = _padded_matrix(design, sides, frame, padded)
-    dispersion = None if precision is None else _padded_matrix(precision, [precision_terms], frame, padded)
-    totals = y.sum(axis=0) if response.compositional else np.ones(n)
-    y /= totals
-    spec = Specification(
-        formula,
-        parts,
-        family,
-        response,
-        design,
-        precision,
-        weights,
-        cluster,
-        offered is not None,
-        replaced,
-        tuple(taken),
-    )
-    clusters = None if cluster is None else _cluster_numbers(frame[cluster])
-    sample = Sample(frame, kept, table.index[~kept], y, totals, w, offered, clusters)
-    return Problem(spec, sample, x, dispersion)
+    A long table keeps the columns that the model reads and those `reserved`, which must not vary within a row.
+    """
+    table = as_frame(data)
+    return table if options.get("long") is None else outline(formula, table, **options).used(table)
 
 
 def check_options(caller: str, options: Iterable[str], without: str = "") -> None:
     """Refuse keywords that do not describe the data, for a call that passes its options on to `prepare`."""
-    allowed = [
-        name for name in ("parts", "method", "weights", "cluster", "zeros", "available", "nests") if name != without
-    ]
+    allowed = [name for name in _OPTIONS if name != without]
     for name in options:
         if name not in allowed:
             raise unknown(f"option of {caller}", name, allowed)
@@ -140,8 +139,34 @@ def pad(values: np.ndarray, size: int, fill: Any) -> np.ndarray:
     return out
 
 
-def _padded_matrix(design: Design, sides: Sequence[Any], frame: pd.DataFrame, size: int) -> np.ndarray:
-    variables = design.learn(sides, frame)
+def _encoded(model: Outline, spec: Specification, sample: Sample, limit: Callable[[int], None] | None) -> Problem:
+    """Learn the designs of `spec` from the rows, and make their arrays."""
+    design, frame, n, size = spec.design, sample.frame, sample.n, padded_size(sample.n)
+    dispersion = by_part = levels = None
+    variables = design.learn(model.sides, frame, sample.available, limit)
+    if spec.precision is not None and model.precision is not None:
+        if model.nuisance.varying() or any(PART in term.factors for term in model.precision):
+            raise DataError("The precision is one number for each row, so its formula takes no by-part term.")
+        dispersion = _padded(spec.precision, spec.precision.learn([model.precision], frame, limit=limit), frame, size)
+    if design.by_part is not None:
+        by_part = empty((len(design.by_part.columns), len(design.parts), size))
+        cells = design.by_part_matrix(variables, frame.index, by_part[..., :n])
+        for name, values in zip(design.by_part.columns, cells, strict=True):
+            if not np.isfinite(values).all():
+                where = locate(~np.isfinite(values), design.parts, frame.index)
+                raise DataError(f"The product {name} overflows for {where}. Rescale its columns.")
+        check_differs(cells, design.by_part.columns, sample.available)
+        by_part[..., n:] = by_part[..., :1]
+    if model.absorbed:
+        levels = np.empty((len(model.absorbed), size), np.int32)
+        for aliases, codes in zip(model.absorbed, levels, strict=True):
+            factor, codes[:n] = learn_absorbed(design.names, aliases, variables)
+            design.absorbed.append(factor)
+        levels[:, n:] = levels[:, :1]
+    return Problem(spec, sample, _padded(design, variables, frame, size), dispersion, by_part, levels)
+
+
+def _padded(design: Design, variables: Variables, frame: pd.DataFrame, size: int) -> np.ndarray:
     x = empty((len(design.columns), size))
     if not np.isfinite(design.matrix(variables, frame.index, x[:, : len(frame)])).all():
         cells = ~np.isfinite(x[:, : len(frame)])
@@ -150,80 +175,82 @@ def _padded_matrix(design: Design, sides: Sequence[Any], frame: pd.DataFrame, si
     return x
 
 
-def _keep_rows(used: pd.DataFrame, weights: str | None) -> tuple[np.ndarray, np.ndarray]:
-    """The rows to fit, and their weights scaled to sum to 1."""
-    missing = missing_rows(used)
-    kept, w = ~missing, np.ones(len(used) - missing.sum())
-    if weights is not None:
-        column = used[weights][kept]
-        if ((w := numbers(column)) < 0).any():
-            raise DataError(
-                f"The weights {weights!r} are negative {in_rows(column.index[w < 0])}. Use 0 to drop a row."
-            )
-        kept[kept] = w > 0
-        w = w[w > 0]
-    blank = [repr(name) for name in used if missing_rows(used[[name]]).any()] if missing.any() else []
-    if not kept.any():
-        cause = f": each has a missing value in {listing(blank)}" if len(used) and missing.all() else ""
-        raise DataError(
-            f"There are no rows to fit{cause or (f': every weight in {weights!r} is 0' if len(used) else '')}."
-        )
-    if blank:
-        warn(
-            f"Dropped {missing.sum():,} of {len(used):,} rows for missing values in {listing(blank)}; see "
-            "`fit.dropped`."
-        )
-    w = w / w.max()
-    return kept, w / w.sum()
+def _blank_cells(model: Outline, used: pd.DataFrame, available: Any) -> tuple[np.ndarray, np.ndarray | None]:
+    """The blanks in `used` that cost their row, and those of the response that stand for a part not on offer.
+
+    A blank in a by-part variable costs no row: it is an error if the part is on offer, and nothing otherwise.
+    """
+    missing = missing_cells(used)
+    if not missing.any():
+        return missing, None
+    blank, excused = missing & used.columns.isin(model.by_row)[:, None], None
+    if columns := model.response.columns:
+        positions = used.columns.get_indexer(list(columns))
+        excused = missing[positions] & withdrawn(available, model.response.parts, used.index)[: len(columns)]
+        excused &= ~excused.all(axis=0)
+        blank[positions] |= missing[positions] & ~excused
+    return blank, excused
 
 
 def _offered(
-    available: Any, y: np.ndarray, response: Response, labels: pd.Index, kept: np.ndarray
+    model: Outline, available: Any, y: np.ndarray, frame: pd.DataFrame, labels: pd.Index, kept: np.ndarray
 ) -> np.ndarray | None:
-    if available is None or available is True:
-        return None
-    if isinstance(available, str) and available == "nonzero":
-        return y > 0
-    offered = read_available(available, response.parts, labels, kept)
-    if (present := ~offered & (y > 0)).any():
-        raise DataError(
-            f"A part that is not available must be 0, but is not: {locate(present, response.parts, labels[kept])}. "
-            "Correct `available` or the data."
-        )
+    parts, declared = model.response.parts, None
+    if model.response.compositional:
+        check_present(y, parts)
+    if is_nonzero(available):
+        declared = y > 0
+    elif available is not None and available is not True:
+        declared = read_available(available, parts, labels, kept)
+        if (present := ~declared & (y > 0)).any():
+            raise DataError(
+                f"A part that is not available must be 0, but is not: {locate(present, parts, frame.index)}. "
+                "Correct `available` or the data."
+            )
+    offered = both(declared, None if model.long is None else lines_offered(model.long, frame, parts), frame.index)
+    if offered is not None:
+        check_linked(offered, parts)
     return offered
 
 
 def _replacements(
+    model: Outline,
     zeros: Any,
-    under_log: dict[str, np.ndarray],
-    response: Response,
+    frame: pd.DataFrame,
+    y: np.ndarray,
     offered: np.ndarray | None,
     labels: pd.Index,
     kept: np.ndarray,
-    declared: Sequence[str],
 ) -> dict[str, Replaced]:
+    response, under_log = model.response.name, {}
+    for source in (*model.covariates.sources.values(), *model.nuisance.sources.values()):
+        if source.kind == "composition":
+            under_log[source.name] = read_amounts(frame, source.columns)
+            check_present(under_log[source.name], source.columns)
+    if model.family.needs_positive:
+        under_log[response] = y
     for name in zeros if isinstance(zeros, Mapping) else ():
-        if name not in declared:
+        if name not in (declared := [*model.parts, response]):
             raise unknown("composition in `zeros`", name, declared)
     counts = {name: int(np.sum(amounts == 0)) for name, amounts in under_log.items()}
-    if offered is not None and response.name in counts:
-        counts[response.name] -= int(np.sum(~offered))
+    if offered is not None and response in counts:
+        counts[response] -= int(np.sum(~offered))
     replaced = {}
-    for name, rule in assign_rules(zeros, counts, response.name).items():
+    for name, rule in assign_rules(zeros, counts, response).items():
         totals = under_log[name].sum(axis=0)
         replaced[name] = Replaced(rule.for_rows(labels, kept), counts[name], (totals.min(), totals.max()))
     return replaced
 
 
 def _positive_response(
-    y: np.ndarray, response: Response, family: Family, replaced: Replaced | None, index: pd.Index, offered: Any
+    model: Outline, y: np.ndarray, replaced: Replaced | None, index: pd.Index, offered: Any
 ) -> np.ndarray:
     if replaced is not None:
-        return replaced.rule.apply(y, response.parts, index, family.nest_numbers, offered)
+        return replaced.rule.apply(y, model.response.parts, index, model.family.nest_numbers, offered)
     if (zero := y == 0 if offered is None else (y == 0) & offered).any():
         raise DataError(
-            f"Method {family.name!r} takes logarithms, but the response has zeros: "
-            f"{locate(zero, response.parts, index)}. Use method='kl' or 'zadr', which allow them; or pass "
+            f"Method {model.family.name!r} takes logarithms, but the response has zeros: "
+            f"{locate(zero, model.response.parts, index)}. Use method='kl' or 'zadr', which allow them; or pass "
             "zeros=ZeroReplacement(value=...) in the data's units."
         )
     return y

@@ -1,104 +1,142 @@
-"""The left side of a formula: a composition or one number per row, with the parts that were on offer."""
+"""The left side of a formula: a composition, one chosen part for each row, or one number for each row."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float
 
 from jaxcoda.design.columns import Columns
-from jaxcoda.design.compositions import check_amounts, check_present, locate, read_amounts
-from jaxcoda.design.factors import Numeric, learn_factor
-from jaxcoda.design.formula import Names, Term
-from jaxcoda.design.frames import as_frame, numbers
+from jaxcoda.design.compositions import check_amounts, locate, part_names, read_amounts
+from jaxcoda.design.factors import MAX_LEVELS, Numeric, learn_factor
+from jaxcoda.design.formula import ALIAS, Names, Term
+from jaxcoda.design.frames import (
+    check_values,
+    is_number,
+    is_time,
+    means_numbers,
+    missing_rows,
+    number_block,
+    number_levels,
+    numbers,
+    select,
+)
+from jaxcoda.design.long import OUTSIDE, Long, wide_names
 from jaxcoda.errors import DataError, in_rows, listing
+
+_MARKED = re.compile(rf"C\(({ALIAS.pattern})\)")
+_ROUNDING = 1e-9
 
 
 @dataclass(frozen=True)
 class Response:
-    """The response's name, and its parts (its one name, if it is scalar)."""
+    """The left side.
+
+    Attributes:
+        name: Its name, which is its column's if it is one column.
+        parts: Its parts, or its one name if it is scalar.
+        compositional: Whether it has parts.
+        one_hot: Whether it is one chosen part for each row.
+        columns: The column of each part's amounts, if each has one. The outside good, which comes last, has none.
+    """
 
     name: str
     parts: tuple[str, ...]
     compositional: bool
+    one_hot: bool = False
+    columns: tuple[str, ...] = ()
 
 
-def describe_response(names: Names, terms: Sequence[Term]) -> Response:
-    """What a left side is, before any value is read."""
+def describe_response(names: Names, terms: Sequence[Term], table: pd.DataFrame) -> Response:
+    """What a left side is in a wide table."""
     if not terms or any(len(term.factors) != 1 or term.scale != 1 for term in terms):
         raise DataError("The response is a name from `parts`, parts joined by +, or one column or expression.")
     groups = [source for source in names.sources.values() if source.kind == "composition"]
     if groups:
         if len(terms) > 1 or terms[0].factors[0] not in names.sources:
             raise DataError(f"The composition {groups[0].name!r} must stand alone on the left of the formula.")
-        return Response(groups[0].name, groups[0].columns, True)
+        return Response(groups[0].name, groups[0].columns, True, columns=groups[0].columns)
+    if (name := _one_column(names, terms, marked=True)) is not None:
+        column = select(table, [name])[name]
+        if terms[0].factors[0] not in names.sources or not (is_number(column) or is_time(column)):
+            column = column[~missing_rows(column.to_frame())]
+            if terms[0].factors[0] not in names.sources or not means_numbers(column):
+                return _choices(name, column)
     labels = tuple(names.show(term.factors[0]) for term in terms)
-    return Response(" + ".join(labels), labels, len(labels) > 1)
+    plain = len(labels) > 1 and all(_one_column(names, [term]) is not None for term in terms)
+    return Response(" + ".join(labels), labels, len(labels) > 1, columns=labels if plain else ())
+
+
+def describe_long_response(names: Names, terms: Sequence[Term], long: Long, parts: Sequence[str]) -> Response:
+    """What a left side is in a long table that has these parts."""
+    name = _one_column(names, terms)
+    if name is None or name in (*long.keys, long.part):
+        raise DataError("In a long table, the left side is the one column that holds each line's amount or choice.")
+    if long.outside and OUTSIDE in parts:
+        raise DataError(f"{long.part!r} already has a part called {OUTSIDE!r}. Rename it, or leave out outside=True.")
+    if len(parts) + long.outside < 2:
+        raise DataError(f"A composition needs at least two parts, and {long.part!r} has {listing(parts) or 'none'}.")
+    return Response(name, (*parts, *[OUTSIDE] * long.outside), True, columns=wide_names(name, parts))
 
 
 def read_response(
-    response: Response, names: Names, terms: Sequence[Term], frame: pd.DataFrame
+    response: Response, names: Names, terms: Sequence[Term], frame: pd.DataFrame, blank: np.ndarray | None
 ) -> Float[np.ndarray, "D n"]:
-    """The checked amounts, not yet closed; or the scalar response as one part."""
-    if len(terms) < len(response.parts):
-        amounts = read_amounts(frame, response.parts)
-    else:
-        amounts = np.stack([_column(names, term.factors[0], frame) for term in terms])
-        if not response.compositional:
-            return amounts
-        check_amounts(amounts, response.parts, frame.index)
-    check_present(amounts, response.parts)
-    return amounts
+    """The checked amounts, not yet closed; or the scalar response as one part. The cells `blank` count as 0."""
+    if response.columns:
+        return read_parts(response, frame, blank)
+    if response.one_hot:
+        codes, levels = number_levels(frame[response.name])
+        positions = np.array([response.parts.index(name) for name in part_names(levels, response.name)])
+        return 1.0 * (positions[codes] == np.arange(len(response.parts))[:, None])
+    amounts = np.stack([_column(names, term.factors[0], frame) for term in terms])
+    return check_amounts(amounts, response.parts, frame.index) if response.compositional else amounts
 
 
-def read_available(given: Any, parts: Sequence[str], labels: pd.Index, kept: np.ndarray) -> Bool[np.ndarray, "D n"]:
-    """A boolean frame with the response's columns, lined up with the `kept` rows of a table with these `labels`."""
-    if isinstance(given, np.ndarray) and given.shape == (len(labels), len(parts)):
-        given = pd.DataFrame(given, index=labels, columns=list(parts))
-    elif np.isscalar(given) or isinstance(given, np.ndarray | list):
-        raise DataError(f'`available` is "nonzero", or a boolean frame with the columns {listing(parts)}.')
-    frame = as_frame(given, "available")
-    if lacking := [part for part in parts if part not in frame.columns]:
-        raise DataError(f"`available` has no column {listing(map(repr, lacking))}. It needs one for every part.")
-    unlabeled = not isinstance(given, pd.DataFrame) and len(frame) == len(labels)
-    if frame.index.equals(labels) or unlabeled:
-        frame = frame[kept]
-    elif frame.index.is_unique and labels[kept].isin(frame.index).all():
-        frame = frame.loc[labels[kept]]
-    else:
-        raise DataError("`available` does not have the data's row labels. Give it the same index as the data.")
-    cells = frame[list(parts)]
-    if (odd := ~cells.isin([True, False]).to_numpy(bool).T).any():
-        raise DataError(f"`available` must be True or False, and is not for {locate(odd, parts, labels[kept])}.")
-    available = cells.to_numpy(bool, copy=True).T
-    if not available.any(axis=0).all():
-        raise DataError(f"No part is available {in_rows(labels[kept][~available.any(axis=0)])}. Drop those rows.")
-    return available
-
-
-def check_linked(available: Bool[np.ndarray, "D n"], parts: Sequence[str]) -> None:
-    """Refuse parts that are never on offer beside the others: nothing then tells their shares of a whole."""
-    if available.sum(axis=0).max() < 2:
-        raise DataError("Every row has a single available part, which tells the fit nothing. Leave `available` out.")
-    linked: Any = available[:, available.sum(axis=0).argmax()]
-    while not linked.all():
-        wider = available[:, available[linked].any(axis=0)].any(axis=1)
-        if (wider == linked).all():
-            names = np.array([repr(part) for part in parts])
+def read_parts(
+    response: Response, frame: pd.DataFrame, blank: Bool[np.ndarray, "D n"] | None = None
+) -> Float[np.ndarray, "D n"]:
+    """The checked amounts of a response whose parts are columns. The outside good has what the others leave of 1."""
+    amounts = number_block(select(frame, response.columns or response.parts), blank)
+    if len(amounts) < len(response.parts):
+        rest = 1 - amounts.sum(axis=0)
+        if (over := rest < -_ROUNDING).any():
+            largest = np.arange(len(amounts))[:, None] == amounts.argmax(axis=0)
             raise DataError(
-                f"No row has {listing(names[~linked])} available beside {listing(names[linked])}, so nothing tells "
-                "their ratios. Fit those rows apart, or correct `available`."
+                f"With outside=True, {response.name!r} is a fraction of the market, but it sums to more than 1 "
+                f"{in_rows(frame.index[over])} (the largest is {locate(largest & over, response.parts, frame.index)}). "
+                "Divide it by the size of the market."
             )
-        linked = wider
+        amounts = np.vstack([amounts, np.where(rest > _ROUNDING, rest, 0)])
+    return check_amounts(amounts, response.parts, frame.index)
+
+
+def _one_column(names: Names, terms: Sequence[Term], marked: bool = False) -> str | None:
+    """The column that the terms are, if they are just that or, where `marked`, that inside `C()`."""
+    expression = terms[0].factors[0] if len(terms) == 1 and len(terms[0].factors) == 1 else ""
+    match = _MARKED.fullmatch(expression) if marked else None
+    source = names.sources.get(match[1] if match else expression)
+    return source.name if source is not None and source.kind == "column" else None
+
+
+def _choices(name: str, column: pd.Series) -> Response:
+    levels = number_levels(column)[1]
+    if not 2 <= len(levels) <= MAX_LEVELS:
+        raise DataError(
+            f"The response {name!r} is read as one chosen part for each row, which needs from 2 to {MAX_LEVELS:,} "
+            f"different values, but it has {len(levels):,} ({listing(map(repr, levels.tolist()))})."
+        )
+    check_values(f"The response {name!r}", len(levels), len(column))
+    return Response(name, part_names(levels, name), True, one_hot=True)
 
 
 def _column(names: Names, expression: str, frame: pd.DataFrame) -> np.ndarray:
     if (source := names.sources.get(expression)) and source.kind == "column":
-        return numbers(frame[source.name], " For a categorical response, make one 0/1 column for each category.")
+        return numbers(frame[source.name], f" If its values are categories, write C({source}) alone on the left.")
     label, variables, reading = names.show(expression), {}, Columns()
-    reading.learn(names, [expression], frame)
+    reading.learn(names, [expression], lambda source: frame[source.name])
     for alias, source in names.used(expression).items():
         if source.kind == "total":
             variables[alias] = pd.Series(np.log(read_amounts(frame, source.columns).sum(axis=0)))

@@ -8,6 +8,7 @@ from jaxtyping import Bool, Float, Int
 
 from jaxcoda.design.compositions import Parts
 from jaxcoda.design.family import Family
+from jaxcoda.design.long import Long
 from jaxcoda.design.matrix import Design
 from jaxcoda.design.replacement import Replaced
 from jaxcoda.design.response import Response
@@ -25,10 +26,11 @@ class Specification:
         design: What the model of the mean reads.
         precision: The design of the log precision, if the loss has one.
         weights: The name of the weights' column.
-        cluster: The name of the clusters' column.
+        cluster: The names of the clusters' columns: none, one or two.
         restricted: Whether the user declared which parts were on offer, so that new rows must too.
         replaced: The zero replacements made, by composition.
         taken: The columns that a `.` in the formula skips.
+        long: The layout of a long table.
     """
 
     formula: str
@@ -38,10 +40,16 @@ class Specification:
     design: Design
     precision: Design | None
     weights: str | None
-    cluster: str | None
+    cluster: tuple[str, ...]
     restricted: bool
     replaced: dict[str, Replaced]
     taken: tuple[str, ...]
+    long: Long | None = None
+
+    @property
+    def by_part(self) -> dict[str, tuple[str | None, ...]]:
+        """The by-part variables that were declared, with their columns. `prepare` takes this as `by_part`."""
+        return {name: source.columns for name, source in self.design.names.by_part.items()}
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,14 +57,15 @@ class Sample:
     """The rows fitted.
 
     Attributes:
-        frame: The rows, in the columns used.
-        kept: Which rows of the table given those are.
+        frame: The rows, in the columns used. A long table has been pivoted.
+        kept: Which rows of the table given (or of its pivot) those are.
         dropped: The labels of the rows left out for a missing value or a weight of 0.
         y: The response as fitted: closed, and with any zeros replaced. A scalar response is one part.
         totals: Each row's total before it was closed.
         weights: Weights that sum to 1.
-        available: Which parts were on offer, as the user declared it.
-        clusters: Each row's cluster number.
+        available: Which parts were on offer, by `available` and by the lines of a long table.
+        clusters: Each row's cluster number, in each of one or two ways.
+        blanks: If blanks took most rows, the sentence that `naming_blanks` adds to errors.
     """
 
     frame: pd.DataFrame
@@ -66,7 +75,8 @@ class Sample:
     totals: Float[np.ndarray, " n"]
     weights: Float[np.ndarray, " n"]
     available: Bool[np.ndarray, "D n"] | None
-    clusters: Int[np.ndarray, " n"] | None
+    clusters: Int[np.ndarray, "ways n"] | None
+    blanks: str = ""
 
     @property
     def n(self) -> int:
@@ -78,5 +88,5 @@ class Sample:
 
     @property
     def units(self) -> Int[np.ndarray, " n"]:
-        """The number of each row's independent unit: its cluster, or itself."""
-        return np.arange(self.n) if self.clusters is None else self.clusters
+        """The number of each row's independent unit: its cluster in the first way, or itself."""
+        return np.arange(self.n) if self.clusters is None else self.clusters[0]

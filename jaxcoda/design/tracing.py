@@ -6,6 +6,7 @@ held fixed: the variables that it reads have no derivative.
 """
 
 import ast
+import functools
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -18,9 +19,11 @@ import pandas as pd
 from jaxtyping import Array, Float
 
 from jaxcoda.design import piecewise
+from jaxcoda.design.blocks import Block, product
+from jaxcoda.design.by_part import ByPartFactor
 from jaxcoda.design.factors import Categorical, Factor, Numeric, Variables, as_columns, evaluate
 from jaxcoda.design.formula import ALIAS
-from jaxcoda.design.matrix import Block, Design, product
+from jaxcoda.design.matrix import Design
 from jaxcoda.design.moves import Slots
 
 _OPERATORS: dict[type, Any] = {
@@ -62,27 +65,36 @@ class RowMap(eqx.Module):
     """The function from one row of `inputs` to its design row. Designs of the same form share compiled code.
 
     Attributes:
-        pieces: The twin of each stateful transform.
+        pieces: The twin of each stateful transform, by factor.
         constants: The value of each piece of an expression that reads no variable.
         slots: The raw numbers.
-        blocks: The runs of design columns.
+        blocks: The runs of the design columns that have one value for each row.
+        by_part: The runs of by-part columns.
+        varying: The factors that have a value for each part.
         held: What the host evaluates, as (factor, piece of its expression); the piece is "" for the whole factor.
     """
 
-    pieces: dict[str, piecewise.Piecewise]
+    pieces: dict[str, dict[str, piecewise.Piecewise]]
     constants: tuple[tuple[str, float], ...] = eqx.field(static=True)
     slots: Slots = eqx.field(static=True)
     blocks: tuple[Block, ...] = eqx.field(static=True)
+    by_part: tuple[Block, ...] = eqx.field(static=True)
+    varying: tuple[str, ...] = eqx.field(static=True)
     held: tuple[tuple[str, str], ...] = eqx.field(static=True)
 
     @classmethod
     def of(cls, design: Design, variables: Variables) -> "RowMap":
-        """The map of a design, given the variables of the rows that it was learned on."""
-        slots, pieces, constants, held = Slots.of(design, variables), {}, {}, []
+        """The map of a design. It is the same for the `variables` of any valid rows."""
+        slots, constants, held, varying = Slots.of(design), {}, [], []
+        pieces: dict[str, dict[str, piecewise.Piecewise]] = {}
         for expression, factor in design.factors.items():
+            own = variables
+            if isinstance(factor, ByPartFactor):
+                varying.append(expression)
+                own, factor = factor.cells.variables(variables, factor.cells.counted(variables)), factor.inner
             nodes = [] if isinstance(factor, Categorical) else list(_nodes(_parsed(expression), slots))
             texts = [ast.unparse(node) for node, role in nodes if role == "held"]
-            if not nodes or nodes[0][1] == "held" or not all(_one_number(text, factor, variables) for text in texts):
+            if not nodes or nodes[0][1] == "held" or not all(_one_number(text, factor, own) for text in texts):
                 held.append((expression, ""))
                 continue
             held += [(expression, text) for text in texts]
@@ -90,8 +102,10 @@ class RowMap(eqx.Module):
                 if role == "constant":
                     constants[ast.unparse(node)] = np.asarray(piecewise.constant(node)).item()
                 elif role == "stateful":
-                    pieces[ast.unparse(node)] = piecewise.interpolate(node, factor, variables)
-        return cls(pieces, tuple(constants.items()), slots, tuple(design.blocks), tuple(held))
+                    twin = piecewise.interpolate(node, factor, design.reading.logical)
+                    pieces.setdefault(expression, {})[ast.unparse(node)] = twin
+        by_part = () if design.by_part is None else design.by_part.blocks
+        return cls(pieces, tuple(constants.items()), slots, tuple(design.blocks), by_part, tuple(varying), tuple(held))
 
     def blockers(self, aliases: set[str]) -> list[str]:
         """The factors in which one of these variables has no derivative."""
@@ -99,39 +113,66 @@ class RowMap(eqx.Module):
 
     def inputs(self, design: Design, variables: Variables, index: pd.Index) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """What the map reads, with rows on the first axis: the raw numbers, and the values held fixed."""
-        fixed = {}
+        fixed, blocks = {}, self.blocks + self.by_part
         for name, text in self.held:
             factor = design.factors[name]
-            if text:
-                fixed[text] = as_columns(evaluate(text, factor.label, variables, factor.state))[0]
+            if not text:
+                for reduced in {reduced for block in blocks for used, reduced in block.factors if used == name}:
+                    fixed[f"{name} {reduced}"] = factor.encode(variables, index, reduced)
+            elif isinstance(factor, ByPartFactor):
+                piece = functools.partial(_piece, text, factor.inner)
+                fixed[f"{name} {text}"] = factor.cells.apply(piece, variables, index)[0]
             else:
-                codings = {reduced for block in self.blocks for used, reduced in block.factors if used == name}
-                fixed |= {f"{name} {reduced}": factor.encode(variables, index, reduced).T for reduced in codings}
-        return self.slots.read(variables, index), fixed
+                fixed[f"{name} {text}"] = _piece(text, factor, variables, index)[0]
+        for name, factor in design.factors.items():
+            if isinstance(factor, ByPartFactor):
+                fixed[f"counted {name}"] = factor.cells.counted(variables)
+        if design.absorbed:
+            fixed["levels"] = design.levels(variables, index).astype(float)
+        return self.slots.read(variables, index), {key: np.moveaxis(value, -1, 0) for key, value in fixed.items()}
 
-    def __call__(self, numbers: Float[Array, " S"], fixed: dict[str, Array]) -> Float[Array, " c"]:
-        """The design row."""
-        known: dict[str, Any] = dict(self.constants) | fixed
+    def __call__(self, numbers: Float[Array, " S"], fixed: dict[str, Array]) -> Float[Array, " c+qD+F"]:
+        """The design row, as `Design.row` lays it out."""
+        variables = {}
         for alias, source, span in self.slots.spans():
             if source.kind == "composition":
-                known[alias] = jnp.log(numbers[span]) - jnp.mean(jnp.log(numbers[span]))
+                variables[alias] = jnp.log(numbers[span]) - jnp.mean(jnp.log(numbers[span]))
             else:
-                known[alias] = numbers[span.start]
+                variables[alias] = numbers[span] if source.kind == "by_part" else numbers[span.start]
 
         def encode(name: str, reduced: bool) -> Array:
             if (name, "") in self.held:
                 return fixed[f"{name} {reduced}"]
-            return jnp.atleast_1d(self._value(_parsed(name), known))[int(reduced) :]
+            known = {alias: variables[alias] for alias in ALIAS.findall(name) if alias in variables}
+            known |= {text: fixed[f"{name} {text}"] for factor, text in self.held if factor == name}
+            return self._factor(name, known, fixed.get(f"counted {name}"))[int(reduced) :]
 
-        return jnp.concatenate([jnp.atleast_1d(product(block, encode)) for block in self.blocks])
+        def encode_cells(name: str, reduced: bool) -> Array:
+            return encode(name, reduced) if name in self.varying else encode(name, reduced)[:, None]
 
-    def _value(self, node: Any, known: dict[str, Any]) -> Any:
+        columns = [jnp.atleast_1d(product(block, encode)) for block in self.blocks]
+        columns += [product(block, encode_cells).ravel() for block in self.by_part]
+        return jnp.concatenate([*columns, *([fixed["levels"]] if "levels" in fixed else [])])
+
+    def _factor(self, name: str, known: dict[str, Any], counted: Array | None) -> Array:
+        """A factor's columns; for a by-part factor, those of each part, with 0 where it is not `counted`."""
+
+        def value(known: dict[str, Any]) -> Array:
+            return jnp.atleast_1d(self._value(_parsed(name), dict(self.constants) | known, self.pieces.get(name, {})))
+
+        if counted is None:
+            return value(known)
+        # The inner `where` keeps the NaN of a cell without a value out of reverse-mode derivatives.
+        cells = {key: jnp.where(counted, values, 1.0) for key, values in known.items()}
+        return jnp.where(counted[None], jax.vmap(value, out_axes=1)(cells), 0.0)
+
+    def _value(self, node: Any, known: dict[str, Any], pieces: dict[str, piecewise.Piecewise]) -> Any:
         if (text := ast.unparse(node)) in known:
             return known[text]
-        if text in self.pieces:
-            return self.pieces[text](jnp.reshape(self._value(node.args[0], known), ()))
+        if text in pieces:
+            return pieces[text](jnp.reshape(self._value(node.args[0], known, pieces), ()))
         fn, operands = _twin(node)
-        arguments = [self._value(operand, known) for operand in operands.values()]
+        arguments = [self._value(operand, known, pieces) for operand in operands.values()]
         return _at_rest(fn, arguments) if fn in _STEEP else fn(*arguments)
 
 
@@ -195,6 +236,10 @@ def _nodes(node: Any, slots: Slots, top: bool = True) -> Iterator[tuple[Any, str
             yield node, "held"
     else:
         yield node, "held"
+
+
+def _piece(text: str, factor: Factor, variables: Variables, index: pd.Index) -> np.ndarray:
+    return as_columns(evaluate(text, factor.label, variables, factor.state))
 
 
 def _one_number(text: str, factor: Factor, variables: Variables) -> bool:

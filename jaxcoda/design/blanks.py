@@ -1,0 +1,52 @@
+"""Leaving out the rows that have a blank or no weight, and saying so."""
+
+import contextlib
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool, Float
+
+from jaxcoda.design.frames import numbers
+from jaxcoda.errors import ConvergenceError, DataError, in_rows, listing, warn
+
+
+def keep_rows(
+    used: pd.DataFrame, blank: Bool[np.ndarray, "columns given"], weights: str | None
+) -> tuple[Bool[np.ndarray, " given"], Float[np.ndarray, " n"], str]:
+    """The rows to fit, their weights scaled to sum to 1, and a sentence on the blanks if they took most rows."""
+    missing = np.asarray(blank.any(axis=0))
+    kept, w = ~missing, np.ones(len(used) - missing.sum())
+    if weights is not None:
+        column = used[weights][kept]
+        if ((w := numbers(column)) < 0).any():
+            raise DataError(
+                f"The weights {weights!r} are negative {in_rows(column.index[w < 0])}. Use 0 to drop a row."
+            )
+        kept[kept] = w > 0
+        w = w[w > 0]
+    names = listing(map(repr, used.columns[blank.any(axis=1)])) if missing.any() else ""
+    dropped = f"{missing.sum():,} of {len(used):,} rows for missing values in {names}"
+    remedy = (
+        "If a blank marks a part that was not on offer, say so with `available`, as in available=data[parts].notna(); "
+        "if it is a zero, fill it in."
+    )
+    if not kept.any():
+        if len(used) and missing.all():
+            raise DataError(f"There are no rows to fit: each has a missing value in {names}. {remedy}")
+        raise DataError(f"There are no rows to fit{f': every weight in {weights!r} is 0' if len(used) else ''}.")
+    if names:
+        warn(f"Dropped {dropped}; see `fit.dropped`.")
+    w = w / w.max()
+    return kept, w / w.sum(), f"This came after dropping {dropped}. {remedy}" if 2 * missing.sum() > len(used) else ""
+
+
+@contextlib.contextmanager
+def naming_blanks(blanks: str) -> Iterator[None]:
+    """End the message of any error in the block with `Sample.blanks`, since the rows lost are its likely cause."""
+    try:
+        yield
+    except (DataError, ConvergenceError) as error:
+        if blanks not in str(error):
+            error.args = (f"{error} {blanks}",)
+        raise

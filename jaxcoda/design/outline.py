@@ -1,0 +1,147 @@
+"""An `Outline`: a fit's formulas and arguments checked against a table's columns, before its rows are read."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxcoda.design.absorbed import absorbed_terms
+from jaxcoda.design.by_part import wide_sources
+from jaxcoda.design.compositions import Parts
+from jaxcoda.design.family import Family, choose_family
+from jaxcoda.design.formula import Names, Source, Term, split_absorbed, split_formula
+from jaxcoda.design.frames import as_names, select
+from jaxcoda.design.long import Long, long_columns, long_parts, pivot, wide_names
+from jaxcoda.design.response import Response, describe_long_response, describe_response
+from jaxcoda.errors import DataError, unknown
+
+Terms = tuple[Term, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Outline:
+    """The parsed model. `Specification` describes the members that the two share.
+
+    Attributes:
+        outcome: The aliases of the left side, whose terms are `left`.
+        covariates: The aliases of the mean, whose right-hand sides are `sides`.
+        absorbed: The aliases that each absorbed factor crosses.
+        nuisance: The aliases of the log precision, whose terms are `precision`.
+        by_row: The columns that need a value in every row fitted.
+    """
+
+    parts: Parts
+    family: Family
+    response: Response
+    long: Long | None
+    cluster: tuple[str, ...]
+    taken: tuple[str, ...]
+    outcome: Names
+    left: Terms
+    covariates: Names
+    sides: list[Terms]
+    absorbed: list[tuple[str, ...]]
+    nuisance: Names
+    precision: Terms | None
+    by_row: list[str]
+
+    def used(self, table: pd.DataFrame) -> pd.DataFrame:
+        """The columns that the model reads, with one line for each row."""
+        if self.long is None:
+            return select(table, [*self.taken, *self.covariates.needed(), *self.by_row])
+        parts = self.response.parts[: len(self.response.columns)]
+        wide = pivot(self.long, table, parts, self.covariates.varying(), self.by_row, self.response.name)
+        lines = wide_names(self.long.part, parts)
+        return select(wide, [*lines, *self.response.columns, *self.covariates.needed(), *self.by_row])
+
+
+def outline(
+    formula: str,
+    table: pd.DataFrame,
+    *,
+    parts: Parts | None = None,
+    method: Any = None,
+    weights: str | None = None,
+    cluster: str | Sequence[str] | None = None,
+    available: Any = None,
+    nests: Any = None,
+    by_part: Any = None,
+    long: Long | None = None,
+    reserved: Sequence[str] = (),
+    columns: Sequence[str] | None = None,
+) -> Outline:
+    """Parse the model. The arguments are those of `prepare`."""
+    left, right = split_formula(formula)
+    right, effects = split_absorbed(right)
+    parts, cluster = _checked_parts(parts), _checked_cluster(cluster)
+    if weights is not None and not isinstance(weights, str):
+        raise DataError(f"`weights` is the name of a column, not {type(weights).__name__}. Add it to the table.")
+    if long is not None and not isinstance(long, Long):
+        raise DataError(f"`long` describes a long table, as in long=Long(row='market', part='brand'); not {long!r}.")
+    if columns is None:
+        columns = table.columns.tolist() if long is None else long_columns(long, table)
+    outcome = Names(list(columns), parts)
+    left_terms = outcome.terms(left, left=True)
+    if long is None:
+        response = describe_response(outcome, left_terms, table)
+    else:
+        response = describe_long_response(outcome, left_terms, long, long_parts(long, table))
+    family = choose_family(method, response, available, nests)
+    formulas = dict(family.formulas)
+    for role, text in formulas.items():
+        if not isinstance(text, str) or not text.strip():
+            raise DataError(f"`{role}` is the right side of a formula, such as 'x + z' or '1'; not {text!r}.")
+
+    part_column = None if long is None else long.part
+    sources = _by_part(by_part, response, long, outcome, pivoted=part_column not in table)
+    covariates, nuisance = (Names(outcome.columns, parts, by_part=sources, part_column=part_column) for _ in range(2))
+    absorbed = [] if effects is None else absorbed_terms(covariates, effects)
+    roles = [*([] if weights is None else [weights]), *cluster]
+    labels = [name for name in reserved if long is None or name not in (response.name, long.part)]
+    taken = tuple(dict.fromkeys([*outcome.needed(), *labels, *roles]))
+    skipped = [*taken, *covariates.needed(), *([] if long is None else [*long.keys, long.part])]
+    precision = nuisance.terms(formulas.pop("precision"), taken=skipped) if "precision" in formulas else None
+    sides = [covariates.terms(text, taken=skipped) for text in (right, *formulas.values())]
+    own = [] if response.columns else outcome.needed()
+    by_row = [*own, *(name for name in labels if name not in outcome.needed()), *roles]
+    by_row += [*covariates.by_row(), *nuisance.by_row()]
+    arguments = (outcome, left_terms, covariates, sides, absorbed, nuisance, precision, by_row)
+    return Outline(parts, family, response, long, cluster, taken, *arguments)
+
+
+def _checked_parts(parts: Any) -> Parts:
+    parts = {} if parts is None else parts
+    if not isinstance(parts, Mapping) or not all(isinstance(k, str) and np.iterable(v) for k, v in parts.items()):
+        raise DataError("`parts` maps each composition's name to its columns: parts={'vote': ['left', 'right']}.")
+    return {name: given if isinstance(given, str) else list(map(str, given)) for name, given in parts.items()}
+
+
+def _checked_cluster(cluster: Any) -> tuple[str, ...]:
+    names = () if cluster is None else tuple(cluster) if isinstance(cluster, list | tuple) else (cluster,)
+    if not all(isinstance(name, str) for name in names):
+        raise DataError(f"`cluster` is the name of a column, not {type(cluster).__name__}. Add it to the table.")
+    if len(names) > 2 or len(set(names)) < len(names):
+        raise DataError("`cluster` is the name of a column, or a list of two different names.")
+    return names
+
+
+def _by_part(given: Any, response: Response, long: Long | None, names: Names, pivoted: bool) -> dict[str, Source]:
+    if given is None or (isinstance(given, Mapping | list | tuple) and not given):
+        return {}
+    if not response.compositional:
+        raise DataError(f"`by_part` needs a composition on the left, and {response.name!r} is one number per row.")
+    if long is None:
+        sources = wide_sources(given, response.parts, names.columns)
+    else:
+        inside, sources = response.parts[: len(response.columns)], {}
+        known = [name for name in names.columns if name not in (*long.keys, long.part)]
+        for name in as_names(given, "`by_part`"):
+            if name not in known and not pivoted:  # a pivot holds only the variables that the formula reads
+                raise unknown("column in `by_part`", name, known)
+            columns: Any = (*wide_names(name, inside), *[None] * long.outside)
+            sources[name] = Source("by_part", name, columns, response.parts)
+    for name in sources.keys() & names.parts.keys():
+        raise DataError(f"{name!r} is in both `parts` and `by_part`. Prices and the like belong in `by_part` only.")
+    return sources

@@ -10,7 +10,8 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Int
 
-from jaxcoda.design.factors import Variables, level_numbers
+from jaxcoda.design.expressions import Variables
+from jaxcoda.design.factors import level_numbers
 from jaxcoda.design.formula import ALIAS, Names, Source
 from jaxcoda.design.frames import combinations
 from jaxcoda.errors import DataError

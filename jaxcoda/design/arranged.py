@@ -29,6 +29,14 @@ class Problem:
         return getattr(self.spec if hasattr(self.spec, name) else self.sample, name)
 
     @property
+    def cluster(self):
+        return self.spec.cluster[0] if self.spec.cluster else None
+
+    @property
+    def clusters(self):
+        return None if self.sample.clusters is None else self.sample.clusters[0]
+
+    @property
     def k(self) -> int:
         return self.maps[0].shape[1]
 

@@ -16,7 +16,8 @@ from jaxtyping import Bool, Float
 
 from jaxcoda.design.columns import Columns
 from jaxcoda.design.compositions import locate, part_name
-from jaxcoda.design.factors import Factor, Variables
+from jaxcoda.design.expressions import Variables
+from jaxcoda.design.factors import Factor
 from jaxcoda.design.formula import Source
 from jaxcoda.design.frames import all_numbers, missing_cells, number_block, select
 from jaxcoda.errors import DataError, listing, unknown

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import infer_dtype, is_object_dtype
 
-from jaxcoda.design.factors import Variables
+from jaxcoda.design.expressions import Variables
 from jaxcoda.design.formula import Names, Source
 from jaxcoda.design.frames import is_number, is_time, means_numbers, numbers
 from jaxcoda.errors import DataError, in_rows, listing

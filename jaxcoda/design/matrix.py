@@ -23,7 +23,8 @@ from jaxcoda.design.blocks import (
 from jaxcoda.design.by_part import ByPartFactor, Cells, as_column, read_cells
 from jaxcoda.design.columns import Columns
 from jaxcoda.design.compositions import locate, read_amounts
-from jaxcoda.design.factors import Categorical, Composition, Factor, Numeric, Variables, learn_factor
+from jaxcoda.design.expressions import Variables
+from jaxcoda.design.factors import Categorical, Composition, Factor, Numeric, learn_factor
 from jaxcoda.design.formula import PART, Names, Source, Term
 from jaxcoda.design.frames import check_values
 from jaxcoda.design.replacement import Replaced

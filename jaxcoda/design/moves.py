@@ -9,7 +9,7 @@ import pandas as pd
 from jaxtyping import Bool, Float
 
 from jaxcoda.design.compositions import locate
-from jaxcoda.design.factors import Variables
+from jaxcoda.design.expressions import Variables
 from jaxcoda.design.formula import Source
 from jaxcoda.design.frames import numbers
 from jaxcoda.design.long import wide_names

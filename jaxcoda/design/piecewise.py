@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxcoda.design.factors import AFFINE, NAMESPACE, STATEFUL, Factor, as_columns, counted, evaluate
+from jaxcoda.design.expressions import AFFINE, NAMESPACE, STATEFUL, as_columns, counted, evaluate
+from jaxcoda.design.factors import Factor
 from jaxcoda.design.formula import ALIAS
 
 

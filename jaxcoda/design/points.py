@@ -10,7 +10,7 @@ import pandas as pd
 from jaxtyping import Bool, Float
 
 from jaxcoda.design.availability import both, is_nonzero, read_available
-from jaxcoda.design.factors import Variables
+from jaxcoda.design.expressions import Variables
 from jaxcoda.design.frames import as_frame, missing_cells, numbers, select
 from jaxcoda.design.long import lines_offered, pivot, wide_names
 from jaxcoda.design.matrix import Design

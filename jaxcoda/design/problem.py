@@ -14,7 +14,7 @@ from jaxcoda.design.availability import both, check_linked, is_nonzero, read_ava
 from jaxcoda.design.blanks import keep_rows, naming_blanks
 from jaxcoda.design.by_part import check_differs
 from jaxcoda.design.compositions import Parts, check_present, locate, read_amounts
-from jaxcoda.design.factors import Variables
+from jaxcoda.design.expressions import Variables
 from jaxcoda.design.formula import PART
 from jaxcoda.design.frames import as_frame, missing_cells
 from jaxcoda.design.long import Long, lines_offered

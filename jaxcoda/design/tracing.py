@@ -21,7 +21,8 @@ from jaxtyping import Array, Float
 from jaxcoda.design import piecewise
 from jaxcoda.design.blocks import Block, product
 from jaxcoda.design.by_part import ByPartFactor
-from jaxcoda.design.factors import Categorical, Factor, Numeric, Variables, as_columns, evaluate
+from jaxcoda.design.expressions import Variables, as_columns, evaluate
+from jaxcoda.design.factors import Categorical, Factor, Numeric
 from jaxcoda.design.formula import ALIAS
 from jaxcoda.design.matrix import Design
 from jaxcoda.design.moves import Slots

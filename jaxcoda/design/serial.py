@@ -1,0 +1,266 @@
+"""A `Specification` as JSON and named arrays, and back. Reading it runs no code from the file.
+
+Every later release must read what this one writes: add keys with a default, and never change the meaning of one.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from formulaic.transforms import contrasts
+from formulaic.utils.sentinels import UNSET
+
+from jaxcoda.design.absorbed import Absorbed
+from jaxcoda.design.blocks import Block, ByPart
+from jaxcoda.design.by_part import ByPartFactor, Cells
+from jaxcoda.design.columns import Columns
+from jaxcoda.design.expressions import counted, stateful_calls
+from jaxcoda.design.factors import Categorical, Composition, Factor, Numeric
+from jaxcoda.design.family import Family
+from jaxcoda.design.formula import ALIAS, Names, Source, split_absorbed, split_formula
+from jaxcoda.design.long import Long
+from jaxcoda.design.matrix import Design
+from jaxcoda.design.plain import Plain
+from jaxcoda.design.replacement import Replaced, ZeroReplacement
+from jaxcoda.design.response import Response
+from jaxcoda.design.specification import Specification
+from jaxcoda.design.vetting import vet
+from jaxcoda.errors import DataError
+
+Form = dict[str, Any]
+
+_FLAGS = ("numeric", "logical", "whole", "movable", "binary")
+"""The sets of `Columns`. Each variable lists those that it is in."""
+_CONTRASTS: dict[str, tuple[type, tuple[str, ...]]] = {
+    "treatment": (contrasts.TreatmentContrasts, ("base",)),
+    "sas": (contrasts.SASContrasts, ("base",)),
+    "sum": (contrasts.SumContrasts, ()),
+    "helmert": (contrasts.HelmertContrasts, ("reverse", "scale")),
+    "diff": (contrasts.DiffContrasts, ("backward",)),
+    "poly": (contrasts.PolyContrasts, ("scores",)),
+    "custom": (contrasts.CustomContrasts, ("contrasts", "names")),
+}
+
+
+def write_specification(spec: Specification, *, data: bool = True) -> tuple[Form, dict[str, np.ndarray]]:
+    """All but `spec.family`, as JSON-able data and the arrays that it names: `design_0`, `design_1` and so on.
+
+    Without `data`, a zero rule by cell loses its rows, so it then has no value for the zeros of new rows.
+    """
+    _vet_formulas(spec)
+    plain, response, long = Plain(), spec.response, spec.long
+    layout = long and {"row": long.keys, "part": long.part, "absent": long.absent, "outside": bool(long.outside)}
+    form = {
+        "formula": spec.formula,
+        "parts": dict(spec.parts),
+        "response": {
+            "name": response.name,
+            "parts": list(response.parts),
+            "compositional": response.compositional,
+            "one_hot": response.one_hot,
+            "columns": list(response.columns),
+        },
+        "weights": spec.weights,
+        "cluster": list(spec.cluster),
+        "restricted": spec.restricted,
+        "taken": list(spec.taken),
+        "long": layout,
+        "table": list(spec.design.names.columns),
+        "by_part": {name: list(columns) for name, columns in spec.by_part.items()},
+        "zeros": {name: _write_zeros(replaced, plain, data) for name, replaced in spec.replaced.items()},
+        "design": _write_design(spec.design, plain),
+        "precision": spec.precision and _write_design(spec.precision, plain),
+    }
+    return form, plain.arrays
+
+
+def read_specification(form: Form, arrays: Mapping[str, np.ndarray], family: Family) -> Specification:
+    """The inverse of `write_specification`. Every expression is vetted, those in the formulas of `family` too."""
+    try:
+        spec = _read_specification(form, Plain(dict(arrays)), family)
+        _vet_formulas(spec)
+    except DataError:
+        raise
+    except (ArithmeticError, AttributeError, LookupError, RecursionError, SyntaxError, TypeError, ValueError) as error:
+        raise DataError(f"The description of the model is damaged ({type(error).__name__}: {error}).") from error
+    return spec
+
+
+def _read_specification(form: Form, plain: Plain, family: Family) -> Specification:
+    left, layout = form["response"], form["long"]
+    parts = tuple(left["parts"])
+    long = layout and Long(layout["row"], layout["part"], layout["absent"], layout["outside"])
+    by_part = {name: Source("by_part", name, tuple(columns), parts) for name, columns in form["by_part"].items()}
+    replaced = {name: _read_zeros(entry, plain) for name, entry in form["zeros"].items()}
+
+    def design(entry: Form) -> Design:
+        names = Names(form["table"], form["parts"], by_part=by_part, part_column=long.part if long else None)
+        return _read_design(entry, Design(names, replaced), plain)
+
+    return Specification(
+        formula=form["formula"],
+        parts=form["parts"],
+        family=family,
+        response=Response(left["name"], parts, left["compositional"], left["one_hot"], tuple(left["columns"])),
+        design=design(form["design"]),
+        precision=form["precision"] and design(form["precision"]),
+        weights=form["weights"],
+        cluster=tuple(form["cluster"]),
+        restricted=form["restricted"],
+        replaced=replaced,
+        taken=tuple(form["taken"]),
+        long=long,
+    )
+
+
+def _vet_formulas(spec: Specification) -> None:
+    """Vet the formulas as the user wrote them, which a refit parses and evaluates afresh."""
+    known, (left, right) = spec.design.names, split_formula(spec.formula)
+    names = Names(known.columns, known.parts, by_part=known.by_part, part_column=known.part_column)
+    terms = list(names.terms(left, left=True))
+    for text in (split_absorbed(right)[0], *dict(spec.family.formulas).values()):
+        terms += names.terms(text, taken=known.columns)
+    for expression in dict.fromkeys(expression for term in terms for expression in term.factors):
+        vet(expression, names)
+
+
+def _write_zeros(replaced: Replaced, plain: Plain, data: bool) -> Form:
+    rule = replaced.rule
+    form = {"method": rule.method, "count": replaced.count, "totals": [float(total) for total in replaced.totals]}
+    if isinstance(rule.size, pd.DataFrame):
+        cells = rule.size if data else rule.size.iloc[:0]
+        values = np.asarray(cells.apply(pd.to_numeric, errors="coerce").to_numpy(float, na_value=np.nan))
+        by_cell = {"rows": cells.index.tolist(), "parts": cells.columns.tolist(), "values": values}
+        return form | {"by_cell": {key: plain.write(value) for key, value in by_cell.items()}}
+    if isinstance(rule.size, pd.Series):
+        by_part = pd.to_numeric(rule.size, errors="coerce").astype(float)
+        return form | {"by_part": {part: plain.write(value) for part, value in by_part.items()}}
+    return form | {"delta" if rule.value is None else "value": float(rule.size)}
+
+
+def _read_zeros(form: Form, plain: Plain) -> Replaced:
+    value = form.get("value")
+    if "by_cell" in form:
+        cells = {key: plain.read(entry) for key, entry in form["by_cell"].items()}
+        value = pd.DataFrame(cells["values"], pd.Index(cells["rows"]), cells["parts"])
+    elif "by_part" in form:
+        value = {part: plain.read(entry) for part, entry in form["by_part"].items()}
+    low, high = form["totals"]
+    rule = ZeroReplacement(value=value, delta=form.get("delta"), method=form["method"])
+    return Replaced(rule, form["count"], (low, high))
+
+
+def _write_design(design: Design, plain: Plain) -> Form:
+    reading, by_part = design.reading, design.by_part
+    variables = {
+        alias: {
+            "kind": source.kind,
+            "name": source.name,
+            "columns": list(source.columns),
+            "read": [flag for flag in _FLAGS if alias in getattr(reading, flag)],
+            "type": plain.write_type(reading.inner[alias]) if alias in reading.inner else None,
+        }
+        for alias, source in design.names.sources.items()
+    }
+    form: Form = {
+        "variables": [{"alias": alias, **entry} for alias, entry in variables.items()],
+        "factors": [_write_factor(factor, design, plain) for factor in design.factors.values()],
+        "blocks": [_write_block(block) for block in design.blocks],
+        "columns": list(design.columns),
+        "sides": [[span.start, span.stop] for span in design.spans],
+        "by_part": None,
+        "absorbed": [
+            {"label": factor.label, "variables": list(factor.aliases), "levels": plain.write(list(factor.levels))}
+            for factor in design.absorbed
+        ],
+    }
+    if by_part is not None:
+        blocks = [_write_block(block) for block in by_part.blocks]
+        form["by_part"] = {"blocks": blocks, "columns": list(by_part.columns), "each": list(by_part.each)}
+    return form
+
+
+def _read_design(form: Form, design: Design, plain: Plain) -> Design:
+    for entry in form["variables"]:
+        alias, kind = entry["alias"], entry["kind"]
+        if not ALIAS.fullmatch(alias) or kind not in ("column", "composition", "total", "by_part", "absorbed"):
+            raise ValueError(f"no variable is {alias!r} of kind {kind!r}")
+        parts = design.parts if kind == "by_part" else ()
+        design.names.sources[alias] = Source(kind, entry["name"], tuple(entry["columns"]), parts)
+        for flag in set(_FLAGS) & set(entry["read"]):
+            getattr(design.reading, flag).add(alias)
+        if entry["type"] is not None:
+            design.reading.inner[alias] = plain.read_type(entry["type"])
+    for entry in form["factors"]:
+        design.factors[entry["expression"]] = _read_factor(entry, design.names, design.reading, plain)
+    design.blocks += [_read_block(entry, design) for entry in form["blocks"]]
+    design.columns += form["columns"]
+    design.spans += [range(start, stop) for start, stop in form["sides"]]
+    if (by_part := form["by_part"]) is not None:
+        blocks = tuple(_read_block(entry, design) for entry in by_part["blocks"])
+        design.by_part = ByPart(blocks, tuple(by_part["columns"]), tuple(by_part["each"]))
+    for entry in form["absorbed"]:
+        design.absorbed.append(Absorbed(entry["label"], tuple(entry["variables"]), tuple(plain.read(entry["levels"]))))
+    return design
+
+
+def _write_block(block: Block) -> Form:
+    factors = [{"expression": name, "reduced": bool(reduced)} for name, reduced in block.factors]
+    columns = [block.columns.start, block.columns.stop]
+    return {"term": block.term, "factors": factors, "scale": block.scale, "columns": columns}
+
+
+def _read_block(form: Form, design: Design) -> Block:
+    factors = tuple((design.factors[entry["expression"]].expression, entry["reduced"]) for entry in form["factors"])
+    return Block(form["term"], factors, form["scale"], range(*form["columns"]))
+
+
+def _write_factor(factor: Factor, design: Design, plain: Plain) -> Form:
+    vet(factor.expression, design.names)
+    factor = factor.inner if isinstance(factor, ByPartFactor) else factor
+    # States are listed in the order of their calls, since the text by which formulaic keys them could change.
+    transforms = [
+        {
+            "state": plain.write(factor.state[counted(call, design.reading.logical)]),
+            "range": plain.write(list(factor.ranges[call])) if call in factor.ranges else None,
+        }
+        for call, _ in stateful_calls(factor.expression)
+    ]
+    form: Form = {"expression": factor.expression, "label": factor.label, "transforms": transforms}
+    if isinstance(factor, Numeric):
+        fields = None if factor.fields is None else plain.write(list(factor.fields))
+        return form | {"kind": "numeric", "fields": fields, "spans": factor.spans, "two_valued": factor.two_valued}
+    if isinstance(factor, Categorical):
+        levels, coding = plain.write(list(factor.levels)), _write_contrasts(factor.contrasts, plain)
+        return form | {"kind": "categorical", "levels": levels, "spans": factor.spans, "contrasts": coding}
+    return form | {"kind": "composition"}
+
+
+def _read_factor(form: Form, names: Names, reading: Columns, plain: Plain) -> Factor:
+    expression, label, sources = form["expression"], form["label"], names.used(form["expression"])
+    vet(expression, names)
+    if form["kind"] == "composition":
+        return Composition(expression, label, parts=sources[expression].columns)
+    if form["kind"] == "numeric":
+        fields = None if form["fields"] is None else tuple(plain.read(form["fields"]))
+        factor: Factor = Numeric(expression, label, {}, fields, form["spans"], form["two_valued"])
+    else:
+        kind = _CONTRASTS[form["contrasts"]["kind"]]
+        options = {key: plain.read(form["contrasts"][key]) for key in kind[1] if key in form["contrasts"]}
+        factor = Categorical(
+            expression, label, {}, tuple(plain.read(form["levels"])), kind[0](**options), form["spans"]
+        )
+    for (call, _), transform in zip(stateful_calls(expression), form["transforms"], strict=True):
+        factor.state[counted(call, reading.logical)] = plain.read(transform["state"])
+        if transform["range"] is not None:
+            factor.ranges[call] = tuple(plain.read(transform["range"]))
+    if any(source.kind == "by_part" for source in sources.values()):
+        return ByPartFactor(expression, label, inner=factor, cells=Cells(sources, reading))
+    return factor
+
+
+def _write_contrasts(coding: Any, plain: Plain) -> Form:
+    kind, keys = next((kind, keys) for kind, (maker, keys) in _CONTRASTS.items() if type(coding) is maker)
+    options = {key: getattr(coding, "contrast_names" if key == "names" else key) for key in keys}
+    return {"kind": kind} | {key: plain.write(value) for key, value in options.items() if value is not UNSET}

@@ -6,6 +6,7 @@ import difflib
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
+from numbers import Real
 from typing import Any
 
 _notices: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar("notices", default=None)
@@ -57,6 +58,13 @@ def check_count(name: str, value: Any, least: int = 1) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__") or getattr(value, "shape", ()) != () or value < least:
         raise DataError(f"`{name}` must be a whole number of at least {least}, not {value!r}.")
     return int(value)
+
+
+def check_level(level: Any) -> float:
+    """A confidence level, if it is one."""
+    if not (isinstance(level, Real) and 0 < float(level) < 1):
+        raise DataError(f"`level` is a fraction between 0 and 1, such as 0.95; not {level!r}.")
+    return float(level)
 
 
 @contextlib.contextmanager

@@ -12,9 +12,9 @@ import pandas as pd
 
 from jaxcoda.design.arranged import Problem
 from jaxcoda.design.replacement import varied_rules
-from jaxcoda.effects.front import Interpretation
 from jaxcoda.errors import DataError
 from jaxcoda.estimate import Estimate
+from jaxcoda.front.effects import Interpretation
 from jaxcoda.inference.covariance import NeweyWest
 from jaxcoda.inference.delta import Spread
 from jaxcoda.methods import Method, Params
@@ -24,7 +24,7 @@ from jaxcoda.results import coefficients, hypotheses, prediction, uncertainty
 from jaxcoda.results.summary import Summary, summarize
 
 if TYPE_CHECKING:
-    from jaxcoda.plots import Plots
+    from jaxcoda.front.plots import Plots
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -278,12 +278,12 @@ class Fit(Interpretation):
     @property
     def plot(self) -> "Plots":
         """Pictures of the tables, each a matplotlib `Figure`: `fit.plot.coefficients()` and so on."""
-        from jaxcoda.plots import Plots
+        from jaxcoda.front.plots import Plots
 
         return Plots(self)
 
     @property
-    def _estimate(self) -> Estimate:
+    def estimate(self) -> Estimate:
         return Estimate(self._problem.spec, self._problem.sample, self.model, self._spread)
 
     @functools.cached_property

@@ -110,6 +110,10 @@ class PenaltyPath:
 
     def plot(self) -> "Figure":
         """The trace of `norms`; the cross-validation curve with both chosen strengths; and any search of `l1_ratio`."""
-        from jaxcoda.plots.path import plot_path
+        from jaxcoda.plots.path import PathTables, plot_path
 
-        return plot_path(self)
+        score = "Held-out KL divergence" if self._problem.response.compositional else "Held-out squared error"
+        cv, chosen = (self.cv, (self.best, self.one_se)) if self.validated else (None, ())
+        search = self.search if len(self.paths) > 1 else None
+        name = self._problem.method.name
+        return plot_path(PathTables(self.norms, name, self.l1_ratio, self.grouped, score, cv, chosen, search))

@@ -16,11 +16,10 @@ from jaxcoda.design.frames import as_array, is_time
 from jaxcoda.design.moves import Move
 from jaxcoda.design.points import Points
 from jaxcoda.effects.derivatives import slopes
-from jaxcoda.effects.rows import Request, names
+from jaxcoda.effects.rows import COLUMNS, Request, names
 from jaxcoda.effects.variables import Variable, check_number
 from jaxcoda.errors import DataError, listing
 from jaxcoda.inference.delta import Estimates
-from jaxcoda.results.freedom import contrast_df
 
 STEPS = 41
 """How many steps a default scenario spreads over the data's range."""
@@ -48,7 +47,7 @@ def scenario(
 ) -> pd.DataFrame:
     logs, move = _path(variable, direction, relative, normalize)
     steps = _default_steps(request, variable, logs, relative) if h is None else _given_steps(h)
-    rows, response = request.rows, request.fit._problem.response
+    rows, response = request.rows, request.response
     known = np.unique(variable.values(variable.fitted)) if variable.source.kind == "column" else None
     taken, positions, results = [], [], []
     for step in steps:
@@ -66,7 +65,7 @@ def scenario(
             f"Every step takes some row of `at` to a value of {variable.name!r} that the formula cannot use. Give one "
             f"row, or use contrasts({variable.name!r}, levels=[...]), which sets every row to the same value."
         )
-    labels, reserved = {"h": np.array(taken)[:, None]}, ("row", "h", "part", *Estimates._fields)
+    labels, reserved = {"h": np.array(taken)[:, None]}, ("row", "h", "part", *COLUMNS)
     for name, column in zip(variable.columns, np.stack(positions).transpose(2, 1, 0), strict=True):
         labels[f"{name}_moved" if name in reserved else name] = column[..., None]
     return request.table(labels | {"part": names(response.parts)}, _stacked(results, 1))
@@ -75,7 +74,7 @@ def scenario(
 def variation_table(
     request: Request, variable: Variable, h: Any, direction: Any, total: Any, relative: bool, normalize: bool
 ) -> pd.DataFrame:
-    h, response = check_number("h", h), request.fit._problem.response
+    h, response = check_number("h", h), request.response
     logs, move = _path(variable, direction, relative, normalize)
     if total is None:
         total = np.nan if response.compositional else 1.0
@@ -109,7 +108,7 @@ def reallocate(request: Request, variable: Variable, amount: Any, source: Any, t
         )
     shift = (slots == target) * 1.0 - (slots == source)
     after = _moved(rows, variable, Move(0 * shift, shift, 0 * shift, 0 * shift), amount)[1]
-    return request.table({"part": names(request.fit._problem.response.parts)}, _response(request, after, rows.matrix()))
+    return request.table({"part": names(request.response.parts)}, _response(request, after, rows.matrix()))
 
 
 def contrasts(request: Request, variable: Variable, levels: Any) -> pd.DataFrame:
@@ -125,7 +124,7 @@ def contrasts(request: Request, variable: Variable, levels: Any) -> pd.DataFrame
 
     before = design_at(base)
     values = _stacked([_response(request, design_at(level), before) for level in others], 2)
-    labels = {"part": names(request.fit._problem.response.parts)[:, None], "level": names(others)}
+    labels = {"part": names(request.response.parts)[:, None], "level": names(others)}
     return request.table(labels, values).infer_objects()
 
 
@@ -223,9 +222,8 @@ def _matrix(rows: Points, variables: Variables) -> np.ndarray:
 
 
 def _response(request: Request, after: np.ndarray, before: np.ndarray | None) -> Estimates:
-    response = request.fit._problem.response
-    df = None if before is None else contrast_df(request.fit, (request.rows.weights @ (after - before))[None])[0]
-    values = request.evaluate(Change(), (after, before), df, shares=response.compositional and before is None)
+    response = request.response
+    values = request.evaluate(Change(), (after, before), shares=response.compositional and before is None)
     if np.isinf(values.estimate).any():
         raise DataError(f"The prediction of {listing(response.parts)} overflows. Check `at` and the size of the move.")
     return values

@@ -1,10 +1,10 @@
-"""Elasticities and marginal effects: `jax.jacfwd` of the fitted map, through every term that a variable enters."""
+"""Elasticities and marginal effects: the Jacobian of the fitted map, through every term that a variable enters."""
 
 import dataclasses
+from functools import partial
 from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
@@ -14,6 +14,7 @@ from jaxcoda.design.moves import Move
 from jaxcoda.design.tracing import RowMap
 from jaxcoda.effects.rows import Request, names
 from jaxcoda.effects.variables import Variable
+from jaxcoda.elasticities import jacobian
 from jaxcoda.errors import DataError, in_rows, unknown
 from jaxcoda.inference.delta import Estimates
 
@@ -38,28 +39,29 @@ class Slopes(eqx.Module):
     def __call__(self, model: Any, row: tuple[Any, Array | None]) -> Float[Array, " D"]:
         (numbers, fixed), available = row
 
-        def output(step: Array) -> tuple[Array, Array]:
-            value = model(self.row_map(self.move.apply(numbers, step, jnp), fixed), available)
+        def output(moved: Array) -> tuple[Array, Array]:
+            value = model(self.row_map(moved, fixed), available)
             return value, value
 
-        slopes, value = jax.jacfwd(output, has_aux=True)(0.0)
-        if len(value) > 1:  # log shares
-            slopes = slopes * jnp.where(self.logarithmic, 1, jnp.exp(value))
+        slopes, value = jacobian(output, numbers, partial(self.move.apply, xp=jnp), log=False, has_aux=True)
+        applies = jnp.ones(len(value), bool) if available is None else available
+        if len(value) > 1:  # log shares. A share that is pinned at 0 does not change, and has no elasticity.
+            pinned = jnp.isneginf(value)
+            applies = applies & ~(pinned & self.logarithmic)
+            slopes = jnp.where(pinned, 0, slopes) * jnp.where(self.logarithmic, 1, jnp.exp(value))
         else:
             slopes = slopes / jnp.where(self.logarithmic, jnp.maximum(value, 0), 1)
-        against = self.against if available is None else self.against & available
+        against = self.against & applies
         slopes = slopes - (against / jnp.maximum(against.sum(), 1)) @ slopes
-        # Averages skip NaN, which is kept for a part that is not on offer. A missing derivative must spoil them.
+        # Averages skip NaN, which is kept for a part that has no such effect. A missing derivative must spoil them.
         slopes = jnp.where(jnp.isnan(slopes), jnp.inf, slopes)
-        if available is None:
-            return slopes
-        return jnp.where(available & (against.any() | ~self.against.any()), slopes, jnp.nan)
+        return jnp.where(applies & (against.any() | ~self.against.any()), slopes, jnp.nan)
 
 
 def choose_kind(request: Request, variable: Variable, kind: Any) -> str:
     """The kind asked for, or the response's default."""
     if kind is None:
-        return "eyex" if request.fit._problem.response.compositional else "dyex"
+        return "eyex" if request.response.compositional else "dyex"
     if kind not in KINDS:
         raise unknown("kind", kind, KINDS)
     if variable.compositional and kind.endswith("dx"):
@@ -80,7 +82,7 @@ def slopes(
             f"{variable.name!r} {reason}, so it has no elasticity. Use {other}({variable.name!r}) for the change "
             f"between values, or scenario({variable.name!r}, at) for the response along a path."
         )
-    rows, parts = request.rows, request.fit._problem.response.parts
+    rows, parts = request.rows, request.response.parts
     marked = np.isin(np.arange(len(parts)), against)
     moves = [variable.move(direction, kind.endswith("ex")) for direction in logs]
     quantity = [Slopes(variable.row_map, move, np.array(kind[:2] == "ey"), marked) for move in moves]
@@ -109,13 +111,13 @@ def directions(variable: Variable, direction: Any, normalize: bool) -> tuple[lis
 def elasticities(request: Request, variable: Variable, kind: Any, direction: Any, normalize: bool) -> pd.DataFrame:
     terms, logs = directions(variable, direction, normalize)
     values = slopes(request, variable, logs, choose_kind(request, variable, kind))
-    return request.table({"part": names(request.fit._problem.response.parts)[:, None], "term": names(terms)}, values)
+    return request.table({"part": names(request.response.parts)[:, None], "term": names(terms)}, values)
 
 
 def differences(
     request: Request, variable: Variable, reference: Any, kind: Any, direction: Any, normalize: bool
 ) -> pd.DataFrame:
-    response, kind = request.fit._problem.response, choose_kind(request, variable, kind)
+    response, kind = request.response, choose_kind(request, variable, kind)
     terms, logs = directions(variable, direction, normalize)
     if not response.compositional:
         if not variable.compositional or direction is not None:

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from jaxcoda.effects.changes import Change
 from jaxcoda.effects.derivatives import choose_kind, directions, slopes
 from jaxcoda.effects.rows import Request, names
 from jaxcoda.effects.variables import Variable
 from jaxcoda.errors import DataError
 from jaxcoda.inference.delta import Estimates
-from jaxcoda.models import NestedLogitShares
 
 
 def share_ratios(request: Request, variable: Variable, direction: Any) -> pd.DataFrame:
@@ -21,7 +21,7 @@ def share_ratios(request: Request, variable: Variable, direction: Any) -> pd.Dat
             f"{variable.name!r} is one number per row, so it has no share ratios. For its effect on the response's "
             f"ratios, use elasticity_differences({variable.name!r}, reference)."
         )
-    parts, kind = request.fit._problem.response.parts, choose_kind(request, variable, None)
+    parts, kind = request.response.parts, choose_kind(request, variable, None)
     logs, columns = directions(variable, direction, False)[1], names(variable.columns)
     x_num, x_den = np.nonzero(~np.eye(len(columns), dtype=bool))
     if direction is None:  # each ratio has its own direction, along which its logarithm grows at the rate 2
@@ -43,9 +43,10 @@ def share_ratios(request: Request, variable: Variable, direction: Any) -> pd.Dat
         return ratios.reshape(*ratios.shape[:-2], -1)
 
     blocks = [partial(over, den, [j for j in range(len(parts)) if j != den]) for den in range(len(parts))]
-    if request.rows.available is None:
+    by_row = dataclasses.replace(request, average=False, level=None)
+    if (by_row.evaluate(Change(), (request.rows.matrix(), None)).estimate > 0).all():
         values = slopes(_shortened(request, variable), variable, logs, kind, then=blocks)
-    else:  # a ratio is averaged over the rows that offer both of its parts
+    else:  # a ratio is averaged over the rows that have both of its parts
         each = [slopes(request, variable, logs, kind, [den], then=block) for den, block in enumerate(blocks)]
         values = Estimates(*(np.concatenate(arrays, axis=-1) for arrays in zip(*each, strict=True)))
     y_den, y_num = np.nonzero(~np.eye(len(parts), dtype=bool))
@@ -60,6 +61,6 @@ def _shortened(request: Request, variable: Variable) -> Request:
     moved = variable.row_map.slots.aliases(np.isin(variable.row_map.slots.names, variable.columns))
     blocks = [block for block in design.blocks if any(moved & set(design.names.used(f)) for f, _ in block.factors)]
     alone = len(moved) == len(blocks) == len(blocks[0].factors) == 1
-    if not (alone and request.average) or isinstance(request.fit.model, NestedLogitShares):
+    if not (alone and request.average) or request.estimate.spec.family.nest_numbers is not None:
         return request
     return dataclasses.replace(request, rows=rows.take(np.zeros(1, int)))

@@ -1,47 +1,43 @@
 """The rows that a table covers, and the long layout that every table shares."""
 
-import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from jaxcoda.design.frames import as_frame, missing_rows, select
 from jaxcoda.design.points import Points, points
-from jaxcoda.errors import DataError, in_rows, listing, warn
+from jaxcoda.design.response import Response
+from jaxcoda.errors import DataError, check_level, in_rows, listing, warn
+from jaxcoda.estimate import Estimate
 from jaxcoda.inference.delta import Estimates, evaluate
-from jaxcoda.results.freedom import row_df
-from jaxcoda.results.uncertainty import check_level, require_errors
 
-if TYPE_CHECKING:
-    from jaxcoda.results.fit import Fit
+COLUMNS = ("estimate", "std_error", "conf_low", "conf_high")
+"""The fields of `Estimates` in which a table ends."""
 
 
 @dataclass(frozen=True, eq=False)
 class Request:
     """Where a fit is evaluated, whether the rows are averaged, and the confidence `level` (`None` for no errors)."""
 
-    fit: "Fit"
+    estimate: Estimate
     rows: Points
     average: bool
     level: float | None
 
-    def evaluate(self, quantity: Any, inputs: Any, df: float | None = None, **options: Any) -> Estimates:
-        """A quantity of (inputs, available) with its errors. The first axis is the rows, or of length 1 if averaged."""
-        spread, weights = None if self.level is None else self.fit._spread, self.rows.weights if self.average else None
-        spread = spread and spread._replace(df=df or self._df)
-        with np.errstate(invalid="ignore"):  # NaN marks a part that is not on offer
-            options |= {"weights": weights, "level": self.level or 0.95}
-            values = evaluate(quantity, self.fit.model, (inputs, self.rows.available), spread, **options)
-        return Estimates(*(array[None] for array in values)) if self.average else values
+    @property
+    def response(self) -> Response:
+        return self.estimate.spec.response
 
-    @functools.cached_property
-    def _df(self) -> Any:
-        """Each row's degrees of freedom. An average has fewer than the fit only if all its rows are of rare levels."""
-        df = row_df(self.fit, require_errors(self.fit), self.rows.frame)
-        return np.max(df) if self.average else df
+    def evaluate(self, quantity: Any, inputs: Any, **options: Any) -> Estimates:
+        """A quantity of (inputs, available) with its errors. The first axis is the rows, or of length 1 if averaged."""
+        covariance = None if self.level is None else self.estimate.covariance
+        options |= {"weights": self.rows.weights if self.average else None, "level": self.level or 0.95}
+        with np.errstate(invalid="ignore"):  # NaN marks a part that is not on offer
+            values = evaluate(quantity, self.estimate.model, (inputs, self.rows.available), covariance, **options)
+        return Estimates(*(array[None] for array in values)) if self.average else values
 
     def mean(self, values: np.ndarray) -> np.ndarray:
         """Values by row, laid out as `evaluate` does."""
@@ -53,13 +49,14 @@ class Request:
         An entry that is NaN, because a part is not on offer, is left out. A row with a missing covariate is kept.
         """
         shape = values.estimate.shape
-        columns = {name: np.broadcast_to(label, shape) for name, label in labels.items()} | values._asdict()
+        columns = {name: np.broadcast_to(label, shape) for name, label in labels.items()}
+        columns |= {name: getattr(values, name) for name in COLUMNS}
         kept = ~np.isnan(values.estimate)
         if not self.average:
             complete = self.rows.complete
             nearest = np.maximum(np.cumsum(complete) - 1, 0)
             for name, array in columns.items():
-                by_row = name in values._fields or (np.ndim(labels[name]) == len(shape))
+                by_row = name in COLUMNS or (np.ndim(labels[name]) == len(shape))
                 columns[name] = self.rows.spread(array) if by_row else array[nearest]
             kept = kept[nearest]
             kept[~complete] = True
@@ -69,12 +66,12 @@ class Request:
         return table
 
 
-def request(fit: "Fit", at: Any, available: Any, average: bool, level: float | None) -> Request:
+def request(estimate: Estimate, at: Any, available: Any, average: bool, level: float | None) -> Request:
     """Check the arguments that every table takes."""
     if not isinstance(average, bool | np.bool_):
         raise DataError(f"`average` is True or False, not {average!r}.")
     level, at = None if level is None else check_level(level), None if at is None else as_frame(at, "at")
-    rows = points(fit._problem.spec, fit._problem.sample, at, available, weighted=average)
+    rows = points(estimate.spec, estimate.sample, at, available, weighted=average)
     if not len(rows.labels):
         raise DataError("`at` has no rows. Give at least one, or leave it out for the rows fitted.")
     if not rows.complete.all():
@@ -88,7 +85,7 @@ def request(fit: "Fit", at: Any, available: Any, average: bool, level: float | N
     if at is not None:  # refuses rows that the formula cannot take, which a traced map would turn into NaN
         for factor in rows.design.factors.values():
             factor.encode(rows.variables, rows.frame.index, False)
-    return Request(fit, rows, bool(average), level)
+    return Request(estimate, rows, bool(average), level)
 
 
 def names(labels: Any) -> np.ndarray:

@@ -9,12 +9,12 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from jaxcoda.design.arranged import Problem
 from jaxcoda.design.formula import Source
 from jaxcoda.design.moves import Move
 from jaxcoda.design.points import Points, points
 from jaxcoda.design.tracing import RowMap
 from jaxcoda.errors import DataError, listing, unknown
+from jaxcoda.estimate import Estimate
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,9 +116,9 @@ class Variable:
         return np.log(np.array(entries, float))
 
 
-def find(problem: Problem, name: Any) -> Variable:
+def find(estimate: Estimate, name: Any) -> Variable:
     """The variable of that name. One part of a composition counts as a column."""
-    named = _all(problem)
+    named = _all(estimate)
     if isinstance(name, str) and name in named:
         return named[name]
     for variable in named.values():
@@ -127,11 +127,11 @@ def find(problem: Problem, name: Any) -> Variable:
     raise unknown("variable", name, named)
 
 
-def kinds(problem: Problem) -> dict[str, str]:
+def kinds(estimate: Estimate) -> dict[str, str]:
     """Each variable's name, and whether it is a "composition", "continuous" or "discrete"."""
     return {
         name: "composition" if variable.compositional else "discrete" if variable.why_discrete() else "continuous"
-        for name, variable in _all(problem).items()
+        for name, variable in _all(estimate).items()
     }
 
 
@@ -142,8 +142,8 @@ def check_number(name: str, value: Any) -> float:
     return float(value)
 
 
-def _all(problem: Problem) -> dict[str, Variable]:
-    design, fitted = problem.design, points(problem.spec, problem.sample)
+def _all(estimate: Estimate) -> dict[str, Variable]:
+    design, fitted = estimate.spec.design, points(estimate.spec, estimate.sample)
     row_map = RowMap.of(design, fitted.variables)
     used = {alias for expression in design.factors for alias in design.names.used(expression)}
     variables = [Variable(source, fitted, row_map) for alias, source in design.names.sources.items() if alias in used]

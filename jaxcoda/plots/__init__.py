@@ -1,5 +1,1 @@
-"""Pictures of a fit, with matplotlib and mpltern."""
-
-from jaxcoda.plots.front import Plots
-
-__all__ = ["Plots"]
+"""Pictures of an estimate and of its tables, with matplotlib and mpltern."""

@@ -1,25 +1,24 @@
 """The coefficients, as intervals or as an image."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 
 from jaxcoda.effects.variables import find
 from jaxcoda.errors import DataError
+from jaxcoda.estimate import Estimate
 from jaxcoda.plots import images
 from jaxcoda.plots.intervals import forest, legible
 from jaxcoda.plots.style import Figure, palette
 
-if TYPE_CHECKING:
-    from jaxcoda.results.fit import Fit
-
 
 def coefficients(
-    fit: "Fit", variable: str | None, image: bool | None, space: Any, reference: Any, basis: Any, level: float
+    estimate: Estimate, table: pd.DataFrame, variable: str | None, image: bool | None, space: Any, level: float
 ) -> Figure:
-    table, response = fit.tidy(space, reference, basis, level), fit._problem.response
+    """The lines of a `tidy` table in that `space` and at that `level`."""
+    response = estimate.spec.response
     if variable is not None:
-        table = _terms_of(fit, variable, table)
+        table = _terms_of(estimate, variable, table)
     elif (table["term"] != "Intercept").any():
         table = table[table["term"] != "Intercept"]
     if "equation" in table:
@@ -38,9 +37,9 @@ def coefficients(
     return forest(table, {}, title, label, panels="part", lines="term")
 
 
-def _terms_of(fit: "Fit", variable: str, table: pd.DataFrame) -> pd.DataFrame:
+def _terms_of(estimate: Estimate, variable: str, table: pd.DataFrame) -> pd.DataFrame:
     """The lines of a coefficient table in whose terms a variable occurs."""
-    source, design = find(fit._problem, variable).source, fit._problem.design
+    source, design = find(estimate, variable).source, estimate.spec.design
     blocks = [b for b in design.blocks if any(source in design.names.used(f).values() for f, _ in b.factors)]
     wanted = {design.columns[i] for block in blocks for i in block.columns}
     own = table["term"].str.startswith(f"{variable}[") & (source.kind == "composition")

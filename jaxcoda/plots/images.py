@@ -35,7 +35,7 @@ def estimates(
 
 
 def share_ratios(request: Request, variable: Variable, direction: Any) -> Figure:
-    table, response = ratios.share_ratios(request, variable, direction), request.fit._problem.response
+    table, response = ratios.share_ratios(request, variable, direction), request.response
     title, xs = f"Share-ratio elasticities to {variable.name}", variable.columns
     if not response.compositional:
         cells = table.pivot(index="x_num", columns="x_den", values="estimate").reindex(index=xs, columns=xs)

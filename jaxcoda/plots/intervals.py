@@ -1,7 +1,7 @@
 """Estimates with their intervals, a panel for each term: coefficients, elasticities and their differences."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,9 +12,6 @@ from jaxcoda.effects.variables import Variable
 from jaxcoda.errors import DataError
 from jaxcoda.plots import images
 from jaxcoda.plots.style import FAINT, GRAY, INK, Figure, grid_shape, new_figure, palette, plain, quiet, room
-
-if TYPE_CHECKING:
-    from jaxcoda.results.fit import Fit
 
 MOST_PANELS = 24
 SAMPLE = 5000
@@ -82,7 +79,7 @@ def forest(
 def elasticities(request: Request, variable: Variable, kind: Any, direction: Any, normalize: bool) -> Figure:
     table = derivatives.elasticities(request, variable, kind, direction, normalize)
     title, what = f"Effect of {variable.name}", _MEANING[derivatives.choose_kind(request, variable, kind)]
-    layout, by_row = _layout(request.fit, variable), None
+    layout, by_row = _layout(request, variable), None
     if not legible(table, layout["panels"]):
         return images.estimates(table, title, what, request.level)
     if len(request.rows.frame) > 1:
@@ -98,14 +95,14 @@ def differences(
     table = derivatives.differences(request, variable, reference, kind, direction, normalize)
     title = f"Effect of {variable.name}, relative to {'the mean over parts' if reference is None else reference}"
     what = f"{_MEANING[derivatives.choose_kind(request, variable, kind)]}: differences"
-    if not legible(table, (layout := _layout(request.fit, variable))["panels"]):
+    if not legible(table, (layout := _layout(request, variable))["panels"]):
         return images.estimates(table, title, what, request.level)
     return forest(table, title=title, label=caption(request, table, what), **layout)
 
 
 def contrasts(request: Request, variable: Variable, levels: Any) -> Figure:
     levels = changes.choose_levels(variable, levels)
-    table, response = changes.contrasts(request, variable, levels), request.fit._problem.response
+    table, response = changes.contrasts(request, variable, levels), request.response
     title = f"Effect of {variable.name}, from {f'{levels[0]:.15g}' if isinstance(levels[0], float) else levels[0]}"
     label = caption(request, table, what := "Change in share" if response.compositional else "Change")
     table = table.assign(level=table["level"].map(str))
@@ -118,7 +115,7 @@ def contrasts(request: Request, variable: Variable, levels: Any) -> Figure:
 
 def bounds(request: Request, variable: Variable, kind: Any) -> Figure:
     """An elasticity is its part's clr value less a shift, which is the share-weighted mean of the clr values."""
-    if not request.fit._problem.response.compositional or kind in ("dyex", "dydx"):
+    if not request.response.compositional or kind in ("dyex", "dydx"):
         raise DataError("Bounds apply to the 'eyex' and 'eydx' effects on a composition. Use plot.elasticities.")
     table, sample = derivatives.differences(request, variable, None, kind, None, False), _sampled(request)
     kind, logs = derivatives.choose_kind(request, variable, kind), derivatives.directions(variable, None, False)[1]
@@ -129,7 +126,7 @@ def bounds(request: Request, variable: Variable, kind: Any) -> Figure:
         caption(request, table, "clr value") + "\nA row's elasticity is this less its shift, whose bounds are dashed"
     )
     title = f"Effect of {variable.name}: clr values and the rows' shifts"
-    figure = forest(table, title=title, label=label, below="shift", **_layout(request.fit, variable))
+    figure = forest(table, title=title, label=label, below="shift", **_layout(request, variable))
     for j, ax in enumerate(figure.axes):
         _spread(ax, shift[:, j], table["part"].nunique(), INK, alpha=0.4)
         for bound in (np.nanmin(centered[..., j]), np.nanmax(centered[..., j])):
@@ -144,9 +141,9 @@ def caption(request: Request, table: pd.DataFrame, what: str) -> str:
     return what + mean + (f", with {100 * (request.level or 0):g}% interval" if table["conf_low"].notna().any() else "")
 
 
-def _layout(fit: "Fit", variable: Variable) -> dict[str, Any]:
+def _layout(request: Request, variable: Variable) -> dict[str, Any]:
     """A panel for each term; but a scalar response has one panel, with a line for each term."""
-    response = fit._problem.response
+    response = request.response
     if response.compositional:
         return {"colors": palette(response.parts), "panels": "term"}
     return {"colors": palette(variable.columns, covariate=True), "panels": "part", "lines": "term"}
@@ -154,7 +151,7 @@ def _layout(fit: "Fit", variable: Variable) -> dict[str, Any]:
 
 def _sampled(request: Request) -> Request:
     n = len(request.rows.frame)
-    return Request(request.fit, request.rows.take(np.linspace(0, n - 1, min(n, SAMPLE)).astype(int)), False, None)
+    return Request(request.estimate, request.rows.take(np.linspace(0, n - 1, min(n, SAMPLE)).astype(int)), False, None)
 
 
 def _spread(ax: Any, values: np.ndarray, y: float, color: str, alpha: float = 0.18) -> None:

@@ -77,7 +77,7 @@ def course(request: Request, variable: Variable, h: Any, direction: Any, relativ
 
 
 def scenario(path: Course, stacked: bool) -> Figure:
-    variable, response = path.variable, path.request.fit._problem.response
+    variable, response = path.variable, path.request.response
     if stacked and not response.compositional:
         raise DataError(f"Only shares can be stacked, and {response.name!r} is one number per row.")
     sides = [response.parts, *([variable.columns] if variable.compositional else [])]
@@ -122,9 +122,9 @@ def simplex_path(path: Course, parts: Any) -> Figure:
 
 
 def ternary(path: Course, parts: Any) -> Figure:
-    variable, problem = path.variable, path.request.fit._problem
+    variable, estimate = path.variable, path.request.estimate
     fitted = path.response()
-    observed = problem.observed[:, [problem.response.parts.index(part) for part in fitted]]
+    observed = estimate.sample.observed[:, [estimate.spec.response.parts.index(part) for part in fitted]]
     sides = [(path.moved, variable.values(variable.fitted), True, variable.name), (fitted, observed, False, "fitted")]
     if all(steps.shape[1] < 3 for steps, *_ in sides):
         raise DataError("A ternary diagram needs three parts, in the response or the variable. Use plot.scenario.")

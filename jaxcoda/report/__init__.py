@@ -25,7 +25,7 @@ def render(fit: "Fit", *, title: str | None = None, source: str | None = None, n
         source: Where the data came from.
         notes: Remarks on the data, such as the warnings of the fit.
     """
-    summary, name = fit.summary(), fit._problem.response.name
+    summary, name = fit.summary(), fit.estimate.spec.response.name
     pages = [
         sections.model(fit, summary, notes),
         effect_sections(fit),
@@ -37,7 +37,8 @@ def render(fit: "Fit", *, title: str | None = None, source: str | None = None, n
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     template = environment.from_string(resources.files(__name__).joinpath("report.html").read_text(encoding="utf-8"))
     return template.render(
-        title=title or f"Regression of {name if len(name) <= 60 else f'{len(fit._problem.response.parts)} shares'}",
+        title=title
+        or f"Regression of {name if len(name) <= 60 else f'{len(fit.estimate.spec.response.parts)} shares'}",
         formula=fit.formula,
         sections=pages,
         version=__version__,

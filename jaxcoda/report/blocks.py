@@ -3,7 +3,6 @@
 import base64
 import io
 import re
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +17,14 @@ MAX_ROWS = 2000
 
 OPEN_ROWS = 24
 """A longer table starts folded."""
+
+_SVG: Any = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "jaxcoda",
+    "font.family": ["sans-serif", "Last Resort High-Efficiency"],
+}
+"""Text stays text, so the browser finds fonts for the scripts that matplotlib's own lacks. To lay those out,
+matplotlib uses its font of last resort, which it does without a warning only if that font is named."""
 
 _HEADINGS = {"std_error": "std. error", "p_value": "p-value", "conf_low": "95% low", "conf_high": "95% high"}
 
@@ -70,9 +77,7 @@ def table(frame: pd.DataFrame, caption: str) -> Block:
 def picture(draw: Callable[[], Any], caption: str) -> Block:
     """A figure as an embedded SVG image, or the reason why this fit has none."""
     buffer = io.StringIO()
-    # Text stays text, so the browser finds fonts for the scripts that matplotlib's own lacks.
-    with warnings.catch_warnings(), matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "jaxcoda"}):
-        warnings.filterwarnings("ignore", r"Glyph \d+ .* missing from|Matplotlib currently does not support")
+    with matplotlib.rc_context(_SVG):
         try:
             figure = draw()
         except DataError as error:

@@ -35,17 +35,17 @@ def effect_sections(fit: "Fit") -> Section:
     found = dict(_variables(fit))
     if not found:
         return Section("Effects", [paragraph("The fitted values depend on no variable.")])
-    problem = fit._problem
+    spec = fit.estimate.spec
     opening = [
         "Each reading compares fitted values with the other variables held the same, averaged over the rows used"
-        f"{f' and weighted by {problem.weights}' if problem.weights else ''}.",
+        f"{f' and weighted by {spec.weights}' if spec.weights else ''}.",
         "It describes an association in these data, not what would happen if the variable were changed.",
         '"1% higher" is relative: from 20 to 20.2, where one percentage point would give 21.',
         "The readings are the largest effects, as the penalty shrank them."
         if fit.penalty
         else "The readings pick out the clearest effects; the intervals make no allowance for that choice.",
     ]
-    if problem.available is not None:
+    if spec.restricted:
         opening.append("A part's average covers the rows in which it is on offer.")
     if fit.penalty and (removed := [name for name in fit.variables if name not in found]):
         opening.append(f"The penalty left no effect of {listing(removed, 60)}.")
@@ -61,7 +61,7 @@ def effect_sections(fit: "Fit") -> Section:
 
 def _variables(fit: "Fit") -> Iterator[tuple[str, str]]:
     """The variables with their kinds; under a penalty, those in a term that it kept."""
-    design = fit._problem.design
+    design = fit.estimate.spec.design
     kept = set(design.columns if fit.penalty is None else fit.selected)
     blocks = [block for block in design.blocks if any(design.columns[i] in kept for i in block.columns)]
     sources = {source for b in blocks for factor, _ in b.factors for source in design.names.used(factor).values()}
@@ -84,8 +84,8 @@ def _panels(draw: Callable[[], Any], caption: str, count: int) -> Block:
 
 
 def _contrasts(fit: "Fit", name: str, plotted: bool) -> list[Block]:
-    shares, effects = fit._problem.response.compositional, fit.contrasts(name)
-    levels = choose_levels(find(fit._problem, name), None)
+    shares, effects = fit.estimate.spec.response.compositional, fit.contrasts(name)
+    levels = choose_levels(find(fit.estimate, name), None)
     base, *others = (f"{level:.15g}" if isinstance(level, float) else str(level) for level in levels)
     named = effects.assign(level=effects["level"].map(dict(zip(levels[1:], others, strict=True))))
     caption = f"Average change in the {'shares (as fractions of 1)' if shares else 'response'} from {name} = {base}"
@@ -95,7 +95,7 @@ def _contrasts(fit: "Fit", name: str, plotted: bool) -> list[Block]:
 
 
 def _slopes(fit: "Fit", name: str, kind: str, plotted: bool) -> list[Block]:
-    shares, variable = fit._problem.response.compositional, find(fit._problem, name)
+    shares, variable = fit.estimate.spec.response.compositional, find(fit.estimate, name)
     values = variable.values(variable.fitted)
     # "1% higher" means nothing for a small count, for a year, or for a variable that can be 0 or negative.
     counted = (values % 1 == 0).all() and (values.max() <= 12 or np.ptp(values) < 0.1 * values.max())
@@ -114,18 +114,18 @@ def _slopes(fit: "Fit", name: str, kind: str, plotted: bool) -> list[Block]:
 
 def _scenarios(fit: "Fit", name: str, effects: pd.DataFrame, values: np.ndarray) -> list[Block]:
     """The response along a path from the row in which the variable is most typical."""
-    problem, composition = fit._problem, values.shape[1] > 1
+    spec, composition = fit.estimate.spec, values.shape[1] > 1
     if composition:
         values = np.log(values) - np.log(values).mean(axis=1, keepdims=True)
-    at = problem.frame.iloc[[int(np.abs(values - np.median(values, axis=0)).sum(axis=1).argmin())]]
+    at = fit.estimate.sample.frame.iloc[[int(np.abs(values - np.median(values, axis=0)).sum(axis=1).argmin())]]
     leading = pd.concat([clearest(effects), effects])["term"].iloc[0]
     options: dict[str, Any] = {"direction": leading if composition else None}
-    options["available"] = None if problem.available is None else True
+    options["available"] = True if spec.restricted else None
     caption = (
         f"Fitted values as {name} moves{f' toward and away from {leading}' if composition else ''}, with the other "
-        f"variables as in row {at.index[0]}{'' if problem.available is None else ' and every part on offer'}."
+        f"variables as in row {at.index[0]}{' and every part on offer' * spec.restricted}."
     )
     blocks = [picture(lambda: fit.plot.scenario(name, at, **options), caption)]
-    if len(problem.response.parts) == values.shape[1] == 3:
+    if len(spec.response.parts) == values.shape[1] == 3:
         blocks.append(picture(lambda: fit.plot.ternary(name, at, **options), "The same path on ternary diagrams."))
     return blocks

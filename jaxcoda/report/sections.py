@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pandas as pd
 
 from jaxcoda.design.frames import is_number
 from jaxcoda.errors import ConvergenceError, DataError, listing
-from jaxcoda.methods.nested import Nested
 from jaxcoda.report.blocks import Section, bullets, facts, heading, paragraph, picture, table
 
 if TYPE_CHECKING:
@@ -16,17 +16,18 @@ if TYPE_CHECKING:
 
 
 def model(fit: "Fit", summary: "Summary", notes: Sequence[str]) -> Section:
-    problem = fit._problem
+    spec = fit.estimate.spec
     shown = {name: text for name, text in summary.facts.items() if name != "Formula"}
-    sources = problem.design.names.sources.values()
-    groups = {problem.response.name: problem.response.parts} if problem.response.name in problem.parts else {}
+    sources = spec.design.names.sources.values()
+    groups = {spec.response.name: spec.response.parts} if spec.response.name in spec.parts else {}
     groups |= {source.name: source.columns for source in sources if source.kind != "column"}
     shown |= {f"Parts of {name}": listing(parts, 60) for name, parts in groups.items()}
-    if isinstance(fit.method, Nested):
-        for label, members in zip(fit.method.labels, fit.method.nests, strict=True):
-            shown[f"Nest {label}"] = listing((problem.response.parts[j] for j in members), 60)
-    remarks = [heading("Warnings"), bullets(notes)] if notes else []
-    return Section("Model", [facts(shown), *map(paragraph, summary.notes), *remarks])
+    if _nested(fit):
+        for number, label in enumerate(spec.family.labels):
+            members = np.compress(np.equal(spec.family.nest_numbers, number), spec.response.parts)
+            shown[f"Nest {label}"] = listing(members, 60)
+    remarks = list(dict.fromkeys([*summary.notes, *notes]))
+    return Section("Model", [*([heading("Notes and warnings"), bullets(remarks)] if remarks else []), facts(shown)])
 
 
 def tests(fit: "Fit") -> Section:
@@ -42,7 +43,7 @@ def tests(fit: "Fit") -> Section:
             ]
     except (DataError, ConvergenceError) as error:
         blocks.append(paragraph(f"There are no tests of the terms. {error}"))
-    if isinstance(fit.method, Nested):
+    if _nested(fit):
         try:
             result, _, note = str(fit.iia_test()).partition("\n")
             blocks.append(paragraph(f"The nests against the ordinary logit, by the {result}. {note}"))
@@ -53,7 +54,7 @@ def tests(fit: "Fit") -> Section:
 
 def coefficients(fit: "Fit", summary: "Summary") -> Section:
     blocks = []
-    if fit._problem.response.compositional and not isinstance(fit.method, Nested):
+    if fit.estimate.spec.response.compositional and not _nested(fit):
         blocks.append(
             paragraph(
                 "A clr coefficient describes the logarithm of a part relative to the geometric mean of all parts, so "
@@ -75,10 +76,14 @@ def data(fit: "Fit", source: str | None) -> Section:
     shown = {"Source": source} if source else {}
     shown["Rows used"] = f"{fit.nobs:,} of {fit.nobs + len(fit.dropped):,}"
     if len(fit.dropped):
-        reason = "a missing value or a weight of 0" if fit._problem.weights else "a missing value"
+        reason = "a missing value or a weight of 0" if fit.estimate.spec.weights else "a missing value"
         shown["Rows dropped"] = f"{listing(fit.dropped, 100)} (for {reason})"
-    columns = pd.DataFrame([_describe(column) for _, column in fit._problem.frame.items()])
+    columns = pd.DataFrame([_describe(column) for _, column in fit.estimate.sample.frame.items()])
     return Section("Data", [facts(shown), table(columns, "The columns used, in the rows used (unweighted)")])
+
+
+def _nested(fit: "Fit") -> bool:
+    return fit.estimate.spec.family.nest_numbers is not None
 
 
 def _describe(column: pd.Series) -> dict[str, Any]:

@@ -23,7 +23,7 @@ class Interpretation:
         A "composition" and a "continuous" variable have `elasticities`. A "discrete" one (a factor, a 0/1 column, or
         a number inside a term such as `I(x > 3)`) has `contrasts`.
         """
-        return kinds(self._problem)
+        return kinds(self.estimate)
 
     def elasticities(
         self: Any,
@@ -51,8 +51,8 @@ class Interpretation:
             available: The parts on offer in `at`, as in `predict`. A part's effect covers the rows that offer it.
             level: The confidence level.
         """
-        rows = request(self, at, available, average, level)
-        return derivatives.elasticities(rows, find(self._problem, variable), kind, direction, normalize)
+        rows = request(self.estimate, at, available, average, level)
+        return derivatives.elasticities(rows, find(self.estimate, variable), kind, direction, normalize)
 
     def elasticity_differences(
         self: Any,
@@ -72,8 +72,8 @@ class Interpretation:
         `reference` is a part of the response; for a scalar response, a part of `variable`. `None` takes the mean
         over the parts, which for a plain term gives its clr coefficients.
         """
-        rows = request(self, at, available, average, level)
-        return derivatives.differences(rows, find(self._problem, variable), reference, kind, direction, normalize)
+        rows = request(self.estimate, at, available, average, level)
+        return derivatives.differences(rows, find(self.estimate, variable), reference, kind, direction, normalize)
 
     def share_ratio_elasticities(
         self: Any,
@@ -90,8 +90,8 @@ class Interpretation:
         With no `direction`, `x_num` grows at the expense of `x_den`. With one, ratios that it leaves unchanged are
         left out.
         """
-        rows = request(self, at, available, average, level)
-        return ratios.share_ratios(rows, find(self._problem, variable), direction)
+        rows = request(self.estimate, at, available, average, level)
+        return ratios.share_ratios(rows, find(self.estimate, variable), direction)
 
     def variation_table(
         self: Any,
@@ -111,8 +111,8 @@ class Interpretation:
         response). `units` is the change times `total`; for shares it is NaN without one. A scalar variable moves by
         `+h`, or by a factor exp(h) if `relative`. With several rows in `at`, the table is that of their mean response.
         """
-        rows = request(self, at, available, True, None)
-        return changes.variation_table(rows, find(self._problem, variable), h, direction, total, relative, normalize)
+        rows = request(self.estimate, at, available, True, None)
+        return changes.variation_table(rows, find(self.estimate, variable), h, direction, total, relative, normalize)
 
     def scenario(
         self: Any,
@@ -132,8 +132,8 @@ class Interpretation:
         A composition x moves to x times direction ** h, closed to its old total. A scalar variable moves by `+h`, or
         by a factor exp(h) if `relative`. By default the steps span the range of the data fitted.
         """
-        rows = request(self, at, available, average, level)
-        return changes.scenario(rows, find(self._problem, variable), h, direction, relative, normalize)
+        rows = request(self.estimate, at, available, average, level)
+        return changes.scenario(rows, find(self.estimate, variable), h, direction, relative, normalize)
 
     def reallocate(
         self: Any,
@@ -148,8 +148,8 @@ class Interpretation:
         level: float = 0.95,
     ) -> pd.DataFrame:
         """The change in the response, by `part`, when `amount` (in the data's units) moves between two parts."""
-        rows = request(self, at, available, average, level)
-        return changes.reallocate(rows, find(self._problem, variable), amount, source, target)
+        rows = request(self.estimate, at, available, average, level)
+        return changes.reallocate(rows, find(self.estimate, variable), amount, source, target)
 
     def contrasts(
         self: Any,
@@ -166,5 +166,5 @@ class Interpretation:
         `levels` lists the values to compare, the base first. For a numeric column they default to its distinct
         values or, if there are more than 12, to its minimum, quartiles and maximum.
         """
-        rows = request(self, at, available, average, level)
-        return changes.contrasts(rows, find(self._problem, variable), levels)
+        rows = request(self.estimate, at, available, average, level)
+        return changes.contrasts(rows, find(self.estimate, variable), levels)

@@ -1,22 +1,22 @@
-"""`Plots`: what `fit.plot` returns. Each method hands over to the module that draws that kind of picture."""
+"""`Plots`: what `fit.plot` returns. Each method hands over to the module that draws that kind of picture.
+
+Importing this module imports matplotlib, so `Fit.plot` does so on first use.
+"""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jaxcoda.effects.rows import Request, request
 from jaxcoda.effects.variables import Variable, find
 from jaxcoda.plots import coefficients, diagnostics, images, intervals, scenarios
 from jaxcoda.plots.style import Figure
 
-if TYPE_CHECKING:
-    from jaxcoda.results.fit import Fit
-
 
 @dataclass(frozen=True, eq=False)
 class Plots:
     """Pictures of a fit. Each takes the arguments of the matching table, and returns a matplotlib `Figure`."""
 
-    fit: "Fit"
+    fit: Any
 
     def coefficients(
         self,
@@ -32,7 +32,8 @@ class Plots:
 
         `image` draws colored cells in place of intervals. It is the default beyond 24 terms or 60 parts.
         """
-        return coefficients.coefficients(self.fit, variable, image, space, reference, basis, level)
+        table = self.fit.tidy(space, reference, basis, level)
+        return coefficients.coefficients(self.fit.estimate, table, variable, image, space, level)
 
     def elasticities(
         self,
@@ -127,13 +128,13 @@ class Plots:
         parts: Any = None,
     ) -> Figure:
         """The path of a covariate composition alone: as stacked areas, as lines and on a ternary diagram."""
-        available = None if self.fit._problem.available is None else True
+        available = True if self.fit.estimate.spec.restricted else None
         path = scenarios.course(*self._ask(variable, at, available, None), h, direction, False, normalize)
         return scenarios.simplex_path(path, parts)
 
     def diagnostics(self, kind: str = "response") -> Figure:
         """Observed against fitted values for each part, over the `residuals` of that kind."""
-        return diagnostics.diagnostics(self.fit, kind)
+        return diagnostics.diagnostics(self.fit.estimate, self.fit.fittedvalues, self.fit.residuals(kind), kind)
 
     def _ask(self, variable: str, at: Any, available: Any, level: float | None) -> tuple[Request, Variable]:
-        return request(self.fit, at, available, True, level), find(self.fit._problem, variable)
+        return request(self.fit.estimate, at, available, True, level), find(self.fit.estimate, variable)

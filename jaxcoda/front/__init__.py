@@ -1,0 +1,1 @@
+"""The public calls, which hand over to the modules that own the jobs."""

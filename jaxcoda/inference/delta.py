@@ -39,6 +39,7 @@ class Estimates(NamedTuple):
     std_error: np.ndarray
     conf_low: np.ndarray
     conf_high: np.ndarray
+    df: np.ndarray
 
 
 def critical_value(level: float, df: Any) -> Any:
@@ -56,16 +57,18 @@ def interval(
     With `shares`, a delta-method interval is formed on the logit scale, and so stays inside [0, 1].
     """
     if spread is None or varied is None:
-        return Estimates(estimate, *(np.full_like(estimate, np.nan) for _ in range(3)))
+        return Estimates(estimate, *(np.full_like(estimate, np.nan) for _ in range(4)))
+    df = np.broadcast_to(spread.df, np.shape(estimate))
     if spread.draws is not None:
         return _percentiles(estimate, varied, spread.df, level, shares)
     error = _norm(varied)
     reach = critical_value(level, spread.df) * error
     if not shares:
-        return Estimates(estimate, error, estimate - reach, estimate + reach)
+        return Estimates(estimate, error, estimate - reach, estimate + reach, df)
     estimate = np.where(np.isinf(estimate), estimate, np.minimum(estimate, 1))
     odds = np.exp(np.minimum(reach / np.maximum(estimate * (1 - estimate), 1e-300), 600))
-    return Estimates(estimate, error, *(estimate * f / (estimate * f + (1 - estimate)) for f in (1 / odds, odds)))
+    low, high = (estimate * f / (estimate * f + (1 - estimate)) for f in (1 / odds, odds))
+    return Estimates(estimate, error, low, high, df)
 
 
 def evaluate(
@@ -151,7 +154,8 @@ def _percentiles(estimate: np.ndarray, draws: np.ndarray, df: Any, level: float,
     forth, back = (special.logit, special.expit) if shares else (np.asarray, np.asarray)
     with np.errstate(invalid="ignore"):  # a share of exactly 0 or 1 keeps its bounds
         wider = back(forth(estimate) + stretch * (forth(bounds) - forth(estimate)))
-    return Estimates(estimate, inflation * draws.std(axis=0, ddof=1), *np.where(few & ~np.isnan(wider), wider, bounds))
+    low, high = np.where(few & ~np.isnan(wider), wider, bounds)
+    return Estimates(estimate, inflation * draws.std(axis=0, ddof=1), low, high, np.broadcast_to(df, low.shape))
 
 
 def _joined(pieces: Sequence[Estimates], axis: int) -> Estimates:

@@ -99,7 +99,7 @@ def long_frame(fit: "Fit", table: Table, values: Estimates, null: Any = 0.0) -> 
     """The rows of `tidy()` for one table."""
     from scipy import special  # here, because it takes a tenth of a second to import
 
-    estimate, error, low, high = (array.ravel() for array in values)
+    estimate, error, low, high = (array.ravel() for array in values[:4])
     with np.errstate(divide="ignore", invalid="ignore"):
         statistic = np.where((estimate == null) & (error == 0), 0, (estimate - null) / error)
     df = np.repeat(term_df(fit, table.terms), len(table.parts))
@@ -162,7 +162,7 @@ def _on_simplex(fit: "Fit", table: Table, level: float) -> pd.DataFrame:
         varied = shares * (moves - np.sum(shares * moves, axis=-1, keepdims=True))
     values = interval(shares, varied, _spread_of(fit, table), check_level(level), shares=True)
     frame = long_frame(fit, table, estimates(fit, table, level))
-    return frame.assign(**{name: array.ravel() for name, array in values._asdict().items()})
+    return frame.assign(**{name: array.ravel() for name, array in values._asdict().items() if name != "df"})
 
 
 def _scalar_tidy(fit: "Fit", table: Table, space: Any, reference: Any, basis: Any, level: float) -> pd.DataFrame:

@@ -241,6 +241,7 @@ class Fit(Interpretation):
             raise DataError("Only a nested fit has dissimilarities. Fit with nests=.")
         table = coefficients.tables(self)[-1]
         values = {name: array[0] for name, array in coefficients.estimates(self, table)._asdict().items()}
+        del values["df"]
         return pd.DataFrame(values, pd.Index(table.parts, name="nest"))
 
     def iia_test(self) -> hypotheses.Test:

@@ -86,7 +86,7 @@ def predict_interval(fit: "Fit", newdata: Any, kind: str, level: float, availabl
     else:
         mean, spread = Mean(response.compositional), spread._replace(df=row_df(fit, spread, at.frame))
         values = evaluate(mean, fit.model, (x, at.available), spread, level=level, shares=response.compositional)
-        estimate, _, low, high = values
+        estimate, _, low, high = values[:4]
         if kind == "prediction":
             low, high = _new_row(fit, at, x, values, newdata, level)
     columns = {"estimate": estimate, "conf_low": low, "conf_high": high}

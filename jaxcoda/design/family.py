@@ -19,6 +19,6 @@ def choose_family(method: Any, response: Response, available: Any, nests: Any) -
             )
         return Scalar()
     record = find_method(method)
-    if available is not None and not family.allows_available:
-        raise DataError(f"Method {family.name!r} takes no `available`. Use a divergence such as 'kl', or 'dirichlet'.")
+    if available is not None and not record.allows_available:
+        raise DataError(f"Method {record.name!r} takes no `available`. Use a divergence such as 'kl', or 'dirichlet'.")
     return record if nests is None else nest(record, nests, response.parts)

@@ -50,6 +50,10 @@ class LogitShares(eqx.Module):
         full = self.full
         return full - full.mean(axis=-1, keepdims=True)
 
+    def on_basis(self, basis: Float[Array, "m k"]) -> "LogitShares":
+        """The model that gives at z what this one gives at `z @ basis`."""
+        return LogitShares(basis @ self.coef, self.reference)
+
     def __call__(self, x: Float[Array, " k"] | tuple, available: Bool[Array, " D"] | None = None) -> Float[Array, " D"]:
         """Log shares of one row, given as `x` or as the pair `(x, available)`. An unavailable part gets -inf."""
         if isinstance(x, tuple):
@@ -88,6 +92,11 @@ class NestedLogitShares(eqx.Module):
         within, ones = jnp.zeros((columns, np.sum(sizes - 1))), jnp.ones(np.sum(sizes > 1))
         return cls(within, between, ones, tuple(map(tuple, nests)))
 
+    def on_basis(self, basis: Float[Array, "m c"]) -> "NestedLogitShares":
+        """The model that gives at z what this one gives at `z @ basis`."""
+        within, between = basis[:, : len(self.within)] @ self.within, basis[:, -len(self.between) :] @ self.between
+        return NestedLogitShares(within, between, self.dissimilarity, self.nests)
+
     def levels(self, x: Float[Array, " c"], available: Bool[Array, " D"] | None = None) -> tuple[Array, Array, Array]:
         """Log shares of the parts within their nests, log shares of the nests, and the inclusive values."""
         member = membership(self.nests)
@@ -122,6 +131,10 @@ class Linear(eqx.Module):
     """The mean of a scalar response, x b, as a vector of length one."""
 
     coef: Float[Array, "k 1"]
+
+    def on_basis(self, basis: Float[Array, "m k"]) -> "Linear":
+        """The model that gives at z what this one gives at `z @ basis`."""
+        return Linear(basis @ self.coef)
 
     def __call__(self, x: Float[Array, " k"], available: None = None) -> Float[Array, " 1"]:
         return x @ self.coef

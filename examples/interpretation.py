@@ -17,6 +17,7 @@ def main(folder: Path) -> None:
     goods = ["food", "fuel", "clothing", "alcohol", "transport", "other"]
     budget = jc.fit("goods ~ log(spending) + age + C(children)", budgets, parts={"goods": goods})
     seat, household, toward, mixed = votes.iloc[[0]], budgets.iloc[[1]], "previous_labour", [0.2, 0.3, 0.5]
+    amounts = [-0.1, -0.05, 0.05, 0.1]
 
     tables = {
         "elasticities": election.elasticities("last"),
@@ -29,14 +30,19 @@ def main(folder: Path) -> None:
         "variation_scalar_response": labour.variation_table("last", seat, direction=toward),
         "variation_scalar_variable": budget.variation_table("spending", household, relative=True, total=90),
         "reallocation": election.reallocate("last", 0.02, source="previous_conservative", target=toward),
+        "reallocation_to_one_part": election.reallocate("last", amounts, target=toward, at="center"),
         "contrasts": election.contrasts("incumbent"),
+        "aggregate_elasticities": budget.elasticities("spending", average="aggregate"),
+        "elasticities_by_group": budget.elasticities("spending", by="children"),
+        "comparison": budget.compare(budgets, budgets.assign(spending=1.1 * budgets.spending, age=budgets.age + 5)),
     }
     figures = {
         "path_vertex": election.plot.simplex_path("last", seat, direction=toward),
         "path_direction": election.plot.simplex_path("last", seat, direction=mixed),
         "scenario": election.plot.scenario("last", seat, direction=toward),
         "scenario_scalar_response": labour.plot.scenario("last", seat, direction=mixed),
-        "scenario_scalar_variable": budget.plot.scenario("spending", household, relative=True),
+        "scenario_scalar_variable": budget.plot.scenario("spending", budgets, relative=True),
+        "reallocation": election.plot.reallocate("last", amounts, target=toward, at="center"),
         "ternary": election.plot.ternary("last", seat, direction=toward),
         "elasticities": budget.plot.elasticities("spending"),
         "bounds": election.plot.bounds("last"),

@@ -179,7 +179,7 @@ def test_scenarios_cross_steps_and_stay_inside_a_spline(stepped):
         assert_allclose(table["estimate"], fit.predict(at.iloc[[0] * count].assign(**{name: table[name].to_numpy()})))
     with pytest.raises(jc.DataError, match="step of 9 is too far for 'w'"):
         fit.scenario("w", at, h=[9])
-    with pytest.raises(jc.DataError, match="Give one row"):
+    with pytest.raises(jc.DataError, match="Give one row, or common"):
         fit.scenario("w", data)
     with pytest.raises(jc.DataError, match="contrasts"):
         fit.scenario("g", at)

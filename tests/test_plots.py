@@ -6,13 +6,13 @@ import itertools
 import matplotlib
 import numpy as np
 import pytest
-from matplotlib import _pylab_helpers, colors, mathtext
+from matplotlib import _pylab_helpers, colors, mathtext, pyplot
 from numpy.testing import assert_allclose
 from samples import close, simulated
 
 import jaxcoda as jc
 from jaxcoda.plots import intervals
-from jaxcoda.plots.style import dashes, palette
+from jaxcoda.plots.style import dashes, log_axis, new_figure, palette
 
 Y, X = ["$x^{$", "_under", r"a\$b"], ["$p_{$", "_q", "r", "s"]
 RNG = np.random.default_rng(2)
@@ -48,6 +48,7 @@ PICTURES = {
     "contrasts": lambda plot, _: plot.contrasts("g"),
     "scenario": lambda plot, _: plot.scenario("k", AT, direction=X[0]),
     "ternary": lambda plot, _: plot.ternary("k", AT, [-1, 0, 1], (X[0], X[1])),
+    "reallocate": lambda plot, _: plot.reallocate("k", [-0.5, 0.5], X[0]),
     "diagnostics": lambda plot, _: plot.diagnostics(),
 }
 SHARES_ONLY = {
@@ -110,6 +111,40 @@ def test_scenario_lines_legend_and_range(fit):
     for line, part in zip(ax.lines[:3], Y, strict=True):
         assert_allclose(line.get_xydata(), table.loc[table["part"] == part, ["x", "estimate"]])
     assert_allclose(ax.patches[-1].get_x(), DATA.x.max())
+
+
+@pytest.mark.parametrize("relative", [False, True])
+def test_an_axis_means_that_every_row_has_its_value(relative):
+    data = DATA.assign(w=np.exp(DATA.x))
+    fit = jc.fit("y ~ k + log(w) + g", data, parts={"y": Y, "k": X}, method="logratio")
+    w, share = fit.plot.scenario("w", data, relative=relative).axes[0].lines[0].get_data()
+    assert_allclose([w[0], w[-1]], [data.w.min(), data.w.max()])
+    assert_allclose(share[::10], [fit.predict(data.assign(w=value))[Y[0]].mean() for value in w[::10]])
+
+
+@pytest.mark.parametrize("ends", [(1990, 2020), (30, 290), (30, 390), (1100, 900_000), (1e-9, 1e9)])
+def test_the_labels_of_a_log_axis_stay_apart(ends):
+    ax = (figure := new_figure(6, 2)).add_subplot()
+    log_axis(ax, *ends)
+    ax.set_xlim(ends)
+    figure.draw_without_rendering()
+    labels = [label for label in ax.get_xticklabels(which="both") if ends[0] <= label.get_position()[0] <= ends[1]]
+    assert len(labels) >= 3
+    assert all(a.get_window_extent().x1 < b.get_window_extent().x0 for a, b in itertools.pairwise(labels))
+
+
+def test_show_hands_the_figure_to_pyplot(fit, monkeypatch):
+    shown, figure = [], fit.plot.contrasts("g")
+    monkeypatch.setattr(pyplot, "show", lambda: shown.append(pyplot.gcf()))
+    figure.show()
+    pyplot.close(figure)
+    assert shown == [figure]
+
+
+def test_a_reallocation_is_drawn_through_zero(fit):
+    line = fit.plot.reallocate("k", [0.5, -0.5], target="r").axes[0].lines[1]
+    low, high = fit.reallocate("k", [-0.5, 0.5], target="r")["estimate"][::3]
+    assert_allclose(line.get_xydata(), [[-0.5, low], [0, 0], [0.5, high]])
 
 
 def test_ternary_corners(fit):

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 from samples import LAKE, SEDIMENT
 
 import jaxcoda as jc
-from jaxcoda.report import blocks, effects, render
+from jaxcoda.report import blocks, effects, render, scope
 from jaxcoda.report.readings import WORDINGS, read
 
 NESTS = jc.Nests({"coarse": ["sand"], "fine": ["silt", "clay"]}, "w", sequential=True)
@@ -85,13 +85,17 @@ def test_readings_match_predictions(data, monkeypatch, formula, opening, before,
     table = data.assign(deep=data.depth > 40)
     fit = jc.fit(formula, table, parts={"s": SEDIMENT})
     change = pd.DataFrame(measure(fit.predict(table.pipe(before or pd.DataFrame)), fit.predict(after(table)))).mean()
-    (lines,) = (block.content for block in effects.effect_sections(fit).blocks if block.kind == "bullets")
+    section = effects.effect_sections(fit, scope.Scope.of(fit.estimate))
+    (lines,) = (block.content for block in section.blocks if block.kind == "bullets")
     lines = [line for line in lines if line.startswith(opening)]
     assert lines
+    (shown,) = (block.content for block in section.blocks if block.kind == "table")
+    estimates = [abs(float(row[shown["headings"].index("estimate")])) for row in shown["rows"]]
     for line in lines:
         part, size = re.search(r"the fitted (?:share of )?(\w+) \D*([\d.]+)", line).groups()
         # A reading is the first-order value, to three digits, of a step of 1%.
         assert_allclose(float(size) * (-1 if re.search("lower|falls", line) else 1), change[part], rtol=0.02)
+        assert np.isclose(estimates, float(size), rtol=0.006).any(), "the table has the sentence's unit"
 
 
 def test_an_uncertain_effect_gets_no_direction():
@@ -114,7 +118,22 @@ def test_variables_past_the_limits_are_read_or_named(data, monkeypatch):
     monkeypatch.setattr(effects, "MAX_PLOTTED", 0)
     monkeypatch.setattr(effects, "MAX_VARIABLES", 1)
     fit = jc.fit("sand ~ year + w", data.assign(year=1980 + data.index))
-    opening, _, readings, numbers, rest = effects.effect_sections(fit).blocks
+    opening, _, readings, numbers, rest = effects.effect_sections(fit, scope.Scope.of(fit.estimate)).blocks
     assert "have plots" in opening.content and numbers.kind == "table" and rest.content.endswith(": w.")
     assert readings.content[0].startswith("Per unit of year, the fitted sand falls")
     assert f"rate of {-fit.params.loc['year', 'sand']:.3g} " in readings.content[0]
+
+
+def test_small_parts_and_omitted_terms_are_named_and_not_shown(data, monkeypatch):
+    monkeypatch.setattr(scope, "MAX_PARTS", 2)
+    monkeypatch.setattr(scope, "TOP_PARTS", 2)
+    fit = jc.fit(f"{LAKE} + C(w)", data)
+    page = render(fit, omit="w")
+    assert "Only the 2 of 3 with the largest mean shares: silt, clay" in page and "not shown</dt><dd>C(w)" in page
+    assert f"depth = {data.depth.mean():.4g}, w = 1." in page
+    results = page[: page.index('<section id="data">')]
+    assert "<td>silt" in results and "<td>sand" not in results and "<td>C(w)" not in results and "<h3>w" not in page
+    assert not any(node.text == "sand" for picture in pictures(page) for node in picture.iter())
+    assert scope.Scope.of(fit.estimate, ["C( w )"]).omitted == ("C(w)",)
+    with pytest.raises(jc.DataError, match="Did you mean 'depth'"):
+        render(fit, omit=["dept"])

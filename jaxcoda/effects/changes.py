@@ -1,7 +1,6 @@
 """Finite changes: the fitted response after a move, or the difference that the move makes."""
 
 import dataclasses
-import re
 from typing import Any
 
 import equinox as eqx
@@ -10,21 +9,18 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Array, Float
 
-from jaxcoda.design.compositions import locate
-from jaxcoda.design.factors import Categorical, Variables
-from jaxcoda.design.frames import as_array, is_time
+from jaxcoda.design.factors import Variables
 from jaxcoda.design.moves import Move
 from jaxcoda.design.points import Points
+from jaxcoda.effects.averages import stacked
 from jaxcoda.effects.derivatives import slopes
-from jaxcoda.effects.rows import COLUMNS, Request, names
-from jaxcoda.effects.variables import Variable, check_number
-from jaxcoda.errors import DataError, listing
+from jaxcoda.effects.rows import COLUMNS, Request
+from jaxcoda.effects.variables import FEW, Variable, check_number, check_numbers
+from jaxcoda.errors import DataError, in_rows, listing
 from jaxcoda.inference.delta import Estimates
 
 STEPS = 41
 """How many steps a default scenario spreads over the data's range."""
-FEW = 12
-"""A column with up to this many distinct values is taken value by value."""
 
 
 class Change(eqx.Module):
@@ -32,111 +28,94 @@ class Change(eqx.Module):
 
     def __call__(self, model: Any, row: tuple[tuple[Array, Array | None], Array | None]) -> Float[Array, " D"]:
         (after, before), available = row
+        start = 0 if before is None else mean_response(model, before, available)
+        return on_offer(mean_response(model, after, available) - start, available)
 
-        def response(x: Array) -> Array:
-            value = model(x, available)
-            return jnp.exp(value) if len(value) > 1 else value
 
-        value = response(after) - (0 if before is None else response(before))
-        value = jnp.where(jnp.isnan(value), jnp.inf, value)  # an overflow must not be skipped by an average
-        return value if available is None else jnp.where(available, value, jnp.nan)
+class Growth(eqx.Module):
+    """`Change` above the response before it: the two averages whose ratio is a relative change.
+
+    `sign` is that of the second average, which it makes positive.
+    """
+
+    sign: Float[np.ndarray, "1 D"]
+
+    def __call__(self, model: Any, row: tuple[tuple[Array, Array], Array | None]) -> Float[Array, "2 D"]:
+        (_, before), available = row
+        return self.sign * jnp.stack([Change()(model, row), Change()(model, ((before, None), available))])
+
+
+def mean_response(model: Any, row: Array, available: Array | None) -> Float[Array, " D"]:
+    """The shares, or a scalar response's mean."""
+    value = model(row, available)
+    return jnp.exp(value) if len(value) > 1 else value
+
+
+def on_offer(value: Array, available: Array | None) -> Array:
+    """NaN, which averages skip, for the parts that are not on offer. An overflow must not be skipped."""
+    value = jnp.where(jnp.isnan(value), jnp.inf, value)
+    return value if available is None else jnp.where(available, value, jnp.nan)
 
 
 def scenario(
-    request: Request, variable: Variable, h: Any, direction: Any, relative: bool, normalize: bool
+    request: Request, variable: Variable, h: Any, direction: Any, relative: bool, normalize: bool, common: bool = False
 ) -> pd.DataFrame:
     logs, move = _path(variable, direction, relative, normalize)
-    steps = _default_steps(request, variable, logs, relative) if h is None else _given_steps(h)
-    rows, response = request.rows, request.response
-    known = np.unique(variable.values(variable.fitted)) if variable.source.kind == "column" else None
+    steps = _default_steps(request, variable, logs, relative) if h is None else check_numbers("h", h)
+    offsets = _to_mean(request, variable, logs, relative) if common else 0
+    knows_values = variable.source.kind == "column" and variable.sampled
+    known = np.unique(variable.values(variable.fitted)) if knows_values else None
     taken, positions, results = [], [], []
     for step in steps:
         try:
-            numbers, x = _moved(rows, variable, move, step, known)
+            numbers, x = _moved(request.rows, variable, move, step, offsets, known)
         except DataError:
             if h is None:  # with several rows, a step that suits their mean may take one outside a term's domain
                 continue
             raise
         taken.append(step)
         positions.append(request.mean(numbers[:, variable.positions]))
-        results.append(_response(request, x, None))
+        results.append(change(request, x, None))
     if h is None and len(taken) < 2:
         raise DataError(
             f"Every step takes some row of `at` to a value of {variable.name!r} that the formula cannot use. Give one "
-            f"row, or use contrasts({variable.name!r}, levels=[...]), which sets every row to the same value."
+            "row, or common=True, which sets every row to the same value."
         )
     labels, reserved = {"h": np.array(taken)[:, None]}, ("row", "h", "part", *COLUMNS)
     for name, column in zip(variable.columns, np.stack(positions).transpose(2, 1, 0), strict=True):
         labels[f"{name}_moved" if name in reserved else name] = column[..., None]
-    return request.table(labels | {"part": names(response.parts)}, _stacked(results, 1))
+    return request.table(labels | {"part": request.parts}, stacked(results, 1))
 
 
 def variation_table(
     request: Request, variable: Variable, h: Any, direction: Any, total: Any, relative: bool, normalize: bool
 ) -> pd.DataFrame:
-    h, response = check_number("h", h), request.response
+    h, rows, shares = check_number("h", h), request.rows, request.response.compositional
     logs, move = _path(variable, direction, relative, normalize)
     if total is None:
-        total = np.nan if response.compositional else 1.0
+        total = np.nan if shares else 1.0
     elif check_number("total", total) <= 0:
         raise DataError(f"`total` is the positive number of units that the shares divide, not {total!r}.")
-    slope = slopes(request, variable, logs[None], "dyex" if relative or variable.compositional else "dydx").estimate[
-        0, :, 0
-    ]
-    initial = _response(request, request.rows.matrix(), None).estimate[0]
-    new = _response(request, _moved(request.rows, variable, move, h)[1], None).estimate[0]
-    with np.errstate(divide="ignore", invalid="ignore"):  # a change from exactly 0 has no percentage
-        elasticity, percent = slope / initial if response.compositional else slope, 100 * (new / initial - 1)
-    columns = {"initial": initial, "new": new, "elasticity": elasticity, "percent": percent}
-    columns |= {"points": 100 * (new - initial), "units": total * (new - initial), "new_linear": initial + h * slope}
-    return pd.DataFrame(columns, pd.Index(response.parts, name="part"))[~np.isnan(initial)]
-
-
-def reallocate(request: Request, variable: Variable, amount: Any, source: Any, target: Any) -> pd.DataFrame:
-    if not variable.compositional:
-        raise DataError(f"{variable.name!r} is not a composition, so it has no parts to move between. Use `scenario`.")
-    amount, rows, slots = check_number("amount", amount), request.rows, variable.row_map.slots.names
-    giver, taker = variable.part(source), variable.part(target)
-    if giver == taker:
-        raise DataError(f"`source` and `target` are both {source!r}. Name two different parts.")
-    giver = giver if amount >= 0 else taker
-    if (short := (held := variable.values(rows)[:, giver]) <= abs(amount)).any():
-        raise DataError(
-            f"There is too little to give up {abs(amount):g} and keep a positive amount: "
-            f"{locate(short[None], [variable.columns[giver]], rows.frame.index)}. The amount is in the data's own "
-            f"units: keep it below {held.min():g}, or leave those rows out of `at`."
-        )
-    shift = (slots == target) * 1.0 - (slots == source)
-    after = _moved(rows, variable, Move(0 * shift, shift, 0 * shift, 0 * shift), amount)[1]
-    return request.table({"part": names(request.response.parts)}, _response(request, after, rows.matrix()))
-
-
-def contrasts(request: Request, variable: Variable, levels: Any) -> pd.DataFrame:
-    rows, (base, *others) = request.rows, choose_levels(variable, levels)
-    dtype = variable.fitted.frame[variable.name].dtype
-
-    def design_at(level: Any) -> np.ndarray:
-        known = isinstance(dtype, pd.CategoricalDtype) and level in dtype.categories
-        frame = rows.frame.copy(deep=False)
-        frame[variable.name] = pd.Series([level], dtype=dtype if known else None).array.repeat(len(frame))
-        totals = {a: rows.variables[a] for a, source in rows.design.names.sources.items() if source.kind == "total"}
-        return _matrix(rows, {**dataclasses.replace(rows, frame=frame).variables, **totals})
-
-    before = design_at(base)
-    values = _stacked([_response(request, design_at(level), before) for level in others], 2)
-    labels = {"part": names(request.response.parts)[:, None], "level": names(others)}
-    return request.table(labels, values).infer_objects()
-
-
-def choose_levels(variable: Variable, levels: Any) -> list[Any]:
-    """The values that `contrasts` compares, with the base first."""
-    if variable.source.kind != "column":
-        raise DataError(f"{variable.name!r} has no levels. Use `elasticities`, `scenario` or `reallocate`.")
-    if levels is None:
-        return _default_levels(variable)
-    if as_array(levels).ndim != 1 or len(levels) < 2 or pd.isna(list(levels)).any():
-        raise DataError(f"`levels` lists the base value and then at least one other, not {levels!r}.")
-    return list(levels)
+    bare = dataclasses.replace(request, level=None)
+    kind = "dyex" if relative or variable.compositional else "dydx"
+    slope = slopes(bare, variable, logs[None], kind).estimate[0, :, 0]
+    before = rows.matrix()
+    numbers, after = _moved(rows, variable, move, h)
+    initial, new = (change(bare, x, None).estimate[0] for x in (before, after))
+    step, growth = (
+        change(request, after, before),
+        request.evaluate(Growth(np.sign(initial)[None]), (after, before), ratio=True),
+    )
+    with np.errstate(divide="ignore", invalid="ignore"):  # a share of exactly 0 has no elasticity
+        elasticity = slope / initial if shares else slope
+    columns = {"initial": initial, "new": new, "elasticity": elasticity}
+    changes = {"percent": (100, growth), "points": (100, step), "units": (total, step)}
+    columns |= {name: scale * values.estimate[0] for name, (scale, values) in changes.items()}
+    columns["new_linear"] = initial + h * slope
+    for name, (scale, values) in changes.items():
+        columns |= {f"{name}_low": scale * values.conf_low[0], f"{name}_high": scale * values.conf_high[0]}
+    columns |= _alphas(rows, variable, numbers[:, variable.positions])
+    return pd.DataFrame(columns | {"average": "aggregate"}, pd.Index(request.parts, name="part"))[~np.isnan(initial)]
 
 
 def along(variable: Variable, rows: Points, logs: np.ndarray, relative: bool) -> Float[np.ndarray, " n"]:
@@ -149,6 +128,33 @@ def along(variable: Variable, rows: Points, logs: np.ndarray, relative: bool) ->
     return values[:, 0]
 
 
+def design_rows(rows: Points, variables: Variables) -> np.ndarray:
+    """What the model reads of these rows, when they have those variables."""
+    return rows.design.matrix(variables, rows.frame.index).T
+
+
+def change(request: Request, after: np.ndarray, before: np.ndarray | None) -> Estimates:
+    """The response at some design rows, less that at others if they are given."""
+    shares = request.response.compositional and before is None
+    return check_finite(request, request.evaluate(Change(), (after, before), shares=shares))
+
+
+def check_finite(request: Request, values: Estimates) -> Estimates:
+    if np.isinf(values.estimate).any():
+        raise DataError(
+            f"The prediction of {listing(request.parts)} overflows. Check the rows and the size of the move."
+        )
+    return values
+
+
+def _alphas(rows: Points, variable: Variable, moved: np.ndarray) -> dict[str, Any]:
+    """The percent by which the mean of each of the variable's own columns changes, if that mean is positive."""
+    values = np.stack([variable.values(rows), moved])
+    old, new = rows.weights @ (np.exp(values) if variable.source.kind == "total" else values)
+    percent = 100 * (new / np.where(old > 0, old, np.nan) - 1)
+    return {f"alpha[{name}]": value for name, value in zip(variable.columns, percent, strict=True)}
+
+
 def _path(variable: Variable, direction: Any, relative: bool, normalize: bool) -> tuple[np.ndarray, Move]:
     if not len(variable.positions):
         raise DataError(f"{variable.name!r} is a factor, so it cannot move by steps. Use contrasts({variable.name!r}).")
@@ -156,11 +162,15 @@ def _path(variable: Variable, direction: Any, relative: bool, normalize: bool) -
     return logs, variable.move(logs, relative)
 
 
-def _given_steps(h: Any) -> list[float]:
-    steps = [check_number("h", step) for step in np.asarray(h, object).ravel()]
-    if not steps:
-        raise DataError("`h` needs at least one step.")
-    return steps
+def _to_mean(request: Request, variable: Variable, logs: np.ndarray, relative: bool) -> Float[np.ndarray, "n 1"]:
+    """The step that takes each row to the rows' mean along the path."""
+    if variable.compositional:
+        raise DataError(f"common=True sets one number in every row, and {variable.name!r} is a composition.")
+    places = along(variable, request.rows, logs, relative)
+    if (lost := np.isnan(places)).any():
+        where = in_rows(request.rows.frame.index[lost])
+        raise DataError(f"{variable.name!r} is not positive {where}, so no factor sets it. Leave out relative=True.")
+    return (request.rows.weights @ places - places)[:, None]
 
 
 def _default_steps(request: Request, variable: Variable, logs: np.ndarray, relative: bool) -> Any:
@@ -176,58 +186,22 @@ def _default_steps(request: Request, variable: Variable, logs: np.ndarray, relat
     return grid
 
 
-def _default_levels(variable: Variable) -> list[Any]:
-    """A factor's levels with its base first; else the distinct values; or, if those are many, the five quartiles."""
-    design, column = variable.fitted.design, variable.fitted.frame[variable.name]
-    for factor in design.categorical:
-        alone = re.fullmatch(r"(_v\d+_)|C\((_v\d+_)(,.*)?\)", factor.expression)
-        if alone and design.names.sources[alone[1] or alone[2]] == variable.source:
-            return _base_first(factor)
-    if not len(variable.positions):
-        ordered = column.drop_duplicates().sort_values()
-        many_dates = is_time(column) and len(ordered) > FEW
-        return (ordered.iloc[np.linspace(0, len(ordered) - 1, 5).astype(int)] if many_dates else ordered).tolist()
-    values = variable.values(variable.fitted)[:, 0]
-    if len(distinct := np.unique(values)) > FEW:
-        distinct = np.unique(np.quantile(values, np.linspace(0, 1, 5), method="nearest"))
-    return distinct.astype(np.dtype(column.dtype.type) if column.dtype.kind in "biu" else float).tolist()
-
-
-def _base_first(factor: Categorical) -> list[Any]:
-    levels = list(factor.levels)
-    coding = np.asarray(factor.contrasts.get_coding_matrix(levels, reduced_rank=True), float)
-    return [levels.pop(int((~coding.any(axis=1)).argmax())), *levels]
-
-
-def _moved(rows: Points, variable: Variable, move: Move, step: float, known: Any = None) -> tuple[np.ndarray, ...]:
-    """The rows' raw numbers and design after one step.
+def _moved(
+    rows: Points, variable: Variable, move: Move, step: float, offsets: Any = 0, known: Any = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """The rows' raw numbers and design after one step, to which each row adds its own offset.
 
     A value within rounding of one of the sorted `known` becomes it: 0.1 + 0.2 must reach a level or a bound of 0.3.
     """
     slots, index = variable.row_map.slots, rows.frame.index
     with np.errstate(all="ignore"):
-        numbers = move.apply(start := slots.read(rows.variables, index), step)
+        numbers = move.apply(start := slots.read(rows.variables, index), step + offsets)
         if known is not None:
             old, new = start[:, move.marked], numbers[:, move.marked]
             nearest = known[np.searchsorted((known[1:] + known[:-1]) / 2, new)]
-            numbers[:, move.marked] = np.where(abs(new - nearest) <= 1e-14 * (abs(old) + abs(nearest)), nearest, new)
+            size = abs(old).max() if np.ndim(offsets) else abs(old)  # an offset has the rounding of the rows' mean
+            numbers[:, move.marked] = np.where(abs(new - nearest) <= 1e-14 * (size + abs(nearest)), nearest, new)
     try:
-        return numbers, _matrix(rows, slots.write(rows.variables, numbers, move.marked, index))
+        return numbers, design_rows(rows, slots.write(rows.variables, numbers, move.marked, index))
     except DataError as error:
         raise DataError(f"A step of {step:g} is too far for {variable.name!r}. {error}") from error
-
-
-def _matrix(rows: Points, variables: Variables) -> np.ndarray:
-    return rows.design.matrix(variables, rows.frame.index).T
-
-
-def _response(request: Request, after: np.ndarray, before: np.ndarray | None) -> Estimates:
-    response = request.response
-    values = request.evaluate(Change(), (after, before), shares=response.compositional and before is None)
-    if np.isinf(values.estimate).any():
-        raise DataError(f"The prediction of {listing(response.parts)} overflows. Check `at` and the size of the move.")
-    return values
-
-
-def _stacked(results: list[Estimates], axis: int) -> Estimates:
-    return Estimates(*(np.stack(arrays, axis) for arrays in zip(*results, strict=True)))

@@ -37,6 +37,10 @@ class Slopes(eqx.Module):
     against: Bool[np.ndarray, " D"]
 
     def __call__(self, model: Any, row: tuple[Any, Array | None]) -> Float[Array, " D"]:
+        return self.with_value(model, row)[0]
+
+    def with_value(self, model: Any, row: tuple[Any, Array | None]) -> tuple[Float[Array, " D"], Float[Array, " D"]]:
+        """The derivative, and the response itself."""
         (numbers, fixed), available = row
 
         def output(moved: Array) -> tuple[Array, Array]:
@@ -48,14 +52,33 @@ class Slopes(eqx.Module):
         if len(value) > 1:  # log shares. A share that is pinned at 0 does not change, and has no elasticity.
             pinned = jnp.isneginf(value)
             applies = applies & ~(pinned & self.logarithmic)
-            slopes = jnp.where(pinned, 0, slopes) * jnp.where(self.logarithmic, 1, jnp.exp(value))
+            value = jnp.exp(value)
+            slopes = jnp.where(pinned, 0, slopes) * jnp.where(self.logarithmic, 1, value)
         else:
             slopes = slopes / jnp.where(self.logarithmic, jnp.maximum(value, 0), 1)
         against = self.against & applies
         slopes = slopes - (against / jnp.maximum(against.sum(), 1)) @ slopes
         # Averages skip NaN, which is kept for a part that has no such effect. A missing derivative must spoil them.
         slopes = jnp.where(jnp.isnan(slopes), jnp.inf, slopes)
-        return jnp.where(applies & (against.any() | ~self.against.any()), slopes, jnp.nan)
+        return jnp.where(applies & (against.any() | ~self.against.any()), slopes, jnp.nan), value
+
+
+class Aggregate(eqx.Module):
+    """The two averages whose ratio is the derivative of the average response, or of its logarithm.
+
+    `slopes` are those of the response itself. A part that is not on offer has the share 0, which does not change.
+    """
+
+    slopes: Slopes
+    logarithmic: Bool[np.ndarray, ""]
+
+    def __call__(self, model: Any, row: tuple[Any, Array | None]) -> Float[Array, "2 D"]:
+        slopes, value = self.slopes.with_value(model, row)
+        return jnp.stack([jnp.where(jnp.isnan(slopes), 0, slopes), jnp.where(self.logarithmic, value, 1)])
+
+
+def is_aggregate(average: Any) -> bool:
+    return isinstance(average, str) and average == "aggregate"
 
 
 def choose_kind(request: Request, variable: Variable, kind: Any) -> str:
@@ -73,9 +96,18 @@ def choose_kind(request: Request, variable: Variable, kind: Any) -> str:
 
 
 def slopes(
-    request: Request, variable: Variable, logs: Float[np.ndarray, "m Dx"], kind: str, against: Any = (), **options: Any
+    request: Request,
+    variable: Variable,
+    logs: Float[np.ndarray, "m Dx"],
+    kind: str,
+    against: Any = (),
+    aggregate: bool = False,
+    **options: Any,
 ) -> Estimates:
-    """Derivatives along each row of `logs`, as (rows, parts, m), less their mean over the parts listed in `against`."""
+    """Derivatives along each row of `logs`, as (rows, parts, m), less their mean over the parts listed in `against`.
+
+    With `aggregate` they are those of the average response, in place of the average of the rows' own.
+    """
     if reason := variable.why_discrete():
         other = "reallocate" if variable.compositional else "contrasts"
         raise DataError(
@@ -85,11 +117,16 @@ def slopes(
     rows, parts = request.rows, request.response.parts
     marked = np.isin(np.arange(len(parts)), against)
     moves = [variable.move(direction, kind.endswith("ex")) for direction in logs]
-    quantity = [Slopes(variable.row_map, move, np.array(kind[:2] == "ey"), marked) for move in moves]
+    logarithmic = np.array(kind.startswith("ey"))
+    quantity = [Slopes(variable.row_map, move, np.array(logarithmic and not aggregate), marked) for move in moves]
     inputs = variable.row_map.inputs(rows.design, rows.variables, rows.frame.index)
-    values = request.evaluate(quantity, inputs, **options)
-    if np.isinf(values.estimate).any() or np.isnan(values.estimate).any():
-        by_row = dataclasses.replace(request, average=False, level=None).evaluate(quantity, inputs).estimate
+    if aggregate:
+        values = request.evaluate([Aggregate(member, logarithmic) for member in quantity], inputs, ratio=True)
+    else:
+        values = request.evaluate(quantity, inputs, **options)
+    if not np.isfinite(values.estimate).all():
+        each = dataclasses.replace(request, average=False, level=None, groups=None)
+        by_row = each.evaluate(quantity, inputs).estimate
         if (steep := np.isinf(by_row).any(axis=(1, 2))).any():
             negative = "the fitted value is not positive, or " if len(parts) == 1 and kind[:2] == "ey" else ""
             raise DataError(
@@ -97,6 +134,8 @@ def slopes(
                 f"{negative}a term is infinitely steep there, as a square root is at 0. Leave those rows out of `at`, "
                 "or use another `kind`."
             )
+        if aggregate and len(parts) == 1:
+            raise DataError(f"The average of {parts[0]!r} is not positive, so it has no {kind!r}. Use another `kind`.")
     return values
 
 
@@ -108,10 +147,13 @@ def directions(variable: Variable, direction: Any, normalize: bool) -> tuple[lis
     return [direction if isinstance(direction, str) else variable.name], logs[None]
 
 
-def elasticities(request: Request, variable: Variable, kind: Any, direction: Any, normalize: bool) -> pd.DataFrame:
+def elasticities(
+    request: Request, variable: Variable, kind: Any, direction: Any, normalize: bool, aggregate: bool = False
+) -> pd.DataFrame:
     terms, logs = directions(variable, direction, normalize)
-    values = slopes(request, variable, logs, choose_kind(request, variable, kind))
-    return request.table({"part": names(request.response.parts)[:, None], "term": names(terms)}, values)
+    values = slopes(request, variable, logs, choose_kind(request, variable, kind), aggregate=aggregate)
+    which = {"average": names(["aggregate" if aggregate else "rows"])} if request.average else {}
+    return request.table({"part": request.parts[:, None], "term": names(terms)} | which, values)
 
 
 def differences(

@@ -2,90 +2,182 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import equinox as eqx
 import numpy as np
 import pandas as pd
+from jaxtyping import Array, Int
 
-from jaxcoda.design.frames import as_frame, missing_rows, select
+from jaxcoda.design.frames import as_frame, as_names, missing_rows, select
 from jaxcoda.design.points import Points, points
 from jaxcoda.design.response import Response
+from jaxcoda.effects.averages import Averages, Groups, Subset, stacked, wrapped
+from jaxcoda.effects.center import center
+from jaxcoda.effects.variables import Variable, find, fitted_rows
 from jaxcoda.errors import DataError, check_level, in_rows, listing, warn
 from jaxcoda.estimate import Estimate
-from jaxcoda.inference.delta import Estimates, evaluate
+from jaxcoda.inference.delta import Estimates
 
 COLUMNS = ("estimate", "std_error", "conf_low", "conf_high")
 """The fields of `Estimates` in which a table ends."""
 
 
+class Selected(eqx.Module):
+    """A quantity of the parts at some `positions` only."""
+
+    positions: Int[np.ndarray, " m"]
+    quantity: Any
+
+    def __call__(self, model: Any, row: Any) -> Array:
+        return self.quantity(model, row)[..., self.positions]
+
+
 @dataclass(frozen=True, eq=False)
 class Request:
-    """Where a fit is evaluated, whether the rows are averaged, and the confidence `level` (`None` for no errors)."""
+    """Where and how an estimate is evaluated.
+
+    Attributes:
+        estimate: The fit's record.
+        rows: The rows.
+        average: Whether they are averaged.
+        level: The confidence level, or `None` for no errors.
+        groups: The groups to average one by one, if any.
+        selected: The positions of the response's parts that are wanted, or `None` for all.
+    """
 
     estimate: Estimate
     rows: Points
     average: bool
     level: float | None
+    groups: Groups | None = None
+    selected: Int[np.ndarray, " m"] | None = None
 
     @property
     def response(self) -> Response:
         return self.estimate.spec.response
 
-    def evaluate(self, quantity: Any, inputs: Any, **options: Any) -> Estimates:
-        """A quantity of (inputs, available) with its errors. The first axis is the rows, or of length 1 if averaged."""
-        covariance = None if self.level is None else self.estimate.covariance
-        options |= {"weights": self.rows.weights if self.average else None, "level": self.level or 0.95}
-        with np.errstate(invalid="ignore"):  # NaN marks a part that is not on offer
-            values = evaluate(quantity, self.estimate.model, (inputs, self.rows.available), covariance, **options)
-        return Estimates(*(array[None] for array in values)) if self.average else values
+    @property
+    def parts(self) -> np.ndarray:
+        """The names of the response's parts that are wanted."""
+        return names(self.response.parts)[slice(None) if self.selected is None else self.selected]
+
+    def variable(self, name: Any) -> Variable:
+        return find(self.estimate, name, self.rows)
+
+    def evaluate(self, quantity: Any, inputs: Any, ratio: bool = False, **options: Any) -> Estimates:
+        """A quantity of (inputs, available) with its errors. The first axis is the rows, the groups, or of length 1.
+
+        For `ratio`, see `Averages.summed`. Only a plain average or the rows' own values take the delta method's
+        `options`.
+        """
+        quantity = quantity if self.selected is None else wrapped(partial(Selected, self.selected), quantity)
+        weights = self.rows.weights if self.average else None
+        averages = Averages(self.estimate, quantity, (inputs, self.rows.available), weights, self.level)
+        if self.groups is None and not ratio:
+            values = averages.evaluate(**options)
+            return stacked([values], 0) if self.average else values
+        sums = [[Subset(1, np.arange(len(self.rows.frame)))]] if self.groups is None else self.groups.sums
+        return stacked([averages.summed(subsets, ratio) for subsets in sums], 0)
 
     def mean(self, values: np.ndarray) -> np.ndarray:
-        """Values by row, laid out as `evaluate` does."""
+        """Values by row, laid out as `evaluate` does where there are no groups."""
         return (self.rows.weights @ values)[None] if self.average else values
 
-    def table(self, labels: Mapping[str, Any], values: Estimates) -> pd.DataFrame:
-        """One line for each entry of `values`, against whose shape the labels broadcast.
+    def table(self, labels: Mapping[str, Any], values: Estimates, **last: np.ndarray) -> pd.DataFrame:
+        """One line for each entry of `values`, against whose shape the labels, and the `last` columns, broadcast.
 
         An entry that is NaN, because a part is not on offer, is left out. A row with a missing covariate is kept.
         """
         shape = values.estimate.shape
-        columns = {name: np.broadcast_to(label, shape) for name, label in labels.items()}
-        columns |= {name: getattr(values, name) for name in COLUMNS}
+        given = {**labels, **{name: getattr(values, name) for name in COLUMNS}, **last}
+        columns = {name: np.broadcast_to(array, shape) for name, array in given.items()}
         kept = ~np.isnan(values.estimate)
         if not self.average:
             complete = self.rows.complete
             nearest = np.maximum(np.cumsum(complete) - 1, 0)
             for name, array in columns.items():
-                by_row = name in COLUMNS or (np.ndim(labels[name]) == len(shape))
-                columns[name] = self.rows.spread(array) if by_row else array[nearest]
+                columns[name] = self.rows.spread(array) if np.ndim(given[name]) == len(shape) else array[nearest]
             kept = kept[nearest]
             kept[~complete] = True
         table = pd.DataFrame({name: array[kept] for name, array in columns.items()})
+        counts = kept.reshape(len(kept), -1).sum(axis=1)
         if not self.average:
-            table.insert(0, "row", self.rows.labels.to_flat_index().repeat(kept.reshape(len(kept), -1).sum(axis=1)))
+            table.insert(0, "row", self.rows.labels.to_flat_index().repeat(counts))
+        elif self.groups is not None:
+            for i, (name, column) in enumerate(self.groups.labels.items()):
+                table.insert(i, f"{name}_group" if name in given else name, column.array.repeat(counts))
         return table
 
 
-def request(estimate: Estimate, at: Any, available: Any, average: bool, level: float | None) -> Request:
+def request(
+    estimate: Estimate, at: Any, available: Any, average: Any, level: Any, by: Any = None, difference: Any = False
+) -> Request:
     """Check the arguments that every table takes."""
     if not isinstance(average, bool | np.bool_):
-        raise DataError(f"`average` is True or False, not {average!r}.")
-    level, at = None if level is None else check_level(level), None if at is None else as_frame(at, "at")
+        raise DataError(f'`average` is True or False (or, for elasticities, "aggregate"), not {average!r}.')
+    check_grouping(by, difference, bool(average))
+    level = None if level is None else check_level(level)
+    rows = read_rows(estimate, at, available, bool(average))
+    groups = None if by is None else Groups.of(group_keys(estimate, at, rows, by))
+    return Request(estimate, rows, bool(average), level, groups.less_first() if groups and difference else groups)
+
+
+def read_rows(estimate: Estimate, at: Any, available: Any, average: bool, what: str = "at") -> Points:
+    """The rows that the argument called `what` stands for: a table, "center", or `None` for those fitted."""
+    if at is None:
+        return fitted_rows(estimate, available)
+    if isinstance(at, str):
+        if at != "center":
+            raise DataError(f'`{what}` is a table of rows or "center", not {at!r}.')
+        return center(estimate, available)
+    at = as_frame(at, what)
     rows = points(estimate.spec, estimate.sample, at, available, weighted=average)
     if not len(rows.labels):
-        raise DataError("`at` has no rows. Give at least one, or leave it out for the rows fitted.")
+        raise DataError(f"`{what}` has no rows. Give at least one, or None for the rows fitted.")
     if not rows.complete.all():
         used = select(at, rows.design.names.needed())
         blank = listing(repr(name) for name in used if missing_rows(used[[name]]).any())
         where = f"a missing value in {blank} {in_rows(rows.labels[~rows.complete])}"
         if not rows.complete.any():
-            raise DataError(f"`at` has {where}, and no complete row. Fill in those cells.")
+            raise DataError(f"`{what}` has {where}, and no complete row. Fill in those cells.")
         if average:
-            warn(f"The average leaves out {np.sum(~rows.complete):,} of {len(at):,} rows: `at` has {where}.")
-    if at is not None:  # refuses rows that the formula cannot take, which a traced map would turn into NaN
-        for factor in rows.design.factors.values():
-            factor.encode(rows.variables, rows.frame.index, False)
-    return Request(estimate, rows, bool(average), level)
+            warn(f"The average leaves out {np.sum(~rows.complete):,} of {len(at):,} rows: `{what}` has {where}.")
+    for factor in rows.design.factors.values():  # refuses rows that a traced map would turn into NaN
+        factor.encode(rows.variables, rows.frame.index, False)
+    return rows
+
+
+def check_grouping(by: Any, difference: Any, average: bool = True) -> None:
+    if not isinstance(difference, bool | np.bool_):
+        raise DataError(f"`difference` is True or False, not {difference!r}.")
+    if difference and by is None:
+        raise DataError("difference=True compares groups. Name their column with `by`.")
+    if by is not None and not average:
+        raise DataError("`by` gives an average for each group. Leave out `by` or average=False.")
+
+
+def group_keys(estimate: Estimate, at: Any, rows: Points, by: Any) -> pd.DataFrame:
+    """The columns that `by` names, in the complete rows."""
+    if not (wanted := as_names(by, "`by`")):
+        raise DataError("`by` names at least one column.")
+    if set(wanted) <= set(rows.frame.columns):
+        return select(rows.frame, wanted)
+    if at is None and set(wanted) <= set(estimate.sample.frame.columns):
+        return select(estimate.sample.frame, wanted)
+    if at is None or isinstance(at, str):
+        raise DataError(
+            f"A fit keeps only the columns that it uses, so it cannot group by {listing(map(repr, wanted))}. Give "
+            "the rows as a table that has those columns, such as at=data."
+        )
+    keys = select(as_frame(at), wanted)[rows.complete]
+    if (missing := missing_rows(keys)).any():
+        raise DataError(
+            f"The group ({listing(map(repr, wanted))}) is missing {in_rows(keys.index[missing])}. Fill in those "
+            "cells, or drop those rows."
+        )
+    return keys
 
 
 def names(labels: Any) -> np.ndarray:

@@ -4,15 +4,15 @@ from typing import Any
 
 import pandas as pd
 
-from jaxcoda.effects import changes, derivatives, ratios
+from jaxcoda.effects import changes, comparisons, contrasts, derivatives, ratios, reallocation
 from jaxcoda.effects.rows import request
-from jaxcoda.effects.variables import find, kinds
+from jaxcoda.effects.variables import kinds
 
 
 class Interpretation:
     """The part of `Fit` that says what it means.
 
-    The tables share their arguments, which `elasticities` describes. All but `variation_table` end in `estimate,
+    The tables share their arguments, which `elasticities` describes. All but `variation_table` have `estimate,
     std_error, conf_low, conf_high`; the last three are NaN for a fit that has no standard errors.
     """
 
@@ -30,9 +30,11 @@ class Interpretation:
         variable: str,
         kind: str | None = None,
         at: Any = None,
-        average: bool = True,
+        average: bool | str = True,
         direction: Any = None,
         *,
+        by: Any = None,
+        difference: bool = False,
         normalize: bool = False,
         available: Any = None,
         level: float = 0.95,
@@ -43,16 +45,20 @@ class Interpretation:
             variable: A column, a name from `parts`, or "log_total(name)". A composition moves with its total fixed.
             kind: "eyex" is d log y / d log x, the default for shares. "dyex" is d y / d log x, the default for a
                 scalar response. "eydx" and "dydx" are per unit of x, which a composition does not have.
-            at: The rows at which to evaluate; by default those fitted.
-            average: The weighted mean over those rows, or a line for each, labeled in `row`.
+            at: The rows at which to evaluate; by default those fitted. "center" is one typical row.
+            average: True for the weighted mean of the rows' effects, or "aggregate" for the effect on their mean
+                response; the column `average` says which. False gives each row its lines, labeled in `row`.
             direction: How a composition moves: toward a part, as a pair (the first at the expense of the second), or
                 along a positive vector. By default, toward each part in turn.
+            by: A column or several, for an average in each of their groups.
+            difference: Give each later group less the first.
             normalize: Scale the direction to an Aitchison norm of 1.
             available: The parts on offer in `at`, as in `predict`. A part's effect covers the rows that offer it.
             level: The confidence level.
         """
-        rows = request(self.estimate, at, available, average, level)
-        return derivatives.elasticities(rows, find(self.estimate, variable), kind, direction, normalize)
+        aggregate = derivatives.is_aggregate(average)
+        rows = request(self.estimate, at, available, aggregate or average, level, by, difference)
+        return derivatives.elasticities(rows, rows.variable(variable), kind, direction, normalize, aggregate)
 
     def elasticity_differences(
         self: Any,
@@ -73,7 +79,7 @@ class Interpretation:
         over the parts, which for a plain term gives its clr coefficients.
         """
         rows = request(self.estimate, at, available, average, level)
-        return derivatives.differences(rows, find(self.estimate, variable), reference, kind, direction, normalize)
+        return derivatives.differences(rows, rows.variable(variable), reference, kind, direction, normalize)
 
     def share_ratio_elasticities(
         self: Any,
@@ -91,7 +97,7 @@ class Interpretation:
         left out.
         """
         rows = request(self.estimate, at, available, average, level)
-        return ratios.share_ratios(rows, find(self.estimate, variable), direction)
+        return ratios.share_ratios(rows, rows.variable(variable), direction)
 
     def variation_table(
         self: Any,
@@ -104,15 +110,20 @@ class Interpretation:
         relative: bool = False,
         normalize: bool = False,
         available: Any = None,
+        level: float = 0.95,
     ) -> pd.DataFrame:
         """What one step `h` does, by part: `initial, new, elasticity, percent, points, units, new_linear`.
 
         `new` is exact, and `new_linear` is the first-order value. `elasticity` is d log y / dh (d y / dh for a scalar
         response). `units` is the change times `total`; for shares it is NaN without one. A scalar variable moves by
-        `+h`, or by a factor exp(h) if `relative`. With several rows in `at`, the table is that of their mean response.
+        `+h`, or by a factor exp(h) if `relative`. With several rows in `at`, the table is that of their mean response,
+        as its column `average` says.
+
+        Then come the intervals, `percent_low` to `units_high`, and for each column of the variable `alpha[column]`:
+        the percent by which the step changes that column itself.
         """
-        rows = request(self.estimate, at, available, True, None)
-        return changes.variation_table(rows, find(self.estimate, variable), h, direction, total, relative, normalize)
+        rows = request(self.estimate, at, available, True, level)
+        return changes.variation_table(rows, rows.variable(variable), h, direction, total, relative, normalize)
 
     def scenario(
         self: Any,
@@ -124,32 +135,38 @@ class Interpretation:
         relative: bool = False,
         normalize: bool = False,
         average: bool = True,
+        common: bool = False,
         available: Any = None,
         level: float = 0.95,
     ) -> pd.DataFrame:
         """The response along a path from `at`, by `h`, the moved variable's columns and `part`.
 
         A composition x moves to x times direction ** h, closed to its old total. A scalar variable moves by `+h`, or
-        by a factor exp(h) if `relative`. By default the steps span the range of the data fitted.
+        by a factor exp(h) if `relative`. By default the steps span the range of the data fitted. Every row takes
+        the same step from its own value or, if `common`, from the rows' mean, so that all have one value.
         """
         rows = request(self.estimate, at, available, average, level)
-        return changes.scenario(rows, find(self.estimate, variable), h, direction, relative, normalize)
+        return changes.scenario(rows, rows.variable(variable), h, direction, relative, normalize, common)
 
     def reallocate(
         self: Any,
         variable: str,
-        amount: float,
-        source: str,
-        target: str,
+        amount: Any,
+        source: str | None = None,
+        target: str | None = None,
         at: Any = None,
         average: bool = True,
         *,
         available: Any = None,
         level: float = 0.95,
     ) -> pd.DataFrame:
-        """The change in the response, by `part`, when `amount` (in the data's units) moves between two parts."""
+        """The change in the response, by `part`, when `amount` (in the data's units) moves between two parts.
+
+        Without `source` or `target`, that side is all the other parts, in proportion to their sizes. A list of amounts
+        adds the column `amount`.
+        """
         rows = request(self.estimate, at, available, average, level)
-        return changes.reallocate(rows, find(self.estimate, variable), amount, source, target)
+        return reallocation.reallocate(rows, rows.variable(variable), amount, source, target)
 
     def contrasts(
         self: Any,
@@ -158,6 +175,8 @@ class Interpretation:
         average: bool = True,
         *,
         levels: Any = None,
+        by: Any = None,
+        difference: bool = False,
         available: Any = None,
         level: float = 0.95,
     ) -> pd.DataFrame:
@@ -166,5 +185,22 @@ class Interpretation:
         `levels` lists the values to compare, the base first. For a numeric column they default to its distinct
         values or, if there are more than 12, to its minimum, quartiles and maximum.
         """
-        rows = request(self.estimate, at, available, average, level)
-        return changes.contrasts(rows, find(self.estimate, variable), levels)
+        rows = request(self.estimate, at, available, average, level, by, difference)
+        return contrasts.contrasts(rows, rows.variable(variable), levels)
+
+    def compare(
+        self: Any,
+        before: Any,
+        after: Any,
+        *,
+        by: Any = None,
+        difference: bool = False,
+        available: Any = None,
+        level: float = 0.95,
+    ) -> pd.DataFrame:
+        """The change in the average response from one table of rows to another, by `part`.
+
+        The two averages are in `before` and `after`, and `p_value` tests that they are equal. A part that is not on
+        offer counts as 0. `available` applies to both tables, or is a tuple with one for each.
+        """
+        return comparisons.compare(self.estimate, before, after, by, difference, available, level)

@@ -6,9 +6,10 @@ Importing this module imports matplotlib, so `Fit.plot` does so on first use.
 from dataclasses import dataclass
 from typing import Any
 
+from jaxcoda.effects.derivatives import is_aggregate
 from jaxcoda.effects.rows import Request, request
-from jaxcoda.effects.variables import Variable, find
-from jaxcoda.plots import coefficients, diagnostics, images, intervals, scenarios
+from jaxcoda.effects.variables import Variable
+from jaxcoda.plots import coefficients, diagnostics, images, intervals, scenarios, ternary
 from jaxcoda.plots.style import Figure
 
 
@@ -40,15 +41,17 @@ class Plots:
         variable: str,
         kind: str | None = None,
         at: Any = None,
-        average: bool = True,
+        average: bool | str = True,
         direction: Any = None,
         *,
         normalize: bool = False,
         available: Any = None,
         level: float = 0.95,
     ) -> Figure:
-        """Average effects with intervals, over the spread of the rows' own. Both show, whatever `average` is."""
-        return intervals.elasticities(*self._ask(variable, at, available, level), kind, direction, normalize)
+        """Average effects (or "aggregate" ones) with intervals, over the spread of the rows' own."""
+        return intervals.elasticities(
+            *self._ask(variable, at, available, level), kind, direction, normalize, is_aggregate(average)
+        )
 
     def bounds(
         self, variable: str, kind: str | None = None, at: Any = None, *, available: Any = None, level: float = 0.95
@@ -94,9 +97,26 @@ class Plots:
         level: float = 0.95,
         stacked: bool = False,
     ) -> Figure:
-        """The response along a path with its bands, or as `stacked` areas. The data's range is marked."""
+        """The response along a path with its bands, or as `stacked` areas. The data's range is marked.
+
+        A scalar variable has the axis's value in every row of `at`, as in `scenario(..., common=True)`.
+        """
         path = scenarios.course(*self._ask(variable, at, available, level), h, direction, relative, normalize)
         return scenarios.scenario(path, stacked)
+
+    def reallocate(
+        self,
+        variable: str,
+        amount: Any,
+        source: str | None = None,
+        target: str | None = None,
+        at: Any = None,
+        *,
+        available: Any = None,
+        level: float = 0.95,
+    ) -> Figure:
+        """The change in the response against the amount moved, with its bands."""
+        return scenarios.reallocation(*self._ask(variable, at, available, level), amount, source, target)
 
     def ternary(
         self,
@@ -115,7 +135,7 @@ class Plots:
         `parts` lists three parts of either or both. By default a diagram shows the three whose shares change most.
         """
         path = scenarios.course(*self._ask(variable, at, available, None), h, direction, relative, normalize)
-        return scenarios.ternary(path, parts)
+        return ternary.ternary(path, parts)
 
     def simplex_path(
         self,
@@ -130,11 +150,12 @@ class Plots:
         """The path of a covariate composition alone: as stacked areas, as lines and on a ternary diagram."""
         available = True if self.fit.estimate.spec.restricted else None
         path = scenarios.course(*self._ask(variable, at, available, None), h, direction, False, normalize)
-        return scenarios.simplex_path(path, parts)
+        return ternary.simplex_path(path, parts)
 
-    def diagnostics(self, kind: str = "response") -> Figure:
-        """Observed against fitted values for each part, over the `residuals` of that kind."""
-        return diagnostics.diagnostics(self.fit.estimate, self.fit.fittedvalues, self.fit.residuals(kind), kind)
+    def diagnostics(self, kind: str = "response", *, parts: Any = None) -> Figure:
+        """Observed against fitted values for each part, or for those in `parts`, over the `residuals` of that kind."""
+        return diagnostics.diagnostics(self.fit.estimate, self.fit.fittedvalues, self.fit.residuals(kind), kind, parts)
 
     def _ask(self, variable: str, at: Any, available: Any, level: float | None) -> tuple[Request, Variable]:
-        return request(self.fit.estimate, at, available, True, level), find(self.fit.estimate, variable)
+        rows = request(self.fit.estimate, at, available, True, level)
+        return rows, rows.variable(variable)

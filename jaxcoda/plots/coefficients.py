@@ -1,10 +1,11 @@
 """The coefficients, as intervals or as an image."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
 
-from jaxcoda.effects.variables import find
+from jaxcoda.effects.variables import find_source
 from jaxcoda.errors import DataError
 from jaxcoda.estimate import Estimate
 from jaxcoda.plots import images
@@ -13,9 +14,15 @@ from jaxcoda.plots.style import Figure, palette
 
 
 def coefficients(
-    estimate: Estimate, table: pd.DataFrame, variable: str | None, image: bool | None, space: Any, level: float
+    estimate: Estimate,
+    table: pd.DataFrame,
+    variable: str | None,
+    image: bool | None,
+    space: Any,
+    level: float,
+    parts: Sequence[str] = (),
 ) -> Figure:
-    """The lines of a `tidy` table in that `space` and at that `level`."""
+    """The lines of a `tidy` table in that `space` and at that `level`. `parts` fix the colors, if not all are drawn."""
     response = estimate.spec.response
     if variable is not None:
         table = _terms_of(estimate, variable, table)
@@ -33,13 +40,14 @@ def coefficients(
         return images.estimates(table, title, f"{what} / largest of its formula term", level, groups=groups)
     label = what + (f", with {100 * level:g}% interval" if table["conf_low"].notna().any() else "")
     if response.compositional:
-        return forest(table, palette(response.parts), title, label, shared=False)
+        return forest(table, palette(parts or response.parts), title, label, shared=False)
     return forest(table, {}, title, label, panels="part", lines="term")
 
 
 def _terms_of(estimate: Estimate, variable: str, table: pd.DataFrame) -> pd.DataFrame:
     """The lines of a coefficient table in whose terms a variable occurs."""
-    source, design = find(estimate, variable).source, estimate.spec.design
+    design = estimate.spec.design
+    source = find_source(estimate, variable)
     blocks = [b for b in design.blocks if any(source in design.names.used(f).values() for f, _ in b.factors)]
     wanted = {design.columns[i] for block in blocks for i in block.columns}
     own = table["term"].str.startswith(f"{variable}[") & (source.kind == "composition")

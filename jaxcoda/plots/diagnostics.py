@@ -4,14 +4,20 @@ from typing import Any
 
 import numpy as np
 
+from jaxcoda.design.frames import as_names
+from jaxcoda.errors import unknown
 from jaxcoda.estimate import Estimate
 from jaxcoda.plots.intervals import SAMPLE
 from jaxcoda.plots.style import GRAY, Figure, grid_shape, new_figure, palette, plain, quiet
 
 
-def diagnostics(estimate: Estimate, fitted_values: Any, residuals: Any, kind: str) -> Figure:
+def diagnostics(estimate: Estimate, fitted_values: Any, residuals: Any, kind: str, parts: Any = None) -> Figure:
     """The fit's own `fitted_values` and `residuals` of that `kind`, each as rows x parts."""
-    sample, parts = estimate.sample, estimate.spec.response.parts
+    sample, known = estimate.sample, estimate.spec.response.parts
+    parts = known if parts is None else list(dict.fromkeys(as_names(parts, "`parts`")))
+    for part in parts or [None]:
+        if part not in known:
+            raise unknown("part", part, known)
     fitted_values = np.asarray(fitted_values).reshape(sample.n, -1)
     shown = np.linspace(0, sample.n - 1, min(sample.n, SAMPLE)).astype(int)
     residuals = np.asarray(residuals).reshape(sample.n, -1)
@@ -19,8 +25,9 @@ def diagnostics(estimate: Estimate, fitted_values: Any, residuals: Any, kind: st
     title = "Observed and fitted" + (f" ({SAMPLE:,} of {sample.n:,} rows)" if sample.n > SAMPLE else "")
     figure = new_figure(max(2.5 * columns, 4.5), rows * (3.4 if rows > 2 else 4.0) + 0.5, title)
     grid = figure.add_gridspec(2 * rows, columns, height_ratios=[2, 1] * rows)
-    for j, (part, color) in enumerate(palette(parts).items()):
-        row, column = divmod(j, columns)
+    for i, (part, color) in enumerate(palette(parts).items()):
+        row, column = divmod(i, columns)
+        j = known.index(part)
         own = shown if sample.available is None else shown[sample.available[j, shown]]
         fitted = fitted_values[own, j]
         top = figure.add_subplot(grid[2 * row, column])

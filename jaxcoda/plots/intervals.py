@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxcoda.effects import changes, derivatives
+from jaxcoda.effects import contrasts as discrete
+from jaxcoda.effects import derivatives
 from jaxcoda.effects.rows import Request
 from jaxcoda.effects.variables import Variable
 from jaxcoda.errors import DataError
@@ -76,14 +77,22 @@ def forest(
     return figure
 
 
-def elasticities(request: Request, variable: Variable, kind: Any, direction: Any, normalize: bool) -> Figure:
-    table = derivatives.elasticities(request, variable, kind, direction, normalize)
-    title, what = f"Effect of {variable.name}", _MEANING[derivatives.choose_kind(request, variable, kind)]
-    layout, by_row = _layout(request, variable), None
-    if not legible(table, layout["panels"]):
-        return images.estimates(table, title, what, request.level)
-    if len(request.rows.frame) > 1:
+def elasticities(
+    request: Request, variable: Variable, kind: Any, direction: Any, normalize: bool, aggregate: bool
+) -> Figure:
+    table, by_row = derivatives.elasticities(request, variable, kind, direction, normalize, aggregate), None
+    if legible(table, _layout(request, variable)["panels"]) and len(request.rows.frame) > 1:
         by_row = derivatives.elasticities(_sampled(request), variable, kind, direction, normalize)
+    what = _MEANING[derivatives.choose_kind(request, variable, kind)] + " of the aggregate" * aggregate
+    return by_term(request, variable, table, f"Effect of {variable.name}", what, by_row)
+
+
+def by_term(
+    request: Request, variable: Variable, table: pd.DataFrame, title: str, what: str, by_row: pd.DataFrame | None = None
+) -> Figure:
+    """A table by `part` and `term`, whose numbers are `what`."""
+    if not legible(table, (layout := _layout(request, variable))["panels"]):
+        return images.estimates(table, title, what, request.level)
     label = caption(request, table, what)
     label += "" if by_row is None else "\nShaded: the range and the middle half of the rows' own values"
     return forest(table, title=title, label=label, by_row=by_row, **layout)
@@ -95,22 +104,25 @@ def differences(
     table = derivatives.differences(request, variable, reference, kind, direction, normalize)
     title = f"Effect of {variable.name}, relative to {'the mean over parts' if reference is None else reference}"
     what = f"{_MEANING[derivatives.choose_kind(request, variable, kind)]}: differences"
-    if not legible(table, (layout := _layout(request, variable))["panels"]):
-        return images.estimates(table, title, what, request.level)
-    return forest(table, title=title, label=caption(request, table, what), **layout)
+    return by_term(request, variable, table, title, what)
 
 
 def contrasts(request: Request, variable: Variable, levels: Any) -> Figure:
-    levels = changes.choose_levels(variable, levels)
-    table, response = changes.contrasts(request, variable, levels), request.response
+    levels = discrete.choose_levels(variable, levels)
     title = f"Effect of {variable.name}, from {f'{levels[0]:.15g}' if isinstance(levels[0], float) else levels[0]}"
-    label = caption(request, table, what := "Change in share" if response.compositional else "Change")
+    what = "Change in share" if request.response.compositional else "Change"
+    return by_level(request, discrete.contrasts(request, variable, levels), title, what)
+
+
+def by_level(request: Request, table: pd.DataFrame, title: str, what: str) -> Figure:
+    """A table by `part` and `level`, whose numbers are `what`."""
+    label, colors = caption(request, table, what), palette(list(request.parts))
     table = table.assign(level=table["level"].map(str))
     if not legible(table, "part"):
         return images.estimates(table, title, what, request.level, rows="level")
-    if table["level"].nunique() > 12 or not response.compositional:
-        return forest(table, palette(response.parts), title, label, panels="part", lines="level")
-    return forest(table, palette(response.parts), title, label, panels="level")
+    if table["level"].nunique() > 12 or not request.response.compositional:
+        return forest(table, colors, title, label, panels="part", lines="level")
+    return forest(table, colors, title, label, panels="level")
 
 
 def bounds(request: Request, variable: Variable, kind: Any) -> Figure:
@@ -143,9 +155,8 @@ def caption(request: Request, table: pd.DataFrame, what: str) -> str:
 
 def _layout(request: Request, variable: Variable) -> dict[str, Any]:
     """A panel for each term; but a scalar response has one panel, with a line for each term."""
-    response = request.response
-    if response.compositional:
-        return {"colors": palette(response.parts), "panels": "term"}
+    if request.response.compositional:
+        return {"colors": palette(list(request.parts)), "panels": "term"}
     return {"colors": palette(variable.columns, covariate=True), "panels": "part", "lines": "term"}
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from matplotlib import colors, figure
+from matplotlib import colors, figure, ticker
 
 INK, GRAY, FAINT = "#222222", "#777777", "#e8e8e8"
 DIVERGING, SEQUENTIAL = "RdBu_r", "viridis"
@@ -21,6 +21,13 @@ _DASHES = ("-", "--", ":")
 
 class Figure(figure.Figure):
     """A figure that a notebook shows even where pyplot was never imported."""
+
+    def show(self, warn: bool = True) -> None:
+        """Hand the figure to pyplot, and show it as `pyplot.show()` does. A script waits until its window closes."""
+        from matplotlib import pyplot
+
+        pyplot.figure(self)
+        pyplot.show()
 
     def _repr_png_(self) -> bytes:
         buffer = io.BytesIO()
@@ -84,6 +91,16 @@ def grid_shape(count: int) -> tuple[int, int]:
     """The rows and columns for that many panels."""
     rows = math.ceil(count / (4 if count <= 12 else 6))
     return rows, math.ceil(count / rows)
+
+
+def log_axis(ax: Any, low: float, high: float) -> None:
+    """Make the horizontal axis logarithmic, with a few plain numbers however wide or narrow its range."""
+    decades = np.log10(high / low)
+    ax.set_xscale("log")
+    multiples = (1, 2, 5) if decades < 2 else (1, 3) if decades < 3.5 else (1,)
+    ax.xaxis.set_major_locator(ticker.MaxNLocator(5) if decades < 1 else ticker.LogLocator(subs=multiples, numticks=8))
+    ax.xaxis.set_major_formatter(ticker.StrMethodFormatter("{x:,.7g}"))
+    ax.xaxis.set_minor_locator(ticker.NullLocator())
 
 
 def quiet(ax: Any) -> Any:

@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING
 import jinja2
 
 from jaxcoda import __version__
+from jaxcoda.errors import DataError
 from jaxcoda.report import sections
 from jaxcoda.report.effects import effect_sections
+from jaxcoda.report.scope import Scope
 
 if TYPE_CHECKING:
     from jaxcoda.results.fit import Fit
@@ -16,22 +18,33 @@ if TYPE_CHECKING:
 __all__ = ["render"]
 
 
-def render(fit: "Fit", *, title: str | None = None, source: str | None = None, notes: Sequence[str] = ()) -> str:
+def render(
+    fit: "Fit",
+    *,
+    title: str | None = None,
+    source: str | None = None,
+    notes: Sequence[str] = (),
+    omit: Sequence[str] = (),
+) -> str:
     """The report as HTML. It runs no script and loads nothing.
 
     Args:
-        fit: Any fit.
+        fit: Any fit. Of a response with over 24 parts, the 8 with the largest mean shares are shown.
         title: The heading; by default it names the response.
         source: Where the data came from.
-        notes: Remarks on the data, such as the warnings of the fit.
+        notes: Remarks on the data, which follow the fit's own notes and warnings.
+        omit: Formula terms to leave out of the page, such as controls. A variable's name stands for all its terms.
     """
+    if fit.estimate.sample is None:
+        raise DataError("A report needs the rows fitted, and this fit was saved without them. Save it with data=True.")
+    scope = Scope.of(fit.estimate, omit)
     summary, name = fit.summary(), fit.estimate.spec.response.name
     pages = [
-        sections.model(fit, summary, notes),
-        effect_sections(fit),
-        sections.tests(fit),
-        sections.coefficients(fit, summary),
-        sections.diagnostics(fit),
+        sections.model(fit, scope, summary, notes),
+        effect_sections(fit, scope),
+        sections.tests(fit, scope),
+        sections.coefficients(fit, scope, summary),
+        sections.diagnostics(fit, scope),
         sections.data(fit, source),
     ]
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)

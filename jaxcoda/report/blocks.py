@@ -68,7 +68,7 @@ def table(frame: pd.DataFrame, caption: str) -> Block:
     content = {
         "headings": [_HEADINGS.get(name, name) for name in shown],
         "numeric": [kind.kind in "iuf" for kind in shown.dtypes],
-        "rows": [list(map(_cell, row)) for row in shown.itertuples(index=False, name=None)],
+        "rows": [list(map(cell, row)) for row in shown.itertuples(index=False, name=None)],
         "open": len(shown) <= OPEN_ROWS,
     }
     return Block("table", content, caption)
@@ -90,7 +90,8 @@ def picture(draw: Callable[[], Any], caption: str) -> Block:
     return Block("picture", base64.b64encode(svg.encode(errors="replace")).decode(), caption)
 
 
-def _cell(value: Any) -> str:
+def cell(value: Any) -> str:
+    """A value as a table shows it."""
     if pd.isna(value):
         return ""
     if isinstance(value, float):

@@ -1,16 +1,22 @@
 """The report's section on what the fit says about each variable: readings, a table and plots."""
 
-from collections.abc import Callable, Iterator
+import dataclasses
+from collections.abc import Callable
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from jaxcoda.effects.changes import choose_levels
-from jaxcoda.effects.variables import find
+from jaxcoda.effects.contrasts import choose_levels, contrasts
+from jaxcoda.effects.derivatives import elasticities
+from jaxcoda.effects.rows import Request, request
+from jaxcoda.effects.variables import Variable, all_variables
 from jaxcoda.errors import DataError, listing
-from jaxcoda.report.blocks import Block, Section, bullets, heading, paragraph, picture, table
+from jaxcoda.plots import intervals, scenarios, ternary
+from jaxcoda.report.blocks import Block, Section, bullets, cell, heading, paragraph, picture, table
 from jaxcoda.report.readings import WORDINGS, clearest, read
+from jaxcoda.report.scope import Scope, terms_of
 
 if TYPE_CHECKING:
     from jaxcoda.results.fit import Fit
@@ -24,18 +30,20 @@ MAX_PLOTTED = 12
 MAX_PANELS = 24
 """The most levels, or parts of a covariate, that a plot of effects shows."""
 
-_CAPTIONS = {
-    "eyex": "Average elasticities (d log share / d log x)",
-    "dyex": "Average semi-elasticities (d y / d log x)",
-    "dydx": "Average marginal effects (d y / d x)",
-}
 
-
-def effect_sections(fit: "Fit") -> Section:
-    found = dict(_variables(fit))
-    if not found:
-        return Section("Effects", [paragraph("The fitted values depend on no variable.")])
+def effect_sections(fit: "Fit", scope: Scope) -> Section:
     spec = fit.estimate.spec
+    kept = set(spec.design.columns if fit.penalty is None else fit.selected)
+    active = {
+        term for term, columns in spec.design.terms.items() if any(spec.design.columns[i] in kept for i in columns)
+    }
+    terms = [(variable, set(terms_of(fit.estimate, variable.name))) for variable in all_variables(fit.estimate)]
+    removed = [variable.name for variable, own in terms if not own & active]
+    found = [variable for variable, own in terms if own & active and own - set(scope.omitted)]
+    if not found:
+        return Section(
+            "Effects", [paragraph(f"The fitted values depend on no {'other ' * bool(scope.omitted)}variable.")]
+        )
     opening = [
         "Each reading compares fitted values with the other variables held the same, averaged over the rows used"
         f"{f' and weighted by {spec.weights}' if spec.weights else ''}.",
@@ -45,36 +53,45 @@ def effect_sections(fit: "Fit") -> Section:
         if fit.penalty
         else "The readings pick out the clearest effects; the intervals make no allowance for that choice.",
     ]
+    if scope.selected is not None:
+        opening.append(f"The readings and tables cover only the {len(scope.parts)} largest parts.")
     if spec.restricted:
         opening.append("A part's average covers the rows in which it is on offer.")
-    if fit.penalty and (removed := [name for name in fit.variables if name not in found]):
+    if fit.penalty and removed:
         opening.append(f"The penalty left no effect of {listing(removed, 60)}.")
     if len(found) > MAX_PLOTTED:
         opening.append(f"Only the first {MAX_PLOTTED} variables have plots.")
-    blocks, names = [paragraph(" ".join(opening))], list(found)
-    for i, name in enumerate(names[:MAX_VARIABLES]):
-        blocks += _about(fit, name, found[name], plotted=i < MAX_PLOTTED)
-    if rest := names[MAX_VARIABLES:]:
+    rows, center = (
+        dataclasses.replace(request(fit.estimate, at, None, True, 0.95), selected=scope.selected)
+        for at in (None, "center")
+    )
+    blocks = [paragraph(" ".join(opening))]
+    if any(not variable.why_discrete() for variable in found[:MAX_PLOTTED]):
+        blocks.append(_explain(center))
+    for i, variable in enumerate(found[:MAX_VARIABLES]):
+        blocks += _about(rows, center, variable, plotted=i < MAX_PLOTTED)
+    if rest := [variable.name for variable in found[MAX_VARIABLES:]]:
         blocks.append(paragraph(f"These variables appear only among the tests and coefficients: {listing(rest, 60)}."))
     return Section("Effects", blocks)
 
 
-def _variables(fit: "Fit") -> Iterator[tuple[str, str]]:
-    """The variables with their kinds; under a penalty, those in a term that it kept."""
-    design = fit.estimate.spec.design
-    kept = set(design.columns if fit.penalty is None else fit.selected)
-    blocks = [block for block in design.blocks if any(design.columns[i] in kept for i in block.columns)]
-    sources = {source for b in blocks for factor, _ in b.factors for source in design.names.used(factor).values()}
-    names = {str(source) if source.kind == "total" else source.name for source in sources}
-    return ((name, kind) for name, kind in fit.variables.items() if name in names)
+def _explain(center: Request) -> Block:
+    values = {name: column.iloc[0] for name, column in center.rows.frame.items()}
+    pairs = (f"{name} = {cell(value)}" for name, value in values.items())
+    return paragraph(
+        "The curves start from the center of the data, where a number is at its mean, a composition at its geometric "
+        f"mean, and the factors at their most common levels: {listing(pairs, 60)}"
+        f"{', with every part on offer' * center.estimate.spec.restricted}."
+    )
 
 
-def _about(fit: "Fit", name: str, kind: str, plotted: bool) -> list[Block]:
+def _about(rows: Request, center: Request, variable: Variable, plotted: bool) -> list[Block]:
     try:
-        blocks = _contrasts(fit, name, plotted) if kind == "discrete" else _slopes(fit, name, kind, plotted)
+        discrete = not variable.compositional and variable.why_discrete()
+        blocks = _contrasts(rows, variable, plotted) if discrete else _slopes(rows, center, variable, plotted)
     except DataError as error:
         blocks = [paragraph(f"Its effects are left out. {error}")]
-    return [heading(name), *blocks]
+    return [heading(variable.name), *blocks]
 
 
 def _panels(draw: Callable[[], Any], caption: str, count: int) -> Block:
@@ -83,49 +100,46 @@ def _panels(draw: Callable[[], Any], caption: str, count: int) -> Block:
     return picture(draw, caption)
 
 
-def _contrasts(fit: "Fit", name: str, plotted: bool) -> list[Block]:
-    shares, effects = fit.estimate.spec.response.compositional, fit.contrasts(name)
-    levels = choose_levels(find(fit.estimate, name), None)
-    base, *others = (f"{level:.15g}" if isinstance(level, float) else str(level) for level in levels)
-    named = effects.assign(level=effects["level"].map(dict(zip(levels[1:], others, strict=True))))
-    caption = f"Average change in the {'shares (as fractions of 1)' if shares else 'response'} from {name} = {base}"
+def _contrasts(rows: Request, variable: Variable, plotted: bool) -> list[Block]:
+    shares, name, levels = rows.response.compositional, variable.name, choose_levels(variable, None)
     wording = WORDINGS["discrete", "share change" if shares else "change"]
-    plots = [_panels(lambda: fit.plot.contrasts(name), f"{caption}.", len(others))] if plotted else []
-    return [bullets(read(named, wording, name, shares, base)), *plots, table(named, caption)]
+    base, *others = (f"{level:.15g}" if isinstance(level, float) else str(level) for level in levels)
+    effects = wording.scaled(contrasts(rows, variable, levels))
+    effects["level"] = effects["level"].map(dict(zip(levels[1:], others, strict=True)))
+    what = wording.measure.format(variable=name, base=base)
+    draw = partial(intervals.by_level, rows, effects, f"Effect of {name}", what)
+    plots = [_panels(draw, f"Average effects of {name}.", len(others))] if plotted else []
+    return [bullets(read(effects, wording, name, shares, base)), *plots, table(effects, what)]
 
 
-def _slopes(fit: "Fit", name: str, kind: str, plotted: bool) -> list[Block]:
-    shares, variable = fit.estimate.spec.response.compositional, find(fit.estimate, name)
-    values = variable.values(variable.fitted)
+def _slopes(rows: Request, center: Request, variable: Variable, plotted: bool) -> list[Block]:
+    shares, name, values = rows.response.compositional, variable.name, variable.values(variable.fitted)
     # "1% higher" means nothing for a small count, for a year, or for a variable that can be 0 or negative.
     counted = (values % 1 == 0).all() and (values.max() <= 12 or np.ptp(values) < 0.1 * values.max())
     relative = variable.source.kind != "column" or bool((values > 0).all() and not counted)
     measure = ("eyex" if shares else "dyex") if relative else "dydx"
-    effects = fit.elasticities(name, measure)
+    kind = "composition" if variable.compositional else "continuous"
     wording = WORDINGS[kind, "share dydx" if shares and not relative else measure]
+    effects = wording.scaled(elasticities(rows, variable, measure, None, False)).drop(columns="average")
     called = f"the total of {variable.source.name}" if variable.source.kind == "total" else name
-    caption = _CAPTIONS[measure] + (", with shares as fractions of 1" if shares and not relative else "")
-    readings, numbers = bullets(read(effects, wording, called, shares)), table(effects, caption)
+    what = wording.measure.format(variable=called)
+    readings, numbers = bullets(read(effects, wording, called, shares)), table(effects, what)
     if not plotted:
         return [readings, numbers]
-    plot = _panels(lambda: fit.plot.elasticities(name, measure), f"{caption}.", values.shape[1])
-    return [readings, plot, numbers, *_scenarios(fit, name, effects, values)]
+    draw = partial(intervals.by_term, rows, variable, effects, f"Effect of {name}", what)
+    plot = _panels(draw, f"Average effects of {name}.", values.shape[1])
+    return [readings, plot, numbers, *_scenarios(center, variable, effects)]
 
 
-def _scenarios(fit: "Fit", name: str, effects: pd.DataFrame, values: np.ndarray) -> list[Block]:
-    """The response along a path from the row in which the variable is most typical."""
-    spec, composition = fit.estimate.spec, values.shape[1] > 1
-    if composition:
-        values = np.log(values) - np.log(values).mean(axis=1, keepdims=True)
-    at = fit.estimate.sample.frame.iloc[[int(np.abs(values - np.median(values, axis=0)).sum(axis=1).argmin())]]
-    leading = pd.concat([clearest(effects), effects])["term"].iloc[0]
-    options: dict[str, Any] = {"direction": leading if composition else None}
-    options["available"] = True if spec.restricted else None
+def _scenarios(center: Request, variable: Variable, effects: pd.DataFrame) -> list[Block]:
+    """The response along a path through the center, which for a composition follows its clearest effect."""
+    leading = pd.concat([clearest(effects), effects])["term"].iloc[0] if variable.compositional else None
+    path = cache(lambda: scenarios.course(center, variable, None, leading, False, False))
     caption = (
-        f"Fitted values as {name} moves{f' toward and away from {leading}' if composition else ''}, with the other "
-        f"variables as in row {at.index[0]}{' and every part on offer' * spec.restricted}."
+        f"Fitted values as {variable.name} moves{'' if leading is None else f' toward and away from {leading}'}, with "
+        "the other variables at the center of the data."
     )
-    blocks = [picture(lambda: fit.plot.scenario(name, at, **options), caption)]
-    if len(spec.response.parts) == values.shape[1] == 3:
-        blocks.append(picture(lambda: fit.plot.ternary(name, at, **options), "The same path on ternary diagrams."))
+    blocks = [picture(lambda: scenarios.scenario(path(), False), caption)]
+    if len(center.response.parts) == len(variable.columns) == 3:
+        blocks.append(picture(lambda: ternary.ternary(path(), None), "The same path on ternary diagrams."))
     return blocks

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from jaxcoda.effects.rows import COLUMNS
+
 MOST = 3
 """The most sentences about one variable."""
 
@@ -16,15 +18,21 @@ class Wording:
 
     Attributes:
         comparison: Opens the sentence; it may name the `{variable}`, the `{term}`, the `{level}` and the `{base}`.
-        factor: Takes an estimate to the unit of the sentence.
+        factor: Takes an estimate to the unit of the sentences, the table and the plot.
+        measure: Says what a number is, in that unit; it may name the `{variable}` and the `{base}`.
         unit: Follows a number.
         rate: Whether the estimate is a slope, whose sentence says "rises" rather than "is higher".
     """
 
     comparison: str
     factor: float
+    measure: str
     unit: str
     rate: bool = False
+
+    def scaled(self, effects: pd.DataFrame) -> pd.DataFrame:
+        """A table of effects in this wording's unit."""
+        return effects.assign(**{name: self.factor * effects[name] for name in COLUMNS})
 
 
 _PERCENT = "Where {variable} is 1% higher"
@@ -32,15 +40,18 @@ _SHARE = "Where {term} is 1% higher relative to the other parts of {variable}"
 _UNIT = "Per unit of {variable}"
 _LEVEL = "Where {variable} is {level} rather than {base}"
 _POINTS = " percentage points"
+_PER_PART = "per 1% of a part of {variable} against the others"
 WORDINGS = {
-    ("continuous", "eyex"): Wording(_PERCENT, 1, "%"),
-    ("continuous", "dyex"): Wording(_PERCENT, 0.01, ""),
-    ("continuous", "share dydx"): Wording(_UNIT, 100, _POINTS, rate=True),
-    ("continuous", "dydx"): Wording(_UNIT, 1, "", rate=True),
-    ("composition", "eyex"): Wording(_SHARE, 1, "%"),
-    ("composition", "dyex"): Wording(_SHARE, 0.01, ""),
-    ("discrete", "share change"): Wording(_LEVEL, 100, _POINTS),
-    ("discrete", "change"): Wording(_LEVEL, 1, ""),
+    ("continuous", "eyex"): Wording(_PERCENT, 1, "Percent change in the share per 1% of {variable} (elasticity)", "%"),
+    ("continuous", "dyex"): Wording(_PERCENT, 0.01, "Change in the response per 1% of {variable}", ""),
+    ("continuous", "share dydx"): Wording(_UNIT, 100, "Percentage points per unit of {variable}", _POINTS, rate=True),
+    ("continuous", "dydx"): Wording(_UNIT, 1, "Change in the response per unit of {variable}", "", rate=True),
+    ("composition", "eyex"): Wording(_SHARE, 1, f"Percent change in the share {_PER_PART} (elasticity)", "%"),
+    ("composition", "dyex"): Wording(_SHARE, 0.01, f"Change in the response {_PER_PART}", ""),
+    ("discrete", "share change"): Wording(
+        _LEVEL, 100, "Change from {variable} = {base}, in percentage points", _POINTS
+    ),
+    ("discrete", "change"): Wording(_LEVEL, 1, "Change in the response from {variable} = {base}", ""),
 }
 
 
@@ -53,7 +64,7 @@ def clearest(effects: pd.DataFrame) -> pd.DataFrame:
 
 
 def read(effects: pd.DataFrame, wording: Wording, variable: str, shares: bool, base: Any = None) -> list[str]:
-    """A few sentences about a table with `part, estimate, conf_low, conf_high` and a `term` or a `level`."""
+    """A few sentences about a `scaled` table with `part, estimate, conf_low, conf_high` and a `term` or a `level`."""
     lines = clearest(effects).to_dict("records")
     if not lines and effects["conf_low"].isna().all():
         return [f"On average, the fitted values do not change with {variable}."]
@@ -78,7 +89,7 @@ def _sentence(line: dict[Any, Any], wording: Wording, variable: str, shares: boo
     opening = wording.comparison.format(variable=variable, term=line.get("term"), level=line.get("level"), base=base)
     subject = f"the fitted share of {line['part']}" if shares else f"the fitted {line['part']}"
     sign = 1 if line["estimate"] > 0 else -1
-    size, *ends = (sign * wording.factor * line[name] for name in ("estimate", "conf_low", "conf_high"))
+    size, *ends = (sign * line[name] for name in ("estimate", "conf_low", "conf_high"))
     amount = f"{_rounded(size)}{wording.unit}"
     if wording.rate:
         change = f"{'rises' if sign > 0 else 'falls'} at an average rate of {amount}"

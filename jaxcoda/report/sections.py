@@ -1,6 +1,7 @@
 """The report's sections on the model, its tests, coefficients and residuals, and the data."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -8,38 +9,48 @@ import pandas as pd
 
 from jaxcoda.design.frames import is_number
 from jaxcoda.errors import ConvergenceError, DataError, listing
+from jaxcoda.plots.coefficients import coefficients as plot_coefficients
 from jaxcoda.report.blocks import Section, bullets, facts, heading, paragraph, picture, table
+from jaxcoda.report.scope import Scope
 
 if TYPE_CHECKING:
     from jaxcoda.results.fit import Fit
     from jaxcoda.results.summary import Summary
 
 
-def model(fit: "Fit", summary: "Summary", notes: Sequence[str]) -> Section:
+def model(fit: "Fit", scope: Scope, summary: "Summary", notes: Sequence[str]) -> Section:
     spec = fit.estimate.spec
     shown = {name: text for name, text in summary.facts.items() if name != "Formula"}
     sources = spec.design.names.sources.values()
     groups = {spec.response.name: spec.response.parts} if spec.response.name in spec.parts else {}
     groups |= {source.name: source.columns for source in sources if source.kind != "column"}
     shown |= {f"Parts of {name}": listing(parts, 60) for name, parts in groups.items()}
+    family: Any = spec.family
     if _nested(fit):
-        for number, label in enumerate(spec.family.labels):
-            members = np.compress(np.equal(spec.family.nest_numbers, number), spec.response.parts)
+        for number, label in enumerate(family.labels):
+            members = np.compress(np.equal(family.nest_numbers, number), spec.response.parts)
             shown[f"Nest {label}"] = listing(members, 60)
+    if scope.selected is not None:
+        shown["Parts shown"] = (
+            f"Only the {len(scope.parts)} of {len(spec.response.parts):,} with the largest mean shares: "
+            f"{listing(scope.parts, 60)}. The model and its tests use them all."
+        )
+    if scope.omitted:
+        shown["In the model, but not shown"] = listing(scope.omitted, 60)
     remarks = list(dict.fromkeys([*summary.notes, *notes]))
     return Section("Model", [*([heading("Notes and warnings"), bullets(remarks)] if remarks else []), facts(shown)])
 
 
-def tests(fit: "Fit") -> Section:
+def tests(fit: "Fit", scope: Scope) -> Section:
     blocks = []
     try:
-        if len(found := fit.term_tests()):
+        if len(found := scope.lines(fit.term_tests().rename_axis("term").reset_index())):
             blocks += [
                 paragraph(
                     "Each line tests whether a term's coefficients are all zero, given the other terms. A small "
                     "p-value is evidence of an association, and says nothing of its size."
                 ),
-                table(found.reset_index(), "One joint test for each term"),
+                table(found, "One joint test for each term"),
             ]
     except (DataError, ConvergenceError) as error:
         blocks.append(paragraph(f"There are no tests of the terms. {error}"))
@@ -49,10 +60,10 @@ def tests(fit: "Fit") -> Section:
             blocks.append(paragraph(f"The nests against the ordinary logit, by the {result}. {note}"))
         except (DataError, ConvergenceError) as error:
             blocks.append(paragraph(f"There is no test of the nests. {error}"))
-    return Section("Tests", blocks or [paragraph("The model has no terms to test.")])
+    return Section("Tests", blocks or [paragraph("There are no terms to test.")])
 
 
-def coefficients(fit: "Fit", summary: "Summary") -> Section:
+def coefficients(fit: "Fit", scope: Scope, summary: "Summary") -> Section:
     blocks = []
     if fit.estimate.spec.response.compositional and not _nested(fit):
         blocks.append(
@@ -63,13 +74,16 @@ def coefficients(fit: "Fit", summary: "Summary") -> Section:
         )
     if fit.penalty is not None:
         blocks.append(paragraph(f"The penalty kept: {listing(fit.selected, 60) or 'no term'}."))
-    blocks.append(picture(fit.plot.coefficients, "The coefficients."))
-    return Section("Coefficients", [*blocks, *(table(frame, title) for title, frame in summary.tables.items())])
+    if len(lines := scope.lines(fit.tidy())):
+        draw = partial(plot_coefficients, fit.estimate, lines, None, None, None, 0.95, scope.parts)
+        blocks.append(picture(draw, "The coefficients."))
+    tables = (table(scope.lines(frame), title) for title, frame in summary.tables.items())
+    return Section("Coefficients", [*blocks, *tables])
 
 
-def diagnostics(fit: "Fit") -> Section:
+def diagnostics(fit: "Fit", scope: Scope) -> Section:
     caption = "Observed against fitted values, and the residuals. A curve or a trend is something the model misses."
-    return Section("Fit", [picture(fit.plot.diagnostics, caption)])
+    return Section("Fit", [picture(partial(fit.plot.diagnostics, parts=scope.parts), caption)])
 
 
 def data(fit: "Fit", source: str | None) -> Section:

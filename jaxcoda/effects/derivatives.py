@@ -1,10 +1,10 @@
-"""Elasticities and marginal effects: `jax.jacfwd` of the fitted map, through every term that a variable enters."""
+"""Elasticities and marginal effects: the Jacobian of the fitted map, through every term that a variable enters."""
 
 import dataclasses
+from functools import partial
 from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
@@ -14,6 +14,7 @@ from jaxcoda.design.moves import Move
 from jaxcoda.design.tracing import RowMap
 from jaxcoda.effects.rows import Request, names
 from jaxcoda.effects.variables import Variable
+from jaxcoda.elasticities import jacobian
 from jaxcoda.errors import DataError, in_rows, unknown
 from jaxcoda.inference.delta import Estimates
 
@@ -36,30 +37,54 @@ class Slopes(eqx.Module):
     against: Bool[np.ndarray, " D"]
 
     def __call__(self, model: Any, row: tuple[Any, Array | None]) -> Float[Array, " D"]:
+        return self.with_value(model, row)[0]
+
+    def with_value(self, model: Any, row: tuple[Any, Array | None]) -> tuple[Float[Array, " D"], Float[Array, " D"]]:
+        """The derivative, and the response itself."""
         (numbers, fixed), available = row
 
-        def output(step: Array) -> tuple[Array, Array]:
-            value = model(self.row_map(self.move.apply(numbers, step, jnp), fixed), available)
+        def output(moved: Array) -> tuple[Array, Array]:
+            value = model(self.row_map(moved, fixed), available)
             return value, value
 
-        slopes, value = jax.jacfwd(output, has_aux=True)(0.0)
-        if len(value) > 1:  # log shares
-            slopes = slopes * jnp.where(self.logarithmic, 1, jnp.exp(value))
+        slopes, value = jacobian(output, numbers, partial(self.move.apply, xp=jnp), log=False, has_aux=True)
+        applies = jnp.ones(len(value), bool) if available is None else available
+        if len(value) > 1:  # log shares. A share that is pinned at 0 does not change, and has no elasticity.
+            pinned = jnp.isneginf(value)
+            applies = applies & ~(pinned & self.logarithmic)
+            value = jnp.exp(value)
+            slopes = jnp.where(pinned, 0, slopes) * jnp.where(self.logarithmic, 1, value)
         else:
             slopes = slopes / jnp.where(self.logarithmic, jnp.maximum(value, 0), 1)
-        against = self.against if available is None else self.against & available
+        against = self.against & applies
         slopes = slopes - (against / jnp.maximum(against.sum(), 1)) @ slopes
-        # Averages skip NaN, which is kept for a part that is not on offer. A missing derivative must spoil them.
+        # Averages skip NaN, which is kept for a part that has no such effect. A missing derivative must spoil them.
         slopes = jnp.where(jnp.isnan(slopes), jnp.inf, slopes)
-        if available is None:
-            return slopes
-        return jnp.where(available & (against.any() | ~self.against.any()), slopes, jnp.nan)
+        return jnp.where(applies & (against.any() | ~self.against.any()), slopes, jnp.nan), value
+
+
+class Aggregate(eqx.Module):
+    """The two averages whose ratio is the derivative of the average response, or of its logarithm.
+
+    `slopes` are those of the response itself. A part that is not on offer has the share 0, which does not change.
+    """
+
+    slopes: Slopes
+    logarithmic: Bool[np.ndarray, ""]
+
+    def __call__(self, model: Any, row: tuple[Any, Array | None]) -> Float[Array, "2 D"]:
+        slopes, value = self.slopes.with_value(model, row)
+        return jnp.stack([jnp.where(jnp.isnan(slopes), 0, slopes), jnp.where(self.logarithmic, value, 1)])
+
+
+def is_aggregate(average: Any) -> bool:
+    return isinstance(average, str) and average == "aggregate"
 
 
 def choose_kind(request: Request, variable: Variable, kind: Any) -> str:
     """The kind asked for, or the response's default."""
     if kind is None:
-        return "eyex" if request.fit._problem.response.compositional else "dyex"
+        return "eyex" if request.response.compositional else "dyex"
     if kind not in KINDS:
         raise unknown("kind", kind, KINDS)
     if variable.compositional and kind.endswith("dx"):
@@ -71,23 +96,37 @@ def choose_kind(request: Request, variable: Variable, kind: Any) -> str:
 
 
 def slopes(
-    request: Request, variable: Variable, logs: Float[np.ndarray, "m Dx"], kind: str, against: Any = (), **options: Any
+    request: Request,
+    variable: Variable,
+    logs: Float[np.ndarray, "m Dx"],
+    kind: str,
+    against: Any = (),
+    aggregate: bool = False,
+    **options: Any,
 ) -> Estimates:
-    """Derivatives along each row of `logs`, as (rows, parts, m), less their mean over the parts listed in `against`."""
+    """Derivatives along each row of `logs`, as (rows, parts, m), less their mean over the parts listed in `against`.
+
+    With `aggregate` they are those of the average response, in place of the average of the rows' own.
+    """
     if reason := variable.why_discrete():
         other = "reallocate" if variable.compositional else "contrasts"
         raise DataError(
             f"{variable.name!r} {reason}, so it has no elasticity. Use {other}({variable.name!r}) for the change "
             f"between values, or scenario({variable.name!r}, at) for the response along a path."
         )
-    rows, parts = request.rows, request.fit._problem.response.parts
+    rows, parts = request.rows, request.response.parts
     marked = np.isin(np.arange(len(parts)), against)
     moves = [variable.move(direction, kind.endswith("ex")) for direction in logs]
-    quantity = [Slopes(variable.row_map, move, np.array(kind[:2] == "ey"), marked) for move in moves]
+    logarithmic = np.array(kind.startswith("ey"))
+    quantity = [Slopes(variable.row_map, move, np.array(logarithmic and not aggregate), marked) for move in moves]
     inputs = variable.row_map.inputs(rows.design, rows.variables, rows.frame.index)
-    values = request.evaluate(quantity, inputs, **options)
-    if np.isinf(values.estimate).any() or np.isnan(values.estimate).any():
-        by_row = dataclasses.replace(request, average=False, level=None).evaluate(quantity, inputs).estimate
+    if aggregate:
+        values = request.evaluate([Aggregate(member, logarithmic) for member in quantity], inputs, ratio=True)
+    else:
+        values = request.evaluate(quantity, inputs, **options)
+    if not np.isfinite(values.estimate).all():
+        each = dataclasses.replace(request, average=False, level=None, groups=None)
+        by_row = each.evaluate(quantity, inputs).estimate
         if (steep := np.isinf(by_row).any(axis=(1, 2))).any():
             negative = "the fitted value is not positive, or " if len(parts) == 1 and kind[:2] == "ey" else ""
             raise DataError(
@@ -95,6 +134,8 @@ def slopes(
                 f"{negative}a term is infinitely steep there, as a square root is at 0. Leave those rows out of `at`, "
                 "or use another `kind`."
             )
+        if aggregate and len(parts) == 1:
+            raise DataError(f"The average of {parts[0]!r} is not positive, so it has no {kind!r}. Use another `kind`.")
     return values
 
 
@@ -106,16 +147,19 @@ def directions(variable: Variable, direction: Any, normalize: bool) -> tuple[lis
     return [direction if isinstance(direction, str) else variable.name], logs[None]
 
 
-def elasticities(request: Request, variable: Variable, kind: Any, direction: Any, normalize: bool) -> pd.DataFrame:
+def elasticities(
+    request: Request, variable: Variable, kind: Any, direction: Any, normalize: bool, aggregate: bool = False
+) -> pd.DataFrame:
     terms, logs = directions(variable, direction, normalize)
-    values = slopes(request, variable, logs, choose_kind(request, variable, kind))
-    return request.table({"part": names(request.fit._problem.response.parts)[:, None], "term": names(terms)}, values)
+    values = slopes(request, variable, logs, choose_kind(request, variable, kind), aggregate=aggregate)
+    which = {"average": names(["aggregate" if aggregate else "rows"])} if request.average else {}
+    return request.table({"part": request.parts[:, None], "term": names(terms)} | which, values)
 
 
 def differences(
     request: Request, variable: Variable, reference: Any, kind: Any, direction: Any, normalize: bool
 ) -> pd.DataFrame:
-    response, kind = request.fit._problem.response, choose_kind(request, variable, kind)
+    response, kind = request.response, choose_kind(request, variable, kind)
     terms, logs = directions(variable, direction, normalize)
     if not response.compositional:
         if not variable.compositional or direction is not None:

@@ -3,7 +3,6 @@
 import base64
 import io
 import re
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +17,14 @@ MAX_ROWS = 2000
 
 OPEN_ROWS = 24
 """A longer table starts folded."""
+
+_SVG: Any = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "jaxcoda",
+    "font.family": ["sans-serif", "Last Resort High-Efficiency"],
+}
+"""Text stays text, so the browser finds fonts for the scripts that matplotlib's own lacks. To lay those out,
+matplotlib uses its font of last resort, which it does without a warning only if that font is named."""
 
 _HEADINGS = {"std_error": "std. error", "p_value": "p-value", "conf_low": "95% low", "conf_high": "95% high"}
 
@@ -61,7 +68,7 @@ def table(frame: pd.DataFrame, caption: str) -> Block:
     content = {
         "headings": [_HEADINGS.get(name, name) for name in shown],
         "numeric": [kind.kind in "iuf" for kind in shown.dtypes],
-        "rows": [list(map(_cell, row)) for row in shown.itertuples(index=False, name=None)],
+        "rows": [list(map(cell, row)) for row in shown.itertuples(index=False, name=None)],
         "open": len(shown) <= OPEN_ROWS,
     }
     return Block("table", content, caption)
@@ -70,9 +77,7 @@ def table(frame: pd.DataFrame, caption: str) -> Block:
 def picture(draw: Callable[[], Any], caption: str) -> Block:
     """A figure as an embedded SVG image, or the reason why this fit has none."""
     buffer = io.StringIO()
-    # Text stays text, so the browser finds fonts for the scripts that matplotlib's own lacks.
-    with warnings.catch_warnings(), matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "jaxcoda"}):
-        warnings.filterwarnings("ignore", r"Glyph \d+ .* missing from|Matplotlib currently does not support")
+    with matplotlib.rc_context(_SVG):
         try:
             figure = draw()
         except DataError as error:
@@ -85,7 +90,8 @@ def picture(draw: Callable[[], Any], caption: str) -> Block:
     return Block("picture", base64.b64encode(svg.encode(errors="replace")).decode(), caption)
 
 
-def _cell(value: Any) -> str:
+def cell(value: Any) -> str:
+    """A value as a table shows it."""
     if pd.isna(value):
         return ""
     if isinstance(value, float):

@@ -1,22 +1,23 @@
-"""`Plots`: what `fit.plot` returns. Each method hands over to the module that draws that kind of picture."""
+"""`Plots`: what `fit.plot` returns. Each method hands over to the module that draws that kind of picture.
+
+Importing this module imports matplotlib, so `Fit.plot` does so on first use.
+"""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from jaxcoda.effects.derivatives import is_aggregate
 from jaxcoda.effects.rows import Request, request
-from jaxcoda.effects.variables import Variable, find
-from jaxcoda.plots import coefficients, diagnostics, images, intervals, scenarios
+from jaxcoda.effects.variables import Variable
+from jaxcoda.plots import coefficients, diagnostics, images, intervals, scenarios, ternary
 from jaxcoda.plots.style import Figure
-
-if TYPE_CHECKING:
-    from jaxcoda.results.fit import Fit
 
 
 @dataclass(frozen=True, eq=False)
 class Plots:
     """Pictures of a fit. Each takes the arguments of the matching table, and returns a matplotlib `Figure`."""
 
-    fit: "Fit"
+    fit: Any
 
     def coefficients(
         self,
@@ -32,22 +33,25 @@ class Plots:
 
         `image` draws colored cells in place of intervals. It is the default beyond 24 terms or 60 parts.
         """
-        return coefficients.coefficients(self.fit, variable, image, space, reference, basis, level)
+        table = self.fit.tidy(space, reference, basis, level)
+        return coefficients.coefficients(self.fit.estimate, table, variable, image, space, level)
 
     def elasticities(
         self,
         variable: str,
         kind: str | None = None,
         at: Any = None,
-        average: bool = True,
+        average: bool | str = True,
         direction: Any = None,
         *,
         normalize: bool = False,
         available: Any = None,
         level: float = 0.95,
     ) -> Figure:
-        """Average effects with intervals, over the spread of the rows' own. Both show, whatever `average` is."""
-        return intervals.elasticities(*self._ask(variable, at, available, level), kind, direction, normalize)
+        """Average effects (or "aggregate" ones) with intervals, over the spread of the rows' own."""
+        return intervals.elasticities(
+            *self._ask(variable, at, available, level), kind, direction, normalize, is_aggregate(average)
+        )
 
     def bounds(
         self, variable: str, kind: str | None = None, at: Any = None, *, available: Any = None, level: float = 0.95
@@ -93,9 +97,26 @@ class Plots:
         level: float = 0.95,
         stacked: bool = False,
     ) -> Figure:
-        """The response along a path with its bands, or as `stacked` areas. The data's range is marked."""
+        """The response along a path with its bands, or as `stacked` areas. The data's range is marked.
+
+        A scalar variable has the axis's value in every row of `at`, as in `scenario(..., common=True)`.
+        """
         path = scenarios.course(*self._ask(variable, at, available, level), h, direction, relative, normalize)
         return scenarios.scenario(path, stacked)
+
+    def reallocate(
+        self,
+        variable: str,
+        amount: Any,
+        source: str | None = None,
+        target: str | None = None,
+        at: Any = None,
+        *,
+        available: Any = None,
+        level: float = 0.95,
+    ) -> Figure:
+        """The change in the response against the amount moved, with its bands."""
+        return scenarios.reallocation(*self._ask(variable, at, available, level), amount, source, target)
 
     def ternary(
         self,
@@ -114,7 +135,7 @@ class Plots:
         `parts` lists three parts of either or both. By default a diagram shows the three whose shares change most.
         """
         path = scenarios.course(*self._ask(variable, at, available, None), h, direction, relative, normalize)
-        return scenarios.ternary(path, parts)
+        return ternary.ternary(path, parts)
 
     def simplex_path(
         self,
@@ -127,13 +148,14 @@ class Plots:
         parts: Any = None,
     ) -> Figure:
         """The path of a covariate composition alone: as stacked areas, as lines and on a ternary diagram."""
-        available = None if self.fit._problem.available is None else True
+        available = True if self.fit.estimate.spec.restricted else None
         path = scenarios.course(*self._ask(variable, at, available, None), h, direction, False, normalize)
-        return scenarios.simplex_path(path, parts)
+        return ternary.simplex_path(path, parts)
 
-    def diagnostics(self, kind: str = "response") -> Figure:
-        """Observed against fitted values for each part, over the `residuals` of that kind."""
-        return diagnostics.diagnostics(self.fit, kind)
+    def diagnostics(self, kind: str = "response", *, parts: Any = None) -> Figure:
+        """Observed against fitted values for each part, or for those in `parts`, over the `residuals` of that kind."""
+        return diagnostics.diagnostics(self.fit.estimate, self.fit.fittedvalues, self.fit.residuals(kind), kind, parts)
 
     def _ask(self, variable: str, at: Any, available: Any, level: float | None) -> tuple[Request, Variable]:
-        return request(self.fit, at, available, True, level), find(self.fit._problem, variable)
+        rows = request(self.fit.estimate, at, available, True, level)
+        return rows, rows.variable(variable)

@@ -19,11 +19,12 @@ _HOMES = {
     "fitting.groups": ["GroupFits", "fit_groups"],
     "fitting.path": ["fit_path"],
     "fitting.single": ["fit"],
-    "inference.covariance": ["NeweyWest"],
-    "methods": ["ZADR", "Dirichlet", "FDivergence", "LogRatio"],
+    "covariance.textbook": ["NeweyWest"],
+    "losses": ["ZADR", "Dirichlet", "DirichletMultinomial", "FDivergence", "LogRatio"],
+    "design.long": ["Long"],
     "penalties": ["ElasticNet", "Lasso", "Ridge"],
-    "results.fit": ["Fit"],
-    "results.path": ["PenaltyPath"],
+    "front.fit": ["Fit"],
+    "front.path": ["PenaltyPath"],
 }
 _MODULES = ["datasets", "elasticities", "losses", "models", "optim", "simplex"]
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
@@ -31,7 +32,9 @@ __all__ = [*_HOME_OF, *_MODULES]
 
 if TYPE_CHECKING:
     from jaxcoda import datasets, elasticities, losses, models, optim, simplex
+    from jaxcoda.covariance.textbook import NeweyWest
     from jaxcoda.design.amalgamation import amalgamate, pool_rare
+    from jaxcoda.design.long import Long
     from jaxcoda.design.nests import Nests
     from jaxcoda.design.replacement import ZeroReplacement
     from jaxcoda.design.tables import alr, alr_inv, balances, closure, clr, clr_inv, ilr, ilr_inv, replace_zeros
@@ -41,11 +44,10 @@ if TYPE_CHECKING:
     from jaxcoda.fitting.groups import GroupFits, fit_groups
     from jaxcoda.fitting.path import fit_path
     from jaxcoda.fitting.single import fit
-    from jaxcoda.inference.covariance import NeweyWest
-    from jaxcoda.methods import ZADR, Dirichlet, FDivergence, LogRatio
+    from jaxcoda.front.fit import Fit
+    from jaxcoda.front.path import PenaltyPath
+    from jaxcoda.losses import ZADR, Dirichlet, DirichletMultinomial, FDivergence, LogRatio
     from jaxcoda.penalties import ElasticNet, Lasso, Ridge
-    from jaxcoda.results.fit import Fit
-    from jaxcoda.results.path import PenaltyPath
 
 
 def __getattr__(name: str) -> Any:

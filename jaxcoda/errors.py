@@ -78,6 +78,17 @@ def collect_notices() -> Iterator[list[str]]:
         _notices.reset(token)
 
 
+@contextlib.contextmanager
+def kept_notices() -> Iterator[list[str]]:
+    """Gather them, and issue them too when the block ends."""
+    try:
+        with collect_notices() as notices:
+            yield notices
+    finally:
+        for notice in notices:
+            warn(notice)
+
+
 def warn(message: str) -> None:
     """Issue a `UserWarning` that points at the caller's own line, unless notices are being collected."""
     if (notices := _notices.get()) is not None:

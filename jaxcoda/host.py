@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import math
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxcoda.rows import padded_size
+from jaxcoda.rows import padded_size, platform
 
 SMALL = 1 << 14
 """Up to this many input values, a program runs for far less time than it takes to optimize it."""
@@ -30,7 +31,12 @@ _lock = threading.Lock()
 @contextlib.contextmanager
 def own_settings() -> Iterator[None]:
     """JAX as the table layer needs it, in this thread, whatever the caller has set."""
-    with jax.enable_x64(True), jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"), jax.set_mesh(None):
+    with (
+        jax.enable_x64(True),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        jax.set_mesh(None),
+    ):
         yield
 
 
@@ -56,7 +62,7 @@ def host_jit(fn: Callable[..., Any] | None = None, *, static_argnames: str | Seq
 def program(name: Hashable, arguments: Any, make: Callable[[], Callable[..., Any]], **options: Any) -> Any:
     """`jax.jit(make(), **options)` for arguments of this form. The programs that were used longest ago are let go."""
     leaves, structure = jax.tree.flatten(arguments)
-    key = (name, structure, *(leaf.shape if hasattr(leaf, "shape") else leaf for leaf in leaves))
+    key = (name, platform(), structure, *(leaf.shape if hasattr(leaf, "shape") else leaf for leaf in leaves))
     with _lock:
         if key not in _programs:
             # JAX keeps what it compiles for as long as the function lives, so each form gets a function of its own.
@@ -67,11 +73,13 @@ def program(name: Hashable, arguments: Any, make: Callable[[], Callable[..., Any
         return _programs[key]
 
 
-@functools.cache
 def compiler_options(small: bool, medium: bool = False) -> dict[str, Any]:
     """XLA's options on a CPU. A medium job's cut compiling by a third, and a small job's by up to three quarters."""
-    if not (small or medium) or jax.default_backend() != "cpu":
-        return {}
+    return _cpu_options(small) if (small or medium) and platform() == "cpu" else {}
+
+
+@functools.cache
+def _cpu_options(small: bool) -> dict[str, Any]:
     base = _QUICK if small else {}
     # XLA drops options between releases, and refuses one that it does not know.
     for options in (base | {"xla_cpu_use_fusion_emitters": False}, base):
@@ -94,3 +102,11 @@ def chunks(rows: Any, width: int) -> Iterator[tuple[slice, Any]]:
         held = slice(start, min(start + size, n))
         index = held if start + size <= n else np.minimum(np.arange(start, start + size), n - 1)
         yield held, jax.tree.map(lambda leaf, index=index: leaf[index], rows)
+
+
+def empty(shape: tuple[int, ...]) -> np.ndarray:
+    """An uninitialized float64 array on a 64-byte boundary, which JAX's CPU backend reads without copying."""
+    size = math.prod(shape)
+    buffer = np.empty(size + 8)
+    start = -buffer.ctypes.data % 64 // 8
+    return buffer[start : start + size].reshape(shape)

@@ -28,7 +28,8 @@ class Pins(eqx.Module):
     """The parts whose share is exactly 0 throughout a level.
 
     Attributes:
-        indicators: For each such level of the row-level terms, the coefficients that give 1 inside it and 0 outside.
+        indicators: For each such level of the row-level terms, the coefficients that give 1 inside it and 0 outside:
+            those of the design's columns, and then those of each absorbed factor's levels.
         parts: The parts that are pinned in each of those levels.
         absorbed: The same for every level of each absorbed factor.
     """
@@ -39,7 +40,8 @@ class Pins(eqx.Module):
 
     def __call__(self, rows: Rows) -> Bool[Values, "D ..."]:
         xp = namespace(rows.x, self.parts)
-        inside = self.indicators.value @ rows.x[: self.indicators.value.shape[1]] > 1e-6
+        dense, *effects = self.indicators.value
+        inside = dense @ rows.x + sum(xp.take(a, rows.levels[i], 1) for i, a in enumerate(effects)) > 1e-6
         pinned = self.parts.T.astype(float) @ inside.astype(float) > 0
         for i, parts in enumerate(self.absorbed):
             pinned = pinned | xp.take(parts, rows.levels[i], 0).T
@@ -86,7 +88,9 @@ class Model(eqx.Module):
 
     def backward(self, rows: Rows, slopes: Eta) -> Self:
         """The gradient in the parameters, from that in eta."""
-        return self.replace(**{name: p.backward(rows, getattr(slopes, target)) for name, target, p in self.predictors()})
+        return self.replace(
+            **{name: p.backward(rows, getattr(slopes, target)) for name, target, p in self.predictors()}
+        )
 
     def fitted(self, rows: Rows) -> Float[Values, "D ..."]:
         """Log shares, or a scalar response's mean."""
@@ -94,6 +98,19 @@ class Model(eqx.Module):
         if self.pins is not None:
             available = ~self.pins(rows) if available is None else available & ~self.pins(rows)
         return self.link(self.replace(dispersion=None).eta(rows), available)
+
+    @property
+    def plain(self) -> bool:
+        """Whether it has only row-level terms, and no pins."""
+        return self.by_part is None and self.absorbed is None and self.pins is None
+
+    def on_basis(self, basis: Float[Values, "m c"]) -> Self:
+        """The `plain` model that gives at z what this one gives at `z @ basis`."""
+        dense, between = self.dense, self.between
+        dense = dense.replace(coef=basis[:, : len(dense.coef)] @ dense.coef)
+        if between is not None:
+            between = between.replace(coef=basis[:, -len(between.coef) :] @ between.coef, source="x")
+        return self.replace(dense=dense, between=between, dispersion=None)
 
     def split(self, row: Float[Values, "c ..."], available: Bool[Values, "D ..."] | None = None) -> Rows:
         """A design row, or several on the last axis: the row-level columns, then by-part cells, then level numbers."""

@@ -10,8 +10,9 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxcoda.links import Nested, Softmax
+from jaxcoda.losses import Loss
 from jaxcoda.model import Model
-from jaxcoda.predictors import Constant, Dense
+from jaxcoda.predictors import Absorbed, ByPart, Constant, Dense
 from jaxcoda.rows import Rows
 from jaxcoda.special import centered
 
@@ -128,9 +129,23 @@ def nested_model(link: Nested, within: Any, between: Any, slopes: Any, source: s
 
 def as_module(model: Model) -> Any:
     """A fitted model as one of the modules here, or itself if it has terms that they lack."""
-    if model.by_part is not None or model.absorbed is not None or model.pins is not None:
+    if not model.plain:
         return model
     if model.between is not None:
         return NestedLogitShares(model.dense.coef, model.between.coef, model.dissimilarity.value, model.link.nests)
     slots = model.dense.slots
     return Linear(model.dense.coef) if slots is None else LogitShares(model.dense.coef, np.asarray(slots.argmax()))
+
+
+def template(loss: Loss, link: Any, rows: Rows, by_part: ByPart | None = None, sizes: tuple[int, ...] = ()) -> Model:
+    """The model at zero for whitened rows, which may have leading axes. `sizes` are the absorbed factors'."""
+    k, D = rows.x.shape[-2], rows.y.shape[-2]
+    if isinstance(link, Nested):
+        source, K = "x" if rows.between is None else "between", len(link.nests)
+        between = np.zeros((len(getattr(rows, source)), K - 1))
+        model = nested_model(link, np.zeros((k, D - K)), between, np.ones(len(link.branching)), source)
+    else:
+        dense = Dense(np.zeros((k, max(D - 1, 1))))
+        model = Model(link, dense if D == 1 else dense.with_reference(np.array(D - 1)))
+    absorbed = Absorbed(tuple(np.zeros((size, D)) for size in sizes)) if sizes else None
+    return model.replace(by_part=by_part, dispersion=loss.dispersion(rows), absorbed=absorbed)

@@ -96,7 +96,9 @@ def shrink(v: Array, step: Any, l1: Any, l2: Any, grouped: bool, axis: int = -1)
     cut, ridge = step * l1, 1 + step * l2
     if not grouped or jnp.ndim(step) == 0:
         size = magnitude(v, grouped, axis)
-        return jnp.where(size >= cut, v - cut * (v / jnp.where(size > 0, size, 1) if grouped else jnp.sign(v)), 0) / ridge
+        return (
+            jnp.where(size >= cut, v - cut * (v / jnp.where(size > 0, size, 1) if grouped else jnp.sign(v)), 0) / ridge
+        )
     # The norm r of a kept group solves sum (v / (ridge r + cut))^2 = 1. Newton's method on the inverse root of
     # that sum rises to it without overshooting, as in a trust-region subproblem.
     kept = (magnitude(v / step, True, axis) > l1) & (l1 > 0)

@@ -68,7 +68,9 @@ class Dense(Predictor):
         xp, d = namespace(reference), self.coef.shape[-1]
         parts = xp.arange(d + 1)
         slots = xp.where(parts == reference, d, parts - (parts > reference))
-        return self.replace(coef=self.coef if coef is None else coef, free=parts[:d] + (parts[:d] >= reference), slots=slots)
+        return self.replace(
+            coef=self.coef if coef is None else coef, free=parts[:d] + (parts[:d] >= reference), slots=slots
+        )
 
     @property
     def full(self) -> Float[Values, "... k E"]:
@@ -76,7 +78,10 @@ class Dense(Predictor):
         if self.slots is None:
             return self.coef
         xp = namespace(self.coef, self.slots)
-        return xp.take(xp.concatenate([self.coef, xp.zeros_like(self.coef[..., :1])], -1), self.slots, -1, mode="clip")
+        padded = xp.concatenate([self.coef, xp.zeros_like(self.coef[..., :1])], -1)
+        if self.slots.ndim > 1:  # the stacked results of a batch
+            return xp.take_along_axis(padded, self.slots[..., None, :], -1)
+        return xp.take(padded, self.slots, -1, mode="clip")
 
     def from_full(self, full: Float[Values, "... k E"]) -> Self:
         """The predictor that gives the same softmax as one with a coefficient for every part."""
@@ -114,10 +119,15 @@ class ByPart(Predictor):
     each: Float[Values, "e D"]
     order: Int[Values, " q"]
 
+    @property
+    def full(self) -> Float[Values, "... q D"]:
+        """Each part's coefficient of each column."""
+        xp = namespace(self.shared, self.each)
+        shared = xp.broadcast_to(self.shared[..., None], (*self.shared.shape, self.each.shape[-1]))
+        return xp.concatenate([shared, self.each], axis=-2)
+
     def __call__(self, rows: Rows) -> Cells:
-        xp = namespace(self.shared, rows.by_part)
-        coef = xp.concatenate([xp.broadcast_to(self.shared[:, None], (len(self.shared), self.each.shape[1])), self.each])
-        return xp.einsum("qd,qd...->d...", coef, rows.by_part) if xp is np else xp.sum(coef.T * rows.by_part.T, -1).T
+        return sum(coef.reshape(-1, *[1] * (z.ndim - 1)) * z for coef, z in zip(self.full, rows.by_part, strict=True))
 
     def backward(self, rows: Rows, slopes: Cells) -> Self:
         sums, s = (rows.by_part * slopes).sum(-1), len(self.shared)

@@ -57,6 +57,12 @@ class Rows(eqx.Module):
         return jax.tree.map(lambda leaf: leaf[..., rows], self.replace(mesh=None))
 
 
+def platform() -> str:
+    """The kind of device on which programs run: that of any `jax.default_device`, or else JAX's first choice."""
+    device = jax.config.jax_default_device
+    return jax.default_backend() if device is None else getattr(device, "platform", device)
+
+
 def padded_size(n: int) -> int:
     """The row count to which `n` rows are padded, so that similar sizes share one compiled program.
 
@@ -74,7 +80,7 @@ def padded_size(n: int) -> int:
 
 def block_size(n: int, width: int) -> int:
     """The largest divisor of `n` whose block stays in cache when each row takes `width` values; else one near it."""
-    target = max(64, BLOCK_VALUES * (1 if jax.default_backend() == "cpu" else 64) // width)
+    target = max(64, BLOCK_VALUES * (1 if platform() == "cpu" else 64) // width)
     if n <= target:
         return n
     return next((size for size in range(target, target // 3, -1) if n % size == 0), target)

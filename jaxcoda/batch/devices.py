@@ -6,15 +6,17 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxcoda.optim.rows import AXIS, Rows, row_spec
+from jaxcoda.host import own_settings
+from jaxcoda.rows import AXIS, Rows, row_spec
 
 SPREAD_FROM = 1 << 18
 """From this many cells (rows x parts) a single fit is spread over the devices."""
 
 
 def device_mesh() -> Mesh | None:
-    """All devices in a line, or `None` if there is only one."""
-    return Mesh(np.array(jax.devices()), (AXIS,)) if jax.device_count() > 1 else None
+    """All devices in a line, or `None` if there is only one, or the caller has chosen one."""
+    alone = jax.device_count() == 1 or jax.config.jax_default_device is not None
+    return None if alone else Mesh(np.array(jax.devices()), (AXIS,))
 
 
 def place(tree: Any, mesh: Mesh | None, spec: Any = PartitionSpec()) -> Any:  # noqa: B008
@@ -25,7 +27,7 @@ def place(tree: Any, mesh: Mesh | None, spec: Any = PartitionSpec()) -> Any:  # 
         sharding = NamedSharding(mesh, spec(leaf.ndim) if callable(spec) else spec)  # type: ignore[arg-type]
         return jax.make_array_from_callback(leaf.shape, sharding, leaf.__getitem__)
 
-    with jax.enable_x64(True):
+    with own_settings():
         return jax.device_put(tree) if mesh is None else jax.tree.map(one, tree)
 
 
@@ -43,7 +45,7 @@ def lengthen(rows: Rows, size: int) -> Rows:
 
 def spread_rows(rows: Rows) -> Rows:
     """The rows of a large fit, split over the devices; any other fit's rows as they are."""
-    if rows.y.size < SPREAD_FROM or (mesh := device_mesh()) is None:
+    if rows.y.size < SPREAD_FROM or rows.levels is not None or (mesh := device_mesh()) is None:
         return rows
     rows = lengthen(rows, -(-len(rows.weights) // mesh.size) * mesh.size)
     return place(rows, mesh, row_spec).replace(mesh=mesh)

@@ -18,8 +18,8 @@ from jax.sharding import Mesh, PartitionSpec
 
 from jaxcoda.batch.devices import device_mesh, place
 from jaxcoda.errors import warn
-from jaxcoda.host import compiler_options
-from jaxcoda.optim.rows import AXIS
+from jaxcoda.host import compiler_options, own_settings, program
+from jaxcoda.rows import AXIS, platform
 
 Member = Callable[[Any, Any], Any]
 """A hashable function of (what all members share, what is one member's own), which returns a pytree of arrays."""
@@ -40,7 +40,7 @@ class Plan(NamedTuple):
 
 def make_plan(count: int, working_set: int, devices: int) -> Plan:
     """The plan for `count` members of `working_set` values each. Sizes are powers of two, so that few compile."""
-    on_cpu = jax.default_backend() == "cpu"
+    on_cpu = platform() == "cpu"
     each = 1 << (-(-count // devices) - 1).bit_length()
     batch = min(
         each, _power_below((CPU_VALUES if on_cpu else ACCELERATOR_VALUES) // working_set), 64 if on_cpu else 1 << 14
@@ -83,16 +83,19 @@ def map_members(
         return mine if mesh is None else place(mine, mesh, PartitionSpec(AXIS))
 
     def run(start: int) -> Any:
-        with jax.enable_x64(True):
+        with own_settings(), jax.default_device(device):  # the settings belong to a thread
             mine = inputs(start)
             with dispatching:  # the call returns once the chunk is queued, and the first one compiles for all
-                result = program(shared, mine)
+                result = program(form, (shared, mine), lambda: _mapped(*form[:3]), compiler_options=options)(
+                    shared, mine
+                )
             return jax.tree.map(lambda leaf: np.asarray(leaf)[: count - start], result)
 
     shared, starts, dispatching = place(shared, mesh), range(0, count, size), threading.Lock()
-    program = _program(member, plan.batch, mesh, count * working_set <= CHUNK_VALUES // 8)
+    small = mesh is None and count * working_set <= CHUNK_VALUES // 8
+    form, options, device = (member, plan.batch, mesh, small), compiler_options(small), jax.config.jax_default_device
     # XLA runs small operations on one core, so each core gets a chunk. Collectives must stay in order.
-    workers = _cores() if mesh is None and jax.default_backend() == "cpu" and working_set < CHUNK_VALUES else 1
+    workers = _cores() if mesh is None and platform() == "cpu" and working_set < CHUNK_VALUES else 1
     pool, pending, pieces = ThreadPoolExecutor(workers), collections.deque[Future](), []
     bar = progress_bar(count, label) if progress else None
     try:
@@ -118,8 +121,7 @@ def warn_of_failures(failed: int, count: int, what: str) -> None:
         )
 
 
-@functools.lru_cache(maxsize=256)
-def _program(member: Member, batch: int, mesh: Mesh | None, small: bool) -> Callable[[Any, Any], Any]:
+def _mapped(member: Member, batch: int, mesh: Mesh | None) -> Callable[[Any, Any], Any]:
     def local(shared: Any, own: Any) -> Any:
         return jax.lax.map(functools.partial(member, shared), own, batch_size=batch if batch > 1 else None)
 
@@ -127,9 +129,9 @@ def _program(member: Member, batch: int, mesh: Mesh | None, small: bool) -> Call
         return jax.lax.all_gather(local(shared, own), AXIS, tiled=True)
 
     if mesh is None:
-        return jax.jit(local, compiler_options=compiler_options(small))
+        return local
     specs = (PartitionSpec(), PartitionSpec(AXIS))
-    return jax.jit(jax.shard_map(gathered, mesh=mesh, in_specs=specs, out_specs=PartitionSpec(), check_vma=False))
+    return jax.shard_map(gathered, mesh=mesh, in_specs=specs, out_specs=PartitionSpec(), check_vma=False)
 
 
 def progress_bar(total: int, label: str) -> Any:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,17 +11,28 @@ from jaxtyping import Array
 
 from jaxcoda import losses
 from jaxcoda.batch.devices import lengthen
-from jaxcoda.methods import Method, Params, estimate
-from jaxcoda.methods.base import MAX_STEPS
-from jaxcoda.optim.loop import Solution
-from jaxcoda.optim.newton import Status
-from jaxcoda.optim.rows import Rows, flatten
+from jaxcoda.curvature.objective import is_implicit
+from jaxcoda.estimation.search import MAX_STEPS, estimate
+from jaxcoda.losses import Loss
+from jaxcoda.model import Model
+from jaxcoda.optim.loop import Solution, Status
+from jaxcoda.parameters import count, flatten
+from jaxcoda.rows import Rows
 
 
-def working_set(rows: Rows) -> int:
-    """About how many values one fit of these rows works on."""
-    (k, n), D = rows.x.shape[-2:], rows.y.shape[-2]
-    return n * (6 * D + D * D // 2 + k * k // 2) + 2 * (k * D) ** 2
+def working_set(loss: Loss, model: Model, n: int) -> int:
+    """About how many values one fit of `n` rows works on."""
+    k, d = model.dense.coef.shape
+    if is_implicit(loss, model):
+        return n * (30 * d + k * min(k, d)) + 8 * count(model)
+    return n * (6 * (d + 1) + (d + 1) ** 2 // 2 + k * k // 2) + 2 * count(model) ** 2
+
+
+def plain_rows(loss: Loss, x: Any, y: Any, weights: Any, totals: Any) -> Rows:
+    """Arrays, which may have leading axes, with what the loss reads of them when its precision is constant."""
+    ones = None if loss.precision_formula is None else np.ones((*[1] * (x.ndim - 1), x.shape[-1]))
+    rows = Rows(x, y, weights, totals=totals if loss.reads_totals else None, dispersion=ones)
+    return rows.replace(available=loss.offered(rows))
 
 
 def trimmed(rows: Rows, n: int) -> Rows:
@@ -28,12 +40,14 @@ def trimmed(rows: Rows, n: int) -> Rows:
     return lengthen(rows, -(-n // 8) * 8) if n <= 320 else rows
 
 
-def fit_member(method: Method, rows: Rows, start: Params | None = None, max_steps: Any = MAX_STEPS) -> Solution:
+def fit_member(loss: Loss, model: Model, rows: Rows, max_steps: Any = MAX_STEPS, warm: bool = False) -> Solution:
     """One fit, with weights on any scale. It fails if they leave out the whole of a column or of a part."""
     rows = rows.replace(weights=rows.weights / jnp.sum(rows.weights))
-    solution = estimate(method, rows, start, max_steps)
-    whole = jnp.all(rows.x**2 @ rows.weights > 0) & jnp.all(jnp.abs(rows.y) @ rows.weights > 0)
-    whole &= jnp.isfinite(solution.objective + jnp.sum(flatten(solution.model)))
+    solution = estimate(loss, model, rows, max_steps, warm)
+    whole = jnp.all((rows.x**2 @ rows.weights > 0) == jnp.any(rows.x != 0, axis=1))
+    whole &= jnp.all(jnp.abs(rows.y) @ rows.weights > 0) & jnp.isfinite(
+        solution.objective + jnp.sum(flatten(solution.model))
+    )
     return solution._replace(status=jnp.where(whole, solution.status, Status.FLAT).astype(jnp.int32))
 
 
@@ -49,29 +63,29 @@ def fold_seed(*numbers: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class OwnRows:
-    """Fit rows whose fields are split between the shared inputs and the member's own, as two dicts."""
+    """Fit a template, shared or its own, to rows whose fields are split between the shared inputs and its own."""
 
-    method: Method
+    loss: Loss
 
-    def __call__(self, shared: tuple[dict[str, Any], Array], own: dict[str, Any]) -> Solution:
-        return fit_member(self.method, Rows(**shared[0], **own), max_steps=shared[1])
+    def __call__(self, shared: tuple[Model, Rows, Array], own: tuple[Model, Rows]) -> Solution:
+        return fit_member(self.loss, own[0] or shared[0], eqx.combine(own[1], shared[1]), shared[2])
 
 
 @dataclass(frozen=True)
 class Replicate:
     """Refit with random weights for each unit: exponential, or the counts of a draw with replacement."""
 
-    method: Method
+    loss: Loss
     resample: bool
 
     def __call__(self, shared: tuple[Any, ...], number: Array) -> Array:
-        rows, start, units, count, seed = shared
+        rows, start, units, distinct, seed = shared
         key, size = member_key(seed, number), len(units)
         if self.resample:
-            drawn = jnp.zeros(size).at[jax.random.randint(key, (size,), 0, count)].add(jnp.arange(size) < count)
+            drawn = jnp.zeros(size).at[jax.random.randint(key, (size,), 0, distinct)].add(jnp.arange(size) < distinct)
         else:
             drawn = jax.random.exponential(key, (size,), jnp.float32) + 1e-9
-        solution = fit_member(self.method, rows.replace(weights=rows.weights * drawn[units]), start)
+        solution = fit_member(self.loss, start, rows.replace(weights=rows.weights * drawn[units]), warm=True)
         return jnp.where(solution.converged, flatten(solution.model), jnp.nan)
 
 
@@ -79,12 +93,12 @@ class Replicate:
 class HeldOut:
     """Fit without one fold of one repeat. Gives the fold's weight, and its weighted sums of KL and JS divergence."""
 
-    method: Method
+    loss: Loss
 
     def __call__(self, shared: tuple[Any, ...], own: tuple[Array, Array]) -> Array:
-        (rows, observed, offered, folds), (repeat, fold) = shared, own
+        (model, rows, observed, offered, folds), (repeat, fold) = shared, own
         held = rows.weights * (folds[repeat] == fold)
-        solution = fit_member(self.method, rows.replace(weights=rows.weights - held))
-        log_shares = jax.vmap(solution.model.model, in_axes=-1)(rows.x, offered)
+        solution = fit_member(self.loss, model, rows.replace(weights=rows.weights - held))
+        log_shares = solution.model.fitted(rows.replace(available=offered)).T
         sums = [held @ jnp.where(held > 0, loss(observed.T, log_shares), 0) for loss in (losses.kl, losses.js)]
         return jnp.where(solution.converged, jnp.stack([jnp.sum(held), *sums]), jnp.nan)

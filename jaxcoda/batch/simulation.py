@@ -9,9 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxcoda.batch.members import fit_member, member_key
-from jaxcoda.methods import Method
-from jaxcoda.optim.rows import Rows
+from jaxcoda.batch.members import fit_member, member_key, plain_rows
+from jaxcoda.links import Softmax
+from jaxcoda.losses import Loss
+from jaxcoda.models import template
+from jaxcoda.rows import Rows
 
 
 def true_coefficients(seed: int, parts: int, covariates: int) -> Float[np.ndarray, "k D-1"]:
@@ -45,12 +47,13 @@ def simulate(key: Array, truth: Float[Array, "k D-1"], n: int, zeros: Any, outli
 class Trial:
     """Simulate and fit one data set. Gives the error of the alr coefficients, or NaN if the fit failed."""
 
-    method: Method
+    loss: Loss
     n: int
 
     def __call__(self, shared: tuple[Any, ...], number: Array) -> Float[Array, "k D-1"]:
         truth, seed, zeros, outliers = shared
         rows = simulate(member_key(seed, number), truth, self.n, zeros, outliers)
-        solution = fit_member(self.method, self.method.arrange(rows, jnp.zeros(self.n)))
-        coef = solution.model.model.full
+        rows = plain_rows(self.loss, rows.x, rows.y, rows.weights, None)
+        solution = fit_member(self.loss, template(self.loss, Softmax(), rows), rows)
+        coef = solution.model.dense.full
         return jnp.where(solution.converged, coef[:, 1:] - coef[:, :1] - truth, jnp.nan)

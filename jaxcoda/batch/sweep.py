@@ -10,13 +10,12 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float
 
+from jaxcoda.curvature.objective import DENSE_LIMIT
 from jaxcoda.errors import DataError
-from jaxcoda.methods import Method
-from jaxcoda.methods.dirichlet import MAX_LOG_PRECISION
-from jaxcoda.methods.penalized import Loss, Scales, gradient_steps, mean_model, measure, newton_steps, start_own
-from jaxcoda.optim.minimize import DENSE_LIMIT
-from jaxcoda.optim.newton import Status
-from jaxcoda.optim.rows import Rows
+from jaxcoda.estimation.penalized import Members, Scales, gradient_steps, measure, newton_steps, start_others
+from jaxcoda.host import own_settings
+from jaxcoda.losses.base import MAX_LOG_PRECISION
+from jaxcoda.optim.loop import Status
 from jaxcoda.optim.shrinkage import Shrinkage
 
 MAX_NEWTON_STEPS = 400
@@ -24,7 +23,7 @@ MAX_NEWTON_STEPS = 400
 
 
 class Layout(NamedTuple):
-    """How a standardized design is penalized.
+    """How the columns of `Members` are penalized.
 
     Attributes:
         factors: For each member, what multiplies a column's coefficients before they are penalized. 0 leaves it free.
@@ -47,25 +46,21 @@ class Sweep:
     """The members' current solutions, which each `solve` moves to another strength.
 
     Attributes:
-        b: The coefficients, as `methods.penalized` lays them out.
+        b: The coefficients, as `estimation.penalized` lays them out.
         pull: The gradient of the loss at `b`, up to multiples of the constraints.
         live: The members still to be solved.
         steps: How many steps have been taken in all.
     """
 
-    def __init__(self, method: Method, rows: Rows, layout: Layout, coef: np.ndarray, max_steps: int) -> None:
-        """`rows.weights` is (F, n). `coef` is each member's start, (F, D, k)."""
-        self.loss, self.layout, self.max_steps, self.host_rows = Loss(method), layout, max_steps, rows
-        with jax.enable_x64(True):
-            self.rows = jax.device_put(rows)
-            one = rows.replace(weights=rows.weights[0])
-            has_own = jax.eval_shape(method.start_nuisance, mean_model(coef[0]), one) is not None
-        (F, D, self.k), own = coef.shape, start_own(self.loss, self.rows, coef) if has_own else coef[:, 0, :0]
-        first = np.arange(D)[:, None] == np.zeros(own.shape[1])
-        self.b = np.concatenate([coef, first * own[:, None]], axis=-1)
-        self.pull, self.live, self.steps = np.zeros_like(self.b), np.ones(F, bool), 0
-        self._open = np.concatenate([layout.open, np.broadcast_to(first, (F, *first.shape))], axis=-1)
-        self._factors, self._sums = (np.pad(a, ((0, 0), (0, own.shape[1]))) for a in (layout.factors, layout.sums))
+    def __init__(self, members: Members, layout: Layout, b: np.ndarray, max_steps: int) -> None:
+        """`b` is each member's start."""
+        self.loss, self.layout, self.max_steps, self.rows = members.loss, layout, max_steps, members.rows
+        with own_settings():
+            self.members = jax.device_put(members)
+        self.b, self.k = b, len(members.rows.x)
+        if members.others.dispersion is not None:
+            self.b[:, 0, self.k :] = start_others(self.members, b)
+        self.pull, self.live, self.steps = np.zeros_like(b), np.ones(len(b), bool), 0
         self._gauged: Any = None
         self._trail: list[tuple[float, np.ndarray]] = []
         self._hard, self._cold, self._size = False, True, 0
@@ -82,8 +77,7 @@ class Sweep:
         """
         shrinkage, scales, start = self._shrinkage(strength, l1_ratio), self._scales(tol), self.b
         status, used = np.where(self.live, Status.MAX_STEPS, Status.CONVERGED), 0
-        smooth = not self.loss.method.absolute_error
-        if smooth:
+        if self.loss.smooth:
             # About what the Newton steps would cost; but once they were needed, the next strength is no easier.
             budget = max(60, start[0].size // 4) if self._hard else max(600, 2 * start[0].size)
             self.b = self._guess(strength)
@@ -104,22 +98,23 @@ class Sweep:
         return status
 
     def _shrinkage(self, strength: float, l1_ratio: float) -> Shrinkage:
-        factors, null = self._factors[:, None], np.isinf(strength)
+        factors, null = self.layout.factors[:, None], np.isinf(strength)
         l1, l2 = (0.0, 0.0) if null else (strength * l1_ratio, strength * (1 - l1_ratio))
-        shifts = (self._factors[0] > 0) & (l1 + l2 > 0) & self.layout.symmetric
-        tied: Any = np.flatnonzero(self._sums.any(axis=0))
-        allowed, few = self._open & ((factors == 0) | ~null), 0 < 4 * len(tied) <= len(shifts)
-        arrays: tuple[Any, Any, Any, Any, Any] = (l1 * factors, l2 * factors**2, allowed, self._sums, shifts)
+        shifts = (self.layout.factors[0] > 0) & (l1 + l2 > 0) & self.layout.symmetric
+        shifts[self.k :] = False
+        tied: Any = np.flatnonzero(self.layout.sums.any(axis=0))
+        allowed, few = self.layout.open & ((factors == 0) | ~null), 0 < 4 * len(tied) <= len(shifts)
+        arrays: tuple[Any, Any, Any, Any, Any] = (l1 * factors, l2 * factors**2, allowed, self.layout.sums, shifts)
         return Shrinkage(*arrays, tied if few else None, self.layout.grouped)
 
     def _scales(self, tol: Any) -> Any:
-        """The scales, measured again whenever the method's own parameters have moved: they may multiply the loss."""
+        """The scales, measured again whenever the loss's own parameters have moved: they may multiply the loss."""
         (_, D, K), k, unit, own = self.b.shape, self.k, self.layout.unit, self.b[:, 0, self.k :]
         if self._gauged is None or np.abs(own - self._gauged[0])[self.live].max(initial=0) > 0.5:
-            if self.loss.method.absolute_error:
-                bend = slope = np.asarray(self.host_rows.weights @ self.host_rows.y.T)
+            if not self.loss.smooth:
+                bend = slope = np.asarray(self.rows.weights @ self.rows.y.T)
             else:
-                bend, slope = (np.abs(a) for a in measure(self.loss, self.rows, self.b))
+                bend, slope = (np.abs(a) for a in measure(self.members, self.b))
             parts, rest = np.maximum(bend[:, :D], 1e-3 * slope / unit + 1e-100), np.maximum(bend[:, D:], 1e-2)
             slope, total = np.maximum(slope, 1e-2 * parts * unit), parts.sum(axis=1, keepdims=True)
 
@@ -129,7 +124,7 @@ class Sweep:
             self._gauged = own, spread(parts, rest), spread(slope, rest + 1e-4 * total), 1e-14 * total[:, 0] * unit**2
         _, curvature, slope, noise = self._gauged
         # The slope of a smoothed kink is known to fewer digits than a derivative is.
-        floor = 1e-6 * self.loss.method.absolute_error
+        floor = 1e-6 * (not self.loss.smooth)
         return Scales(curvature, np.maximum(np.reshape(tol, (-1, 1, 1)), floor) * slope, noise)
 
     def _guess(self, strength: float) -> np.ndarray:
@@ -139,7 +134,7 @@ class Sweep:
         (before, earlier), (last, b) = self._trail[-2:]
         guess = b + np.clip((strength - last) / (last - before), -1, 1) * (b - earlier)
         product = np.sum(guess * b, axis=1, keepdims=True) if self.layout.grouped else guess * b
-        crossed = (product <= 0) & (self._factors[:, None] > 0) & ~self._sums.any(axis=0)
+        crossed = (product <= 0) & (self.layout.factors[:, None] > 0) & ~self.layout.sums.any(axis=0)
         return np.where(crossed, 0, guess)
 
     def _pending(self, status: np.ndarray) -> np.ndarray:
@@ -147,10 +142,12 @@ class Sweep:
 
     def _unbounded(self, status: np.ndarray | None = None) -> np.ndarray:
         """The members whose precision has run away; or, given how they ended, is running away unchecked."""
-        if "precision" not in self.loss.method.formulas:
+        if self.rows.dispersion is None:
             return np.zeros(len(self.b), bool)
-        counted = self.host_rows.weights > 0
-        beyond = np.any(counted & (self.b[:, 0, self.k :] @ self.host_rows.extra > MAX_LOG_PRECISION), axis=1)
+        counted = self.rows.weights > 0
+        beyond = np.any(
+            counted & (self.b[:, 0, -len(self.rows.dispersion) :] @ self.rows.dispersion > MAX_LOG_PRECISION), axis=1
+        )
         if status is None:
             return beyond
         saturated = np.count_nonzero(self.b[..., : self.k], axis=(1, 2)) >= counted.sum(1) * (self.b.shape[1] - 1)
@@ -158,14 +155,14 @@ class Sweep:
 
     def _descend(self, shrinkage: Shrinkage, scales: Scales, status: np.ndarray, max_steps: int) -> int:
         chosen = status != Status.CONVERGED
-        end, gradient = gradient_steps(self.loss, self.rows, self.b, shrinkage, scales, chosen, np.asarray(max_steps))
+        end, gradient = gradient_steps(self.members, self.b, shrinkage, scales, chosen, np.asarray(max_steps))
         return self._take(end, gradient, status, chosen)
 
     def _refine(self, shrinkage: Shrinkage, scales: Scales, status: np.ndarray, working: Any, max_steps: int) -> int:
         chosen = self._pending(status)
-        width = 1.0 if self._cold else 1e-2 if self.loss.method.absolute_error else 1e-3
+        width = 1.0 if self._cold else 1e-3 if self.loss.smooth else 1e-2
         limits = (np.asarray(self.layout.unit), np.asarray(width), chosen * min(max_steps, MAX_NEWTON_STEPS))
-        end, pull = newton_steps(self.loss, self.rows, self.b, shrinkage, scales, working, limits)
+        end, pull = newton_steps(self.members, self.b, shrinkage, scales, working, limits)
         return self._take(end, pull, status, chosen)
 
     def _take(self, end: Any, pull: np.ndarray, status: np.ndarray, chosen: np.ndarray) -> int:
@@ -190,9 +187,9 @@ class Sweep:
         size = max(self._size, 1 << int(max(wanted, 100 // D)).bit_length())
         self._size = size = min(k if 4 * size > 3 * k else size, DENSE_LIMIT // D)
         if size < k and count[chosen].max() >= size:
-            if self.loss.method.absolute_error:
+            if not self.loss.smooth:
                 raise DataError(
-                    f"A penalized {self.loss.method.name!r} fit can keep at most {DENSE_LIMIT:,} for columns x parts, "
+                    f"A penalized {self.loss.name!r} fit can keep at most {DENSE_LIMIT:,} for columns x parts, "
                     "and this one needs more. Use a stronger lasso, fewer columns, or a smooth method such as 'js'."
                 )
             return None

@@ -81,9 +81,9 @@ class Model:
 
     def methods(self, names: list[str | None], total: bool = False) -> list[Any]:
         """The methods by these names, with the precision's formula and the total wherever they apply."""
-        from jaxcoda.methods import find_method
+        from jaxcoda.losses import find_loss
 
-        methods: list[Any] = [name and find_method(name) for name in names]
+        methods: list[Any] = [name and find_loss(name) for name in names]
         if self.precision is not None:
             if not any(isinstance(method, jc.Dirichlet) for method in methods):
                 raise DataError("--precision needs the method dirichlet or zadr.")

@@ -13,22 +13,20 @@ from jaxcoda.cli.reading.numerals import Percent, numeral
 from jaxcoda.errors import DataError, in_rows, listing, warn
 
 if TYPE_CHECKING:
-    from jaxcoda.results.fit import Fit
+    from jaxcoda.front.fit import Fit
 
 
 def read_new_rows(path: Path, fit: "Fit", fitted: Table, options: Options, interval: str | None) -> Table:
     """The covariates in `path`, each with the type that it had in the table fitted."""
-    problem = fit._problem
-    needed = problem.design.names.needed()
-    if interval == "prediction" and problem.precision is not None:
-        needed += problem.precision.names.needed()
+    spec = fit.estimate.spec
+    needed = spec.design.names.needed()
+    if interval == "prediction" and spec.precision is not None:
+        needed += spec.precision.names.needed()
     kinds = {name: fitted.frame[name].dtype for name in needed}
-    response = problem.response.parts if problem.available is not None else ()
+    response = spec.response.parts if spec.restricted else ()
     request = Request(
         optional=response,
-        parts={
-            source.name: source.columns for source in problem.design.names.sources.values() if source.kind != "column"
-        },
+        parts={source.name: source.columns for source in spec.design.names.sources.values() if source.kind != "column"},
         columns=[name for name, kind in kinds.items() if kind.kind != "O"],
         texts=[name for name, kind in kinds.items() if kind.kind == "O"],
     )
@@ -47,8 +45,8 @@ def read_new_rows(path: Path, fit: "Fit", fitted: Table, options: Options, inter
 
 def predictions(fit: "Fit", new: Table, interval: str | None) -> pd.DataFrame:
     """The new rows, followed by `predicted_*` columns, and by `low_*`, `high_*` and `amount_*` where they apply."""
-    frame, parts, available = new.frame, fit._problem.response.parts, None
-    if fit._problem.available is not None:
+    frame, parts, available = new.frame, fit.estimate.spec.response.parts, None
+    if fit.estimate.spec.restricted:
         available = "nonzero" if set(parts) <= set(frame.columns) else True
         if available is True:
             warn(f"{new.source} does not have all of {listing(parts)}, so every part is taken to be on offer.")

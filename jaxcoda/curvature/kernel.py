@@ -30,13 +30,8 @@ class Packed(NamedTuple):
 
 
 def pack(model: Model, rows: Rows, expansion: Expansion) -> Packed:
-    x, rest = rows.x, model.replace(dense=None)
-
-    def border_row(unit: Array) -> Array:
-        return flatten(model.backward(rows, expansion.multiply(unflatten(rest, unit).eta(rows))))
-
+    x, border = rows.x, border_rows(model, rows, expansion)
     gradient = flatten(model.backward(rows, expansion.gradient))
-    border = jax.vmap(border_row)(np.eye(count(rest), dtype=x.dtype)) if count(rest) else None
     diagonal = model.dense.pick(expansion.diagonal)
     if expansion.left is None:
         return Packed(gradient, None, _kron(x, diagonal) @ x.T, border)
@@ -50,6 +45,16 @@ def pack(model: Model, rows: Rows, expansion: Expansion) -> Packed:
         return Packed(gradient, _kron(columns, left) @ right.T, columns @ diagonal.T, border)
     pairs = _pick(left, a) * _pick(right, b) + _pick(right, a) * _pick(left, b)
     return Packed(gradient, columns @ pairs.T, columns @ diagonal.T, border)
+
+
+def border_rows(model: Model, rows: Rows, expansion: Expansion) -> Float[Array, "b P"] | None:
+    """The Hessian's rows for all the predictors but the dense one, or `None` if there are none."""
+    rest = model.replace(dense=None)
+
+    def row(unit: Array) -> Array:
+        return flatten(model.backward(rows, expansion.multiply(unflatten(rest, unit).eta(rows))))
+
+    return jax.vmap(row)(np.eye(count(rest), dtype=rows.x.dtype)) if count(rest) else None
 
 
 def unpack(model: Model, packed: Packed) -> Float[Array, "P P"]:
@@ -70,13 +75,13 @@ def unpack(model: Model, packed: Packed) -> Float[Array, "P P"]:
     return jnp.concatenate([jnp.concatenate([hessian, packed.border[:, : k * d].T], axis=1), packed.border])
 
 
-def anchored(hessian: Float[Array, "P P"], dense: Dense) -> Float[Array, "P P"]:
-    """The Hessian with curvature along the coefficients that no row determines. It changes no other step."""
+def anchor(dense: Dense, change: Float[Array, " P"]) -> Float[Array, " P"]:
+    """Curvature along the coefficients that no row determines, times a change. It alters no other step."""
     if dense.unidentified is None:
-        return hessian
-    (k, d), blocks = dense.coef.shape, jnp.asarray(dense.unidentified.value)
-    own = jnp.einsum("jab,jl->ajbl", blocks[dense.free], np.eye(d)) + blocks[dense.slots.argmax()][:, None, :, None] / d
-    return hessian.at[: k * d, : k * d].add(own.reshape(k * d, k * d))
+        return jnp.zeros_like(change)
+    blocks, coef = jnp.asarray(dense.unidentified.value), change[: dense.coef.size].reshape(dense.coef.shape)
+    own = jnp.einsum("jab,bj->aj", blocks[dense.free], coef) + (blocks[dense.slots.argmax()] @ coef.mean(1))[:, None]
+    return jnp.pad(own.ravel(), (0, len(change) - own.size))
 
 
 def row_width(model: Model) -> int:

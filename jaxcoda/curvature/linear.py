@@ -12,13 +12,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxcoda.rows import platform
+
 
 def _one_at_a_time(fn: Callable[..., Array]) -> Callable[..., Array]:
     sequential = jax.custom_batching.sequential_vmap(fn)
 
     @functools.wraps(fn)
     def call(*arrays: Any) -> Array:
-        return (sequential if jax.default_backend() == "cpu" else fn)(*arrays)
+        return (sequential if platform() == "cpu" else fn)(*arrays)
 
     return call
 

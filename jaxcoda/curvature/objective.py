@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -73,6 +74,17 @@ class Objective:
         eta = self.at(vector).eta(self.rows)
         return self.loss.expand(self.rows, eta.linear, eta.dispersion)
 
+    def cell_curvature(self, vector: Vector) -> Cells:
+        """Under a linear link, about how much curvature each cell gives its own logit."""
+        if self.fused:
+            return self.expand(vector)[1].diagonal
+        eta, shares = self.at(vector).eta(self.rows), self.shares(vector)
+        product = jax.linearize(
+            lambda logits: self.loss.slopes(self.rows, logits, eta.dispersion)[1].logits, eta.linear
+        )[1]
+        own = jax.lax.map(lambda unit: unit @ product(unit[:, None] * jnp.ones_like(shares)), jnp.eye(len(shares)))
+        return own / jnp.maximum(1 - shares, 1e-8)
+
     def derivatives(self, vector: Vector) -> Derivatives:
         rows = self.rows
         if self.implicit and self.fused:
@@ -82,7 +94,8 @@ class Objective:
             (value, gradient), product = jax.linearize(jax.value_and_grad(self.value), vector)
             weights = self.shares(vector) * rows.weights[None]
             inverse = preconditioner(self.model, rows, weights, rows.weights) if self.model.link.linear else jnp.asarray
-            return Derivatives(value, gradient, Implicit(lambda change: product(change)[1], inverse))
+            curvature = Implicit(lambda change: product(change)[1] + kernel.anchor(self.model.dense, change), inverse)
+            return Derivatives(value, gradient, curvature)
         if not self.fused:
             return self._summed(lambda vector, block: differentiate(self.on(block).value, vector), vector, rows)
 
@@ -102,7 +115,8 @@ class Objective:
             return packed.gradient, self._matrix(kernel.unpack(model, packed))
 
         def multiply(change: Vector) -> Vector:
-            return flatten(model.backward(rows, expansion.multiply(self.at(change).eta(rows))))
+            product = model.backward(rows, expansion.multiply(self.at(change).eta(rows)))
+            return flatten(product) + kernel.anchor(model.dense, change)
 
         inverse = preconditioner(model, rows, jnp.abs(expansion.diagonal), expansion.corner)
         return flatten(model.backward(rows, expansion.gradient)), Implicit(multiply, inverse)
@@ -128,7 +142,9 @@ class Objective:
         return Derivatives(value, gradient, self._matrix(curvature.matrix) if self.model.link.linear else curvature)
 
     def _matrix(self, hessian: Array) -> Matrix:
-        return Matrix(kernel.anchored(hessian, self.model.dense))
+        if (dense := self.model.dense).unidentified is None:
+            return Matrix(hessian)
+        return Matrix(hessian + jax.vmap(partial(kernel.anchor, dense))(jnp.eye(len(hessian), dtype=hessian.dtype)))
 
 
 def differentiate(fn: Callable[[Vector], Array], vector: Vector) -> Derivatives:

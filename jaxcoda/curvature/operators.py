@@ -63,7 +63,14 @@ class Implicit(NamedTuple):
             conditioned = self.precondition(residual)
             following = jnp.where(convex, residual @ conditioned, 0)
             negative = bend < -(eps**0.5) * size
-            return step + length * search, residual, conditioned + following / size * search, following, negative, rounds + 1
+            return (
+                step + length * search,
+                residual,
+                conditioned + following / size * search,
+                following,
+                negative,
+                rounds + 1,
+            )
 
         def unsolved(state: tuple[Array, ...]) -> Array:
             return (state[3] > target) & (state[5] < MAX_ITERATIONS) & wanted

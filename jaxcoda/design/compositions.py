@@ -91,7 +91,12 @@ def coordinates(parts: Sequence[str], space: Any, reference: Any, basis: Any) ->
     names = [f"ilr{j}" for j in range(1, D)]
     if isinstance(basis, pd.DataFrame):
         names = list(map(str, basis.columns))
-        basis = basis.loc[list(parts)] if set(basis.index) == set(parts) else basis
+        if not isinstance(basis.index, pd.RangeIndex):
+            basis = basis.rename(index=str)
+            if odd := sorted(set(basis.index) ^ set(parts)):
+                names_off = listing(map(repr, odd))
+                raise DataError(f"The row labels of `basis` must be the parts, but they differ in {names_off}.")
+            basis = basis.loc[list(parts)]
     basis = simplex.helmert_basis(D) if basis is None else as_array(basis)
     with contextlib.suppress(TypeError, ValueError):
         basis = basis.astype(float)

@@ -1,12 +1,52 @@
 """Choosing the loss and the link from the arguments of a fit."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from jaxcoda.design.nests import nest
+from jaxcoda.design.nests import Nests, nest_positions
 from jaxcoda.design.response import Response
 from jaxcoda.errors import DataError
-from jaxcoda.methods import Method as Family
-from jaxcoda.methods import Scalar, find_method
+from jaxcoda.links import Identity, Link, Nested, Softmax
+from jaxcoda.losses import Loss, find_loss
+from jaxcoda.losses.least_squares import Gaussian, LeastSquares, TwoStep
+
+
+@dataclass(frozen=True)
+class Family:
+    """A loss and a link.
+
+    Attributes:
+        method: The loss as it was asked for, or `None` for a scalar response.
+        loss: The loss that is minimized. Under nests, least squares on log-ratios has two estimators of its own.
+        link: From the linear predictors to the mean.
+        nests: The nests, with their parts by name.
+    """
+
+    method: Loss | None
+    loss: Loss
+    link: Link
+    nests: Nests | None = None
+
+    @property
+    def name(self) -> str:
+        return self.loss.name
+
+    @property
+    def formulas(self) -> dict[str, str]:
+        """The right-hand sides of further designs, by name."""
+        given = {"between": self.nests and self.nests.between, "precision": self.loss.precision_formula}
+        return {name: text for name, text in given.items() if text is not None}
+
+    @property
+    def labels(self) -> list[str]:
+        """The names of the nests."""
+        return [] if self.nests is None else list(self.nests.groups)
+
+    @property
+    def nest_numbers(self) -> tuple[int, ...] | None:
+        """Each part's nest, if there are nests."""
+        return tuple(self.link.numbers.tolist()) if isinstance(self.link, Nested) else None
 
 
 def choose_family(method: Any, response: Response, available: Any, nests: Any) -> Family:
@@ -17,8 +57,23 @@ def choose_family(method: Any, response: Response, available: Any, nests: Any) -
                 f"`available` and `nests` need a composition. For a rate or a 0/1 outcome, write '{response.name} + "
                 f"I(1 - {response.name})'."
             )
-        return Scalar()
-    record = find_method(method)
-    if available is not None and not record.allows_available:
-        raise DataError(f"Method {record.name!r} takes no `available`. Use a divergence such as 'kl', or 'dirichlet'.")
-    return record if nests is None else nest(record, nests, response.parts)
+        return Family(None, LeastSquares(), Identity())
+    loss = find_loss(method)
+    return Family(loss, loss, Softmax()) if nests is None else _nested(loss, nests, response.parts)
+
+
+def _nested(method: Loss, nests: Any, parts: Sequence[str]) -> Family:
+    options, positions = nests if isinstance(nests, Nests) else Nests(nests), nest_positions(nests, parts)
+    if not 1 < len(positions) < len(parts):
+        raise DataError("These nests give the ordinary logit: there must be two, and one must have several parts.")
+    if not method.smooth or method.models_total:
+        raise DataError(
+            f"{method.name!r} with these options cannot be nested. Use a smooth divergence such as 'kl', 'dirichlet' "
+            "or plain 'logratio'."
+        )
+    if options.sequential and not method.quadratic:
+        raise DataError("The sequential estimator is least squares on log-ratios: add method='logratio'.")
+    loss = TwoStep() if options.sequential else Gaussian() if method.quadratic else method
+    named = {label: [parts[j] for j in members] for label, members in positions.items()}
+    link = Nested(tuple(positions.values()))
+    return Family(method, loss, link, Nests(named, options.between, bool(options.sequential)))

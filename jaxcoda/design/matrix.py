@@ -136,6 +136,11 @@ class Design:
         return np.array([factor.codes(variables, index) for factor in self.absorbed], np.int32)
 
     @property
+    def all_columns(self) -> list[str]:
+        """The names of the row-level columns, and then of the by-part ones."""
+        return [*self.columns, *(self.by_part.columns if self.by_part else ())]
+
+    @property
     def parts(self) -> tuple[str, ...]:
         """The response's parts, if there are by-part variables."""
         return next((source.parts for source in self.names.by_part.values()), ())
@@ -177,6 +182,11 @@ class Design:
             levels, codes = np.unique(factor.encode(variables, index, False)[0], return_inverse=True)
             found.append((factor.label, levels.tolist(), codes))
         return found
+
+    def main_factors(self, frame: pd.DataFrame) -> list[tuple[str, np.ndarray]]:
+        """Each factor that is a term by itself, with the rows' level numbers."""
+        alone = {factor.label for factor in self.categorical} & set(self.terms)
+        return [(label, codes) for label, _, codes in (self.groupings(frame) if alone else []) if label in alone]
 
     def cells(self, frame: pd.DataFrame) -> list[tuple[str, Any, np.ndarray]]:
         """`groupings`, and in the same form the combinations of levels that occur where a term crosses several."""

@@ -7,8 +7,6 @@ from typing import Any
 
 from jaxcoda.design.frames import as_names
 from jaxcoda.errors import DataError, listing, unknown
-from jaxcoda.methods import Method
-from jaxcoda.methods.nested import JointGaussian, Nested, Sequential
 
 
 @dataclass(frozen=True)
@@ -41,19 +39,3 @@ def nest_positions(nests: Any, parts: Sequence[str]) -> dict[str, tuple[int, ...
     if odd := [f"{part!r} is in {counts[part] or 'none'}" for part in parts if counts[part] != 1]:
         raise DataError(f"Every part must be in exactly one nest, but {listing(odd)}. A nest may have a single part.")
     return {name: tuple(map(list(parts).index, members)) for name, members in groups.items()}
-
-
-def nest(method: Method, nests: Any, parts: Sequence[str]) -> Nested:
-    """The estimator that puts `method` on the nested mean."""
-    options, positions = nests if isinstance(nests, Nests) else Nests(nests), nest_positions(nests, parts)
-    if not 1 < len(positions) < len(parts):
-        raise DataError("These nests give the ordinary logit: there must be two, and one must have several parts.")
-    if not method.allows_nests:
-        raise DataError(
-            f"{method.name!r} with these options cannot be nested. Use a smooth divergence such as 'kl', 'dirichlet' "
-            "or plain 'logratio'."
-        )
-    if options.sequential and not method.least_squares:
-        raise DataError("The sequential estimator is least squares on log-ratios: add method='logratio'.")
-    kind = Sequential if options.sequential else JointGaussian if method.least_squares else Nested
-    return kind(method, tuple(positions), tuple(positions.values()), options.between)

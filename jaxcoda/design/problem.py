@@ -23,9 +23,9 @@ from jaxcoda.design.outline import Outline, outline
 from jaxcoda.design.replacement import Replaced, ZeroReplacement, assign_rules
 from jaxcoda.design.response import read_response
 from jaxcoda.design.specification import Sample, Specification
-from jaxcoda.design.whitening import empty
 from jaxcoda.errors import DataError, unknown
-from jaxcoda.optim.rows import padded_size
+from jaxcoda.host import empty
+from jaxcoda.rows import padded_size
 
 _OPTIONS = ("parts", "method", "weights", "cluster", "zeros", "available", "nests", "by_part", "long")
 
@@ -91,7 +91,7 @@ def prepare(
         replaced, response = _replacements(model, zeros, frame, y, offered, used.index, kept), model.response
         if long is not None and ((y == 0) | (y == 1)).all() and (y.sum(axis=0) == 1).all():
             response = dataclasses.replace(response, one_hot=True)
-        if model.family.needs_positive:
+        if model.family.loss.needs_positive:
             y = _positive_response(model, y, replaced.get(response.name), frame.index, offered)
         totals = y.sum(axis=0) if response.compositional else np.ones(len(frame))
         y /= totals
@@ -227,7 +227,7 @@ def _replacements(
         if source.kind == "composition":
             under_log[source.name] = read_amounts(frame, source.columns)
             check_present(under_log[source.name], source.columns)
-    if model.family.needs_positive:
+    if model.family.loss.needs_positive:
         under_log[response] = y
     for name in zeros if isinstance(zeros, Mapping) else ():
         if name not in (declared := [*model.parts, response]):

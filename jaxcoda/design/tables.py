@@ -12,8 +12,8 @@ from jaxcoda.design.frames import as_frame, as_names, missing_rows, numbers, sel
 from jaxcoda.design.nests import nest_positions
 from jaxcoda.design.replacement import ZeroReplacement
 from jaxcoda.errors import DataError, listing, unknown
-from jaxcoda.models import membership
 from jaxcoda.host import host_jit
+from jaxcoda.models import membership
 from jaxcoda.rows import padded_size
 
 
@@ -46,7 +46,7 @@ def ilr(frame: Any, basis: Any = None) -> Any:
     A labeled basis is matched to the parts by its row labels, and names the columns.
     """
     table = _Table(frame)
-    names, basis = _ilr_basis(table.parts, basis)
+    names, basis = coordinates(list(map(str, table.parts)), "ilr", None, basis)
     return table.give(_run(simplex.ilr, table.amounts(positive=True), basis=basis), names)
 
 
@@ -83,7 +83,7 @@ def ilr_inv(frame: Any, basis: Any = None, parts: Sequence[str] | None = None) -
     table = _Table(frame)
     default = [f"part{j}" for j in range(1, len(table.parts) + 2)]
     names = _part_names(basis.index if parts is None and isinstance(basis, pd.DataFrame) else parts, default)
-    columns, basis = _ilr_basis(names, basis)
+    columns, basis = coordinates(list(map(str, names)), "ilr", None, basis)
     return table.give(_run(simplex.ilr_inv, table.ordered(columns), basis=basis), names)
 
 
@@ -190,16 +190,6 @@ class _Table:
             if isinstance(self.given, pd.Series)
             else pd.DataFrame(out, self.labels, columns)
         )
-
-
-def _ilr_basis(parts: Sequence[str], basis: Any) -> tuple[list[str], np.ndarray]:
-    if isinstance(basis, pd.DataFrame) and not isinstance(basis.index, pd.RangeIndex):
-        basis = basis.rename(index=str)
-        if odd := sorted(set(basis.index) ^ set(map(str, parts))):
-            raise DataError(
-                f"The row labels of `basis` must be the parts, but they differ in {listing(map(repr, odd))}."
-            )
-    return coordinates(list(map(str, parts)), "ilr", None, basis)
 
 
 def _sign_table(signs: Any, columns: pd.Index) -> pd.DataFrame:

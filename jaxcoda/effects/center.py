@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from jaxcoda.design.points import Points
-from jaxcoda.design.response import read_available
+from jaxcoda.design.availability import read_available
 from jaxcoda.effects.variables import FEW, Variable, all_variables, fitted_rows
 from jaxcoda.estimate import Estimate
 

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Array, Float
 
+from jaxcoda.covariance.intervals import Estimates
 from jaxcoda.design.factors import Variables
 from jaxcoda.design.moves import Move
 from jaxcoda.design.points import Points
@@ -17,7 +18,6 @@ from jaxcoda.effects.derivatives import slopes
 from jaxcoda.effects.rows import COLUMNS, Request
 from jaxcoda.effects.variables import FEW, Variable, check_number, check_numbers
 from jaxcoda.errors import DataError, in_rows, listing
-from jaxcoda.inference.delta import Estimates
 
 STEPS = 41
 """How many steps a default scenario spreads over the data's range."""

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Array, Float, Int
 
+from jaxcoda.covariance.intervals import Estimates
 from jaxcoda.design.factors import Categorical, Variables
 from jaxcoda.design.frames import as_array, is_time
 from jaxcoda.design.matrix import product
@@ -18,7 +19,6 @@ from jaxcoda.effects.changes import change, check_finite, design_rows, mean_resp
 from jaxcoda.effects.rows import Request, names
 from jaxcoda.effects.variables import FEW, Variable
 from jaxcoda.errors import DataError
-from jaxcoda.inference.delta import Estimates
 
 
 class LevelChange(eqx.Module):
@@ -90,7 +90,7 @@ def _separable(request: Request, variable: Variable) -> bool:
     """Whether `LevelChange` applies: the row is all products of factors, and none mixes the variable with another."""
     first = request.rows.take(np.zeros(1, int))
     products = first.matrix().shape[1] == len(first.design.columns)
-    return products and all(_readers(variable).values()) and hasattr(request.estimate.model, "on_basis")
+    return products and all(_readers(variable).values()) and request.estimate.model.plain
 
 
 def _by_factors(request: Request, variable: Variable, levels: list[Any]) -> Estimates:

@@ -10,13 +10,13 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Array, Bool, Float
 
+from jaxcoda.covariance.intervals import Estimates
 from jaxcoda.design.moves import Move
 from jaxcoda.design.tracing import RowMap
 from jaxcoda.effects.rows import Request, names
 from jaxcoda.effects.variables import Variable
 from jaxcoda.elasticities import jacobian
 from jaxcoda.errors import DataError, in_rows, unknown
-from jaxcoda.inference.delta import Estimates
 
 KINDS = ("eyex", "eydx", "dyex", "dydx")
 

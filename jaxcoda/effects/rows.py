@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Array, Int
 
+from jaxcoda.covariance.intervals import Estimates
 from jaxcoda.design.frames import as_frame, as_names, missing_rows, select
 from jaxcoda.design.points import Points, points
 from jaxcoda.design.response import Response
@@ -18,7 +19,6 @@ from jaxcoda.effects.center import center
 from jaxcoda.effects.variables import Variable, find, fitted_rows
 from jaxcoda.errors import DataError, check_level, in_rows, listing, warn
 from jaxcoda.estimate import Estimate
-from jaxcoda.inference.delta import Estimates
 
 COLUMNS = ("estimate", "std_error", "conf_low", "conf_high")
 """The fields of `Estimates` in which a table ends."""

@@ -31,7 +31,9 @@ def search(loss: Loss, model: Any, rows: Rows, max_steps: Any, warm: bool) -> So
         return Solution(fitted, jnp.zeros(()), status.astype(jnp.int32), jnp.full((), 2, jnp.int32))
     if warm:
         return _descend(loss, model, rows, max_steps)
-    ends = jax.lax.map(lambda first: _descend(loss, _complete(loss, first, rows), rows, max_steps), _starts(model, rows))
+    ends = jax.lax.map(
+        lambda first: _descend(loss, _complete(loss, first, rows), rows, max_steps), _starts(model, rows)
+    )
     best = jnp.argmin(jnp.where(ends.converged, ends.objective, jnp.inf))
     return jax.tree.map(lambda leaf: leaf[best], ends)
 
@@ -86,7 +88,9 @@ def _descend(loss: Loss, model: Model, rows: Rows, max_steps: Any) -> Solution:
     chart = _Straightened(loss, model.replace(dispersion=None) if concentrated else model, rows)
     end = solve(newton_solver(chart, newton(strict=True)), flatten(chart.move(chart.model, 1)), max_steps)
     fitted = chart.move(unflatten(chart.model, end.model), -1)
-    return end._replace(model=_complete(loss, fitted.replace(dispersion=model.dispersion), rows) if concentrated else fitted)
+    return end._replace(
+        model=_complete(loss, fitted.replace(dispersion=model.dispersion), rows) if concentrated else fitted
+    )
 
 
 def _inclusive(model: Any, rows: Rows) -> Float[Array, "L n"]:

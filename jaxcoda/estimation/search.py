@@ -27,6 +27,9 @@ MAX_STEPS = 300
 MAX_GRADIENT_STEPS = 20_000
 """The default limit on the steps of any other optimizer."""
 
+WIDEN_UP_TO = 1_000_000
+"""The most rows x columns x parts^2 at which compiling outweighs the arithmetic of a few more columns."""
+
 MAX_TRIMS = 3
 """How many layers of outlying covariates a bounded loss starts without."""
 
@@ -44,11 +47,30 @@ def estimate(loss: Loss, model: Model, rows: Rows, max_steps: Any = MAX_STEPS, w
     return end._replace(objective=loss.reported(end.objective, rows, end.model.fitted(rows)))
 
 
-estimate_on_host = host_jit(estimate, static_argnames=("loss", "warm"))
+def estimate_on_host(loss: Loss, model: Model, rows: Rows, max_steps: int = MAX_STEPS, warm: bool = False) -> Solution:
+    """`estimate` from and to NumPy."""
+    end = _estimate(loss, *widened(model, rows), np.asarray(max_steps), warm=warm)
+    dense = end.model.dense.replace(coef=end.model.dense.coef[: len(rows.x)], unidentified=model.dense.unidentified)
+    return end._replace(model=end.model.replace(dense=dense))
+
+
+_estimate = host_jit(estimate, static_argnames=("loss", "warm"))
+
+
+def widened(model: Model, rows: Rows) -> tuple[Model, Rows]:
+    """A small problem with columns of zeros up to a multiple of four, so that a further covariate compiles nothing."""
+    (k, n), dense = rows.x.shape, model.dense
+    readers = sum(getattr(predictor, "source", None) == "x" for _, _, predictor in model.predictors())
+    if not (extra := -k % 4) or readers > 1 or dense.unidentified is not None or n * k * len(rows.y) ** 2 > WIDEN_UP_TO:
+        return model, rows
+    x, coef = (np.concatenate([a, np.zeros((extra, a.shape[1]))]) for a in (rows.x, dense.coef))
+    return model.replace(dense=dense.replace(coef=coef)), rows.replace(x=x)
 
 
 @host_jit(static_argnames=("loss", "optimizer"))
-def estimate_with(loss: Loss, model: Model, rows: Rows, optimizer: optax.GradientTransformation, steps: Any) -> Solution:
+def estimate_with(
+    loss: Loss, model: Model, rows: Rows, optimizer: optax.GradientTransformation, steps: Any
+) -> Solution:
     """Fit by a user's optimizer.
 
     A small gradient is also found where coefficients run off to infinity, and says little about a small part.
@@ -88,7 +110,9 @@ def _one_step(loss: Loss, model: Model, rows: Rows) -> Solution:
         direction = curvature.direction(gradient, tol=1e-11)
         vector, pivot = vector + direction.step, jnp.minimum(pivot, direction.pivot)
     status = jnp.where(pivot > 1e-12, verdict(jnp.isfinite(jnp.sum(vector)), jnp.nan), Status.FLAT)
-    return Solution(objective.at(vector), objective.expand(vector)[0], status.astype(jnp.int32), jnp.ones((), jnp.int32))
+    return Solution(
+        objective.at(vector), objective.expand(vector)[0], status.astype(jnp.int32), jnp.ones((), jnp.int32)
+    )
 
 
 def _is_held(objective: Objective, vector: Array) -> Array:

@@ -1,1 +1,1 @@
-"""The calls that fit: one table, a table's groups, arrays in batches, folds and simulations."""
+"""The public calls that fit: one model, groups, batches, paths and comparisons."""

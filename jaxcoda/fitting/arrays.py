@@ -3,18 +3,24 @@
 from dataclasses import dataclass
 from typing import Any
 
+import equinox as eqx
 import jax
 import numpy as np
 
 from jaxcoda.batch.engine import map_members, warn_of_failures
-from jaxcoda.batch.members import OwnRows, working_set
-from jaxcoda.design.conditioning import check_size
-from jaxcoda.design.whitening import empty, whiten
+from jaxcoda.batch.members import OwnRows, plain_rows, working_set
+from jaxcoda.conditioning.columns import check_size
+from jaxcoda.conditioning.whitening import whiten
 from jaxcoda.errors import DataError, check_count, in_rows
-from jaxcoda.fitting.single import solve
-from jaxcoda.methods import Method, find_method
-from jaxcoda.methods.base import MAX_STEPS
-from jaxcoda.optim.rows import Rows, padded_size
+from jaxcoda.estimation.search import MAX_STEPS
+from jaxcoda.host import empty
+from jaxcoda.links import Softmax
+from jaxcoda.losses import Loss, find_loss
+from jaxcoda.model import Model
+from jaxcoda.models import template
+from jaxcoda.rows import Rows, padded_size
+from jaxcoda.solving.unpenalized import solve
+from jaxcoda.special import centered
 from jaxcoda.threads import quiet_blas
 
 
@@ -43,7 +49,7 @@ class BatchFit:
 def fit_batch(
     y: Any,
     x: Any,
-    method: str | Method = "kl",
+    method: str | Loss = "kl",
     weights: Any = None,
     *,
     max_steps: int = MAX_STEPS,
@@ -66,18 +72,18 @@ def fit_batch(
     >>> fit_batch(y, x, weights=[[1, 1, 1, 1], [1, 1, 1, 0]]).params[:, 1, 0].round(2)
     array([0.23, 0.71])
     """
-    record, max_steps = find_method(method), check_count("max_steps", max_steps)
-    if str(record.formulas.get("precision", "1")).strip() != "1" or record.models_total:
+    loss, max_steps = find_loss(method), check_count("max_steps", max_steps)
+    if str(loss.precision_formula or "1").strip() != "1" or loss.models_total:
         raise DataError("fit_batch takes no precision covariates and no total. Use fit_groups with a formula.")
     y, x, weights, shape = _arrays(y, x, weights)
     with quiet_blas(x.shape[-1] * y.shape[-1]):
-        result = _fit(record, y, x, weights, shape, max_steps, progress)
+        result = _fit(loss, y, x, weights, shape, max_steps, progress)
     warn_of_failures(result.failed, result.converged.size, "fits")
     return result
 
 
 def _fit(
-    record: Method,
+    loss: Loss,
     y: np.ndarray,
     x: np.ndarray,
     weights: np.ndarray,
@@ -88,20 +94,25 @@ def _fit(
     (n, D), k = y.shape[-2:], x.shape[-1] + 1
     check_size(k, D)
     size = -(-n // 8) * 8 if shape and n <= 320 else padded_size(n)
-    design, shares, w, valid = _checked(y, x, weights, size, record.needs_positive)
+    design, shares, totals, w, valid = _checked(y, x, weights, size, loss.needs_positive)
     whitening = whiten(design, _for_design(w, design), np.eye(k), True)
-    rows = record.arrange(Rows(design, shares, w), None)  # type: ignore[arg-type]
-    record.check(rows)
-    solution = _run(record, rows, shape, max_steps, progress) if shape else solve(record, rows, None, max_steps)
+    rows = plain_rows(loss, design, shares, w, totals)
+    loss.check(rows)
+    model = template(loss, Softmax(), rows)
+    solution = (
+        _run(loss, model, rows, shape, max_steps, progress) if shape else solve(loss, model, rows, None, max_steps)
+    )
     converged = np.asarray(valid & ~whitening.collinear & solution.converged & np.isfinite(solution.objective))
-    params = whitening.to_raw @ np.where(converged[..., None, None], solution.model.model.clr, np.nan)
+    params = whitening.to_raw @ np.where(
+        converged[..., None, None], centered(solution.model.dense.full, axis=-1), np.nan
+    )
     objective = np.where(converged, solution.objective * np.count_nonzero(w, axis=-1), np.nan)
     result = BatchFit(params, objective, converged, np.array(solution.steps))
     # A shared design was whitened with rows that this member drops, and one of them may be what made it fail.
     again = valid & ~converged & (weights == 0).any(axis=-1)
     if again.any() and _for_design(w, design).shape != w.shape:
         own = (np.broadcast_to(a, shape + a.shape[len(shape) :])[again] for a in (y, x, weights))
-        for name, values in vars(_fit(record, *own, (int(again.sum()),), max_steps, False)).items():  # type: ignore[call-arg]
+        for name, values in vars(_fit(loss, *own, (int(again.sum()),), max_steps, False)).items():  # type: ignore[call-arg]
             getattr(result, name)[again] = values
     return result
 
@@ -135,7 +146,7 @@ def _arrays(y: Any, x: Any, weights: Any) -> tuple[np.ndarray, np.ndarray, np.nd
 
 
 def _checked(y: np.ndarray, x: np.ndarray, weights: np.ndarray, size: int, positive: bool) -> tuple[np.ndarray, ...]:
-    """The padded design, closed shares and scaled weights with invalid rows made harmless, and the valid members."""
+    """The padded design, closed shares, totals and scaled weights with invalid rows made harmless, and the valid members."""
     n, D = y.shape[-2:]
     design, shares = empty((*x.shape[:-2], x.shape[-1] + 1, size)), empty((*y.shape[:-2], D, size))
     design[..., 0, :], design[..., 1:, n:], shares[..., n:] = 1, 0, 1
@@ -167,8 +178,15 @@ def _checked(y: np.ndarray, x: np.ndarray, weights: np.ndarray, size: int, posit
     for array, bad, fill in ((design[..., 1:, :n], bad_x[..., :n], 0), (shares, bad_y | zero_y, 1 / D)):
         if bad.any():
             np.copyto(array, fill, where=bad[..., None, :])
+    totals[bad_y | zero_y] = D
     w /= w.max(axis=-1, keepdims=True)
-    return design, shares, w / w.sum(axis=-1, keepdims=True), valid & (shares @ w[..., None] > 0).all(axis=(-2, -1))
+    return (
+        design,
+        shares,
+        totals,
+        w / w.sum(axis=-1, keepdims=True),
+        valid & (shares @ w[..., None] > 0).all(axis=(-2, -1)),
+    )
 
 
 def _for_design(w: np.ndarray, design: np.ndarray) -> np.ndarray:
@@ -176,24 +194,17 @@ def _for_design(w: np.ndarray, design: np.ndarray) -> np.ndarray:
     return w.mean(axis=tuple(axis for axis in range(w.ndim - 1) if design.shape[axis] == 1), keepdims=True)
 
 
-def _run(method: Method, rows: Rows, shape: tuple[int, ...], max_steps: int, progress: bool) -> Any:
+def _run(loss: Loss, model: Model, rows: Rows, shape: tuple[int, ...], max_steps: int, progress: bool) -> Any:
     """Fit each member. An array that is broadcast is indexed chunk by chunk, never copied whole."""
-    fields = {name: a for name in ("x", "y", "weights", "available", "extra") if (a := getattr(rows, name)) is not None}
-    shared = {
-        name: a.reshape(a.shape[len(shape) :])
-        for name, a in fields.items()
-        if a.shape[: len(shape)] == (1,) * len(shape)
-    }
-    shared.pop("weights", None)
+    axes, work = len(shape), working_set(loss, model, rows.weights.shape[-1])
+    same, varying = eqx.partition(
+        rows, jax.tree.map(lambda a: a.shape[:axes] == (1,) * axes, rows).replace(weights=False)
+    )
 
-    def own(numbers: np.ndarray) -> dict[str, np.ndarray]:
+    def own(numbers: np.ndarray) -> tuple[None, Rows]:
         index = np.unravel_index(numbers, shape)
-        return {
-            name: np.broadcast_to(a, shape + a.shape[len(shape) :])[index]
-            for name, a in fields.items()
-            if name not in shared
-        }
+        return None, jax.tree.map(lambda a: np.broadcast_to(a, shape + a.shape[axes:])[index], varying)
 
-    count = int(np.prod(shape))
-    solution = map_members(OwnRows(method), (shared, max_steps), own, count, working_set(rows), progress=progress)
+    shared = (model, jax.tree.map(lambda a: a.reshape(a.shape[axes:]), same), max_steps)
+    solution = map_members(OwnRows(loss), shared, own, int(np.prod(shape)), work, progress=progress)
     return jax.tree.map(lambda leaf: leaf.reshape(shape + leaf.shape[1:]), solution)

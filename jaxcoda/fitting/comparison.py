@@ -1,7 +1,6 @@
 """Comparing methods: by cross-validation on a table, and by simulation (Alenazi, section 3)."""
 
 import itertools
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,16 +10,18 @@ import pandas as pd
 from jaxcoda.batch.engine import map_members, warn_of_failures
 from jaxcoda.batch.members import HeldOut, fold_seed, working_set
 from jaxcoda.batch.simulation import Trial, true_coefficients
-from jaxcoda.design.arranged import prepare
-from jaxcoda.design.conditioning import check_size, whitened
+from jaxcoda.conditioning.columns import check_size
+from jaxcoda.conditioning.setup import set_up
 from jaxcoda.design.frames import as_array
-from jaxcoda.design.problem import check_options, pad
-from jaxcoda.errors import DataError, check_count
+from jaxcoda.design.problem import Problem, check_options, pad, prepare
+from jaxcoda.errors import DataError, check_count, collect_notices, listing
 from jaxcoda.fitting.folds import assign_folds, fold_average
-from jaxcoda.methods import METHODS, Method, find_method
-from jaxcoda.optim.rows import Rows
+from jaxcoda.links import Softmax
+from jaxcoda.losses import KL, Loss, find_loss
+from jaxcoda.model import Model
+from jaxcoda.predictors import Dense
 
-Methods = Sequence[str | Method] | str
+Methods = Sequence[str | Loss] | str
 
 
 def compare_methods(
@@ -46,30 +47,38 @@ def compare_methods(
         repeats: How many random splits to average.
         seed: For the splits.
         progress: Show a bar on a terminal or in a notebook.
-        **options: `parts`, `weights`, `zeros`, `available` and `nests` as in `fit`; `cluster` keeps clusters whole.
+        **options: `parts`, `weights`, `zeros`, `available`, `nests`, `by_part` and `long` as in `fit`; `cluster`
+            keeps clusters whole.
 
     Returns:
         By method: the mean held-out divergence per row (`kl`, `js`), its standard error over the folds of a split
         (`kl_std_error`, `js_std_error`), and how many folds `failed` and are left out.
     """
     check_options("compare_methods", options, without="method")
-    records, reference = _named(methods), prepare(formula, data, method="kl", **options)
-    numbers = assign_folds(reference, folds, repeats, seed)
-    size, count = len(reference.rows.weights), numbers.max() + 1
-    offered = None if reference.available is None else pad(reference.available, size, True)
+    records, reference = _named(methods), prepare(formula, data, method="kl", limit=check_size, **options)
+    sample, size = reference.sample, reference.x.shape[1]
+    numbers = assign_folds(sample, folds, repeats, seed)
+    _check_levels_seen(reference, numbers)
+    count, observed = numbers.max() + 1, pad(sample.y, size, sample.y[:, :1])
+    offered = (
+        np.ones(observed.shape, bool)
+        if sample.available is None
+        else pad(sample.available, size, sample.available[:, :1])
+    )
     table = {}
     for name, record in records.items():
-        with warnings.catch_warnings(action="ignore", category=UserWarning):  # dropped rows were reported above
-            problem = whitened(prepare(formula, data, method=record, **options))
-        if problem.n != reference.n:
+        with collect_notices():  # dropped rows were reported above
+            setup = set_up(prepare(formula, data, method=record, **options))
+        if setup.sample.n != sample.n:
             raise DataError(f"{name} has covariates of its own with missing values. Drop those rows first.")
-        shared = (problem.rows, reference.rows.y, offered, np.pad(numbers, ((0, 0), (0, size - problem.n))))
+        own = offered if setup.pinned is None else offered & ~setup.pinned.cells
+        shared = (setup.template, setup.rows, observed, own, np.pad(numbers, ((0, 0), (0, size - sample.n))))
         sums = map_members(
-            HeldOut(problem.method),
+            HeldOut(setup.loss),
             shared,
             lambda i: np.divmod(i, count),
             len(numbers) * count,
-            working_set(problem.rows),
+            working_set(setup.loss, setup.template, size),
             progress=progress,
             label=name,
         ).reshape(len(numbers), count, 3)
@@ -85,6 +94,21 @@ def compare_methods(
         }
         warn_of_failures(table[name]["failed"], scored.size, f"folds of {name}")
     return pd.DataFrame.from_dict(table, "index").rename_axis("method")
+
+
+def _check_levels_seen(problem: Problem, numbers: np.ndarray) -> None:
+    """Refuse folds that hold out a whole absorbed level, whose effect the other rows cannot give."""
+    for factor, codes in zip(
+        problem.spec.design.absorbed, () if problem.levels is None else problem.levels, strict=True
+    ):
+        codes = codes[: problem.sample.n]
+        for folds in numbers:
+            seen = np.bincount(np.unique(codes * (folds.max() + 1) + folds) // (folds.max() + 1))
+            if (seen < 2).any():
+                raise DataError(
+                    f"All the rows of {factor.label} = {listing(factor.levels[i] for i in np.flatnonzero(seen < 2))} lie "
+                    "in one fold, so nothing predicts them. Give `folds` as labels that spread each level's rows."
+                )
 
 
 def bias_study(
@@ -119,9 +143,11 @@ def bias_study(
     """
     records, replicates, seed = _named(methods), check_count("replicates", replicates, 2), check_count("seed", seed, 0)
     for name, record in records.items():
+        if record.reads_totals:
+            raise DataError(f"The study draws shares, and {name!r} with these options needs each row's total.")
         if with_zeros and record.needs_positive:
             raise DataError(f"Method {name!r} cannot fit zeros. Use 'zadr' or a divergence with `with_zeros`.")
-        if str(record.formulas.get("precision", "1")).strip() != "1":
+        if str(record.precision_formula or "1").strip() != "1":
             raise DataError("The study has no precision covariates. Use method 'dirichlet' or 'zadr'.")
     axes = [("n", n, 4), ("n_parts", n_parts, 2), ("n_covariates", n_covariates, 1)]
     cells = list(
@@ -139,9 +165,9 @@ def bias_study(
     table = []
     for size, D, p in cells:
         shared = (true_coefficients(seed, D, p), fold_seed(seed, size, D, p), bool(with_zeros), bool(with_outliers))
-        work = working_set(Rows(*(np.broadcast_to(0.0, (rows, size)) for rows in (p + 1, D, 1))))  # type: ignore[arg-type]
+        work = working_set(KL(), Model(Softmax(), Dense(np.zeros((p + 1, D - 1)))), size)
         cell = {}
-        for name, record in ({"kl": METHODS["kl"]} | records).items():
+        for name, record in ({"kl": KL()} | records).items():
             label = f"n = {size}, D = {D}, p = {p}, {name}"
             gaps = map_members(
                 Trial(record, size), shared, np.asarray, replicates, work, progress=progress, label=label
@@ -172,14 +198,14 @@ def _errors(gaps: np.ndarray) -> dict[str, Any]:
     }
 
 
-def _named(methods: Methods) -> dict[str, Method]:
+def _named(methods: Methods) -> dict[str, Loss]:
     """The records by name; a name that recurs is numbered."""
-    named: dict[str, Method] = {}
+    named: dict[str, Loss] = {}
     listed: Any = (
         methods if np.iterable(methods) and not isinstance(methods, str) else [methods] * (methods is not None)
     )
     for method in listed:
-        record = find_method(method)
+        record = find_loss(method)
         named[record.name if record.name not in named else f"{record.name} ({len(named) + 1})"] = record
     if not named:
         raise DataError("`methods` needs at least one method.")

@@ -6,23 +6,25 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Int
 
-from jaxcoda.design.arranged import Problem
 from jaxcoda.design.frames import as_array
-from jaxcoda.errors import DataError, check_count
+from jaxcoda.design.specification import Sample
+from jaxcoda.errors import DataError, check_count, in_rows
 
 
-def assign_folds(problem: Problem, folds: Any, repeats: int = 1, seed: int = 0) -> Int[np.ndarray, "repeats n"]:
+def assign_folds(sample: Sample, folds: Any, repeats: int = 1, seed: int = 0) -> Int[np.ndarray, "repeats n"]:
     """Each fitted row's fold number in each repeat.
 
     `folds` is a count, for a seeded random split that keeps clusters whole, or one label for each row of the table.
     """
+    if sample.clusters is not None and len(sample.clusters) > 1:
+        raise DataError("Folds can keep one kind of cluster whole. Name one column in `cluster`.")
     given = as_array(folds)
     if given.ndim == 0:
-        units = problem.units
+        units = sample.units
         count, rng = check_count("folds", folds, 2), np.random.default_rng(check_count("seed", seed, 0))
         if count > units.max() + 1:
             raise DataError(
-                f"{count} folds need as many {'clusters' if problem.cluster else 'rows'}, not {units.max() + 1}."
+                f"{count} folds need as many {'rows' if sample.clusters is None else 'clusters'}, not {units.max() + 1}."
             )
         return np.stack(
             [rng.permutation(units.max() + 1)[units] % count for _ in range(check_count("repeats", repeats))]
@@ -31,15 +33,22 @@ def assign_folds(problem: Problem, folds: Any, repeats: int = 1, seed: int = 0) 
         raise DataError(
             "Folds that are given by label cannot be repeated. Leave `repeats` out, or give a number of folds."
         )
-    if isinstance(folds, pd.Series) and folds.index.is_unique and problem.frame.index.isin(folds.index).all():
-        labels = folds.loc[problem.frame.index].to_numpy()
-    elif given.shape == problem.kept.shape:
-        labels = given[problem.kept]
+    if isinstance(folds, pd.Series) and folds.index.is_unique and sample.frame.index.isin(folds.index).all():
+        labels = folds.loc[sample.frame.index].to_numpy()
+    elif given.shape == sample.kept.shape:
+        labels = given[sample.kept]
     else:
-        raise DataError(f"`folds` is a number, or one label for each of the table's {len(problem.kept):,} rows.")
+        raise DataError(f"`folds` is a number, or one label for each of the table's {len(sample.kept):,} rows.")
     numbers, distinct = pd.factorize(labels)
     if (numbers < 0).any() or len(distinct) < 2:
         raise DataError("`folds` needs a label for every row, and at least two different labels.")
+    home = np.empty(sample.units.max() + 1, int)
+    home[sample.units] = numbers
+    if (apart := home[sample.units] != numbers).any():
+        raise DataError(
+            f"`folds` splits a cluster {in_rows(sample.frame.index[apart])}, so held-out rows would share it with the "
+            "rows fitted. Give all of a cluster's rows one label, or give a number of folds."
+        )
     return numbers[None]
 
 

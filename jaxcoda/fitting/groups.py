@@ -1,8 +1,6 @@
 """`fit_groups`: the same regression within each group of a table."""
 
 import collections
-import contextlib
-import warnings
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,17 +12,18 @@ import pandas as pd
 from jaxcoda.batch.devices import lengthen
 from jaxcoda.batch.engine import map_members, warn_of_failures
 from jaxcoda.batch.members import OwnRows, working_set
-from jaxcoda.design.arranged import Problem, prepare
-from jaxcoda.design.conditioning import whitened
+from jaxcoda.conditioning.columns import check_size
+from jaxcoda.conditioning.setup import Setup, set_up
 from jaxcoda.design.frames import as_frame, as_names, missing_rows, select
-from jaxcoda.design.problem import check_options
+from jaxcoda.design.problem import check_options, prepare, widen
 from jaxcoda.design.replacement import ZeroReplacement, assign_rules
-from jaxcoda.errors import ConvergenceError, DataError, check_count, listing, warn
-from jaxcoda.fitting.single import finish, refitter
-from jaxcoda.methods.base import MAX_STEPS
+from jaxcoda.errors import ConvergenceError, DataError, check_count, collect_notices, listing, warn
+from jaxcoda.estimation.search import MAX_STEPS
+from jaxcoda.front.fit import Fit
 from jaxcoda.optim.loop import Solution
-from jaxcoda.results.fit import Fit
-from jaxcoda.results.uncertainty import choose_vcov
+from jaxcoda.solving.unpenalized import finish
+from jaxcoda.threads import quiet_blas
+from jaxcoda.uncertainty import choose_vcov
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -63,6 +62,7 @@ class GroupFits(Mapping[Hashable, Fit]):
         return pd.concat([keys, pd.concat(tables, ignore_index=True)], axis=1)
 
 
+@quiet_blas(0)
 def fit_groups(
     formula: str,
     data: Any,
@@ -82,34 +82,35 @@ def fit_groups(
         vcov: As in `fit`.
         max_steps: The most steps for each fit.
         progress: Show a bar on a terminal or in a notebook.
-        **options: `parts`, `method`, `weights`, `cluster`, `zeros`, `available` and `nests`, as in `fit`.
+        **options: `parts`, `method`, `weights`, `cluster`, `zeros`, `available`, `nests`, `by_part` and `long`, as
+            in `fit`.
     """
     check_options("fit_groups", options)
-    table, columns = as_frame(data), as_names(by, "`by`")
-    if not columns:
+    if not (columns := as_names(by, "`by`")):
         raise DataError("`by` needs at least one column.")
+    table = widen(formula, data, reserved=columns, **options)
     keys, max_steps = select(table, columns).reset_index(drop=True), check_count("max_steps", max_steps)
     blank, available, zeros = missing_rows(keys), options.pop("available", None), options.pop("zeros", None)
     notes = [f"Dropped {blank.sum():,} rows that have no {listing(columns)}."] if blank.any() else []
-    prepared: dict[Hashable, tuple[Problem, Any]] = {}
+    prepared: dict[Hashable, tuple[Setup, Any, list[str]]] = {}
     failed: dict[Hashable, str] = {}
     for key, group in keys[~blank].groupby(columns if len(columns) > 1 else columns[0], observed=True):
         rows = group.index.to_numpy()
         own = {"available": _available_in(available, table.index, rows), "zeros": _zeros_in(zeros, table.index, rows)}
         try:
-            with _collecting(notes, key):
-                problem = whitened(prepare(formula, table.iloc[rows], reserved=columns, **own, **options))
-                prepared[key] = problem, choose_vcov(problem, vcov)
+            with collect_notices() as notices:
+                problem = prepare(formula, table.iloc[rows], reserved=columns, limit=check_size, **own, **options)
+                prepared[key] = set_up(problem), choose_vcov(problem.spec, problem.sample, vcov), notices
         except DataError as error:
             failed[key] = str(error)
-    counts = {name: r.count for problem, _ in prepared.values() for name, r in problem.replaced.items() if r.count}
+    counts = {name: r.count for setup, *_ in prepared.values() for name, r in setup.spec.replaced.items() if r.count}
     assign_rules(zeros, counts, "")  # refuses one rule for compositions whose zeros lie in different groups
-    solutions, fits = _solve({key: problem for key, (problem, _) in prepared.items()}, max_steps, progress), {}
-    for key, (problem, chosen) in prepared.items():
+    solutions, fits = _solve({key: setup for key, (setup, *_) in prepared.items()}, max_steps, progress), {}
+    for key, (setup, chosen, notices) in prepared.items():
         try:
-            with _collecting(notes, key):
-                refit = refitter(problem, options, vcov=vcov, max_steps=max_steps)
-                fits[key] = finish(problem, solutions[key], chosen, refit)
+            with collect_notices() as later:
+                fits[key] = Fit(finish(setup, solutions[key], chosen, max_steps).replace(notices=(*notices, *later)))
+            notes += [f"Group {key!r}: {notice}" for notice in fits[key].estimate.notices]
         except (DataError, ConvergenceError) as error:
             failed[key] = str(error)
     if not fits:
@@ -138,31 +139,25 @@ def _zeros_in(zeros: Any, labels: pd.Index, rows: np.ndarray) -> Any:
     return zeros.for_rows(labels, rows) if isinstance(zeros, ZeroReplacement) else zeros
 
 
-@contextlib.contextmanager
-def _collecting(notes: list[str], key: Hashable) -> Iterator[None]:
-    """Gather one group's warnings, so that a thousand groups give one."""
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        yield
-    notes += [f"Group {key!r}: {warning.message}" for warning in caught]
-
-
-def _solve(problems: dict[Hashable, Problem], max_steps: int, progress: bool) -> dict[Hashable, Solution]:
+def _solve(setups: dict[Hashable, Setup], max_steps: int, progress: bool) -> dict[Hashable, Solution]:
     """Batch the groups that have the same columns and whose sizes lie within a factor of four."""
     buckets = collections.defaultdict(list)
     solutions: dict[Hashable, Solution] = {}
-    for key, problem in problems.items():
-        shapes = tuple(leaf.shape[:-1] for leaf in jax.tree.leaves(problem.rows))
-        buckets[problem.method, shapes, (len(problem.rows.weights) - 1).bit_length() // 2].append(key)
-    for (method, _, _), keys in buckets.items():
-        members = [problems[key].rows for key in keys]
-        largest = max(members, key=lambda rows: len(rows.weights))
+    for key, setup in setups.items():
+        (arrays, form), (parameters, model) = jax.tree.flatten(setup.rows), jax.tree.flatten(setup.template)
+        shapes = (*(a.shape[:-1] for a in arrays), *(a.shape for a in parameters))
+        buckets[setup.loss, form, model, shapes, (len(setup.rows.weights) - 1).bit_length() // 2].append(key)
+    for (loss, *_), keys in buckets.items():
+        members = [setups[key] for key in keys]
+        size = max(len(setup.rows.weights) for setup in members)
 
-        def own(numbers: np.ndarray, members: Any = members, size: int = len(largest.weights)) -> dict[str, Any]:
-            rows = jax.tree.map(lambda *leaves: np.stack(leaves), *(lengthen(members[i], size) for i in numbers))
-            return {name: getattr(rows, name) for name in ("x", "y", "weights", "available", "extra")}
+        def own(numbers: np.ndarray, members: Any = members, size: int = size) -> Any:
+            each = ((members[i].template, lengthen(members[i].rows, size)) for i in numbers)
+            return jax.tree.map(lambda *leaves: np.stack(leaves), *each)
 
-        stack = map_members(
-            OwnRows(method), ({}, max_steps), own, len(keys), working_set(largest), progress=progress, label="groups"
+        work, shared = working_set(loss, members[0].template, size), (None, None, max_steps)
+        leaves, form = jax.tree.flatten(
+            map_members(OwnRows(loss), shared, own, len(keys), work, progress=progress, label="groups")
         )
-        solutions |= {key: jax.tree.map(lambda leaf, i=i: np.asarray(leaf[i]), stack) for i, key in enumerate(keys)}
+        solutions |= {key: form.unflatten([np.asarray(leaf[i]) for leaf in leaves]) for i, key in enumerate(keys)}
     return solutions

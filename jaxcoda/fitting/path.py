@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,28 +10,25 @@ import pandas as pd
 
 from jaxcoda.batch.engine import progress_bar
 from jaxcoda.batch.sweep import Sweep
-from jaxcoda.design.arranged import Problem, prepare
+from jaxcoda.conditioning.standardizing import Arranged, Standardized, check_cells, for_penalty, standardized
 from jaxcoda.design.frames import as_array
-from jaxcoda.design.problem import check_options
-from jaxcoda.design.standardizing import Standardized, check_cells, for_penalty, standardized
-from jaxcoda.errors import DataError, check_count, warn
+from jaxcoda.design.problem import check_options, prepare
+from jaxcoda.errors import DataError, check_count, collect_notices, warn
 from jaxcoda.fitting.folds import assign_folds, fold_average
-from jaxcoda.fitting.penalized import (
+from jaxcoda.front.fit import carrying_fits
+from jaxcoda.front.path import PenaltyPath
+from jaxcoda.optim.loop import Status
+from jaxcoda.penalties import ElasticNet, named_penalty
+from jaxcoda.solving.penalized import (
     EXACT,
     check_held,
     finish_penalized,
     fit_penalized,
     largest_strength,
-    log_shares,
-    reported_coef,
     start_sweep,
     vanished,
 )
-from jaxcoda.fitting.single import refitter
-from jaxcoda.optim.newton import Status
-from jaxcoda.penalties import ElasticNet, named_penalty
-from jaxcoda.results.fit import Fit
-from jaxcoda.results.path import PenaltyPath
+from jaxcoda.threads import quiet_blas
 
 STRENGTHS = 100
 """The length of a default path."""
@@ -41,6 +37,8 @@ SMALL = 50_000
 """Up to this many rows x columns x parts, steps are cheap, and a path is solved more exactly."""
 
 
+@carrying_fits()
+@quiet_blas(0)
 def fit_path(
     formula: str,
     data: Any,
@@ -72,7 +70,8 @@ def fit_path(
         reference: A response part whose coefficients are held at zero.
         max_steps: The most steps at one strength: by default 20,000.
         progress: Show a bar on a terminal or in a notebook.
-        **options: `parts`, `method`, `weights`, `zeros` and `available` as in `fit`; `cluster` keeps clusters whole.
+        **options: `parts`, `method`, `weights`, `zeros`, `available`, `by_part` and `long` as in `fit`; `cluster`
+            keeps clusters whole.
 
     >>> data = pd.DataFrame({"a": [1, 2, 4, 3], "b": [4, 4, 1, 2], "x": [0, 1, 2, 4], "z": [1, 0, 1, 0]})
     >>> path = fit_path("a + b ~ x + z", data, folds=None)
@@ -92,22 +91,22 @@ def fit_path(
     for own, positions in zip(weights[1:], held, strict=True):
         own[positions] = 0
     # On a path arithmetic outweighs compiling, so most of the padding goes.
-    rows = problem.rows.take(slice(size := -(-problem.n // 64) * 64))
+    rows = problem.rows.take(slice(size := -(-problem.sample.n // 64) * 64))
     weights = weights[:, :size] / weights.sum(axis=1, keepdims=True)
-    standard = standardized(problem.replace(rows=rows), weights, bool(grouped), reference)
+    standard = standardized(problem._replace(rows=rows), weights, bool(grouped), reference)
 
-    sweep = start_sweep(problem, standard, max_steps)
-    if problem.response.compositional:  # a training fold without some part would give it a share of 0
+    sweep = start_sweep(standard, max_steps)
+    if problem.spec.response.compositional:  # a training fold without some part would give it a share of 0
         sweep.live &= np.all(weights @ rows.y.T > 0, axis=1)
     status = sweep.solve(np.inf, 1.0, EXACT)
     if status[0] != Status.CONVERGED:
-        finish_penalized(problem, standard, sweep, status[0], named_penalty(1e300, ratios[0], grouped, reference))
-    check_held(problem, standard, sweep.b)
+        finish_penalized(standard, sweep, status[0], named_penalty(1e300, ratios[0], grouped, reference))
+    check_held(standard, sweep.b)
     sweep.live &= (status == Status.CONVERGED) & [not vanished(standard, sweep.b, f).any() for f in range(len(status))]
     top, null = largest_strength(standard, sweep.pull[0]), sweep.b
     grids = [_default_strengths(problem, top, ratio) if given is None else given for ratio in ratios]
 
-    scorer = _Scorer(problem, standard, held, _observed(problem, standard, data, options))
+    scorer = _Scorer(standard, held, _observed(problem, standard, data, options))
     bar, traces = progress_bar(sum(map(len, grids)), "strengths") if progress else None, []
     try:
         for ratio, grid in zip(ratios, grids, strict=True):
@@ -128,19 +127,26 @@ def fit_path(
             f"{np.sum(~scored)} of {len(held)} folds cannot be fitted (a part is missing from the other rows, or there "
             "is no finite optimum or no convergence) and are left out at every strength; see `path.failed`."
         )
-    reading = {name: options.get(name) for name in ("method", "weights")}
-    solver = functools.partial(_fit_near, problem, reading, max_steps)
+    solver = functools.partial(fit_penalized, problem, max_steps=max_steps)
     paths = []
     for ratio, grid, (points, scores) in zip(ratios, grids, traces, strict=True):
-        coef = np.stack([reported_coef(standard, b, ratio).T for b in points])
-        kept = (coef != 0).any(axis=2) & (np.array(problem.design.columns) != "Intercept")
+        models = [standard.raw(b, ratio) for b in points]
+        coef = np.stack([model.dense.coef for model in models])
+        own = np.stack(
+            [model.by_part.full[np.argsort(model.by_part.order)] if model.by_part else coef[0, :0] for model in models]
+        )
+        coef = np.concatenate([coef, own], axis=1)
+        kept = (coef != 0).any(axis=2) & (np.array(problem.spec.design.all_columns) != "Intercept")
         table = pd.DataFrame({"strength": grid[: len(points)], "nonzero": kept.sum(axis=1)})
         if len(held):
             mean, error = fold_average(scores.T[scored], scorer.sizes[scored])
             table = table.assign(mean=mean, std_error=error)[["strength", "mean", "std_error", "nonzero"]]
         facts = (ratio, bool(grouped), reference, int(np.sum(~scored)))
-        scale = standard.scale * standard.layout.factors[0]
-        paths.append(PenaltyPath(*facts, problem, table, coef, scale, points, solver))
+        sizes = standard.members.model((standard.scale * standard.layout.factors[0]) * np.ones((len(rows.y), 1)))
+        scale = np.concatenate(
+            [sizes.dense.coef, sizes.by_part.full[np.argsort(sizes.by_part.order)] if sizes.by_part else own[0]]
+        )
+        paths.append(PenaltyPath(*facts, problem.spec, table, coef, scale, points, solver))
     if len(paths) == 1:
         return paths[0]
     chosen = min(paths, key=lambda path: path.search["mean"].item())
@@ -150,25 +156,22 @@ def fit_path(
 class _Scorer:
     """Each fold's mean held-out score."""
 
-    def __init__(self, problem: Problem, standard: Standardized, held: list[np.ndarray], y: np.ndarray) -> None:
-        self.problem, self.standard, offered = problem, standard, problem.available
-        self.sizes = np.array([problem.row_weights[rows].sum() for rows in held])
-        self.folds = [
-            (standard.rows.x[:, rows], y[:, rows], None if offered is None else offered[:, rows], w / w.sum())
-            for rows in held
-            for w in [problem.row_weights[rows]]
-        ]
+    def __init__(self, standard: Standardized, held: list[np.ndarray], y: np.ndarray) -> None:
+        sample = standard.problem.sample
+        rows = standard.rows.take(slice(sample.n)).replace(
+            y=y[:, : sample.n], weights=sample.weights, available=sample.available
+        )
+        self.standard, self.folds = standard, [rows.take(positions) for positions in held]
+        self.sizes = np.array([fold.weights.sum() for fold in self.folds])
 
     def __call__(self, b: np.ndarray, live: np.ndarray) -> np.ndarray:
         scores = np.full(len(self.folds), np.nan)
         for f in np.flatnonzero(live):
-            x, y, offered, w = self.folds[f]
-            coef = b[f, :, : len(x)]
-            if len(y) == 1:
-                scores[f] = (y - coef @ x)[0] ** 2 @ w
-            else:
-                gap = np.log(np.where(y > 0, y, 1)) - np.where(y > 0, log_shares(coef, x, offered), 0)
-                scores[f] = np.sum(y * gap, axis=0) @ w
+            y, fitted = self.folds[f].y, self.standard.members.model(b[f]).fitted(self.folds[f])
+            cells = (
+                (y - fitted) ** 2 if len(y) == 1 else y * (np.log(np.where(y > 0, y, 1)) - np.where(y > 0, fitted, 0))
+            )
+            scores[f] = cells.sum(axis=0) @ self.folds[f].weights / self.sizes[f]
         return scores
 
 
@@ -178,7 +181,7 @@ def _trace(sweep: Sweep, scorer: _Scorer, grid: np.ndarray, top: ElasticNet, bar
     scores, null, ratio = [], sweep.b[0], top.l1_ratio
     for strength in grid:
         sweep.live[0] = strength * ratio < top.strength * (1 - 1e-12)
-        status = sweep.solve(strength, ratio, _tolerance(scorer.problem, len(sweep.b), strength, top.strength))
+        status = sweep.solve(strength, ratio, _tolerance(scorer.standard.problem, len(sweep.b), strength, top.strength))
         if points and np.any(status == Status.FLAT):
             warn(
                 f"The path ends after {len(points)} of {len(grid)} strengths: at {strength:.4g} the mean reproduces "
@@ -187,7 +190,7 @@ def _trace(sweep: Sweep, scorer: _Scorer, grid: np.ndarray, top: ElasticNet, bar
             break
         if status[0] != Status.CONVERGED:
             penalty = named_penalty(strength, ratio, top.grouped, top.reference)
-            finish_penalized(scorer.problem, scorer.standard, sweep, status[0], penalty)
+            finish_penalized(scorer.standard, sweep, status[0], penalty)
         points.append(np.array(sweep.b[0]) if sweep.live[0] else null)
         sweep.live &= status == Status.CONVERGED
         scores.append(scorer(sweep.b[1:], sweep.live[1:]))
@@ -196,20 +199,21 @@ def _trace(sweep: Sweep, scorer: _Scorer, grid: np.ndarray, top: ElasticNet, bar
     return np.stack(points), np.stack(scores)
 
 
-def _held_out(problem: Problem, folds: Any, seed: int) -> list[np.ndarray]:
+def _held_out(problem: Arranged, folds: Any, seed: int) -> list[np.ndarray]:
     """The positions of each fold's rows."""
-    numbers = np.full(problem.n, -1) if folds is None else assign_folds(problem, folds, 1, seed)[0]
+    numbers = np.full(problem.sample.n, -1) if folds is None else assign_folds(problem.sample, folds, 1, seed)[0]
     check_cells(problem, int(numbers.max()) + 2)
     return [np.flatnonzero(numbers == fold) for fold in range(numbers.max() + 1)]
 
 
-def _observed(problem: Problem, standard: Standardized, data: Any, options: dict[str, Any]) -> np.ndarray:
+def _observed(problem: Arranged, standard: Standardized, data: Any, options: dict[str, Any]) -> np.ndarray:
     """The response to score against: as it was before any zeros were replaced."""
-    if problem.response.name not in problem.replaced or not problem.method.needs_positive:
-        return np.asarray(standard.rows.y)
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # dropped rows have been reported
-        plain = prepare(problem.formula, data, method="kl", **{k: v for k, v in options.items() if k != "method"})
-    return plain.observed[problem.kept[plain.kept]].T
+    spec = problem.spec
+    if spec.response.name not in spec.replaced or not spec.family.loss.needs_positive:
+        return standard.rows.y
+    with collect_notices():  # dropped rows have been reported
+        plain = prepare(spec.formula, data, **options | {"method": "kl"}).sample
+    return plain.y[:, problem.sample.kept[plain.kept]]
 
 
 def _checked_strengths(strengths: Any) -> np.ndarray:
@@ -221,7 +225,7 @@ def _checked_strengths(strengths: Any) -> np.ndarray:
     return np.unique(values.astype(float))[::-1]
 
 
-def _default_strengths(problem: Problem, top: float, l1_ratio: float) -> np.ndarray:
+def _default_strengths(problem: Arranged, top: float, l1_ratio: float) -> np.ndarray:
     """Ridge zeroes nothing, so it starts where an `l1_ratio` of 0.001 would, as in glmnet. All end together."""
     if not top > 0:
         raise DataError(
@@ -231,18 +235,13 @@ def _default_strengths(problem: Problem, top: float, l1_ratio: float) -> np.ndar
     return np.geomspace(top / max(l1_ratio, 1e-3), top * _depth(problem), STRENGTHS)
 
 
-def _depth(problem: Problem) -> float:
+def _depth(problem: Arranged) -> float:
     """The last default strength, as a fraction of the lasso's first."""
-    return 1e-4 if problem.n > problem.k else 1e-2
+    return 1e-4 if problem.sample.n > len(problem.rows.x) else 1e-2
 
 
-def _tolerance(problem: Problem, members: int, strength: float, top: float) -> np.ndarray:
+def _tolerance(problem: Arranged, members: int, strength: float, top: float) -> np.ndarray:
     """Each member's KKT tolerance. It falls with a strength below the default range, which it must not drown."""
-    small = problem.n * problem.k * len(problem.rows.y) <= SMALL
+    small = problem.sample.n * len(problem.rows.x) * len(problem.rows.y) <= SMALL
     base = np.where(np.arange(members) == 0, 3e-5, 1e-4) / (100 if small else 1)
     return np.maximum(base * min(1, strength / (top * _depth(problem))), EXACT) if top > 0 else base
-
-
-def _fit_near(problem: Problem, reading: dict[str, Any], max_steps: int | None, penalty: ElasticNet, near: Any) -> Fit:
-    refit = refitter(problem, reading, penalty=penalty, max_steps=max_steps)
-    return fit_penalized(problem, penalty, max_steps, refit, near)

@@ -1,1 +1,1 @@
-"""The public calls, which hand over to the modules that own the jobs."""
+"""The objects that users hold. Their members hand over to the modules that own the jobs."""

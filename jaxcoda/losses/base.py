@@ -19,8 +19,8 @@ from jaxcoda.special import softmax
 MAX_LOG_PRECISION = float(np.log(1e9))
 """A precision beyond this counts as unbounded."""
 
-Sampler = Callable[[np.random.Generator, Float[np.ndarray, "S n D"], Any], Float[np.ndarray, "S n D"]]
-"""A fitted distribution: one draw of shares for each given row of log shares and log precision."""
+DRAWS = 2000
+"""How many new rows are simulated for a quantile that has no closed form."""
 
 
 class Fitted(NamedTuple):
@@ -72,6 +72,11 @@ class Loss(abc.ABC):
     def reads_totals(self) -> bool:
         return False
 
+    @property
+    def models_total(self) -> bool:
+        """Whether its own parameters are the coefficients of the log total."""
+        return False
+
     def dispersion(self, rows: Rows) -> Dense | Constant | None:
         """The predictor of its own parameters, at zero."""
         return None if rows.dispersion is None else Dense(np.zeros((rows.dispersion.shape[-2], 1)), source="dispersion")
@@ -117,13 +122,8 @@ class Loss(abc.ABC):
         """The mean objective that users see, where it differs from the one minimized."""
         return objective
 
-    @property
-    def surrogate(self) -> "Loss | None":
-        """A smooth, fused loss whose residuals gauge a row's noise: itself if it is one, or `None` for KL."""
-        return self if self.fused and self.smooth else None
-
     def information(self, fit: Fitted) -> Float[np.ndarray, "D n"]:
-        """On the host: how much each cell says about its logit, up to a factor for each part.
+        """On the host: how much each cell says about its logit, up to one factor.
 
         It counts the observed share too, so that a unit that holds most of a sparse part has a high leverage for it.
         """
@@ -133,8 +133,10 @@ class Loss(abc.ABC):
         """On the host: the log-likelihood, and how many parameters it has beside the model's; or `None`."""
         return None
 
-    def sampler(self, fit: Fitted) -> Sampler | None:
-        """On the host: draws from the fitted distribution, or `None` if it assumes none."""
+    def quantiles(
+        self, fit: Fitted, shares: np.ndarray, precision: Any, tails: Any
+    ) -> Float[np.ndarray, "2 D m"] | None:
+        """On the host: those of new rows' shares, given their fitted values; or `None` if it assumes no distribution."""
         return None
 
     @property
@@ -146,3 +148,10 @@ class Loss(abc.ABC):
     def limit(self) -> "Loss | None":
         """What it becomes as its precision runs to infinity, if that is a model."""
         return None
+
+
+def simulated(draw: Callable[[slice], np.ndarray], shape: tuple[int, ...], tails: Any) -> Float[np.ndarray, "2 D m"]:
+    """Quantiles over the last axis of `draw(rows)`, which gives parts x those rows x `DRAWS`."""
+    step, ranks = max(1, (1 << 18) // (shape[0] * DRAWS)), np.round(np.multiply(tails, DRAWS + 1) - 1).astype(int)
+    runs = (np.sort(draw(slice(start, start + step))) for start in range(0, shape[1], step))
+    return np.moveaxis(np.concatenate([run.take(ranks, -1, mode="clip") for run in runs], axis=1), -1, 0)

@@ -51,7 +51,9 @@ def dirichlet_cell(y: Array, log_alpha: Array) -> Array:
 def count_cell(count: Array, log_alpha: Array) -> Array:
     """Minus the log of alpha (alpha + 1) ... (alpha + count - 1) / count!, which is 0 for a count of 0."""
     some = jnp.where(count > 0.5, count, 1)
-    return jnp.where(count > 0.5, log_gamma_exp(log_alpha) + log_gamma(some + 1) - log_gamma(some + jnp.exp(log_alpha)), 0)
+    return jnp.where(
+        count > 0.5, log_gamma_exp(log_alpha) + log_gamma(some + 1) - log_gamma(some + jnp.exp(log_alpha)), 0
+    )
 
 
 def sum_cells(cell: Cell, y: Shares, log_shares: Shares) -> PerRow:

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from jaxcoda.errors import DataError
 from jaxcoda.links import Eta, membership
 from jaxcoda.losses import functions
-from jaxcoda.losses.base import Fitted, Loss, Sampler
+from jaxcoda.losses.base import DRAWS, Fitted, Loss, simulated
 from jaxcoda.losses.expansion import Cells, Expansion
 from jaxcoda.predictors import Constant, Dense
 from jaxcoda.rows import Rows
@@ -78,6 +78,10 @@ class LogRatio(LeastSquares):
     def reads_totals(self) -> bool:
         return self.total
 
+    @property
+    def models_total(self) -> bool:
+        return self.total
+
     def dispersion(self, rows: Rows) -> Dense | Constant | None:
         return Dense(np.zeros((rows.x.shape[-2], 1))) if self.total else None
 
@@ -85,6 +89,8 @@ class LogRatio(LeastSquares):
         return jnp.log(rows.totals)[None]
 
     def check(self, rows: Rows) -> None:
+        if self.total and rows.levels is not None:
+            raise DataError("LogRatio(total=True) takes no absorbed effects. Fit the log total as a scalar response.")
         if self.total and np.ptp(np.log(rows.totals[rows.weights > 0])) < 1e-3:
             raise DataError(
                 "Every row has the same total, so there is none to model. Give amounts, or drop total=True."
@@ -97,7 +103,9 @@ class LogRatio(LeastSquares):
 
     def coordinates(self, fit: Fitted) -> np.ndarray:
         residuals = self.residuals(fit.rows, fit.fitted)
-        return np.concatenate([residuals[:-1] - residuals[-1], *([np.log(fit.rows.totals) - fit.dispersion] if self.total else [])])
+        return np.concatenate(
+            [residuals[:-1] - residuals[-1], *([np.log(fit.rows.totals) - fit.dispersion] if self.total else [])]
+        )
 
     def row_loss(self, row: Rows, fitted: Array, dispersion: Any) -> Array:
         loss = functions.aitchison(row.y, fitted)
@@ -119,18 +127,20 @@ class LogRatio(LeastSquares):
     def log_jacobian(self, rows: Rows) -> float:
         return float(-(np.log(rows.y).sum(axis=0) + (np.log(rows.totals) if self.total else 0)) @ rows.weights)
 
-    def sampler(self, fit: Fitted) -> Sampler:
+    def quantiles(self, fit: Fitted, shares: np.ndarray, precision: Any, tails: Any) -> np.ndarray:
         """Student noise on the log-ratios, whose degrees of freedom allow for the estimated covariance."""
         residuals, weights, n = self.residuals(fit.rows, fit.fitted), fit.rows.weights, len(fit.rows.weights)
         df, offered = max(n - fit.columns, 1), np.isfinite(fit.fitted) @ weights
         root = np.linalg.qr((residuals * np.sqrt(weights / offered[:, None] * n / df)).T, mode="r")
 
-        def draw(rng: np.random.Generator, log_shares: np.ndarray, _: Any) -> np.ndarray:
-            noise = rng.normal(size=(len(log_shares), len(root))) @ root
-            noise /= np.sqrt(rng.chisquare(df, (len(noise), 1)) / df)
-            return softmax(log_shares + noise[:, None], axis=-1)[1]
+        rng = np.random.default_rng(0)
+        noise = root.T @ rng.normal(size=(len(root), DRAWS // 2)) / np.sqrt(rng.chisquare(df, DRAWS // 2) / df)
+        odds = softmax(np.hstack([noise, -noise]))[1] + 1e-150
 
-        return draw
+        def draw(rows: slice) -> np.ndarray:
+            return odds[:, None] / (shares[:, rows].T @ odds)
+
+        return np.minimum(shares * simulated(draw, shares.shape, tails), 1)
 
 
 @dataclass(frozen=True)
@@ -143,12 +153,16 @@ class Gaussian(LogRatio):
     fused: ClassVar[bool] = False
     quadratic: ClassVar[bool] = False
 
-    @property
-    def surrogate(self) -> Loss:
-        return LogRatio()
-
     def dispersion(self, rows: Rows) -> Constant:
         return Constant(np.zeros(len(rows.y) * (len(rows.y) - 1) // 2))
+
+    def check(self, rows: Rows) -> None:
+        _check_complete(rows)
+        if (n := np.count_nonzero(rows.weights)) <= (least := len(rows.x) + len(rows.y)):
+            raise DataError(
+                f"The joint nested fit estimates the errors' covariance, and needs over {least} rows here, not {n}. "
+                "Use Nests(..., sequential=True) or method='kl'."
+            )
 
     def covariance(self, rows: Rows, fitted: Cells) -> Float[Array, "d d"]:
         """These rows' part of the residual covariance. The solver minimizes half its log determinant."""
@@ -172,6 +186,11 @@ class TwoStep(LogRatio):
     quadratic: ClassVar[bool] = False
     classical: ClassVar[bool] = False
 
+    def check(self, rows: Rows) -> None:
+        _check_complete(rows)
+        if rows.by_part is not None:
+            raise DataError("The sequential estimator takes no by-part terms. Leave out sequential=True.")
+
     def pull_back(self, link: Any, eta: Eta, rows: Rows, slopes: Cells) -> Eta:
         residuals = -slopes / (2 * jnp.where(rows.weights > 0, rows.weights, 1))
         y = jnp.exp(link(eta, None) + residuals)
@@ -186,3 +205,8 @@ class TwoStep(LogRatio):
 
     def likelihood(self, fit: Fitted) -> None:
         return None
+
+
+def _check_complete(rows: Rows) -> None:
+    if rows.available is not None:
+        raise DataError("A nested 'logratio' fit needs every part in every row, and takes no `available`. Use 'kl'.")

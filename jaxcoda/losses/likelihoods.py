@@ -11,7 +11,7 @@ from jaxtyping import Array
 
 from jaxcoda.errors import DataError
 from jaxcoda.losses import functions
-from jaxcoda.losses.base import Fitted, Loss, Sampler
+from jaxcoda.losses.base import DRAWS, Fitted, Loss, simulated
 from jaxcoda.losses.expansion import Cells, Expansion, elementwise, through_softmax, weighted_cells
 from jaxcoda.rows import Rows
 from jaxcoda.special import log_gamma, log_gamma_exp, softmax
@@ -66,8 +66,11 @@ class Dirichlet(Loss):
     def likelihood(self, fit: Fitted) -> tuple[float, int]:
         return -fit.objective, 0
 
-    def sampler(self, fit: Fitted) -> Sampler:
-        return _draw_dirichlet
+    def quantiles(self, fit: Fitted, shares: np.ndarray, precision: Any, tails: Any) -> np.ndarray:
+        """Each part's share has a beta distribution."""
+        from scipy import special  # here, because it takes a tenth of a second to import
+
+        return special.betaincinv(*_beta(fit, shares, precision), np.reshape(tails, (2, 1, 1)))
 
 
 @dataclass(frozen=True)
@@ -104,13 +107,16 @@ class ZADR(Dirichlet):
     def likelihood(self, fit: Fitted) -> tuple[float, int]:
         return -fit.objective, np.unique(fit.rows.y > 0, axis=1).shape[1] - 1
 
-    def sampler(self, fit: Fitted) -> Sampler:
-        def draw(rng: np.random.Generator, log_shares: np.ndarray, log_precision: Any) -> np.ndarray:
-            present = rng.choice(fit.rows.y.T > 0, (len(log_shares), 1), p=fit.rows.weights) & np.isfinite(log_shares)
-            present |= ~present.any(axis=-1, keepdims=True)
-            return _draw_dirichlet(rng, softmax(log_shares, present, -1)[0], log_precision)
+    def quantiles(self, fit: Fitted, shares: np.ndarray, precision: Any, tails: Any) -> np.ndarray:
+        rng = np.random.default_rng(0)
+        present = rng.choice(fit.rows.y > 0, DRAWS, p=fit.rows.weights, axis=1)[:, None]
 
-        return draw
+        def draw(rows: slice) -> np.ndarray:
+            kept = shares[:, rows, None] * present
+            kept = np.where(kept.any(axis=0), kept, shares[:, rows, None])
+            return rng.beta(*_beta(fit, kept / kept.sum(axis=0), precision[rows, None])) * (kept > 0)
+
+        return simulated(draw, shares.shape, tails)
 
 
 @dataclass(frozen=True)
@@ -161,11 +167,11 @@ class DirichletMultinomial(Dirichlet):
         alpha, present = np.exp(fit.fitted + fit.dispersion), fit.rows.y > 0
         return alpha / (1 + np.exp(fit.dispersion) / fit.rows.totals) + present / (2 + 2 * alpha)
 
-    def sampler(self, fit: Fitted) -> Sampler:
-        def draw(rng: np.random.Generator, log_shares: np.ndarray, log_precision: Any) -> np.ndarray:
-            return _draw_counts(rng, fit, _draw_dirichlet(rng, log_shares, log_precision))
-
-        return draw
+    def quantiles(self, fit: Fitted, shares: np.ndarray, precision: Any, tails: Any) -> np.ndarray:
+        rng, (a, b) = np.random.default_rng(0), _beta(fit, shares, precision)
+        return _of_counts(
+            fit, lambda rows: rng.beta(a[:, rows, None], b[:, rows, None], (*a[:, rows].shape, DRAWS)), a.shape, tails
+        )
 
 
 @dataclass(frozen=True)
@@ -197,8 +203,8 @@ class Multinomial(Loss):
     def likelihood(self, fit: Fitted) -> tuple[float, int]:
         return -fit.objective, 1
 
-    def sampler(self, fit: Fitted) -> Sampler:
-        return lambda rng, log_shares, _: _draw_counts(rng, fit, np.exp(log_shares))
+    def quantiles(self, fit: Fitted, shares: np.ndarray, precision: Any, tails: Any) -> np.ndarray:
+        return _of_counts(fit, lambda rows: shares[:, rows, None], shares.shape, tails)
 
 
 def _counts(rows: Rows) -> Array:
@@ -209,14 +215,14 @@ def _multinomial_cell(count: Array, log_m: Array) -> Array:
     return log_gamma(count + 1) - count * log_m
 
 
-def _draw_dirichlet(rng: np.random.Generator, log_shares: np.ndarray, log_precision: Any) -> np.ndarray:
-    alpha = np.exp(log_shares + log_precision[..., None])
-    # Gamma(a) = Gamma(a + 1) U^(1/a), on the log scale, since a small alpha underflows a direct draw.
-    logs = np.log(rng.gamma(alpha + 1)) - rng.exponential(size=alpha.shape) / np.maximum(alpha, 1e-300)
-    return softmax(logs, axis=-1)[1]
+def _beta(fit: Fitted, shares: np.ndarray, precision: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each share's beta parameters. The precision loses what fitting the mean has added to it."""
+    precision = precision * (1 - fit.columns / len(fit.rows.weights))
+    return np.maximum(shares * precision, 1e-300), np.maximum((1 - shares) * precision, 1e-300)
 
 
-def _draw_counts(rng: np.random.Generator, fit: Fitted, shares: np.ndarray) -> np.ndarray:
-    """The shares of a new row whose total is that of a row fitted."""
-    totals = np.round(rng.choice(fit.rows.totals, (len(shares), 1), p=fit.rows.weights)).astype(int)
-    return rng.multinomial(totals, shares) / totals[..., None]
+def _of_counts(fit: Fitted, chances: Any, shape: tuple[int, ...], tails: Any) -> np.ndarray:
+    """Quantiles of the shares of a new row whose total is that of a row fitted."""
+    rng = np.random.default_rng(1)
+    totals = np.round(rng.choice(fit.rows.totals, DRAWS, p=fit.rows.weights)).astype(int)
+    return simulated(lambda rows: rng.binomial(totals, np.minimum(chances(rows), 1)) / totals, shape, tails)

@@ -85,7 +85,9 @@ def absolute_solver(objective: Objective, start: Vector, tol: Any) -> Solver:
 
         def shorten(trial: tuple[Array, Array]) -> tuple[Array, Array]:
             length = trial[0] / 3
-            return length, jnp.sum((kinks.cells(objective.shares(vector + length * step), state.width) - cells) @ rows.weights)
+            return length, jnp.sum(
+                (kinks.cells(objective.shares(vector + length * step), state.width) - cells) @ rows.weights
+            )
 
         # An uncapped step can throw a small share so far toward zero that its gradient is lost.
         longest = jnp.minimum(1, jnp.maximum(2, 0.1 * jnp.max(jnp.abs(vector))) / jnp.max(jnp.abs(step)))

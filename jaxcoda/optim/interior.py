@@ -33,7 +33,9 @@ class Smoothed(NamedTuple):
         if objective.loss.smooth:
             return cls(objective, None, factor)
         # Where the fit interpolates, a width in proportion to the residuals would drown in their rounding error.
-        return cls(objective, Kinks(objective, jnp.maximum(scale, 0.03 * (objective.rows.y @ objective.rows.weights)[:, None])))
+        return cls(
+            objective, Kinks(objective, jnp.maximum(scale, 0.03 * (objective.rows.y @ objective.rows.weights)[:, None]))
+        )
 
     def value(self, vector: Vector, width: Array) -> Array:
         return self.factor * self.objective.value(vector) if self.kinks is None else self.kinks.value(vector, width)
@@ -77,7 +79,11 @@ def interior_solver(loss: Smoothed, pack: Callable[[Coef], Array], shrinkage: Sh
     """
     (D, K), l1, sums, free = shrinkage.open.shape, shrinkage.l1, shrinkage.sums, shrinkage.open.ravel()
     eps = jnp.finfo(l1.dtype).eps
-    finest, parts, columns = eps ** (0.77 if loss.kinks is None else 0.5), jnp.eye(D, dtype=l1.dtype), jnp.eye(K, dtype=l1.dtype)
+    finest, parts, columns = (
+        eps ** (0.77 if loss.kinks is None else 0.5),
+        jnp.eye(D, dtype=l1.dtype),
+        jnp.eye(K, dtype=l1.dtype),
+    )
 
     def across(a: Array) -> Array:
         return jnp.sum(a, 0, keepdims=True) if shrinkage.grouped else a

@@ -96,7 +96,11 @@ def minimize(
         return jax.grad(value)(vector) if form is None else form.fixed_point(vector, jax.grad(value)(vector))
 
     # The array layer follows the caller's precision, but not the still lower one that a GPU takes for products.
-    with jax.default_matmul_precision("highest"), jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+    with (
+        jax.default_matmul_precision("highest"),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+    ):
         vector, ending = jax.lax.custom_root(stationarity, flatten(model), solve, _tangent_solve, has_aux=True)
         return Solution(unflatten(model, vector), n * objective.value(vector), *ending.astype(jnp.int32))
 

@@ -40,7 +40,9 @@ def descend(
         return solve(_gradient_solver(objective, optimizer, like, flat, penalty), start, many)
     if penalty is None:
         step = newton(tol) if optimizer is None else optimizer
-        solver = absolute_solver(objective, start, width) if kinked and optimizer is None else newton_solver(objective, step)
+        solver = (
+            absolute_solver(objective, start, width) if kinked and optimizer is None else newton_solver(objective, step)
+        )
         return solve(solver, start, few)
     if optimizer is not None:
         raise _unchained()
@@ -113,7 +115,9 @@ def _gradient_solver(objective: Objective, optimizer: Any, like: Any, tol: Any, 
         return flatten(grads), {"value": found, "grad": grads, "value_fn": value}
 
     def update(gradient: Any, state: Any, vector: Any = None, **keywords: Any) -> tuple[Vector, _Checked]:
-        slack = gradient if penalty is None else penalty.shrinkage.residual(penalty.stack(vector), penalty.stack(gradient))
+        slack = (
+            gradient if penalty is None else penalty.shrinkage.residual(penalty.stack(vector), penalty.stack(gradient))
+        )
         size = jnp.max(jnp.abs(slack))
         status = verdict(size <= tol, size)
         updates, following = inner.update(keywords["grad"], state.inner, _floats(like, vector), **keywords)

@@ -13,7 +13,7 @@ from jaxcoda.report.effects import effect_sections
 from jaxcoda.report.scope import Scope
 
 if TYPE_CHECKING:
-    from jaxcoda.results.fit import Fit
+    from jaxcoda.front.fit import Fit
 
 __all__ = ["render"]
 

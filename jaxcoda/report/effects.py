@@ -19,7 +19,7 @@ from jaxcoda.report.readings import WORDINGS, clearest, read
 from jaxcoda.report.scope import Scope, terms_of
 
 if TYPE_CHECKING:
-    from jaxcoda.results.fit import Fit
+    from jaxcoda.front.fit import Fit
 
 MAX_VARIABLES = 40
 """The most variables whose effects are shown."""

@@ -14,8 +14,8 @@ from jaxcoda.report.blocks import Section, bullets, facts, heading, paragraph, p
 from jaxcoda.report.scope import Scope
 
 if TYPE_CHECKING:
-    from jaxcoda.results.fit import Fit
-    from jaxcoda.results.summary import Summary
+    from jaxcoda.front.fit import Fit
+    from jaxcoda.tables.summary import Summary
 
 
 def model(fit: "Fit", scope: Scope, summary: "Summary", notes: Sequence[str]) -> Section:

@@ -1,0 +1,220 @@
+"""`Setup`: a problem as the solver takes it, in whitened columns, with the way back to the raw ones."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxcoda.conditioning.columns import PartColumns, Side, partial_by_part, whiten_side
+from jaxcoda.conditioning.pinning import Gaps, Pinned
+from jaxcoda.conditioning.projection import Factors
+from jaxcoda.curvature.objective import DENSE_LIMIT
+from jaxcoda.design.problem import Problem, pad
+from jaxcoda.design.specification import Sample, Specification
+from jaxcoda.errors import DataError, listing
+from jaxcoda.losses import Loss
+from jaxcoda.model import Model, Pins
+from jaxcoda.models import template
+from jaxcoda.parameters import Fixed, count
+from jaxcoda.predictors import Absorbed, ByPart, Dense
+from jaxcoda.rows import Rows
+
+
+@dataclass(frozen=True, eq=False)
+class Setup:
+    """Rows and a template for the solver.
+
+    Attributes:
+        spec: The model.
+        sample: The rows fitted.
+        loss: The loss to minimize.
+        rows: The padded, whitened rows. Their `available` leaves out the pinned cells too.
+        template: The model at zero.
+        sides: How each design was whitened, by its field of `Rows`.
+        factors: The absorbed factors.
+        by_part: How the by-part columns were conditioned.
+        offered: `rows.available` before any part was pinned.
+        pinned: The pins, if a level lacks a part.
+    """
+
+    spec: Specification
+    sample: Sample
+    loss: Loss
+    rows: Rows
+    template: Model
+    sides: dict[str, Side]
+    factors: Factors
+    by_part: PartColumns | None
+    offered: np.ndarray | None
+    pinned: Pinned | None = None
+
+    @property
+    def columns(self) -> int:
+        """How many independent row-level columns the mean has."""
+        return min(self.sides["x"].to_raw.shape)
+
+    @property
+    def absorbed(self) -> int:
+        """How many columns the absorbed factors stand for, if their levels are all linked."""
+        return sum(self.factors.sizes) - max(len(self.factors.sizes) - 1, 0)
+
+    @property
+    def parameters(self) -> int:
+        """How many independent parameters are estimated."""
+        model, d = self.template, self.template.dense.coef.shape[1]
+        size = count(model.replace(absorbed=None)) + d * (self.absorbed + self.columns - len(self.rows.x))
+        if self.pinned is None:
+            return size
+        free = np.einsum("dkk,d->", model.dense.unidentified.value, 1 / (self.rows.y @ self.rows.weights))
+        return size - round(free) - sum(int(lacking.sum()) for lacking in self.pinned.gaps.absorbed)
+
+    def replace(self, **changes: Any) -> "Setup":
+        return dataclasses.replace(self, **changes)
+
+    def with_pins(self, gaps: Gaps | None) -> "Setup":
+        """The setup with the pins that its design allows."""
+        pinned = None if gaps is None else gaps.pin(self.rows)
+        if pinned is None or not pinned.cells.any():
+            template = self.template.replace(dense=self.template.dense.replace(unidentified=None))
+            return self.replace(rows=self.rows.replace(available=self.offered), template=template, pinned=None)
+        rows = self.rows.replace(available=~pinned.cells if self.offered is None else self.offered & ~pinned.cells)
+        return self.replace(rows=rows, pinned=pinned).anchored()
+
+    def anchored(self) -> "Setup":
+        """The setup with curvature, of each part's own size, along the coefficients that its pins leave free."""
+        if self.pinned is None:
+            return self
+        curvature = self.pinned.unidentified(self.rows) * (self.rows.y @ self.rows.weights)[:, None, None]
+        return self.replace(
+            template=self.template.replace(dense=self.template.dense.replace(unidentified=Fixed(curvature)))
+        )
+
+    def limits(self) -> np.ndarray | None:
+        """See `Pinned.limits`."""
+        if self.pinned is None:
+            return None
+        projectors = self.template.dense.unidentified.value / (self.rows.y @ self.rows.weights)[:, None, None]
+        return self.pinned.limits(projectors, self.sides["x"].to_raw)
+
+    def restore(self, model: Any) -> Model:
+        """The parameters for the raw columns. It is linear, and they may have leading axes."""
+        changes: dict[str, Any] = {}
+        dense, taken = model.dense.replace(unidentified=None), 0.0
+        if (columns := self.by_part) is not None:
+            own, s = model.by_part, model.by_part.shared.shape[-1]
+            own = changes["by_part"] = own.replace(
+                shared=own.shared / columns.scale[:s], each=own.each / columns.scale[s:, None]
+            )
+            if model.link.linear:
+                dense = dense.from_full(dense.full - np.einsum("...qd,qdk->...kd", own.full, columns.coef))
+                taken = np.einsum("...qd,qdl->...ld", own.full, columns.effects)
+        if model.absorbed is not None:
+            effects = self.factors.split((taken + self.sides["x"].effects.T @ dense.full).mT)
+            changes["absorbed"] = Absorbed(
+                tuple(a - b.mT for a, b in zip(model.absorbed.effects, effects, strict=True))
+            )
+        for name, _, predictor in model.replace(dense=dense).predictors():
+            if isinstance(predictor, Dense):
+                changes[name] = predictor.replace(coef=self.sides[predictor.source].to_raw @ predictor.coef)
+        return model.replace(**changes, pins=self._pins())
+
+    def _pins(self) -> Pins | None:
+        if self.pinned is None:
+            return None
+        (_, coef, effects), side = self.pinned.indicators, self.sides["x"]
+        indicators = (coef @ side.to_raw.T, *self.factors.split(effects - coef @ side.effects))
+        parts = np.array([level.parts for level in self.pinned.levels], bool).reshape(len(coef), len(self.rows.y))
+        return Pins(Fixed(indicators), parts, self.pinned.gaps.absorbed)
+
+
+def arrange(problem: Problem) -> Rows:
+    """A problem's raw arrays as padded rows, with the shared by-part columns first."""
+    sample, loss, size = problem.sample, problem.spec.family.loss, problem.x.shape[1]
+    rows = Rows(
+        x=problem.x,
+        y=pad(sample.y, size, sample.y[:, :1]),
+        weights=pad(sample.weights, size, 0),
+        available=None if sample.available is None else pad(sample.available, size, sample.available[:, :1]),
+        totals=pad(sample.totals, size, sample.totals[0]) if loss.reads_totals else None,
+        by_part=problem.by_part,
+        levels=problem.levels,
+        dispersion=problem.dispersion,
+    )
+    if (own := by_part_template(problem.spec)) is not None and np.any(np.diff(own.order) < 0):
+        rows = rows.replace(by_part=problem.by_part[own.order])
+    return rows
+
+
+def by_part_template(spec: Specification) -> ByPart | None:
+    if spec.design.by_part is None:
+        return None
+    each = np.array(spec.design.by_part.each)
+    return ByPart(
+        np.zeros(np.sum(~each)), np.zeros((each.sum(), len(spec.response.parts))), np.argsort(each, stable=True)
+    )
+
+
+def set_up(problem: Problem) -> Setup:
+    """Condition a problem for an unpenalized fit. Its arrays are overwritten."""
+    spec, design, rows = problem.spec, problem.spec.design, arrange(problem)
+    loss, link, sizes = spec.family.loss, spec.family.link, tuple(len(factor.levels) for factor in design.absorbed)
+    if sizes and not (loss.smooth and link.linear):
+        raise DataError(
+            f"Absorbed effects need a smooth method without nests. Write the factor as a term, C({design.absorbed[0].label}), "
+            "or use another method, such as 'kl'."
+        )
+    factors = Factors(np.zeros((0, len(rows.weights)), int) if rows.levels is None else rows.levels, sizes)
+    sides = {"x": whiten_side(rows.x, design, design.spans[0], rows.weights, factors)}
+    if len(design.spans) > 1:
+        sides["between"] = whiten_side(rows.x, design, design.spans[1], rows.weights, None)
+    if spec.precision is not None:
+        sides["dispersion"] = whiten_side(rows.dispersion, spec.precision, spec.precision.spans[0], rows.weights, None)
+    rows = rows.replace(**{name: side.x for name, side in sides.items()})
+    own, columns = by_part_template(spec), None
+    if own is not None:
+        names = [design.by_part.columns[i] for i in own.order]
+        columns = partial_by_part(rows, names, len(own.shared), design, factors)
+        rows = rows.replace(by_part=columns.cells if link.linear else rows.by_part / columns.scale[:, None, None])
+    loss.check(rows)
+    gaps = Gaps.find(design, problem.sample.frame, rows, factors) if link.linear and len(rows.y) > 1 else None
+    rows = rows.replace(available=loss.offered(rows))
+    setup = Setup(
+        spec,
+        problem.sample,
+        loss,
+        rows,
+        template(loss, link, rows, own, sizes),
+        sides,
+        factors,
+        columns,
+        rows.available,
+    )
+    if not link.linear:
+        _check_nested(setup)
+    return setup if gaps is None else setup.with_pins(gaps)
+
+
+def unidentified_nests(link: Any, rows: Rows) -> np.ndarray:
+    """The nests whose inclusive value moves only as the between-nest terms do, whatever the coefficients."""
+    z, K, weights = rows.x if rows.between is None else rows.between, len(link.nests), rows.weights
+    logits = np.random.default_rng(0).normal(size=(len(rows.y), len(rows.x))) @ rows.x / np.sqrt(len(rows.x))
+    logits = logits if rows.by_part is None else logits + rows.by_part.mean(axis=0)
+    logits = logits if rows.available is None else np.where(rows.available, logits, -50)
+    inclusive = np.stack([np.logaddexp.reduce(logits[list(link.nests[b])]) for b in link.branching])
+    own = inclusive - (inclusive * weights) @ z.T @ z
+    values, vectors = np.linalg.eigh(
+        (np.eye(K) - 1 / K)[np.ix_(link.branching, link.branching)] * ((own * weights) @ own.T)
+    )
+    return link.branching[np.abs(vectors[:, values < 1e-13]).max(axis=1, initial=0) > 1e-3]
+
+
+def _check_nested(setup: Setup) -> None:
+    if count(setup.template) > DENSE_LIMIT:
+        raise DataError(f"A nested fit takes at most {DENSE_LIMIT:,} for columns x parts. Use fewer of either.")
+    if len(nests := unidentified_nests(setup.template.link, setup.rows)):
+        raise DataError(
+            f"The dissimilarity (lambda) of nest {listing(repr(setup.spec.family.labels[b]) for b in nests)} is not "
+            "identified: no covariate moves its inclusive value apart from the between-nest terms. Add a continuous "
+            "covariate, or give fewer terms in Nests(between=...)."
+        )

@@ -1,0 +1,89 @@
+"""The inverse Hessian on the host, applied to scores: by elimination, or for many parts by Woodbury's identity."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+
+from jaxcoda.covariance.record import unit_scale
+from jaxcoda.losses.expansion import Expansion
+from jaxcoda.predictors import Dense
+
+Solve = Callable[[Float[np.ndarray, "R P"]], Float[np.ndarray, "R P"]]
+
+
+def inverse(matrix: Float[np.ndarray, "... m m"]) -> Float[np.ndarray, "... m m"]:
+    """The inverse, with 0 for a parameter that has no curvature. For a singular matrix, a generalized inverse."""
+    scale, read = unit_scale(matrix), np.diagonal(matrix, axis1=-2, axis2=-1) != 0
+    both = read[..., None] & read[..., None, :]
+    scaled = np.where(both, matrix / scale[..., None] / scale[..., None, :], np.eye(matrix.shape[-1]))
+    try:
+        found = np.linalg.inv(scaled)
+    except np.linalg.LinAlgError:
+        found = np.linalg.pinv(scaled)
+    return both * found / scale[..., None] / scale[..., None, :]
+
+
+def by_elimination(hessian: np.ndarray) -> Solve:
+    inverted = inverse(hessian).T
+    return lambda scores: scores @ inverted
+
+
+def part_grams(x: Float[np.ndarray, "k n"], weights: Float[np.ndarray, "D n"]) -> Float[np.ndarray, "D k k"]:
+    """x diag(weights_j) x' for each part j."""
+    (k, n), grams = x.shape, np.zeros((len(weights), len(x), len(x)))
+    step = max(1, (1 << 18) // (k * min(k, len(weights))))
+    for rows in (slice(start, start + step) for start in range(0, n, step)):
+        if k < len(weights):
+            grams += (weights[:, rows] @ (x[:, None, rows] * x[:, rows]).reshape(k * k, -1).T).reshape(grams.shape)
+        else:
+            grams += (weights[:, None, rows] * x[:, rows]) @ x[:, rows].T
+    return grams
+
+
+def by_woodbury(dense: Dense, x: np.ndarray, expansion: Expansion, border: np.ndarray | None) -> Solve:
+    """The dense block is one small block for each part, less a term whose rank is at most twice the rows.
+
+    It is solved with a coefficient for every part, and with curvature added along their common shift.
+    """
+    (k, d), left, right = dense.coef.shape, expansion.left, expansion.right
+    blocks = part_grams(x, expansion.diagonal) + (0 if dense.unidentified is None else dense.unidentified.value)
+    inverses = inverse(blocks)
+
+    def within(vectors: Float[np.ndarray, "R k D"]) -> np.ndarray:
+        return (inverses @ vectors.transpose(2, 1, 0)).transpose(2, 1, 0).reshape(len(vectors), k * (d + 1))
+
+    def spread(cells: np.ndarray) -> np.ndarray:
+        return x.T[:, :, None] * cells.T[:, None]
+
+    ratio = np.sum(left * right, axis=0) / np.sum(right * right, axis=0)
+    shift = blocks.transpose(1, 2, 0) / unit_scale(blocks.sum(axis=0))[:, None, None]
+    if not np.allclose(left, ratio * right, rtol=1e-9, atol=0):
+        size = np.sqrt(np.linalg.norm(left, axis=0) / np.linalg.norm(right, axis=0)) + 1e-150
+        factors, signs = [spread((left / size + sign * right * size) / np.sqrt(2)) for sign in (1, -1)], [-1, 1]
+    elif np.ptp(right) > 0:  # as for KL, the two vectors of each row are parallel
+        factors, signs = [spread(right * np.sqrt(2 * np.abs(ratio)))], [-np.sign(ratio + 1e-300)]
+    else:  # as for least squares, the term only takes out the common shift, of which scores have none
+        factors, signs, shift = [], [], shift[:0]
+    low = np.concatenate([*factors, shift])
+    weights = np.concatenate([*(np.broadcast_to(sign, x.shape[1]) for sign in signs), np.ones(len(shift))])
+    solved = within(low)
+    capacitance = inverse(np.diag(weights) + solved @ low.reshape(solved.shape).T)
+
+    def solve_dense(scores: np.ndarray) -> np.ndarray:
+        full: Any = dense.replace(coef=scores.reshape(-1, k, d)).full
+        full[..., dense.slots.argmax()] = -full.sum(axis=-1)
+        found = within(full) - full.reshape(len(full), -1) @ solved.T @ capacitance @ solved
+        return dense.from_full(found.reshape(full.shape)).coef.reshape(scores.shape)
+
+    if border is None:
+        return solve_dense
+    crossed = solve_dense(border[:, : k * d])
+    corner = inverse(border[:, k * d :] - crossed @ border[:, : k * d].T)
+
+    def solve(scores: np.ndarray) -> np.ndarray:
+        rest = (scores[:, k * d :] - scores[:, : k * d] @ crossed.T) @ corner
+        return np.hstack([solve_dense(scores[:, : k * d]) - rest @ crossed, rest])
+
+    return solve

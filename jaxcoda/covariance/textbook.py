@@ -1,0 +1,102 @@
+"""The classical, White and Newey-West covariances, as the textbooks have them. Each gives a root of influences."""
+
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Float
+
+from jaxcoda.covariance.leverage import Hat
+from jaxcoda.covariance.linearization import Linearization, Slopes
+from jaxcoda.covariance.record import matrix_root
+from jaxcoda.errors import DataError, check_count
+from jaxcoda.parameters import flatten
+from jaxcoda.rows import Rows
+
+Root = Float[np.ndarray, "R m"]
+
+
+@dataclass(frozen=True)
+class NeweyWest:
+    """Errors that allow for heteroskedasticity and for autocorrelation up to `lags` rows apart.
+
+    Rows must be in time order. It uses Bartlett's weights with no small-sample factor, so 0 lags give "HC0".
+    """
+
+    lags: int
+
+    def __post_init__(self) -> None:
+        check_count("lags", self.lags, 0)
+
+    def __str__(self) -> str:
+        return f"Newey-West, {self.lags} lags"
+
+
+def classical(linear: Linearization, df: float) -> Root:
+    """For least squares, the residual covariance over `df`; for a likelihood, the inverse observed Hessian."""
+    rows, model, n = linear.fit.rows, linear.model, len(linear.fit.rows.weights)
+    if not linear.loss.quadratic:
+        return matrix_root((linear.inverse + linear.inverse.T) / (2 * n))
+    D, slopes = len(rows.y), np.concatenate([a for a in linear.slopes if a is not None])
+    if rows.available is not None:
+        slopes = slopes / np.sqrt(rows.available @ rows.weights)[:, None]
+    root = np.linalg.qr((slopes / np.sqrt(rows.weights * df)).T, mode="r")
+    if model.plain and rows.available is None:  # the covariance is a Kronecker product
+        moves = (np.eye(len(rows.x))[:, None, :, None] * root[:, None] / 2).reshape(-1, len(rows.x), len(slopes))
+        return np.hstack([flatten(model.dense.from_full(moves[..., :D]), 1), moves[..., D:].reshape(len(moves), -1)])
+    offered = np.broadcast_to(rows.cell_weights > 0, (D, n))
+    meat = np.zeros((linear.size, linear.size))
+    for noise in root[:, :, None] * np.sqrt(rows.weights):
+        cells = offered * noise[:D]
+        cells = cells - offered * cells.sum(axis=0) / offered.sum(axis=0) * (D > 1)
+        meat += _meat(scores for _, scores in linear.by_row(Slopes(cells, noise[D:] if len(noise) > D else None)))
+    return linear.solve(matrix_root(meat))
+
+
+def white(linear: Linearization, units: np.ndarray | None, factors: np.ndarray | float = 1.0) -> Root:
+    """The sandwich of the scores, each row's times its factor, summed within any units."""
+    slopes = Slopes(*(a if a is None else a * factors for a in linear.slopes))
+    if (slopes.cells.shape[1] if units is None else units.max() + 1) <= linear.size:
+        return linear.solve(linear.by_unit(slopes, units))
+    runs = (scores for _, scores in linear.by_row(slopes)) if units is None else [linear.by_unit(slopes, units).T]
+    return linear.solve(matrix_root(_meat(runs)))
+
+
+def row_leverage(rows: Rows) -> Float[np.ndarray, " n"]:
+    """Each row's leverage in the weighted design. With several absorbed factors it is exact in a balanced panel."""
+    repeated = 0 if rows.levels is None else (len(rows.levels) - 1) * rows.weights
+    return Hat.of(rows.weights[None], None, rows.x, levels=rows.levels).diagonal[0] - repeated
+
+
+def hc3(linear: Linearization) -> Root:
+    if (left := 1 - row_leverage(linear.fit.rows)).min() < 1e-8:
+        raise DataError(
+            "HC3 divides by 1 less each row's leverage, and a row that is fitted exactly (such as a level of one row) "
+            "has leverage 1. Use the default, vcov='robust'."
+        )
+    return white(linear, None, 1 / left)
+
+
+def newey_west(linear: Linearization, lags: int) -> Root:
+    """Bartlett's weights make the meat a mean square of moving sums, which takes one pass for any number of lags."""
+
+    def windows() -> Iterable[np.ndarray]:
+        earlier = np.zeros((linear.size, lags))
+        for scores in itertools.chain((scores for _, scores in linear.by_row(linear.slopes)), [earlier]):
+            joined = np.hstack([earlier, scores])
+            running = np.cumsum(np.pad(joined, ((0, 0), (1, 0))), axis=1)
+            yield (running[:, lags + 1 :] - running[:, : running.shape[1] - lags - 1]) / np.sqrt(lags + 1)
+            earlier = joined[:, joined.shape[1] - lags :]
+
+    few = linear.slopes.cells.shape[1] + lags <= linear.size
+    return linear.solve(np.hstack(list(windows())).T if few else matrix_root(_meat(windows())))
+
+
+def two_way(first: Root, second: Root, both: Root) -> Root:
+    """The two ways' covariances less that of their intersection, with any negative eigenvalue set to 0."""
+    return matrix_root(first.T @ first + second.T @ second - both.T @ both)
+
+
+def _meat(runs: Iterable[np.ndarray]) -> np.ndarray:
+    return sum(scores @ scores.T for scores in runs)  # type: ignore[return-value]

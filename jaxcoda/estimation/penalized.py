@@ -1,0 +1,186 @@
+"""Any loss as a function of penalized coefficients, and the compiled programs that minimize it.
+
+The members (the whole table and its training folds) share one design and differ in their weights, so one matrix
+product serves them all. A member's coefficients are (D, K): a row for each part, and a column for each of the k
+design columns. The model's other parameters follow in the first row.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxcoda.curvature.objective import Objective
+from jaxcoda.estimation.starts import with_dispersion
+from jaxcoda.host import host_jit
+from jaxcoda.losses import Loss
+from jaxcoda.losses.divergences import residual_scale
+from jaxcoda.losses.expansion import Cells
+from jaxcoda.model import Model
+from jaxcoda.optim.interior import Gauge, Smoothed, interior_solver
+from jaxcoda.optim.loop import Solution, Status, solve
+from jaxcoda.optim.proximal import SCREENED, spectral, spectral_solver
+from jaxcoda.optim.shrinkage import Coef, Shrinkage
+from jaxcoda.parameters import flatten, unflatten
+from jaxcoda.predictors import Dense
+from jaxcoda.rows import Rows
+
+
+class Scales(NamedTuple):
+    """For each member: the loss's curvature and KKT tolerance by coefficient, and the rounding error of its value."""
+
+    curvature: Coef
+    tolerance: Coef
+    noise: Float[Array, " F"]
+
+
+class Members(eqx.Module):
+    """The weighted mean loss, halved if it is least squares, as glmnet has it.
+
+    Attributes:
+        loss: The loss.
+        others: The model without its dense predictor.
+        rows: The rows, with weights for each member.
+    """
+
+    loss: Loss = eqx.field(static=True)
+    others: Model
+    rows: Rows
+
+    @property
+    def factor(self) -> float:
+        return 0.5 if self.loss.quadratic else 1.0
+
+    def model(self, b: Coef, k: int | None = None) -> Model:
+        """One member's model, whose design has `k` columns."""
+        k = len(self.rows.x) if k is None else k
+        return unflatten(self.others, b[0, k:]).replace(dense=Dense(b[:, :k].T))
+
+    def slopes(self, logits: Cells, rest: Array, weights: Array) -> tuple[Array, Cells, Array]:
+        """A member's loss at these row-level logits, with its gradient in them and in the other parameters."""
+        others, rows = unflatten(self.others, rest), self.rows.replace(weights=weights)
+        eta = others.eta(rows)._replace(logits=logits)
+        value, slopes = self.loss.slopes(rows, eta.linear, eta.dispersion)
+        return self.factor * value, self.factor * slopes.logits, self.factor * flatten(others.backward(rows, slopes))
+
+    def __call__(self, b: Coef, working: Array) -> tuple[Array, Coef]:
+        """Every member's loss and gradient. Only the `working` columns are multiplied."""
+        x = self.rows.x
+        (F, D, K), (k, n) = b.shape, x.shape
+        sizes = [size for size in (K // 32, K // 8, K // 4, K // 2) if 8 <= size < k] if K >= SCREENED else []
+        order, branch = jnp.argsort(~working[:k]), jnp.sum(jnp.sum(working[:k]) > np.array(sizes))
+
+        def forward(size: int | None, coef: Array) -> Array:
+            return coef @ x if size is None else coef[:, order[:size]] @ x[order[:size]]
+
+        def backward(size: int | None, slopes: Array) -> Array:
+            if size is None:
+                return slopes @ x.T
+            return jnp.zeros((F * D, k)).at[:, order[:size]].set(slopes @ x[order[:size]].T, unique_indices=True)
+
+        def product(side: Callable[[Any, Array], Array], a: Array) -> Array:
+            return jax.lax.switch(branch, [partial(side, size) for size in (*sizes, None)], a.reshape(F * D, -1))
+
+        logits = product(forward, b[..., :k]).reshape(F, D, n)
+        values, slopes, rest = jax.vmap(self.slopes)(logits, b[:, 0, k:], self.rows.weights)
+        rest = jnp.pad(rest[:, None], ((0, 0), (0, D - 1), (0, 0)))
+        return values, jnp.concatenate([product(backward, slopes).reshape(F, D, k), rest], axis=-1)
+
+    def smoothed(self, rows: Rows, b: Coef, scale: Array) -> tuple[Smoothed, Callable[[Coef], Array]]:
+        """One member's loss for Newton steps, and the linear map from its coefficients to the loss's vector."""
+        # A row of weight 0 may lie far outside the others, where a loss overflows.
+        objective = Objective(self.loss, self.model(b, len(rows.x)), rows.replace(x=rows.x * (rows.weights > 0)), False)
+        return Smoothed.of(objective, scale, self.factor), lambda b: flatten(self.model(b, len(rows.x)))
+
+
+@host_jit
+def start_others(members: Members, b: Coef) -> Float[Array, "F q"]:
+    """Each member's start for the parameters beside the dense coefficients."""
+
+    def member(b: Coef, weights: Array) -> Array:
+        return flatten(
+            with_dispersion(members.loss, members.model(b), members.rows.replace(weights=weights)).replace(dense=None)
+        )
+
+    return jax.vmap(member)(b, members.rows.weights)
+
+
+@host_jit
+def reported(members: Members, b: Coef) -> Float[Array, ""]:
+    """The first member's mean objective, as users see it."""
+    model, rows = members.model(b), members.rows.replace(weights=members.rows.weights[0])
+    return members.loss.reported(
+        Objective.of(members.loss, model, rows).value(flatten(model)), rows, model.fitted(rows)
+    )
+
+
+@host_jit
+def measure(members: Members, b: Coef) -> tuple[Float[Array, "F D+q"], Float[Array, "F D"]]:
+    """The curvature along each part's logit and each other parameter; and the typical slope of a row in each logit."""
+    D, k = len(members.rows.y), len(members.rows.x)
+
+    def member(b: Coef, weights: Array) -> tuple[Array, Array]:
+        def gradient(shift: Array) -> tuple[Array, Cells]:
+            _, slopes, rest = members.slopes(b[:, :k] @ members.rows.x + shift[:D, None], b[0, k:] + shift[D:], weights)
+            return jnp.concatenate([jnp.sum(slopes, 1), rest]), slopes
+
+        units = jnp.eye(D + b.shape[1] - k)
+        _, product, slopes = jax.linearize(gradient, 0 * units[0], has_aux=True)
+        typical = jnp.sqrt(slopes**2 @ (1 / jnp.where(weights > 0, weights, 1)))
+        return jax.lax.map(lambda unit: product(unit) @ unit, units), typical
+
+    return jax.vmap(member)(b, members.rows.weights)
+
+
+@host_jit
+def gradient_steps(
+    members: Members, b: Coef, shrinkage: Shrinkage, scales: Scales, live: Array, max_steps: Array
+) -> tuple[Solution, Coef]:
+    """Solve all the `live` members together by proximal gradient steps. Gives the loss's gradient as well."""
+    end = solve(spectral_solver(members, spectral(shrinkage, *scales, live)), b, max_steps)
+    return end._replace(model=end.model.anchor, status=end.model.status), end.model.gradient
+
+
+@host_jit
+def newton_steps(
+    members: Members, b: Coef, shrinkage: Shrinkage, scales: Scales, working: Array, limits: tuple[Array, ...]
+) -> tuple[Solution, Coef]:
+    """Solve each member by Newton steps on its `working` design columns, given by number. The others must be zero.
+
+    `limits` are the size of a coefficient, the first smoothing width and each member's most steps (0 to skip it).
+    A member that needs a column outside its working set ends as `RUNNING`. Gives the Lagrangian's gradient as well.
+    """
+    k, (unit, width, max_steps) = len(members.rows.x), limits
+
+    def member(b: Coef, weights: Array, terms: Any, scales: Scales, working: Array, steps: Array) -> Any:
+        whole, own = shrinkage.replace(l1=terms[0], l2=terms[1], open=terms[2]), members.rows.replace(weights=weights)
+        scale = unit if members.loss.smooth else residual_scale(own, jnp.exp(members.model(b).fitted(own)))
+        columns = jnp.concatenate([working, jnp.arange(k, b.shape[1])])
+        gauge = Gauge(unit, width, scales.tolerance[:, columns], scales.noise)
+        smoothed = members.smoothed(own.replace(x=own.x[working]), b[:, columns], scale)
+        end = solve(interior_solver(*smoothed, whole.take(columns), gauge), b[:, columns], steps)
+
+        state = end.model[1]
+        smoothed_point, b = (jnp.zeros_like(b).at[:, columns].set(a) for a in (end.model[0], state.snapped))
+        full, pack = members.smoothed(own, b, scale)
+        gradient, multipliers = jax.grad(lambda a: full.value(pack(a), state.width))(smoothed_point), state.multipliers
+        if len(working) == k:
+            return end._replace(model=b), whole.pull(gradient, multipliers)
+        # A sum without a non-zero term in the working set has not settled its multiplier for the other columns.
+        settled = jnp.abs(b) @ whole.sums.T > 0
+        found = whole.prox(b - gradient / scales.curvature, 1 / scales.curvature, multipliers)[1]
+        pull = whole.pull(gradient, jnp.where(settled, multipliers, found))
+        missing = jnp.any((whole.residual(b, pull) > scales.tolerance).at[:, columns].set(False))
+        status = jnp.where(missing & end.converged, Status.RUNNING, end.status).astype(jnp.int32)
+        return end._replace(model=b, status=status), pull
+
+    def skip(b: Coef, *_: Any) -> Any:
+        return Solution(b, jnp.zeros(()), jnp.int32(Status.MAX_STEPS), jnp.int32(0)), jnp.zeros_like(b)
+
+    each = (b, members.rows.weights, (shrinkage.l1, shrinkage.l2, shrinkage.open), scales, working, max_steps)
+    return jax.lax.map(lambda own: jax.lax.cond(own[-1] > 0, member, skip, *own), each)

@@ -1,1 +1,0 @@
-"""Covariances, tests and the delta method, on arrays."""

@@ -1,1 +1,0 @@
-"""A `Fit`, and the modules to which its members hand over."""

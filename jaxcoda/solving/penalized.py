@@ -1,0 +1,171 @@
+"""One penalized fit, and what a path shares with it: the null fit, the largest strength, and the failures."""
+
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+
+from jaxcoda.batch.sweep import Sweep
+from jaxcoda.conditioning.standardizing import Arranged, Standardized, check_cells, standardized
+from jaxcoda.conditioning.whitening import COLLINEAR
+from jaxcoda.errors import DataError, listing
+from jaxcoda.estimate import Estimate
+from jaxcoda.estimation.penalized import reported
+from jaxcoda.estimation.search import MAX_GRADIENT_STEPS, holding_cells
+from jaxcoda.models import template
+from jaxcoda.optim.loop import Status
+from jaxcoda.penalties import ElasticNet
+from jaxcoda.solving.failures import no_optimum, unconverged
+from jaxcoda.solving.unpenalized import frozen
+
+EXACT = 1e-9
+"""The KKT tolerance of a `Fit`, as a fraction of a row's typical slope."""
+
+
+def check_penalty(penalty: Any, **others: Any) -> None:
+    """Refuse what is not a penalty, and the arguments of `fit` that mean nothing beside one."""
+    if not isinstance(penalty, ElasticNet):
+        raise DataError(f"`penalty` must be Lasso(strength), Ridge(strength) or ElasticNet(...), not {penalty!r}.")
+    for name in ("vcov", "cluster"):
+        if others[name] is not None:
+            hint = " In fit_path, `cluster` keeps clusters whole in the folds." * (name == "cluster")
+            raise DataError(f"A penalized fit has no standard errors, so `{name}` has no use. Leave it out.{hint}")
+    if others["optimizer"] is not None:
+        raise DataError(
+            "A penalized fit needs proximal steps for its exact zeros, and takes no `optimizer`. Leave it out, or "
+            "chain your own with jaxcoda.optim.proximal and pass it to jaxcoda.optim.minimize."
+        )
+
+
+def fit_penalized(problem: Arranged, penalty: ElasticNet, max_steps: int | None, near: Any = None) -> Estimate:
+    """Fit a problem from `for_penalty`: from the coefficients `near`, or else down a short path from the null fit."""
+    check_cells(problem, 1)
+    strength, l1_ratio = float(penalty.strength), float(penalty.l1_ratio)
+    standard = standardized(problem, np.asarray(problem.rows.weights)[None], penalty.grouped, penalty.reference)
+    sweep = start_sweep(standard, max_steps)
+    status = sweep.solve(np.inf, 1.0, EXACT)[0]
+    # Under total variation a part's share can vanish without covariates, and yet be held in place by them.
+    sound = status == Status.CONVERGED and not vanished(standard, sweep.b, 0).any()
+    top = largest_strength(standard, sweep.pull[0])
+    if status == Status.FLAT or (sound and strength * l1_ratio >= top * (1 - 1e-12)):
+        return finish_penalized(standard, sweep, status, penalty)
+    if near is not None:
+        sweep.restart(near[None])
+    elif not problem.spec.family.loss.smooth or not sound:
+        pull, sweep = sweep.pull, start_sweep(standard, max_steps)
+        sweep.pull = pull
+    else:
+        # Small steps keep the working set small, and a loss that is not convex in the basin that the path follows.
+        ladder = top / max(l1_ratio, 1e-2) * 0.5 ** np.arange(1, 15)
+        for rung in ladder[ladder > 1.5 * strength]:
+            if (status := sweep.solve(rung, l1_ratio, 1e-4)[0]) == Status.FLAT:
+                return finish_penalized(standard, sweep, status, penalty)
+    return finish_penalized(standard, sweep, sweep.solve(strength, l1_ratio, EXACT)[0], penalty)
+
+
+def start_sweep(standard: Standardized, max_steps: int | None) -> Sweep:
+    return Sweep(standard.members, standard.layout, standard.start(), max_steps or MAX_GRADIENT_STEPS)
+
+
+def finish_penalized(standard: Standardized, sweep: Sweep, status: int, penalty: ElasticNet) -> Estimate:
+    """The `Estimate` of the sweep's first member, or the error that says why there is none."""
+    spec, sample, rows, _ = standard.problem
+    if status == Status.FLAT:
+        raise no_optimum(
+            spec.family.name,
+            f"with {penalty} the mean reproduces the shares, so the precision grows without bound. Use a stronger "
+            "penalty, fewer terms in the precision, or method='kl'.",
+        )
+    check_held(standard, sweep.b)
+    if penalty.strength == 0 and status == Status.CONVERGED:
+        _check_determined(standard, sweep.b)
+    model = standard.raw(sweep.b[0], float(penalty.l1_ratio))
+    dense = template(spec.family.loss, spec.family.link, rows).dense.from_full(model.dense.coef)
+    estimate = Estimate(
+        spec=spec,
+        sample=sample,
+        model=frozen(model.replace(dense=dense)),
+        objective=sample.n * float(reported(sweep.members, sweep.b[0])),
+        converged=bool(status == Status.CONVERGED),
+        steps=sweep.steps,
+        vcov="none",
+        columns=len(rows.x),
+        parameters=np.count_nonzero(sweep.b[0]),
+        penalty=penalty,
+        penalized=model.dense.coef,
+        max_steps=sweep.max_steps,
+    )
+    if not estimate.converged:
+        raise unconverged(estimate, sweep.steps >= sweep.max_steps)
+    return estimate
+
+
+def vanished(standard: Standardized, b: np.ndarray, member: int) -> np.ndarray:
+    """The parts whose fitted share has run to zero in every row of a member. No penalty holds an intercept."""
+    return (_held(standard, b, member).sum(axis=1) == 0) & (standard.intercept is not None)
+
+
+def check_held(standard: Standardized, b: np.ndarray) -> None:
+    """Refuse a fit of the whole table in which a part has vanished."""
+    spec = standard.problem.spec
+    if np.isfinite(b[0]).all() and len(lost := np.flatnonzero(vanished(standard, b, 0))):
+        raise no_optimum(
+            spec.family.name,
+            f"the fitted share of {listing(repr(spec.response.parts[j]) for j in lost)} runs to 0 in every row, and no "
+            "penalty holds an intercept. Amalgamate such a part with another, or use method='kl'.",
+        )
+
+
+def largest_strength(standard: Standardized, gradient: Float[np.ndarray, "D K"]) -> float:
+    """The smallest lasso strength that zeroes everything, from the gradient at the null fit of the whole table."""
+    layout, factors = standard.layout, standard.layout.factors[0]
+    force = np.where(layout.open[0] & (factors > 0), gradient / np.where(factors > 0, factors, 1), 0)
+    if np.abs(force * factors).max() <= 1e-14 * layout.unit:  # rounding error alone
+        return 0.0
+    force = force[None] if layout.grouped else force[:, None]
+    top = np.linalg.norm(force, axis=1)[:, ~layout.sums.any(axis=0)].max(initial=0)
+    for block in standard.blocks:
+        sums = layout.sums[:, block]
+        top = max(top, _least_maximum(force[..., block], sums[sums.any(axis=1)], top))
+    return float(top)
+
+
+def _held(standard: Standardized, b: np.ndarray, member: int) -> np.ndarray:
+    """The cells of a member that hold their part's coefficients in place."""
+    rows, counted = standard.rows, np.asarray(standard.rows.weights[member] > 0)
+    if len(rows.y) == 1:
+        return counted[None]
+    shares = np.exp(standard.members.model(b[member]).fitted(rows))
+    return holding_cells(rows.y, shares, rows.weights[member]) & counted
+
+
+def _check_determined(standard: Standardized, b: np.ndarray) -> None:
+    """A strength of 0 holds nothing in place, so the rows must."""
+    used = np.flatnonzero(standard.layout.open[0].any(axis=0)[: len(standard.rows.x)])
+    x, sums = standard.rows.x[used], standard.layout.sums[:, used]
+    for cells in np.unique(_held(standard, b, 0), axis=0):
+        if np.linalg.matrix_rank(np.hstack([x[:, cells], sums.T]), rtol=COLLINEAR) < len(x):
+            raise DataError(
+                "With a strength of 0 the coefficients are not determined: columns are collinear or outnumber the "
+                "rows, or a part vanishes in some rows. Use a positive strength."
+            )
+
+
+def _least_maximum(force: Float[np.ndarray, "G d c"], sums: Float[np.ndarray, "m c"], enough: float) -> float:
+    """The largest norm of a column of force + multipliers @ sums, at the multipliers that make it least.
+
+    Lawson's reweighted least squares brackets it from both sides. The upper bound is returned.
+    """
+    if force.shape[1] == 1 and sums.sum(axis=0).max() == 1:
+        return max(float(np.ptp(force[..., row > 0], axis=-1).max()) / 2 for row in sums)
+    weights, upper = np.full(force[:, :1].shape, 1 / force.shape[-1]), np.inf
+    for _ in range(3000):
+        weighted = sums * weights
+        inverse = np.linalg.pinv(weighted @ sums.T, 1e-14, hermitian=True)
+        norms = np.linalg.norm(force - force @ weighted.mT @ inverse @ sums, axis=1, keepdims=True)
+        upper, lower = min(upper, norms.max()), np.sqrt(np.sum(weights * norms**2, axis=-1).max())
+        if upper <= max(enough, lower * (1 + 1e-8)):
+            break
+        weights = weights * norms + 1e-12 * upper
+        weights /= weights.sum(axis=-1, keepdims=True)
+    return float(upper)

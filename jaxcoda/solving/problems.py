@@ -1,0 +1,83 @@
+"""A problem's `Estimate`, and the same model's under other weights or other zero replacements."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import pandas as pd
+
+from jaxcoda.conditioning.setup import set_up
+from jaxcoda.conditioning.standardizing import for_penalty
+from jaxcoda.covariance.textbook import NeweyWest
+from jaxcoda.design.blanks import naming_blanks
+from jaxcoda.design.problem import Problem, prepare
+from jaxcoda.design.replacement import varied_rules
+from jaxcoda.errors import DataError
+from jaxcoda.estimate import Estimate
+from jaxcoda.solving.penalized import fit_penalized
+from jaxcoda.solving.unpenalized import finish, solve
+from jaxcoda.tables.coefficients import tidy
+from jaxcoda.threads import quiet_blas
+from jaxcoda.uncertainty import Resampling, choose_vcov
+
+
+def estimate_problem(
+    problem: Problem, vcov: Any, penalty: Any, max_steps: int | None, optimizer: Any = None
+) -> Estimate:
+    with naming_blanks(problem.sample.blanks):
+        if penalty is not None:
+            return fit_penalized(for_penalty(problem), penalty, max_steps)
+        vcov = choose_vcov(problem.spec, problem.sample, vcov)
+        with quiet_blas(len(problem.x) * len(problem.sample.y)):
+            setup = set_up(problem)
+            solution = solve(setup.loss, setup.template, setup.rows, optimizer, max_steps)
+            return finish(setup, solution, vcov, max_steps if optimizer is None else None)
+
+
+def bootstrapped(estimate: Estimate, resampling: Resampling, progress: bool) -> Estimate:
+    solved = estimate.require_solved()
+    if isinstance(estimate.vcov, NeweyWest):
+        raise DataError(
+            "The bootstrap treats rows as independent, which NeweyWest denies. Refit with cluster= on blocks of time."
+        )
+    return estimate.replace(vcov="bootstrap", resampling=resampling, replicates=solved.bootstrap(resampling, progress))
+
+
+def zero_sensitivity(estimate: Estimate, values: Iterable[float], composition: str | None) -> pd.DataFrame:
+    tables = []
+    for value, rules in varied_rules(estimate.spec.replaced, values, composition):
+        refit = estimate_problem(read_again(estimate, rules), estimate.vcov, estimate.penalty, estimate.max_steps)
+        tables.append(tidy(refit.replace(resampling=estimate.resampling)).assign(value=value))
+    return pd.concat(tables, ignore_index=True)[["value", *tables[0].columns[:-1]]]
+
+
+def read_again(estimate: Estimate, zeros: Any) -> Problem:
+    """The problem of the rows fitted, under these zero rules."""
+    spec, sample = estimate.spec, estimate.require_sample()
+    offered = (
+        pd.DataFrame(sample.available.T, sample.frame.index, list(spec.response.parts)) if spec.restricted else None
+    )  # type: ignore[union-attr]
+    by_part = (
+        list(spec.by_part)
+        if spec.long
+        else {
+            name: {
+                part: column for part, column in zip(spec.response.parts, columns, strict=True) if column is not None
+            }
+            for name, columns in spec.by_part.items()
+        }
+    )
+    return prepare(
+        spec.formula,
+        sample.frame,
+        parts=spec.parts,
+        method=spec.family.method,
+        weights=spec.weights,
+        cluster=spec.cluster,
+        zeros=zeros,
+        available=offered,
+        nests=spec.family.nests,
+        by_part=by_part,
+        long=spec.long,
+        reserved=spec.taken,
+        columns=spec.design.names.columns,
+    )

@@ -1,0 +1,77 @@
+"""One unpenalized fit: its solve, and the `Estimate` of its solution."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxcoda.batch.devices import spread_rows
+from jaxcoda.conditioning.setup import Setup
+from jaxcoda.errors import warn
+from jaxcoda.estimate import Estimate
+from jaxcoda.estimation.search import MAX_GRADIENT_STEPS, MAX_STEPS, estimate_on_host, estimate_with
+from jaxcoda.losses import Loss
+from jaxcoda.model import Model
+from jaxcoda.optim.loop import Solution
+from jaxcoda.rows import Rows
+from jaxcoda.solving.cautions import cautions
+from jaxcoda.solving.failures import failure
+from jaxcoda.uncertainty import Solved
+
+
+def solve(loss: Loss, template: Model, rows: Rows, optimizer: Any = None, max_steps: int | None = None) -> Solution:
+    """Solve whitened rows, on all devices if they are many."""
+    if optimizer is not None:
+        return estimate_with(loss, template, spread_rows(rows), optimizer, np.asarray(max_steps or MAX_GRADIENT_STEPS))
+    return estimate_on_host(loss, template, spread_rows(rows), max_steps or MAX_STEPS)
+
+
+def finish(setup: Setup, solution: Solution, vcov: Any, max_steps: int | None) -> Estimate:
+    """The `Estimate` of a solution, after its warnings; or the error that says why there is none."""
+    setup, solution = _at_limit(setup, solution, max_steps) or (setup, solution)
+    estimate = Estimate(
+        spec=setup.spec,
+        sample=setup.sample,
+        model=frozen(setup.restore(solution.model)),
+        objective=setup.sample.n * float(solution.objective),
+        converged=bool(solution.converged),
+        steps=int(solution.steps),
+        vcov=vcov,
+        columns=setup.columns + setup.absorbed,
+        parameters=setup.parameters,
+        limits=setup.limits(),
+        solved=Solved(setup, solution.model),
+        max_steps=max_steps,
+    )
+    if not estimate.converged:
+        raise failure(estimate, int(solution.status))
+    for caution in cautions(setup, vcov):
+        warn(caution)
+    return estimate
+
+
+def frozen(model: Model) -> Model:
+    """A copy that cannot be written to."""
+    model = jax.tree.map(np.array, model)
+    for leaf in jax.tree.leaves(model):
+        leaf.flags.writeable = False
+    return model
+
+
+def _at_limit(setup: Setup, solution: Solution, max_steps: int | None) -> tuple[Setup, Solution] | None:
+    """The fit at infinite precision, if the loss has that limit and the rows are as likely there."""
+    if (loss := setup.loss.limit) is None:
+        return None
+    if solution.converged and np.any(solution.model.dispersion(setup.rows) < np.log(setup.rows.totals)):
+        return None
+    rows, template = setup.rows.replace(dispersion=None), setup.template.replace(dispersion=None)
+    limit = solve(loss, template, rows, None, max_steps)
+    # At a precision of billions, the likelihood itself is known to a few digits only.
+    if not limit.converged or setup.sample.n * (limit.objective - solution.objective) > 0.01:
+        return None
+    warn(
+        "The counts vary no more than a multinomial's do, so the precision is infinite and the fit is the multinomial."
+    )
+    spec = dataclasses.replace(setup.spec, family=dataclasses.replace(setup.spec.family, loss=loss))
+    return setup.replace(spec=spec, loss=loss, rows=rows, template=template), limit

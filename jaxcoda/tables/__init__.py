@@ -1,0 +1,1 @@
+"""Coefficients, tests, predictions and the summary, as functions of an `Estimate`."""

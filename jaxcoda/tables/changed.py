@@ -1,0 +1,102 @@
+"""Which parts changed: each part's log change against the typical part, with control of false discoveries."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxcoda.covariance.intervals import Estimates, interval
+from jaxcoda.design.frames import as_names
+from jaxcoda.errors import DataError, check_level, listing, unknown
+from jaxcoda.estimate import Estimate
+from jaxcoda.tables import coefficients, nulls
+from jaxcoda.tables.terms import Chosen, choose
+
+ADJUSTMENTS = ("BH", "BY", "none")
+
+
+def changed_parts(estimate: Estimate, term: str, reference: Any, adjust: Any, level: float) -> pd.DataFrame:
+    from scipy.stats import false_discovery_control  # here, because it takes half a second to import
+
+    adjust = "none" if adjust is None else adjust
+    if not isinstance(adjust, str) or adjust not in ADJUSTMENTS:
+        raise unknown("adjustment", adjust, ADJUSTMENTS)
+    table, covariance, chosen = (
+        coefficients.main_table(estimate),
+        estimate.require_covariance(),
+        _one_column(estimate, term),
+    )
+
+    def read(model: Any) -> np.ndarray:
+        return table.read(model)[..., chosen.columns[0], :]
+
+    limits = np.broadcast_to(table.limits, (len(table.terms), len(table.parts)))[chosen.columns[0]]
+    values, varied, finite = read(estimate.model), coefficients.variation(estimate, read), limits == 0
+    error = interval(values, varied, covariance, check_level(level)).std_error
+    weights, center, own_error = _reference(reference, table.parts, values, error, finite)
+    linear = interval(values - values @ weights, varied - (varied @ weights)[:, None], covariance, level)
+    wider = np.hypot(linear.std_error, own_error) / np.maximum(linear.std_error, 1e-300)
+    low, high = (values - center + wider * (bound - linear.estimate) for bound in (linear.conf_low, linear.conf_high))
+    found = Estimates(
+        values - center + limits, *np.where(finite, [wider * linear.std_error, low, high, linear.df], np.nan)
+    )
+    p_value = found.p_value()[1]
+    if (runs_off := np.isinf(limits)).any():
+        p_value[runs_off] = _by_score(estimate, chosen, weights)[runs_off]
+    q_value, tested = p_value.copy(), ~np.isnan(p_value)
+    if adjust != "none":
+        q_value[tested] = false_discovery_control(p_value[tested], method=adjust.lower())
+    columns = {name: array for name, array in found._asdict().items() if name != "df"}
+    return pd.DataFrame({"part": list(table.parts), **columns, "p_value": p_value, "q_value": q_value})
+
+
+def _one_column(estimate: Estimate, term: str) -> Chosen:
+    if not estimate.spec.response.compositional:
+        raise DataError("changed_parts() compares the parts of a composition, and this response is one number per row.")
+    chosen = choose(estimate.spec.design, term)
+    if chosen.by_part:
+        raise DataError(
+            f"{term!r} belongs to a part, not to a row. See its coefficient in tidy(), or its elasticities."
+        )
+    if len(chosen.columns) > 1:
+        raise DataError(f"{term!r} has several columns. Name one: {listing(chosen.names(estimate.spec.design), 12)}.")
+    return chosen
+
+
+def _reference(
+    reference: Any, parts: Any, values: np.ndarray, error: np.ndarray, finite: np.ndarray
+) -> tuple[Any, ...]:
+    """The weights by which the reference moves with the parts, its value, and its error beyond that of those weights."""
+    if not finite.any():
+        raise DataError("No part has a finite coefficient for this term, so there is none to compare with.")
+    if isinstance(reference, str) and reference == "median":
+        # The median moves with the parts that could be the median, in proportion to their density there.
+        center, error = np.median(values[finite]), np.maximum(error, 1e-100)
+        logs = np.where(finite, -(((values - center) / error) ** 2) / 2 - np.log(error), -np.inf)
+        weights = np.exp(logs - np.logaddexp.reduce(logs))
+        # Of like parts, a median has pi / 2 times the variance of the mean.
+        return (
+            weights,
+            center,
+            np.sqrt((np.pi / 2 - 1) * np.sum((weights * error) ** 2) * max(1 - 2 * weights @ weights, 0)),
+        )
+    chosen = finite
+    if not (isinstance(reference, str) and reference == "clr"):
+        for name in (names := as_names(reference, "`reference`")):
+            if name not in parts:
+                raise unknown("reference", name, ["median", "clr", *parts])
+        chosen = np.isin(parts, names)
+        if not chosen.any() or not finite[chosen].all():
+            raise DataError("`reference` needs parts that have a finite coefficient for this term.")
+    return chosen / chosen.sum(), values[chosen].mean(), 0.0
+
+
+def _by_score(estimate: Estimate, chosen: Chosen, weights: np.ndarray) -> np.ndarray:
+    """Each part's p-value from the units' pull on it, against the reference, in the model without the column."""
+    from scipy import special  # here, because it takes a tenth of a second to import
+
+    null, found = nulls.without(estimate, chosen), []
+    for units in null.ways:
+        plain, inflated = (own[0][:, 0] - own[0][:, 0] @ weights[:, None] for own in null.influences(units))
+        found.append(2 * special.ndtr(-np.abs(plain.sum(axis=0)) / (np.linalg.norm(inflated, axis=0) + 1e-300)))
+    return np.max(found, axis=0)

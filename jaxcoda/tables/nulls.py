@@ -1,0 +1,177 @@
+"""Null models for score tests: a fit without some of its columns, or with lambda = 1, and each unit's pull away."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxcoda.conditioning.setup import Setup, unidentified_nests
+from jaxcoda.covariance.flips import flip_test, merged
+from jaxcoda.covariance.linearization import Linearization
+from jaxcoda.covariance.robust import Robust
+from jaxcoda.covariance.textbook import NeweyWest
+from jaxcoda.errors import ConvergenceError
+from jaxcoda.estimate import Estimate
+from jaxcoda.estimation.search import estimate_on_host
+from jaxcoda.model import Model
+from jaxcoda.optim.loop import Solution
+from jaxcoda.parameters import unflatten
+from jaxcoda.predictors import Constant
+from jaxcoda.special import centered
+from jaxcoda.tables.terms import Chosen
+
+
+@dataclass(frozen=True, eq=False)
+class Null:
+    """A null model's fit.
+
+    Attributes:
+        estimate: The fit that is tested.
+        linear: The whole model, linearized at the null's solution.
+        setup: The null model.
+        tested: Reads the tested parameters from a model with a leading axis, as arrays of units x columns x equations.
+        df: How many of them are independent.
+    """
+
+    estimate: Estimate
+    linear: Linearization
+    setup: Setup
+    tested: Callable[[Any], list[np.ndarray]]
+    df: int
+
+    @property
+    def ways(self) -> list[np.ndarray | None]:
+        """The independent units in each way: clusters, stretches of time twice as long as the lags, or the rows."""
+        sample, vcov = self.setup.sample, self.estimate.vcov
+        if sample.clusters is not None:
+            return list(sample.clusters)
+        return [np.arange(sample.n) // (2 * vcov.lags + 1) if isinstance(vcov, NeweyWest) else None]
+
+    def influences(self, units: np.ndarray | None) -> list[list[np.ndarray]]:
+        """Each unit's influence on the tested parameters: as it is, and with what the null's fit took of it restored."""
+        linear, n, by_part = self.linear, self.setup.sample.n, self.setup.by_part
+        robust = Robust(linear, units, by_part and by_part.cells[..., :n], self.setup.rows.take(slice(n)))
+        groups, model = merged(np.arange(n) if units is None else units), linear.model.replace(absorbed=None)
+        both = (linear.slopes, robust.inflated(fully=True))
+        return [self.tested(unflatten(model, linear.solve(linear.by_unit(slopes, groups)))) for slopes in both]
+
+    def flip(self) -> tuple[float, float, int]:
+        """The statistic, its p-value, and the number of units. Of two ways of clustering, the weaker evidence counts."""
+        results = []
+        for units in self.ways:
+            plain, inflated = self.influences(units)
+            scales = [np.sqrt(np.mean(a**2, axis=(0, 1))) + 1e-300 for a in plain]
+            scores = [
+                np.hstack([(a / s).reshape(len(a), -1) for a, s in zip(own, scales, strict=True)])
+                for own in (plain, inflated)
+            ]
+            results.append((*flip_test(scores[0], scores[1], self.df), len(scores[0])))
+        return max(results, key=lambda result: result[1])
+
+
+def without(estimate: Estimate, chosen: Chosen) -> Null:
+    """Refit with the whitened columns that carry the chosen ones set to zero, so that nothing compiles anew."""
+    solved = estimate.require_solved()
+    whole, carries = _isolated(solved.setup, chosen.columns)
+    rows, columns, own = whole.rows, whole.by_part, whole.template.by_part
+    dropped = np.zeros(0, bool) if own is None else np.isin(own.order, chosen.by_part)
+    rows = rows.replace(**{name: getattr(rows, name) * ~carried[:, None] for name, carried in carries.items()})
+    if columns is not None:
+        rows = rows.replace(by_part=rows.by_part * ~dropped[:, None, None])
+        columns = columns._replace(cells=columns.cells * ~dropped[:, None, None])
+    null = whole.replace(rows=rows, by_part=columns).with_pins(whole.pinned and whole.pinned.gaps)
+    template, link = null.template, null.template.link
+    # Without the term, lambda may be barely determined, and run off. Its estimate serves as well as a refitted one.
+    redundant = not link.linear and len(unidentified_nests(link, rows)) > 0
+    if not link.linear:
+        template = _held(template, np.ones(len(link.branching)) if redundant else solved.model.dissimilarity.value)
+    model = _refitted(null, template, f"no {', '.join(chosen.names(estimate.spec.design))}").model
+    if not (link.linear or redundant):
+        model = _released(model)
+
+    def tested(model: Model) -> list[np.ndarray]:
+        dense = centered(model.dense.full, axis=-1) if link.linear and len(rows.y) > 1 else model.dense.coef
+        found = [dense[:, carries["x"]]]
+        if model.between is not None:
+            found = [
+                np.concatenate(
+                    [
+                        centered(model.dense.full[:, carries["x"]][..., nest], axis=-1)
+                        for nest in map(list, link.nests)
+                        if len(nest) > 1
+                    ],
+                    -1,
+                )
+            ]
+            found.append(centered(model.between.full[:, carries[model.between.source]], axis=-1))
+        if null.loss.models_total:
+            found.append(model.dispersion.coef[:, carries["x"]])
+        if own is not None:
+            each = model.by_part.each[:, dropped[len(own.shared) :]].reshape(len(dense), 1, -1)
+            found += [model.by_part.shared[:, None, dropped[: len(own.shared)]], each]
+        return [a for a in found if a.size]
+
+    readers = [p for name, _, p in model.predictors() if getattr(p, "source", None) in carries]
+    df = sum(int(carries[p.source].sum()) * p.coef.shape[1] for p in readers)
+    if own is not None:
+        sizes = np.any(whole.rows.by_part != 0, axis=2).sum(axis=1)
+        df += int(np.where(np.arange(len(sizes)) < len(own.shared), 1, sizes) @ dropped)
+    whole = whole.replace(rows=whole.rows.replace(available=null.rows.available), template=model, pinned=null.pinned)
+    return Null(estimate, _linearized(whole.anchored()), null, tested, df)
+
+
+def ordinary_logit(estimate: Estimate) -> Solution:
+    """A nested fit's model, refitted with every lambda at 1."""
+    setup = estimate.require_solved().setup
+    return _refitted(setup, _held(setup.template, np.ones_like(setup.template.dissimilarity.value)), "lambda = 1")
+
+
+def at_ordinary_logit(estimate: Estimate) -> Null:
+    setup, model = estimate.require_solved().setup, _released(ordinary_logit(estimate).model)
+    linear = _linearized(setup.replace(template=model))
+    return Null(
+        estimate, linear, setup, lambda model: [model.dissimilarity.value[:, None]], len(model.dissimilarity.value)
+    )
+
+
+def _isolated(setup: Setup, columns: list[int]) -> tuple[Setup, dict[str, np.ndarray]]:
+    """The designs rotated so that some columns span the model without those given; and which are the others."""
+    rows, carries = setup.rows, {}
+    for name, span in zip(("x", "between"), setup.spec.design.spans, strict=False):
+        chosen, x = [i - span.start for i in columns if i in span], getattr(rows, name)
+        rotation, rank = np.eye(len(x)), 0
+        if chosen:
+            own = setup.sides[name].to_raw[chosen]
+            rotation = np.linalg.svd(own / np.abs(own).max(axis=1, keepdims=True))[2]
+            rank = np.linalg.matrix_rank(setup.spec.design.basis(span)[chosen])
+        carries[name] = np.arange(len(x)) < rank
+        rows = rows.replace(**{name: rotation @ x})
+        if name == "x" and setup.by_part is not None and setup.template.link.linear:
+            # The by-part columns had these columns taken out, and a model without them needs that back.
+            taken = setup.by_part.coef @ rotation[:rank].T / setup.by_part.scale[:, None, None]
+            rows = rows.replace(by_part=rows.by_part + taken @ rows.x[:rank])
+    return setup.replace(rows=rows), carries
+
+
+def _linearized(setup: Setup) -> Linearization:
+    """At the template. Away from its optimum, a nonlinear link's observed Hessian can be indefinite."""
+    expected = not setup.template.link.linear
+    return Linearization(setup.loss, setup.template, setup.rows, setup.sample.n, setup.columns, expected)
+
+
+def _held(model: Model, lambdas: np.ndarray) -> Model:
+    return model.replace(dissimilarity=Constant(lambdas, np.array(True)))
+
+
+def _released(model: Any) -> Model:
+    return model.replace(dissimilarity=model.dissimilarity.replace(held=np.array(False)))
+
+
+def _refitted(setup: Setup, template: Model, what: str) -> Solution:
+    solution = estimate_on_host(setup.loss, template, setup.rows)
+    if not solution.converged:
+        raise ConvergenceError(
+            f"The null model ({what}) has no optimum that the solver could reach, so there is no test."
+        )
+    return solution

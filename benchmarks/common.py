@@ -1,11 +1,14 @@
 """What the benchmark scripts share: clocks, the machine's description, and writing a table into a docs page."""
 
+import multiprocessing
 import os
 import platform
 import re
 import statistics
+import textwrap
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -18,14 +21,40 @@ RESULTS = ROOT / "benchmarks" / "results"
 
 
 def timed(call: Callable[[], Any], budget: float = 2.0) -> tuple[Any, float, float]:
-    """The result, the first call's seconds, and the median of as many repeats as fit the budget (at least three)."""
+    """The result, the first call's seconds, and the median of the repeats that fit the budget.
+
+    There are at least three repeats, unless fewer take ten seconds.
+    """
     start = time.perf_counter()
     result, first, repeats = call(), time.perf_counter() - start, []
-    while len(repeats) < 3 or (sum(repeats) < budget and len(repeats) < 200):
+    while sum(repeats) < (10 if len(repeats) < 3 else budget) and len(repeats) < 200:
         start = time.perf_counter()
         call()
         repeats.append(time.perf_counter() - start)
     return result, first, statistics.median(repeats)
+
+
+def peak() -> float:
+    """This process's highest resident memory so far, in MB; NaN where the system does not publish it as Linux does."""
+    status = Path("/proc/self/status")
+    found = re.search(r"VmHWM:\s*(\d+)", status.read_text()) if status.exists() else None
+    return int(found[1]) * 1024 / 1e6 if found else np.nan
+
+
+def in_new_process(fn: Callable[..., Any], *args: Any) -> Any:
+    """Nothing is compiled in a new process, and its peak memory is its own."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(fn, *args).result()
+
+
+def explain(error: BaseException) -> str:
+    """An exception on one short line."""
+    return textwrap.shorten(f"{type(error).__name__}: {error}", 200)
+
+
+def frame(y: np.ndarray, x: np.ndarray) -> pd.DataFrame:
+    """Shares y0, y1, ... beside covariates x0, x1, ..."""
+    return pd.concat([pd.DataFrame(y).add_prefix("y"), pd.DataFrame(x).add_prefix("x")], axis=1)
 
 
 def simulate(n: int, p: int, D: int) -> tuple[np.ndarray, np.ndarray]:

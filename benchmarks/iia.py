@@ -14,11 +14,11 @@ import jaxcoda as jc
 
 NESTS = {"first": ["a", "b"], "second": ["c", "d"]}
 ESTIMATORS = {
-    "logratio, joint (likelihood ratio)": ("logratio", False),
-    "logratio, sequential (Wald)": ("logratio", True),
-    "dirichlet (likelihood ratio)": ("dirichlet", False),
-    "kl (sign-flip score)": ("kl", False),
-    "js (sign-flip score)": ("js", False),
+    "logratio, joint": ("logratio", False),
+    "logratio, sequential": ("logratio", True),
+    "dirichlet": ("dirichlet", False),
+    "kl": ("kl", False),
+    "js": ("js", False),
 }
 
 
@@ -53,7 +53,7 @@ def main() -> None:
     parser.add_argument("--write", action="store_true", help="update docs/zeros-and-nests.md")
     options = parser.parse_args()
     rows = [
-        {"Estimator (test)": name}
+        {"Estimator": name}
         | {
             f"lambda = {value:g}": rejections(*estimator, value, options.replicates // (1 if value == 1 else 5))
             for value in (1, 0.85, 0.7)

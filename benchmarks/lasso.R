@@ -23,9 +23,7 @@ for (i in seq_len(task$repeats)) {
 }
 fit <- cv$glmnet.fit
 writeBin(unlist(lapply(coef(fit), function(part) as.vector(as.matrix(part)))), file.path(folder, "coef.bin"))
-best <- which.min(times[, "elapsed"])
 result <- list(
-  seconds = times[best, "elapsed"], cpu_seconds = sum(times[best, c("user.self", "sys.self")]),
-  strengths = length(fit$lambda), one_se = cv$lambda.1se, version = as.character(packageVersion("glmnet"))
+  seconds = median(times[, "elapsed"]), strengths = length(fit$lambda), version = as.character(packageVersion("glmnet"))
 )
 write_json(result, file.path(folder, "result.json"), auto_unbox = TRUE, digits = NA)

@@ -11,8 +11,16 @@ x <- read("x.bin", size$p)
 y <- read("y.bin", size$D)
 if (given[1] == "glmnet") {
   if (size$p == 1) x <- lapply(x, cbind, 0) # glmnet needs two columns
-  fit <- function(y, x) glmnet(x, y, family = "multinomial", lambda = 0)
-  shares <- function(fitted, x) predict(fitted, x, type = "response")[, , 1]
+  fit <- function(y, x) glmnet(x, y, family = "multinomial", lambda = strengths)
+  shares <- function(fitted, x) predict(fitted, x, type = "response")[, , length(strengths)]
+  # glmnet diverges on some tables from a cold start. There it gets one warm start.
+  strengths <- c(0.01, 0)
+  warm <- suppressWarnings(fit(y[[1]], x[[1]]))
+  strengths <- 0
+  cold <- try(suppressWarnings(fit(y[[1]], x[[1]])), silent = TRUE)
+  if (inherits(cold, "try-error") || cold$jerr != 0 || !isTRUE(deviance(cold) <= min(deviance(warm)) * 1.0001)) {
+    strengths <- c(0.01, 0)
+  }
   precision <- function(fitted) NA_real_
 } else {
   fit <- function(y, x) {

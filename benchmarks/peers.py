@@ -1,4 +1,4 @@
-"""The peers. Each takes stacked shares (sets, n, D) and covariates (sets, n, p), and fits the sets in a loop.
+"""The peers. Most take stacked shares (sets, n, D) and covariates (sets, n, p), and fit the sets in a loop.
 
 They get every advantage that a careful user would give them: standardized covariates, a start at the mean shares
 where they take one, and no charge for preparing their input. Objectives are recomputed from their fitted shares.
@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 from common import timed
 from scipy import optimize, special
 
@@ -47,15 +48,20 @@ def kl(y: np.ndarray, m: Any) -> float:
     return float(special.rel_entr(y, np.asarray(m)).sum())
 
 
-def statsmodels(y: np.ndarray, x: np.ndarray) -> Run | None:
+def statsmodels(y: np.ndarray, x: np.ndarray, errors: bool = False) -> Run | None:
     if importlib.util.find_spec("statsmodels") is None:
         return None
     from statsmodels.discrete.discrete_model import MNLogit
 
     sets = [(a, b, mean_start(a, b.shape[1]).ravel("F")) for a, b in zip(y, with_intercept(x), strict=True)]
+
+    def fit(shares: np.ndarray, design: np.ndarray, start: np.ndarray) -> Any:
+        result = MNLogit(shares, design).fit(start, disp=0, skip_hessian=not errors)
+        return result, (result.pvalues, result.conf_int()) if errors else None
+
     with warnings.catch_warnings(action="ignore"):
-        fits, _, seconds = timed(lambda: [MNLogit(a, b).fit(start, disp=0, skip_hessian=True) for a, b, start in sets])
-    return Run(seconds, kl(y, [fit.predict() for fit in fits]), metadata.version("statsmodels"))
+        fits, _, seconds = timed(lambda: [fit(*one) for one in sets])
+    return Run(seconds, kl(y, [result.predict() for result, _ in fits]), metadata.version("statsmodels"))
 
 
 def scikit_learn(solver: str, y: np.ndarray, x: np.ndarray) -> Run | None:
@@ -71,9 +77,37 @@ def scikit_learn(solver: str, y: np.ndarray, x: np.ndarray) -> Run | None:
     return Run(seconds, kl(y, shares), metadata.version("scikit-learn"))
 
 
+def rscript_with(*packages: str) -> str | None:
+    """The first Rscript that has the packages, among those in $RSCRIPT (separated as in PATH) and the one on PATH."""
+    code = "; ".join(f"library({package})" for package in packages)
+    for name in [*os.environ.get("RSCRIPT", "").split(os.pathsep), "Rscript"]:
+        if (path := shutil.which(name)) and not subprocess.run([path, "-e", code], capture_output=True).returncode:
+            return path
+    return None
+
+
+def r_model(package: str, data: pd.DataFrame, *arguments: str) -> Run | None:
+    """One of the models in models.R, on a table."""
+    if (rscript := rscript_with(package)) is None:
+        return None
+    with tempfile.TemporaryDirectory() as folder:
+        data.to_csv(Path(folder) / "data.csv", index=False)
+        command = [rscript, str(Path(__file__).with_name("models.R")), package, folder, *arguments]
+        output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    seconds, objective, version = output.split()[-3:]
+    return Run(float(seconds), float(objective), version)
+
+
+def fepois(data: pd.DataFrame, right: str, cluster: str = "row") -> Run | None:
+    """KL on shares y0, y1, ... is a Poisson fit to the stacked cells, with an effect for each row."""
+    parts = list(data.filter(regex=r"^y\d"))
+    cells = data.assign(row=np.arange(len(data)))
+    cells = cells.melt(list(cells.columns.drop(parts)), parts, var_name="part", value_name="share")
+    return r_model("fixest", cells, f"share ~ {right}", cluster)
+
+
 def r_package(package: str, y: np.ndarray, x: np.ndarray) -> Run | None:
-    rscript = shutil.which(os.environ.get("RSCRIPT") or "Rscript")
-    if rscript is None or subprocess.run([rscript, "-e", f"library({package})"], capture_output=True).returncode:
+    if (rscript := rscript_with(package)) is None:
         return None
     with tempfile.TemporaryDirectory() as folder:
         y.tofile(Path(folder) / "y.bin")

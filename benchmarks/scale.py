@@ -5,27 +5,20 @@ python benchmarks/scale.py [--write]
 
 import argparse
 import json
-import re
 import statistics
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import formulaic
 import jax
 import numpy as np
 import pandas as pd
-from common import duration, machine, markdown, publish, simulate, timed
+from common import duration, machine, markdown, peak, publish, simulate, timed
 
 import jaxcoda as jc
 
 LAKE = "sand + silt + clay ~ log(depth)"
-
-
-def peak() -> float:
-    """This process's highest resident memory so far, in MB."""
-    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
 
 
 def large(n: int, p: int, D: int) -> dict[str, float]:
@@ -33,7 +26,7 @@ def large(n: int, p: int, D: int) -> dict[str, float]:
     bare = peak()
     y, x = simulate(n, p, D)
     result, _, seconds = timed(lambda: jc.fit_batch(y, x))
-    if result.failed:
+    if not result.converged:
         raise RuntimeError("The fit failed.")
     return {
         "seconds": seconds,
@@ -107,7 +100,7 @@ def measurements() -> list[tuple[str, str]]:
             f"{duration(big['seconds'])}, {big['seconds'] / small['seconds']:.1f}x as long; {memory(big)}",
         ),
         (
-            "KL, 5,000 rows, p = 20, D = 500 (no Hessian)",
+            "KL, 5,000 rows, p = 20, D = 500",
             f"{duration(wide['seconds'])} in {wide['steps']} steps; peak {wide['extra']:,.0f} MB above the bare "
             "process",
         ),

@@ -1,41 +1,56 @@
-"""jaxcoda beside its peers, in turn, on the same data and cores.
+"""jaxcoda beside its peers, in turn, on the same data and cores; then large work that has no peer.
 
-    python benchmarks/speed.py [--data FOLDER] [--write]
+    python benchmarks/speed.py [ROW ...] [--data FOLDER] [--peers NAME ...] [--list] [--write]
 
-FOLDER holds gemas.csv, cars.csv and fish.csv; work on a missing table is skipped, as is a missing peer.
+A ROW is a name from --list, or a pattern such as 'lasso-*'. Each row runs in a new process, so its first call compiles
+everything unless JAX's disk cache is on. FOLDER holds gemas.csv, cars.csv, fish.csv, throat.csv and
+orange_juice.csv.gz. Work on a missing table is skipped, as is a missing peer. R is found in $RSCRIPT, which may list
+several as PATH does, or on PATH. A row that fails prints its error; the others go on, and the exit status is 1.
 """
 
 import argparse
+import fnmatch
+import sys
 import textwrap
-from collections.abc import Callable, Iterator
+import traceback
+import warnings
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
-import lasso
 import numpy as np
 import pandas as pd
-import peers
-import tables
-from common import ROOT, duration, machine, markdown, publish, simulate, timed
+from common import ROOT, duration, explain, in_new_process, machine, markdown, peak, publish, timed
 from matplotlib.figure import Figure
 from peers import Run
-
-import jaxcoda as jc
+from rows import ALONE, BESIDE_PEERS, ROWS
 
 WRONG = 1e-4
-"""A peer whose objective exceeds ours by more than this fraction has not found the optimum."""
+"""Of two objectives, one that exceeds the other by more than this fraction is not the optimum."""
+
+
+class Timing(NamedTuple):
+    first: float
+    seconds: float
+    objective: float | None
+    megabytes: float
+    remark: str
 
 
 class Work(NamedTuple):
     name: str
-    first: float
-    seconds: float
-    objective: float | None
+    ours: Timing | None
     peers: dict[str, Run | None]
+    errors: list[str]
+
+    def excess(self, run: Run) -> float:
+        """By what fraction the peer's objective exceeds ours."""
+        if self.ours is None or self.ours.objective is None:
+            return 0.0
+        return (run.objective - self.ours.objective) / abs(self.ours.objective)
 
     def right(self, run: Run) -> bool:
-        return self.objective is None or run.objective <= self.objective + WRONG * abs(self.objective)
+        return self.excess(run) <= WRONG
 
     @property
     def fastest(self) -> tuple[str, Run] | None:
@@ -44,99 +59,97 @@ class Work(NamedTuple):
         return min(ran, key=lambda item: (not self.right(item[1]), item[1].seconds), default=None)
 
 
-def ours(call: Callable[[], Any]) -> tuple[float, float, float | None]:
-    jax.clear_caches()
-    result, first, seconds = timed(call)
-    if result.failed:
-        raise RuntimeError(f"{result.failed} fits failed.")
-    return first, seconds, float(np.sum(result.objective)) if isinstance(result, jc.BatchFit) else None
+def measure(name: str, folder: Path | None, chosen: list[str] | None) -> Work:
+    """Time our call, then each chosen peer. A failure on one side leaves the other's time."""
+    warnings.simplefilter("ignore", UserWarning)
+    jax.devices()  # starting the backend belongs to the imports
+    job, ours, runs, errors = ROWS[name].prepare(folder), None, {}, []
+    try:
+        result, first, seconds = timed(job.call)
+        megabytes = peak()
+        objective = float(job.objective(result)) if job.objective else None
+        ours = Timing(first, seconds, objective, megabytes, job.remark(result) if job.remark else "")
+    except Exception as error:
+        traceback.print_exc(limit=-3)
+        errors.append(explain(error))
+    for peer in (peer for peer in job.peers if chosen is None or peer in chosen):
+        try:
+            runs[peer] = job.peers[peer]()
+        except Exception as error:
+            errors.append(f"{peer}: {explain(error)}")
+    work = Work(name, ours, runs, errors)
+    errors += [f"{peer} found a lower objective" for peer, run in runs.items() if run and work.excess(run) < -WRONG]
+    return work
 
 
-def single(name: str, y: np.ndarray, x: np.ndarray, method: str = "kl") -> Work:
-    timing = ours(lambda: jc.fit_batch(y, x, method))
-    return Work(name, *timing, {peer: run(y[None], x[None]) for peer, run in peers.for_method(method).items()})
+def times(ratio: float) -> str:
+    return f"{ratio:,.{(ratio < 20) + (ratio < 1)}f}x"
 
 
-def loop(y: np.ndarray, x: np.ndarray) -> dict[str, Run | None]:
-    """A loop over the peer that is fastest on the first twenty sets."""
-    trial = {name: run(y[:20], x[:20]) for name, run in peers.for_method("kl").items()}
-    best = Work("", 0, 0, jc.fit_batch(y[:20], x[:20]).objective.sum(), trial).fastest
-    return {} if best is None else {best[0]: peers.for_method("kl")[best[0]](y, x)}
+def progress(work: Work) -> str:
+    ours, target, told = work.ours, ROWS[work.name].target, []
+    if ours:
+        told.append(f"first {duration(ours.first)}, repeat {duration(ours.seconds)}, peak {ours.megabytes:,.0f} MB")
+    for name, run in work.peers.items():
+        ratio = f" = {times(run.seconds / ours.seconds)}" if run and ours else ""
+        told.append(f"{name} {duration(run.seconds)}{ratio}" if run else f"{name} skipped")
+    told += [f"target {target}"] * bool(target) + [f"FAILED {error}" for error in work.errors]
+    return f"{work.name}: {'; '.join(told)}"
 
 
-def resamples(name: str, y: np.ndarray, x: np.ndarray) -> Iterator[Work]:
-    rows = np.random.default_rng(0).integers(len(y), size=(2000, len(y)))
-    counts, looped = np.array([np.bincount(drawn, minlength=len(y)) for drawn in rows]), loop(y[rows], x[rows])
-    data = pd.concat([pd.DataFrame(y).add_prefix("y"), pd.DataFrame(x).add_prefix("x")], axis=1)
-    timing = ours(lambda: jc.fit("y ~ .", data, parts={"y": "y*"}).bootstrap(2000, kind="resample"))
-    yield Work(f"2,000 bootstrap fits of {name}", *timing, looped)
-    first, seconds, _ = ours(lambda: jc.fit_batch(y, x, weights=counts))
-    total = jc.fit_batch(y, x, weights=counts).objective @ (len(y) / np.count_nonzero(counts, axis=1))
-    yield Work(f"The peer's resamples of {name}, by fit_batch", first, seconds, total, looped)
+def own_cells(work: Work) -> list[str]:
+    row, ours = ROWS[work.name], work.ours
+    title = f"{row.title}: {ours.remark}" if ours and ours.remark else row.title
+    return [title, f"`{row.call}`", *((duration(ours.first), duration(ours.seconds)) if ours else ("failed", ""))]
 
 
-def all_work(folder: Path | None) -> Iterator[Work]:
-    real = {name: tables.arrays(name, folder) for name in ("gemas", "cars", "fish", "arctic_lake")}
-    for name in (name for name, table in real.items() if table is None):
-        print(f"{name}: skipped, no such table")
-    for method in ("kl", "js", "hellinger", "chi2", "zadr", "tv") if real["gemas"] else ():
-        yield single(f"{method} on gemas", *real["gemas"], method)
-    yield single("kl at n = 200,000, p = 20, D = 10", *simulate(200_000, 20, 10))
-    yield from (single(f"dirichlet on {name}", *real[name], "dirichlet") for name in ("cars", "fish") if real[name])
-    for name in (name for name in ("arctic_lake", "cars") if real[name]):
-        yield from resamples(name, *real[name])
-    y, x = (a.reshape(500, 1000, -1) for a in simulate(500_000, 3, 7))
-    yield Work("500 kl fits, n = 1,000, p = 3, D = 7", *ours(lambda: jc.fit_batch(y, x)), loop(y, x))
-    for record in lasso.compare():
-        own, peer = record["ours"], record["glmnet"]
-        run = None if "skipped" in peer else Run(peer["seconds"], sum(peer["objectives"]), peer["version"])
-        reached = sum(own["objectives"][: len(peer.get("objectives", own["objectives"]))])
-        name = f"10-fold {'grouped ' * record['grouped']}lasso, n = 1,000, p = 200, D = 10"
-        yield Work(name, own["first_seconds"], own["seconds"], reached, {"cv.glmnet": run})
-
-
-def table(works: list[Work]) -> str:
+def peers_table(works: list[Work]) -> str:
     rows = []
     for work in works:
-        own = [
-            work.name,
-            duration(work.first),
-            duration(work.seconds),
-            "" if work.objective is None else f"{work.objective:.9g}",
-        ]
-        for name, run in work.peers.items():
+        compared = work.ours is not None and work.ours.objective is not None
+        own = [*own_cells(work), f"{work.ours.objective:.9g}" if compared else ""]
+        for name, run in (work.peers or {"": None}).items():
             theirs = ["skipped", "", ""]
             if run is not None:
-                ratio = f"{run.seconds / work.seconds:,.{int(run.seconds < 20 * work.seconds)}f}x"
-                objective = (
-                    "" if work.objective is None else f"{run.objective:.9g}{'' if work.right(run) else ' (wrong)'}"
-                )
-                theirs = [duration(run.seconds), objective, f"**{ratio}**" if name == work.fastest[0] else ratio]
+                ratio = times(run.seconds / work.ours.seconds) if work.ours else ""
+                objective = f"{run.objective:.9g}{'' if work.right(run) else ' (wrong)'}"
+                theirs = [
+                    duration(run.seconds),
+                    objective if compared or work.ours is None else "",
+                    f"**{ratio}**" if ratio and name == work.fastest[0] else ratio,
+                ]
             rows.append([*own, name, *theirs])
-            own = [""] * 4
-    columns = ["Work", "First call", "Repeat", "Objective", "Peer", "Its time", "Its objective", "Ratio"]
+            own = [""] * len(own)
+    columns = ["Work", "Call", "First call", "Repeat", "Objective", "Peer", "Its time", "Its objective", "Ratio"]
+    packages = {"cv.glmnet": "glmnet", "fepois": "fixest", "lm": "R", "MNLogit": "statsmodels"}
     versions = {
-        name.split()[0].removeprefix("cv."): run.version for work in works for name, run in work.peers.items() if run
+        packages.get(name, name.split()[0]): run.version for work in works for name, run in work.peers.items() if run
     }
     return (
         f"{markdown(pd.DataFrame(rows, columns=columns))}\n\nMeasured on {machine()}; "
-        f"{', '.join(map(' '.join, versions.items()))}."
+        f"{', '.join(map(' '.join, versions.items())) or 'no peers'}."
     )
 
 
+def alone_table(works: list[Work]) -> str:
+    rows = [[*own_cells(work), f"{work.ours.megabytes:,.0f} MB" if work.ours else ""] for work in works]
+    table = pd.DataFrame(rows, columns=["Work", "Call", "First call", "Repeat", "The process's peak memory"])
+    return f"{markdown(table)}\n\nMeasured on {machine()}."
+
+
 def chart(works: list[Work]) -> Figure:
-    works = [work for work in reversed(works) if work.fastest and not work.name.startswith("The peer's")]
+    works = [work for work in reversed(works) if work.fastest and work.ours]
     figure = Figure(figsize=(9, 1.2 + 0.38 * len(works)), layout="constrained")
     axes, places = figure.add_subplot(xscale="log"), np.arange(len(works))
-    repeat, first = np.array([(w.fastest[1].seconds / w.seconds, w.fastest[1].seconds / w.first) for w in works]).T
+    repeat, first = np.array(
+        [work.fastest[1].seconds / np.array([work.ours.seconds, work.ours.first]) for work in works]
+    ).T
     axes.barh(places, repeat - 1, 0.6, left=1, color="#0072B2", label="repeat call")
     axes.plot(first, places, "D", color="#E69F00", label="first call, compiling included")
     for place, ratio, work in zip(places, repeat, works, strict=True):
-        axes.annotate(
-            f" {ratio:,.{int(ratio < 20)}f}x {work.fastest[0]}", (max(ratio, 1), place), va="center", fontsize=8
-        )
+        axes.annotate(f" {times(ratio)} {work.fastest[0]}", (max(ratio, 1), place), va="center", fontsize=8)
     axes.axvline(1, color="black", linewidth=1)
-    axes.set_yticks(places, [textwrap.fill(work.name, 34) for work in works], fontsize=8)
+    axes.set_yticks(places, [textwrap.fill(ROWS[work.name].title, 44) for work in works], fontsize=8)
     axes.set(xlabel="the fastest peer's time / ours", xlim=(None, 30 * repeat.max()))
     figure.legend(loc="outside upper center", ncols=2, frameon=False)
     return figure
@@ -144,15 +157,35 @@ def chart(works: list[Work]) -> Figure:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--data", type=Path)
+    parser.add_argument("rows", nargs="*", metavar="ROW", help="default: all")
+    parser.add_argument("--data", type=Path, metavar="FOLDER")
+    parser.add_argument("--peers", nargs="*", metavar="NAME", help="run only these peers; with no name, none")
+    parser.add_argument("--list", action="store_true", help="name the rows")
     parser.add_argument("--write", action="store_true", help="update docs/performance.md and its chart")
     options, works = parser.parse_args(), []
-    for work in all_work(options.data):
-        works.append(work)
-        print(work, flush=True)
-    publish("performance.md", "peers", table(works), options.write)
-    if options.write:
+    if options.list:
+        print("\n".join(f"{name:<20}{row.title}" for name, row in ROWS.items()))
+        return
+    if unknown := [pattern for pattern in options.rows if not fnmatch.filter(ROWS, pattern)]:
+        parser.error(f"no row matches {', '.join(unknown)}; see --list")
+    if options.write and (options.rows or options.peers is not None):
+        parser.error("--write replaces whole tables, so it needs every row and peer")
+    for name in dict.fromkeys(name for pattern in options.rows or ["*"] for name in fnmatch.filter(ROWS, pattern)):
+        try:
+            works.append(in_new_process(measure, name, options.data, options.peers))
+        except FileNotFoundError as error:
+            print(f"{name}: skipped. {error}", flush=True)
+            continue
+        except Exception as error:
+            works.append(Work(name, None, {}, [explain(error)]))
+        print(progress(works[-1]), flush=True)
+    for marker, names, table in [("peers", BESIDE_PEERS, peers_table), ("alone", ALONE, alone_table)]:
+        if chosen := [work for work in works if work.name in names]:
+            publish("performance.md", marker, table(chosen), options.write)
+    if options.write and any(work.fastest and work.ours for work in works):
         chart(works).savefig(ROOT / "docs" / "images" / "performance.png", dpi=110)
+    if failed := [work.name for work in works if work.errors]:
+        sys.exit(f"Failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

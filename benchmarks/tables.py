@@ -1,4 +1,4 @@
-"""The real tables of Alenazi's Table 5, with their models, for benchmarks that are pointed at a folder of CSV files."""
+"""Real tables, most from Alenazi's Table 5 with their models, for benchmarks that are given a folder of CSV files."""
 
 from pathlib import Path
 
@@ -36,10 +36,23 @@ def load(name: str, folder: Path | None) -> tuple[pd.DataFrame, list[str], str] 
     return data, list(data.loc[:, first:last].columns), right
 
 
-def arrays(name: str, folder: Path | None) -> tuple[np.ndarray, np.ndarray] | None:
+def read(file: str, folder: Path | None) -> pd.DataFrame:
+    if folder is None:
+        raise FileNotFoundError(f"{file} needs a folder of tables.")
+    return pd.read_csv(folder / file)
+
+
+def throat(folder: Path | None, least: int) -> pd.DataFrame:
+    """Charlson and others' throat samples (from R's GUniFrac), with the taxa that occur in at least `least` of them."""
+    data = read("throat.csv", folder)
+    counts = data.filter(like="otu_")
+    return pd.concat([data.smoker, counts.loc[:, (counts > 0).sum() >= least]], axis=1)
+
+
+def arrays(name: str, folder: Path | None) -> tuple[np.ndarray, np.ndarray]:
     """Closed shares, and covariates without an intercept."""
     if (table := load(name, folder)) is None:
-        return None
+        raise FileNotFoundError(f"There is no {name}.csv.")
     data, parts, right = table
     y = np.ascontiguousarray(data[parts], float)
     return y / y.sum(axis=1, keepdims=True), np.ascontiguousarray(formulaic.model_matrix(f"0 + {right}", data), float)

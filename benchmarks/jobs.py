@@ -1,0 +1,219 @@
+"""The work behind each row of speed.py. A function makes its data untimed, and returns the call to time."""
+
+import contextlib
+import io
+import runpy
+import sys
+import tempfile
+from collections.abc import Callable, Mapping
+from functools import partial
+from operator import attrgetter
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+import lasso
+import numpy as np
+import pandas as pd
+import peers
+import tables
+from common import frame, simulate
+from peers import Run
+from scipy.special import softmax
+
+import jaxcoda as jc
+
+PARTS = {"y": "y*"}
+
+
+class Job(NamedTuple):
+    call: Callable[[], Any]
+    objective: Callable[[Any], float] | None = attrgetter("objective")
+    """From the call's result, on the scale of the peers' objectives."""
+    peers: Mapping[str, Callable[[], Run | None]] = {}
+    remark: Callable[[Any], str] | None = None
+
+
+def formula(p: int, rest: str = "") -> str:
+    return "y ~ " + " + ".join(f"x{j}" for j in range(p)) + rest
+
+
+def with_errors(*arguments: Any, **options: Any) -> jc.Fit:
+    fit = jc.fit(*arguments, **options)
+    if not np.isfinite(fit.tidy().std_error).all():
+        raise RuntimeError("Some errors are not finite.")
+    return fit
+
+
+def all_converged(batch: Any) -> float:
+    if not np.all(batch.converged):
+        raise RuntimeError("Some fits failed.")
+    return float(np.sum(batch.objective))
+
+
+def bootstrap(fit: jc.Fit, replicates: int, kind: str) -> None:
+    if failed := fit.bootstrap(replicates, kind=kind).failed:
+        raise RuntimeError(f"{failed} fits failed.")
+
+
+def array_peers(y: np.ndarray, x: np.ndarray, method: str = "kl", only: tuple[str, ...] = ()) -> dict[str, Any]:
+    """The method's peers, on one set of rows or on a stack of sets."""
+    y, x = (y, x) if y.ndim == 3 else (y[None], x[None])
+    return {name: partial(run, y, x) for name, run in peers.for_method(method).items() if not only or name in only}
+
+
+def arrays(y: np.ndarray, x: np.ndarray) -> Job:
+    return Job(lambda: jc.fit_batch(y, x), all_converged, array_peers(y, x, only=("glmnet", "MNLogit")))
+
+
+def single(y: np.ndarray, x: np.ndarray, method: str = "kl", only: tuple[str, ...] = ()) -> Job:
+    call = partial(jc.fit, formula(x.shape[1]), frame(y, x), parts=PARTS, method=method)
+    return Job(call, peers=array_peers(y, x, method, only))
+
+
+def many_parts(n: int, p: int, D: int, method: str, lm: bool = False) -> Job:
+    data = frame(*simulate(n, p, D))
+    call = partial(with_errors, formula(p), data, parts=PARTS, method=method)
+    return Job(call, peers={"lm": partial(peers.r_model, "stats", data)} if lm else {})
+
+
+def grouped_rows(n: int, p: int, D: int, units: int) -> pd.DataFrame:
+    """Each unit has its own intercepts and n / units rows, numbered by `period`."""
+    (y, x), (unit, period) = simulate(n, p, D), np.divmod(np.arange(n), n // units)
+    y *= np.random.default_rng(1).lognormal(0, 0.5, (units, D))[unit]
+    return frame(y / y.sum(axis=1, keepdims=True), x).assign(unit=unit, period=period)
+
+
+def slopes(p: int) -> str:
+    """fixest's terms for a slope on each covariate for each part but the first."""
+    return " + ".join(f"i(part, x{j}, ref = 'y0')" for j in range(p))
+
+
+def factor(n: int, p: int, D: int, levels: int) -> Job:
+    data = grouped_rows(n, p, D, levels)
+    peer = partial(peers.fepois, data, f"{slopes(p)} | row + unit^part")
+    return Job(partial(with_errors, formula(p, " + C(unit)"), data, parts=PARTS), peers={"fepois": peer})
+
+
+def panel(n: int, p: int, D: int, units: int, fepois: bool = False) -> Job:
+    data = grouped_rows(n, p, D, units)
+    peer = partial(peers.fepois, data, f"{slopes(p)} | row + unit^part + period^part", "unit")
+    call = partial(with_errors, formula(p, " | unit + period"), data, parts=PARTS, cluster="unit")
+    return Job(call, peers={"fepois": peer} if fepois else {})
+
+
+def juice(folder: Path | None) -> Job:
+    data = tables.read("orange_juice.csv.gz", folder)
+    row = data.groupby(["store", "week"]).ngroup()
+    cells = data.assign(row=row, share=data.ounces / data.ounces.groupby(row).transform("sum"))
+    model = f"share ~ log(price) + deal + feature + i(brand, income, ref = '{data.brand[0]}') | row + brand"
+
+    def call() -> jc.Fit:
+        options = {"long": jc.Long(row=["store", "week"], part="brand"), "by_part": ["price", "deal", "feature"]}
+        return with_errors("ounces ~ log(price) + deal + feature + income", data, **options)
+
+    return Job(call, peers={"fepois": partial(peers.r_model, "fixest", cells, model, "row")})
+
+
+def markets(n: int, D: int) -> Job:
+    rng = np.random.default_rng(0)
+    price, deal, income = rng.lognormal(0, 0.2, (n, D)), 1.0 * (rng.random((n, D)) < 0.2), rng.normal(size=(n, 1))
+    logits = rng.normal(size=D) - 2 * np.log(price) + 0.3 * deal + income * rng.normal(0, 0.2, D)
+    sales = softmax(logits + rng.normal(0, 0.5, (n, D)), axis=1)
+    columns = {"market": np.arange(n)[:, None], "brand": np.char.add("b", np.arange(D).astype(str)), "sales": sales}
+    columns |= {"price": price, "deal": deal, "income": income}
+    data = pd.DataFrame({name: np.broadcast_to(values, (n, D)).ravel() for name, values in columns.items()})
+
+    def call() -> jc.Fit:
+        options = {"long": jc.Long(row="market", part="brand"), "by_part": ["price", "deal"]}
+        return with_errors("sales ~ log(price) + deal + income", data, **options)
+
+    return Job(call)
+
+
+def counts(folder: Path | None) -> Job:
+    """MGLM gives each part's alpha its own slope, which is our model with the covariate in the precision too."""
+    table = tables.throat(folder, least=30)
+    data = frame(table.filter(like="otu_").to_numpy(), table[["smoker"]].to_numpy())
+    return Job(
+        lambda: with_errors("y ~ x0", data, parts=PARTS, method=jc.DirichletMultinomial(precision="x0")),
+        lambda fit: -fit.llf,
+        {"MGLM": partial(peers.r_model, "MGLM", data)},
+    )
+
+
+def lasso_path(n: int, p: int, D: int, grouped: bool = False) -> Job:
+    x, y = lasso.simulate(n, p, D)
+    return Job(
+        partial(lasso.cross_validate, frame(y, x), grouped),
+        lambda path: lasso.reached(x, y, path, grouped).sum(),
+        {"cv.glmnet": partial(lasso.glmnet, x, y, grouped)},
+    )
+
+
+def log_contrast(n: int, D: int) -> Job:
+    """Six parts move a scalar response. glmnet's lasso on the logarithms has no sum-to-zero constraint."""
+    rng = np.random.default_rng(0)
+    x = softmax(rng.normal(size=(n, D)), axis=1)
+    data = frame(np.log(x[:, :6]) @ [1, -0.8, 0.6, -1.5, -0.5, 1.2] + rng.normal(0, 0.5, n), x)
+    call = partial(jc.fit_path, "y0 ~ x", data, parts={"x": "x*"}, folds=np.arange(n) % 10, progress=False)
+    return Job(call, None, {"cv.glmnet": partial(peers.r_model, "glmnet", data)})
+
+
+def groups(count: int, n: int, p: int, D: int) -> Job:
+    y, x = simulate(count * n, p, D)
+    data = frame(y, x).assign(group=np.arange(count * n) // n)
+
+    def call() -> Any:
+        fits = jc.fit_groups(formula(p), data, "group", parts=PARTS, progress=False)
+        if fits.tidy().group.nunique() < count:
+            raise RuntimeError("Some groups failed.")
+        return fits
+
+    peer = partial(peers.statsmodels, y.reshape(count, n, D), x.reshape(count, n, p), errors=True)
+    return Job(call, lambda fits: sum(fit.objective for fit in fits.values()), {"MNLogit": peer})
+
+
+def resamples(y: np.ndarray, x: np.ndarray, replicates: int = 2000) -> Job:
+    rows, data = np.random.default_rng(0).integers(len(y), size=(replicates, len(y))), frame(y, x)
+    return Job(
+        lambda: bootstrap(jc.fit(formula(x.shape[1]), data, parts=PARTS), replicates, "resample"),
+        None,
+        array_peers(y[rows], x[rows], only=("glmnet", "MNLogit")),
+    )
+
+
+def panel_bootstrap(effects: str) -> Job:
+    crimes = {"crime": ["robbery", "assault", "burglary", "larceny", "motor"]}
+    fit = jc.fit(f"crime ~ post + unemployment {effects}", jc.datasets.load("castle"), parts=crimes, cluster="state")
+    return Job(partial(bootstrap, fit, 200, "weights"), None)
+
+
+def contrasts(n: int, D: int, levels: int) -> Job:
+    data = grouped_rows(n, 1, D, levels).astype({"unit": str})
+    return Job(lambda: jc.fit("y ~ x0 + unit", data, parts=PARTS).contrasts("unit"), None)
+
+
+def prediction_intervals(n: int, D: int, method: str) -> Job:
+    data = frame(*simulate(n, 2, D))
+    fit = jc.fit(formula(2), data, parts=PARTS, method=method)
+    return Job(lambda: fit.predict_interval(data, kind="prediction"), None)
+
+
+def report(n: int, p: int, D: int) -> Job:
+    """The command runs in this process, so that its imports are not timed and its memory is seen."""
+    data = frame(*simulate(n, p, D))
+
+    def call() -> int:
+        with tempfile.TemporaryDirectory() as folder:
+            file, page = Path(folder) / "data.csv", Path(folder) / "report.html"
+            data.to_csv(file, index=False)
+            command = ["jaxcoda", "fit", str(file), formula(p), "--parts", "y=y*", "--report", str(page)]
+            quiet = contextlib.redirect_stdout(io.StringIO())
+            with mock.patch.object(sys, "argv", command), quiet, contextlib.suppress(SystemExit):
+                runpy.run_module("jaxcoda", run_name="__main__")
+            if not page.exists():
+                raise RuntimeError("The command wrote no report.")
+            return page.stat().st_size
+
+    return Job(call, None, remark=lambda size: f"a file of {size / 1e6:.1f} MB")

@@ -85,9 +85,11 @@ def machine(*packages: str) -> str:
     return f"{os.cpu_count()} cores of {processor}{device}; Python {platform.python_version()}, {versions}"
 
 
-def markdown(table: pd.DataFrame) -> str:
-    rows = [list(table.columns), ["---"] * table.shape[1], *table.astype(str).to_numpy().tolist()]
-    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in rows)
+def markdown(table: pd.DataFrame, aligned: bool = False) -> str:
+    """`aligned` pads the cells, so that the columns line up on a terminal."""
+    rows = [list(map(str, table.columns)), ["---"] * table.shape[1], *table.astype(str).to_numpy().tolist()]
+    widths = [aligned * max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
+    return "\n".join(f"| {' | '.join(map(str.ljust, map(str, row), widths))} |" for row in rows)
 
 
 def publish(page: str, name: str, text: str, write: bool = True) -> None:

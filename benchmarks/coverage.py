@@ -1,129 +1,177 @@
-"""Coverage of the default 95% intervals, and the size of `term_tests`, by simulation.
+"""Coverage and width of the default 95% intervals, and the size of the default tests, by simulation.
 
-Usage: python benchmarks/coverage.py [--replicates 1000] [--only CASE ...] [--write]
+    python benchmarks/coverage.py [CASE ...] [--methods METHOD ...] [--replicates 200] [--widths] [--list] [--write]
 
-Each method is judged on its own estimand: its fit to one very large sample. Average elasticities hold the covariates
-fixed, so theirs is the large-sample model's average over each replicate's own rows. Finished cells are kept in
-benchmarks/results/coverage, and a run resumes from them.
+A CASE is a name from --list, or a pattern such as 'panel-*'. The first table has ordinary designs, and the second short
+panels with absorbed effects. Each method is judged on its own estimand: 0 where x has no effect, and otherwise its fit
+to a very large sample or a very long panel. Width is the median interval over the ideal one, 2 x 1.96 standard
+deviations of the estimates; the last column has the largest among the methods. Bold marks coverage under 93% or a size
+over 7%, by more than two Monte Carlo errors. Costly cases take a share of the replicates.
 """
 
 import argparse
+import fnmatch
+import multiprocessing
+import os
+import sys
+import time
 import warnings
-from dataclasses import dataclass
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache, partial
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 import pandas as pd
-from common import RESULTS, markdown, publish
-from scipy.special import softmax
+from common import duration, explain, markdown, publish
+from designs import DESIGNS, INTERVALS, PANELS, POWERS, SIZES, Design
 
 import jaxcoda as jc
 
-METHODS = ["kl", "js", "hellinger", "chi2", "tv", "logratio", "dirichlet", "zadr"]
+METHODS = ["kl", "js", "hellinger", "chi2", "logratio", "dirichlet", "dirichlet_multinomial"]
+ON_REQUEST = ["zadr", "tv"]
+"""Without zeros ZADR is Dirichlet regression, and each TV replicate is a whole bootstrap."""
+LEAST_COVERAGE, LARGEST_SIZE = 93, 7
 
 
-@dataclass(frozen=True)
-class Case:
-    n: int = 300
-    parts: int = 3
-    weights: bool = False
-    clusters: int = 0
-    by_cluster: bool = False
-    rare: int = 0
-    wrong_family: bool = False
+class Cell(NamedTuple):
+    percent: float = np.nan
+    """Of intervals that cover, or of tests that reject."""
+    error: float = np.nan
+    """Its Monte Carlo standard error."""
+    width: float = np.nan
+    failed: float = 0.0
+    """The share of replicates that were refused or did not converge."""
+    reason: str = ""
 
 
-CASES = {
-    "n = 300": Case(),
-    "n = 40": Case(n=40),
-    "lognormal weights": Case(weights=True),
-    "10 clusters": Case(clusters=10),
-    "10 clusters, covariates constant in each": Case(clusters=10, by_cluster=True),
-    "a level of 3 rows": Case(rare=3),
-    "a level in 1 of 20 clusters": Case(clusters=20, rare=15),
-    "26 parts, n = 75": Case(n=75, parts=26),
-    "the other noise": Case(wrong_family=True),
-}
+def fit(right: str, data: pd.DataFrame, method: str, **options: Any) -> jc.Fit:
+    amounts = data.filter(regex=r"^y\d")
+    if method == "dirichlet_multinomial" and amounts.dtypes.iloc[0].kind == "f":
+        data = data.assign(**amounts.div(amounts.sum(axis=1) / 2000, axis=0).round().astype(int))
+    return jc.fit(f"y ~ {right}", data, parts={"y": "y*"}, method=method, **options)
 
 
-def draw(case: Case, method: str, seed: int, scale: int = 1) -> pd.DataFrame:
-    """Shares that depend on x and not on z: Dirichlet for the two likelihoods, logistic-normal for the others."""
-    rng, n, D = np.random.default_rng(seed), case.n * scale, case.parts
-    group = np.arange(n) % (case.clusters * scale or n)
-    x, z, *shared = rng.normal(size=(2 + D, n))[:, group] * (0.5 if case.clusters else 0)
-    x, z = np.array([x, z]) + rng.normal(size=(2, n))[:, group if case.by_cluster else slice(None)]
-    logits = np.linspace(-0.5, 0.5, D) + np.outer(x, np.linspace(0.5, -0.5, D)) + 0.5 * np.transpose(shared)
-    if (method in ("dirichlet", "zadr")) != case.wrong_family:
-        y = rng.gamma(10 * D * softmax(logits, axis=1))
-    else:
-        y = np.exp(
-            logits
-            + rng.normal(size=(n, D)) * np.linspace(0.2, 0.6, D)
-            + rng.normal(size=(n, 1)) * np.linspace(-0.3, 0.3, D)
-        )
-    if method == "zadr":
-        lost = np.flatnonzero(rng.random(n) < 0.2)
-        if not case.wrong_family:  # the rest are Dirichlet with the same precision
-            logits[lost, 0] = -np.inf
-            y[lost] = rng.gamma(10 * D * softmax(logits[lost], axis=1))
-        y[lost, 0] = 0
-    rare = group < scale if case.clusters else np.arange(n) < case.rare * scale
-    level = np.where(rare & bool(case.rare), "rare", "common")
-    return pd.DataFrame(y).add_prefix("p").assign(x=x, z=z, level=level, group=group, w=rng.lognormal(size=n))
+@cache
+def estimand(reference: Callable[[], tuple[str, pd.DataFrame]], ask: Callable, method: str) -> np.ndarray:
+    return ask(fit(*reference(), method)).estimate.to_numpy()
 
 
-def fit(case: Case, method: str, data: pd.DataFrame) -> jc.Fit:
-    options = {"weights": "w" if case.weights else None, "cluster": "group" if case.clusters else None}
-    return jc.fit("y ~ x + z" + " + level" * bool(case.rare), data, parts={"y": "p*"}, method=method, **options)
+def judge_intervals(answers: list[pd.DataFrame], truth: Any) -> Cell:
+    """A coefficient that runs off to infinity has no interval, and is left out."""
+    estimate, low, high = np.array([answer[["estimate", "conf_low", "conf_high"]] for answer in answers]).transpose(
+        2, 0, 1
+    )
+    finite = np.isfinite(estimate)
+    covered = 100 * np.mean((low <= truth) & (truth <= high), axis=1, where=finite)
+    ideal = 2 * 1.96 * np.std(estimate, axis=0, ddof=1, where=finite)
+    width = np.median(((high - low) / ideal)[finite])
+    return Cell(covered.mean(), covered.std(ddof=1) / np.sqrt(len(covered)), width)
 
 
-def measure(case: Case, method: str, replicates: int) -> dict[str, float]:
-    truth = fit(case, method, draw(case, method, 10**6, 1_200_000 // case.n // case.parts)).params
-    terms = ["level[T.rare]"] if case.rare else list(truth.index)
-    hits: dict[str, list[float]] = {"coefficients": [], "elasticities": [], "size": []}
-    failed = 0
-    for seed in range(replicates):
-        data = draw(case, method, seed)
+def judge_tests(p_values: list[float]) -> Cell:
+    """A test that gives no p-value has not rejected."""
+    rejected = 100 * (np.array(p_values, float) < 0.05)
+    return Cell(rejected.mean(), rejected.std(ddof=1) / np.sqrt(len(rejected)))
+
+
+def simulate(design: Design, method: str, replicates: int) -> Cell:
+    answers, reason, count = [], "", max(round(replicates * design.share), 5)
+    for seed in range(count):
+        data = design.draw(np.random.default_rng(seed))
         try:
-            result = fit(case, method, data)
-            bounds, effects = result.conf_int().loc[terms], result.elasticities("x", kind="eydx")
-            p_value = result.term_tests().p_value["level" if case.rare else "z"]
-        except (jc.DataError, jc.ConvergenceError):
-            failed += 1
-            continue
-        design = np.c_[np.ones(case.n), data.x, data.z, data.level == "rare"][:, : len(truth)]
-        mean = np.average(softmax(design @ truth.to_numpy(), axis=1), axis=0, weights=data.w if case.weights else None)
-        for name, table, target in [
-            ("coefficients", bounds, truth.loc[terms].to_numpy().ravel()),
-            ("elasticities", effects, (truth.loc["x"] - mean @ truth.loc["x"]).to_numpy()),
-        ]:
-            hits[name].append(np.mean((table.conf_low <= target) & (target <= table.conf_high)))
-        hits["size"].append(p_value < 0.05)
-    return {name: 100 * np.mean(values) for name, values in hits.items()} | {"failed": failed}
+            answers.append(design.ask(fit(design.right, data, method, **design.options)))
+        except (jc.DataError, jc.ConvergenceError) as error:
+            reason = explain(error)
+    failures = {"failed": 1 - len(answers) / count, "reason": reason}
+    if len(answers) < count / 2:
+        return Cell(**failures)
+    if not isinstance(answers[0], pd.DataFrame):
+        return judge_tests(answers)._replace(**failures)
+    truth = estimand(design.reference, design.ask, method) if design.reference else 0.0
+    return judge_intervals(answers, truth)._replace(**failures)
+
+
+def column(names: list[str], replicates: int, method: str) -> dict[str, Cell]:
+    """One method's cells. They share a process, and so their compiled programs."""
+    warnings.simplefilter("ignore")
+    cells = {}
+    for name in (name for name in names if method in (DESIGNS[name].methods or [method])):
+        start = time.perf_counter()
+        try:
+            cell = simulate(DESIGNS[name], method, replicates)
+        except Exception as error:
+            cell = Cell(reason=explain(error))
+        cells[name] = cell
+        told = f"{cell.percent:.1f}% +- {cell.error:.1f}" + f", width {cell.width:.2f}" * bool(cell.width > 0)
+        told += f", {cell.failed:.0%} failed" * bool(cell.failed)
+        print(f"{name} {method} ({duration(time.perf_counter() - start)}): {told} {cell.reason}", file=sys.stderr)
+    jax.clear_caches()
+    return cells
+
+
+def shown(name: str, cell: Cell | None, widths: bool) -> str:
+    if cell is None:
+        return ""
+    if np.isnan(cell.percent):
+        return "refused" if cell.failed > 0.5 else "error"
+    if name in SIZES or name in POWERS:
+        text, off = f"{cell.percent:.0f}", name in SIZES and cell.percent - 2 * cell.error > LARGEST_SIZE
+    elif widths:
+        text, off = f"{cell.width:.2f}", False
+    else:
+        text, off = f"{cell.percent:.0f}", cell.percent + 2 * cell.error < LEAST_COVERAGE
+    return (f"**{text}**" if off else text) + "†" * (cell.failed > 0.02)
+
+
+def table(blocks: dict[str, list[str]], columns: dict[str, dict[str, Cell]], widths: bool) -> str:
+    rows = []
+    for heading, names in blocks.items():
+        rows += [[f"*{heading}*", *[""] * (len(columns) + 1)]] * bool(names)
+        for name in names:
+            cells = [cells.get(name) for cells in columns.values()]
+            widest = max((cell.width for cell in cells if cell and cell.width > 0), default=None)
+            last = f"{widest:.2f}" if widest else ""
+            rows.append([DESIGNS[name].title, *(shown(name, cell, widths) for cell in cells), last])
+    text = markdown(pd.DataFrame(rows, columns=["Case", *columns, "Width"]), aligned=True)
+    return text + "\n\n† Over 2% of the fits were refused or failed, and are left out." * ("†" in text)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--replicates", type=int, default=1000, help="halved in the hard cases; fewer for TV")
-    parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
-    parser.add_argument("--write", action="store_true", help="update docs/inference.md")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help="default: all")
+    parser.add_argument("--methods", nargs="+", choices=METHODS + ON_REQUEST, default=METHODS, metavar="METHOD")
+    parser.add_argument("--replicates", type=int, default=200)
+    parser.add_argument("--workers", type=int, default=os.cpu_count(), help="processes")
+    parser.add_argument("--widths", action="store_true", help="show each method's width in place of its coverage")
+    parser.add_argument("--list", action="store_true", help="name the cases")
+    parser.add_argument("--write", action="store_true", help="update docs/inference.md and docs/panels.md")
     options = parser.parse_args()
-    warnings.simplefilter("ignore")
-    folder, table = RESULTS / "coverage", {}
-    folder.mkdir(parents=True, exist_ok=True)
-    for name in options.only:
-        table[name] = {}
-        for method in options.methods:
-            fractions = (0.3, 0.06) if method == "tv" else (1, 0.5)  # each TV replicate is 1,000 refits
-            replicates = round(options.replicates * fractions[CASES[name] != Case()])
-            path = folder / f"{name} {method} {replicates}.json"
-            if not path.exists():
-                pd.Series(measure(CASES[name], method, replicates)).to_json(path)
-            got = pd.read_json(path, typ="series")
-            failed = f" ({got.failed:.0f} failed)" if got.failed else ""
-            table[name][method] = f"{got.coefficients:.1f} / {got.elasticities:.1f} / {got['size']:.1f}{failed}"
-            print(name, method, table[name][method], flush=True)
-    publish("inference.md", "coverage", markdown(pd.DataFrame(table).reset_index(names="Method")), options.write)
+    if options.list:
+        print("\n".join(f"{name:<22}{design.title}" for name, design in DESIGNS.items()))
+        return
+    if unknown := [pattern for pattern in options.cases if not fnmatch.filter(DESIGNS, pattern)]:
+        parser.error(f"no case matches {', '.join(unknown)}; see --list")
+    names = [name for name in DESIGNS if any(fnmatch.fnmatch(name, pattern) for pattern in options.cases or ["*"])]
+    first = "Width over the ideal" if options.widths else "95% intervals that cover, %"
+    sections = {
+        ("inference.md", "coverage"): {
+            first: INTERVALS,
+            "True nulls rejected at 5%, %": SIZES,
+            "False nulls rejected, %": POWERS,
+        },
+        ("panels.md", "short-panels"): {first: PANELS},
+    }
+    with ProcessPoolExecutor(options.workers, multiprocessing.get_context("spawn")) as pool:
+        started = {}
+        for place, groups in sections.items():
+            blocks = {heading: [name for name in group if name in names] for heading, group in groups.items()}
+            if chosen := [name for block in blocks.values() for name in block]:
+                started[place] = blocks, pool.map(partial(column, chosen, options.replicates), options.methods)
+        for place, (blocks, results) in started.items():
+            columns = dict(zip(options.methods, results, strict=True))
+            publish(*place, table(blocks, columns, options.widths), options.write)
 
 
 if __name__ == "__main__":

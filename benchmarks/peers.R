@@ -13,14 +13,14 @@ if (given[1] == "glmnet") {
   if (size$p == 1) x <- lapply(x, cbind, 0) # glmnet needs two columns
   fit <- function(y, x) glmnet(x, y, family = "multinomial", lambda = strengths)
   shares <- function(fitted, x) predict(fitted, x, type = "response")[, , length(strengths)]
-  # glmnet diverges on some tables from a cold start. There it gets one warm start.
-  strengths <- c(0.01, 0)
-  warm <- suppressWarnings(fit(y[[1]], x[[1]]))
-  strengths <- 0
-  cold <- try(suppressWarnings(fit(y[[1]], x[[1]])), silent = TRUE)
-  if (inherits(cold, "try-error") || cold$jerr != 0 || !isTRUE(deviance(cold) <= min(deviance(warm)) * 1.0001)) {
-    strengths <- c(0.01, 0)
+  # glmnet diverges on some tables from a cold start. There it gets the first warm start that reaches the optimum.
+  starts <- list(0, c(0.003, 0), c(0.01, 0), c(0.001, 0), c(0.03, 0))
+  reached <- NULL
+  for (strengths in starts) {
+    trial <- try(suppressWarnings(fit(y[[1]], x[[1]])), silent = TRUE)
+    reached <- c(reached, if (is.list(trial) && trial$jerr == 0) min(deviance(trial)) else Inf)
   }
+  strengths <- starts[[which(reached <= 1.0001 * min(reached))[1]]]
   precision <- function(fitted) NA_real_
 } else {
   fit <- function(y, x) {

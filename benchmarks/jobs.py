@@ -51,9 +51,11 @@ def all_converged(batch: Any) -> float:
     return float(np.sum(batch.objective))
 
 
-def bootstrap(fit: jc.Fit, replicates: int, kind: str) -> None:
-    if failed := fit.bootstrap(replicates, kind=kind).failed:
-        raise RuntimeError(f"{failed} fits failed.")
+def bootstrap(fit: jc.Fit, replicates: int, kind: str) -> pd.DataFrame:
+    result = fit.bootstrap(replicates, kind=kind)
+    if result.failed:
+        raise RuntimeError(f"{result.failed} fits failed.")
+    return result.bse
 
 
 def array_peers(y: np.ndarray, x: np.ndarray, method: str = "kl", only: tuple[str, ...] = ()) -> dict[str, Any]:
@@ -190,8 +192,8 @@ def panel_bootstrap(effects: str) -> Job:
 
 
 def contrasts(n: int, D: int, levels: int) -> Job:
-    data = grouped_rows(n, 1, D, levels).astype({"unit": str})
-    return Job(lambda: jc.fit("y ~ x0 + unit", data, parts=PARTS).contrasts("unit"), None)
+    data = grouped_rows(n, 1, D, levels)
+    return Job(lambda: jc.fit("y ~ x0 + C(unit)", data, parts=PARTS).contrasts("unit"), None)
 
 
 def prediction_intervals(n: int, D: int, method: str) -> Job:

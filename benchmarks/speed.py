@@ -83,7 +83,7 @@ def measure(name: str, folder: Path | None, chosen: list[str] | None) -> Work:
 
 
 def times(ratio: float) -> str:
-    return f"{ratio:,.{(ratio < 20) + (ratio < 1)}f}x"
+    return f"{ratio:,.{int(ratio < 20) + int(ratio < 1)}f}x"
 
 
 def progress(work: Work) -> str:

@@ -12,7 +12,7 @@ from samples import close, simulated
 
 import jaxcoda as jc
 from jaxcoda.effects.derivatives import Slopes
-from jaxcoda.inference import delta
+from jaxcoda.covariance import delta
 from jaxcoda.models import Linear
 
 RNG = np.random.default_rng(1)

@@ -6,7 +6,7 @@ from samples import close
 from scipy import special, stats
 
 from jaxcoda import losses
-from jaxcoda.optim.curvature import elementwise
+from jaxcoda.losses.expansion import elementwise
 from jaxcoda.special import log_gamma_exp
 
 pytestmark = pytest.mark.usefixtures("x64")

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -63,12 +62,13 @@ def fold_seed(*numbers: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class OwnRows:
-    """Fit a template, shared or its own, to rows whose fields are split between the shared inputs and its own."""
+    """Fit a template to rows. What is `None` among the shared inputs is the member's own."""
 
     loss: Loss
 
     def __call__(self, shared: tuple[Model, Rows, Array], own: tuple[Model, Rows]) -> Solution:
-        return fit_member(self.loss, own[0] or shared[0], eqx.combine(own[1], shared[1]), shared[2])
+        model, rows = jax.tree.map(lambda a, b: b if a is None else a, shared[:2], own, is_leaf=lambda a: a is None)
+        return fit_member(self.loss, model, rows, shared[2])
 
 
 @dataclass(frozen=True)

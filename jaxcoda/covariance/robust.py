@@ -50,7 +50,9 @@ class Robust:
         if model.dispersion is not None:
             even = np.broadcast_to(rows.weights, linear.slopes.own.shape)
             self.own_hat = Hat.of(even, units, model.dispersion.design(fitted))
-        self._portions = weights / weights.sum(axis=0) if len(weights) > 1 else np.zeros_like(weights)
+        # What one part's slope gains must be taken from the others: mostly from those that the rows determine well.
+        steady = weights / (self.hat.spread(self.hat.sums(self.hat.diagonal)) + 1e-9)
+        self._portions = steady / steady.sum(axis=0) * (len(weights) > 1)
 
     def inflated(self, fully: bool = False) -> Slopes:
         """The slopes times 1 + h / 2, about the root of 1 + h; or `fully`, times about the inverse root of 1 - h."""

@@ -65,7 +65,7 @@ class Objective:
     def value(self, vector: Vector) -> Float[Array, ""]:
         model, rows = self.at(vector), self.rows
         eta = model.eta(rows)
-        return self.loss.total(rows, model.link(eta, rows.available), eta.dispersion)
+        return self.loss.value(rows, model.link(eta, rows.available), eta.dispersion)
 
     def shares(self, vector: Vector) -> Cells:
         return self.model.link.mean(self.at(vector).fitted(self.rows))

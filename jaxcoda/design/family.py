@@ -35,8 +35,8 @@ class Family:
     @property
     def formulas(self) -> dict[str, str]:
         """The right-hand sides of further designs, by name."""
-        given = {"between": self.nests and self.nests.between, "precision": self.loss.precision_formula}
-        return {name: text for name, text in given.items() if text is not None}
+        between = {} if self.nests is None or self.nests.between is None else {"between": self.nests.between}
+        return between | ({"precision": self.loss.precision_formula} if hasattr(self.loss, "precision") else {})
 
     @property
     def labels(self) -> list[str]:

@@ -93,23 +93,23 @@ class Loss(abc.ABC):
         """On the host: raise a `DataError` if it cannot be fitted to these rows."""
         return
 
-    def total(self, rows: Rows, fitted: Cells, dispersion: Any) -> Float[Array, ""]:
+    def value(self, rows: Rows, fitted: Cells, dispersion: Any) -> Float[Array, ""]:
         """The weighted sum of `row_loss`."""
         losses = jax.vmap(self.row_loss, -1)(rows.replace(mesh=None), fitted, dispersion)
         return jnp.sum(jnp.where((rows.weights == 0) & ~jnp.isfinite(losses), 0, losses) * rows.weights)
 
     def expand(self, rows: Rows, logits: Cells, dispersion: Any) -> tuple[Array, Expansion]:
-        """`total` under the linear link, with its derivatives in closed form."""
+        """`value` under the linear link, with its derivatives in closed form."""
         raise NotImplementedError
 
     def slopes(self, rows: Rows, logits: Cells, dispersion: Any) -> tuple[Array, Eta]:
-        """`total` under the linear link, with its gradient."""
+        """`value` under the linear link, with its gradient."""
         if self.fused:
             value, expansion = self.expand(rows, logits, dispersion)
             return value, expansion.gradient
 
         def total(logits: Cells, dispersion: Any) -> Array:
-            return self.total(rows, softmax(jnp.where(rows.weights > 0, logits, 0), rows.available)[0], dispersion)
+            return self.value(rows, softmax(jnp.where(rows.weights > 0, logits, 0), rows.available)[0], dispersion)
 
         value, (slopes, own) = jax.value_and_grad(total, (0, 1))(logits, dispersion)
         return value, Eta(slopes, slopes, dispersion=own)

@@ -10,10 +10,11 @@ from scipy import special
 
 import jaxcoda as jc
 from jaxcoda.batch import engine
-from jaxcoda.batch.members import fit_member
+from jaxcoda.batch.members import fit_member, plain_rows
 from jaxcoda.batch.simulation import simulate, true_coefficients
-from jaxcoda.methods import METHODS
-from jaxcoda.optim.rows import Rows
+from jaxcoda.links import Softmax
+from jaxcoda.losses import METHODS
+from jaxcoda.models import template
 
 TABLES = [simulated(seed=seed) for seed in range(3)]
 Y, X = np.stack([t[list("abc")] for t in TABLES]), np.stack([t[["x"]] for t in TABLES])
@@ -62,8 +63,10 @@ def test_bootstrap_agrees_with_the_sandwich_whatever_the_batch_size(lake, monkey
     fit = jc.fit(LAKE, lake, vcov="HC0")
     boot = fit.bootstrap(1000, seed=3)
     assert boot.failed == 0 and boot.draws.shape == (1000, 2, 3) and "1,000 replicates" in str(boot.summary())
-    assert_allclose(boot.bse, fit.bse, rtol=0.15)
-    assert_allclose(boot.conf_int(0.9).conf_low, np.quantile(boot.draws, 0.05, axis=0).ravel())
+    assert_allclose(boot.draws.std(axis=0), fit.bse, rtol=0.15)
+    # The percentiles move out from the estimate, by little with 39 rows.
+    table, lowest = boot.tidy(level=0.9), np.quantile(boot.draws, 0.05, axis=0).ravel()
+    assert (table.conf_low < lowest).all() and (table.estimate - table.conf_low < 1.25 * (table.estimate - lowest)).all()
     assert_allclose(boot.bias, boot.draws.mean(axis=0) - fit.params)
     monkeypatch.setattr(engine, "CPU_VALUES", 1)
     assert_allclose(fit.bootstrap(7, seed=3).draws, boot.draws[:7], atol=1e-9)
@@ -79,7 +82,7 @@ def test_cluster_bootstrap_moves_whole_clusters():
 
 @pytest.mark.parametrize("right", ["g", "0 + g"])
 def test_a_resample_that_loses_a_level_is_counted(right):
-    with pytest.warns(UserWarning, match="Fewer than five"):
+    with pytest.warns(UserWarning, match="rest on few rows"):
         fit = jc.fit(f"a + b + c ~ {right}", TABLES[0].assign(g=["rare"] * 2 + ["usual"] * 48))
     with pytest.warns(UserWarning, match="bootstrap replicates failed"):
         boot = fit.bootstrap(400, kind="resample")
@@ -146,9 +149,9 @@ def test_study_finds_least_squares_unbiased():
 @pytest.mark.parametrize("method", ["js", "tv", "logratio", "dirichlet"])
 def test_a_cpu_batch_makes_no_batched_lapack_call(x64, method):
     """Such calls hung when two chunks ran at once."""
-    record = METHODS[method]
-    rows = record.arrange(Rows(np.ones((3, 40)), np.ones((4, 40)), np.ones(40)), None)
-    batch = jax.jit(jax.vmap(lambda w: fit_member(record, rows.replace(weights=w))))
+    loss = METHODS[method]
+    rows = plain_rows(loss, np.ones((3, 40)), np.ones((4, 40)), np.ones(40), None)
+    batch = jax.jit(jax.vmap(lambda w: fit_member(loss, template(loss, Softmax(), rows), rows.replace(weights=w))))
     batch_axes = set(re.findall(r'num_batch_dims = "(\d+)"', batch.lower(np.ones((5, 40))).as_text()))
     assert batch_axes == {"0"}
 

@@ -11,8 +11,8 @@ from numpy.testing import assert_allclose
 from samples import close, simulated
 
 import jaxcoda as jc
-from jaxcoda.effects.derivatives import Slopes
 from jaxcoda.covariance import delta
+from jaxcoda.effects.derivatives import Slopes
 from jaxcoda.models import Linear
 
 RNG = np.random.default_rng(1)

@@ -1,4 +1,3 @@
-import dataclasses
 import json
 import pickle
 from pathlib import Path
@@ -17,7 +16,6 @@ from scipy import optimize, special, stats
 
 import jaxcoda as jc
 from jaxcoda import simplex
-from jaxcoda.methods import Method, base
 
 R = json.loads((Path(__file__).parent / "reference" / "r.json").read_text())
 LOSSES = {
@@ -50,7 +48,7 @@ def test_no_search_finds_a_lower_objective(lake, method):
 
 @pytest.mark.parametrize(("precision", "key"), [("1", "constant"), ("log(depth)", "varying")])
 def test_dirichlet_matches_dirichletreg(lake, precision, key):
-    fit = jc.fit(LAKE, lake, method=jc.Dirichlet(precision=precision))
+    fit = jc.fit(LAKE, lake, method=jc.Dirichlet(precision=precision), vcov="classical")
     table = pd.concat([fit.tidy("alr", "sand").iloc[[0, 2, 1, 3]], fit.tidy_precision()])
     assert_allclose([fit.llf, fit.aic], [R[key]["llf"], R[key]["aic"]], rtol=1e-8)
     assert_allclose(table.estimate, R[key]["coef"], rtol=1e-4)
@@ -163,20 +161,6 @@ def test_an_f_divergence_with_zeros_survives_pickling():
             jc.fit("a + b + c ~ x", data, method=jc.FDivergence(f))
 
 
-def test_a_new_loss_is_one_function_and_one_record(lake):
-    @dataclasses.dataclass(frozen=True)
-    class Brier(Method):
-        name = "brier"
-
-        def row_loss(self, params, row):
-            return jnp.sum((row.y - jnp.exp(params.model(row.x, row.available))) ** 2)
-
-    fit, y, x = jc.fit(LAKE, lake, method=Brier()), close(lake[SEDIMENT]), np.log(lake.depth)
-    want = optimize.least_squares(lambda v: (y - shares(v, x)).ravel(), np.zeros(4), ftol=1e-14)
-    assert_allclose(fit.objective, 2 * want.cost, rtol=1e-10)
-    assert_allclose(fit.bootstrap(200).bse, fit.bse, rtol=0.35)
-
-
 def test_a_users_optimizer_must_reach_the_optimum(lake):
     adam = optax.adam(0.05)
     assert_allclose(jc.fit(LAKE, lake, optimizer=adam).params, jc.fit(LAKE, lake).params, atol=1e-9)
@@ -185,19 +169,9 @@ def test_a_users_optimizer_must_reach_the_optimum(lake):
     assert not caught.value.fit.converged and "NOT converged" in str(caught.value.fit.summary())
 
 
-def test_many_parts_are_fitted_without_a_hessian(monkeypatch):
-    rng = np.random.default_rng(0)
-    x = rng.normal(size=(60, 1))
-    y = close(np.exp(x * rng.normal(size=12) + 2 * rng.normal(size=12) + rng.normal(size=(60, 12))))
-    monkeypatch.setattr(base, "DENSE_LIMIT", 10)
-    fit = jc.fit("y ~ x", pd.DataFrame(y).add_prefix("p").assign(x=x), parts={"y": "p*"})
-    assert fit.steps > 12
-    assert_allclose(np.c_[np.ones(60), x].T @ (y - fit.fittedvalues.to_numpy()) / 60, 0, atol=1e-7)
-
-
 def test_shares_and_total_are_separate_regressions(lake):
     data = lake.assign(**lake[SEDIMENT].mul(np.sqrt(lake.depth) + lake["sample"] % 3, axis=0))
-    fit, plain = (jc.fit(LAKE, data, method=jc.LogRatio(total=total)) for total in (True, False))
+    fit, plain = (jc.fit(LAKE, data, method=jc.LogRatio(total=total), vcov="classical") for total in (True, False))
     want = sm.OLS(np.log(data[SEDIMENT].sum(axis=1)), sm.add_constant(np.log(data.depth))).fit()
     assert_allclose(fit.tidy().query("part == 'log_total'")[["estimate", "std_error"]].T, [want.params, want.bse])
     assert_allclose([fit.bse, fit.params], [plain.bse, plain.params])

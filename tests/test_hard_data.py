@@ -14,6 +14,7 @@ from jaxcoda import losses
 ABC = "a + b + c ~ x"
 
 
+@pytest.mark.filterwarnings("ignore:These coefficients rest on few")
 @pytest.mark.parametrize("method", ["js", "hellinger", "tv"])
 @pytest.mark.parametrize("codes", [[999], [999, 99999], [999] * 3])
 def test_a_bounded_loss_is_not_trapped_by_miscoded_covariates(x64, lake, method, codes):
@@ -52,7 +53,7 @@ def test_a_weakly_identified_lambda_is_solved_in_few_steps_in_any_order():
 @pytest.mark.parametrize("dtype", [int, bool])
 def test_a_rare_dummy_is_treated_as_a_rare_level(dtype):
     data = simulated().assign(d=(np.arange(50) < 2).astype(dtype))
-    with pytest.warns(UserWarning, match="Fewer than five rows have"):
+    with pytest.warns(UserWarning, match=r"rest on few rows: .*d.* \(about 2\)"):
         fits = [jc.fit(f"a + b + c ~ {term}", data) for term in ("d", "C(d)")]
     assert_allclose(fits[0].conf_int(), fits[1].conf_int())
 
@@ -88,24 +89,6 @@ def test_tv_refuses_separation_and_disconnected_offers():
     split = data.assign(a=data.a * odd, b=data.b * odd, c=data.c * ~odd, d=data.a * ~odd)
     with pytest.raises(jc.DataError, match="nothing tells their ratios"):
         jc.fit("a + b + c + d ~ x", split, method="tv", available="nonzero")
-
-
-def test_a_part_that_is_never_offered_in_a_level_is_named():
-    data = simulated().assign(g=["north", "south"] * 25)
-    with pytest.raises(jc.DataError, match="never available.*'c' where g = 'south'"):
-        jc.fit("a + b + c ~ g", data.assign(c=data.c * (data.g == "north")), available="nonzero")
-
-
-def test_weighted_likelihood_matches_statsmodels():
-    data = simulated().assign(w=np.arange(1.0, 51))
-    assert_allclose(jc.fit("a ~ x", data, weights="w").llf, sm.WLS(data.a, sm.add_constant(data.x), data.w).fit().llf)
-
-
-def test_a_row_that_one_member_drops_cannot_spoil_it():
-    data, weights = simulated(), np.ones((2, 50))
-    data.loc[0, "x"], weights[1, 0] = 1e8, 0
-    batch = jc.fit_batch(data[list("abc")], data[["x"]], "logratio", weights)
-    assert_allclose(batch.params[1], jc.fit(ABC, data[1:], method="logratio").params)
 
 
 def test_groups_take_a_dot_and_an_array_of_offers():

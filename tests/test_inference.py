@@ -32,7 +32,7 @@ def test_weighted_least_squares_matches_statsmodels(vcov):
 
 def test_clusters_lags_and_anova_match_r(uk):
     uk = uk.dropna()
-    for options, key in [({"cluster": "county"}, "cluster"), ({"vcov": jc.NeweyWest(4)}, "newey_west")]:
+    for options, key in [({"cluster": "county", "vcov": "HC1"}, "cluster"), ({"vcov": jc.NeweyWest(4)}, "newey_west")]:
         fit = jc.fit("labour ~ previous + incumbent", uk, parts=UK_PARTS, **options)
         assert_allclose(fit.bse.loc[SLOPES, "labour"], R[key], rtol=1e-9)
     assert_allclose(fit.anova().sum_sq, R["sum_sq"], rtol=1e-9)
@@ -63,7 +63,7 @@ def test_every_space_equals_a_direct_refit(lake, vcov):
 
 
 def test_spaces_of_a_scalar_response_apply_to_its_compositions(lake):
-    fit = jc.fit("depth ~ soil", lake, parts={"soil": SEDIMENT})
+    fit = jc.fit("depth ~ soil", lake, parts={"soil": SEDIMENT}, vcov="classical")
     for table, coordinates in [
         (fit.tidy("alr", "sand"), jc.alr(lake[SEDIMENT], "sand")),
         (fit.tidy("ilr"), jc.ilr(lake[SEDIMENT])),
@@ -76,7 +76,7 @@ def test_spaces_of_a_scalar_response_apply_to_its_compositions(lake):
 
 def test_classical_term_test_is_hotellings():
     data = simulated()
-    table = jc.fit("a + b + c ~ x + z", data, method="logratio").term_tests()
+    table = jc.fit("a + b + c ~ x + z", data, method="logratio", vcov="classical").term_tests()
     ratios = jc.alr(data[list("abc")]).to_numpy()
     want = MANOVA(ratios, sm.add_constant(data[["x", "z"]].to_numpy())).mv_test().results["x2"]["stat"]
     assert_allclose(table.loc["z", ["df", "p_value"]].astype(float), [2, want.loc["Hotelling-Lawley trace", "Pr > F"]])
@@ -117,7 +117,7 @@ def test_constraints_in_every_form(lake):
 
 def test_scalar_intervals_match_statsmodels():
     data = simulated()
-    fit, want = jc.fit("a ~ x", data), sm.OLS(data.a, sm.add_constant(data.x)).fit().get_prediction()
+    fit, want = jc.fit("a ~ x", data, vcov="classical"), sm.OLS(data.a, sm.add_constant(data.x)).fit().get_prediction()
     for kind in ("confidence", "prediction"):
         got = fit.predict_interval(data, kind)[["conf_low", "conf_high"]]
         assert_allclose(got, want.conf_int(obs=kind == "prediction"))

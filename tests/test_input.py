@@ -115,6 +115,7 @@ def test_mistaken_arguments_are_named(lake, call, named):
 
 
 @pytest.mark.parametrize("spline", ["cr(x, df=3)", "cc(x, df=3)"])
+@pytest.mark.filterwarnings("ignore:These coefficients rest on few")
 def test_a_cubic_spline_fits_beside_an_intercept(spline):
     fit, bare = (jc.fit(f"a + b + c ~ {one} + {spline}", simulated()) for one in "10")
     assert_allclose(fit.fittedvalues, bare.fittedvalues)
@@ -136,13 +137,6 @@ def test_a_cubic_spline_fits_beside_an_intercept(spline):
 def test_terms_that_read_other_rows_are_refused(term):
     with pytest.raises(jc.DataError, match="reads other rows"):
         jc.fit(f"a + b ~ {term}", simulated())
-
-
-@pytest.mark.parametrize("method", ["kl", "js", "hellinger", "chi2", "tv", "zadr"])
-def test_a_part_that_is_absent_from_a_level_has_no_optimum(method):
-    data = simulated().assign(g=["north"] * 40 + ["south"] * 10)
-    with pytest.raises(jc.DataError, match="no finite optimum.*'c' where g = 'south'"):
-        jc.fit("a + b + c ~ g", data.assign(c=data.c * (data.g == "north")), method=method)
 
 
 def test_separation_by_a_threshold_and_an_exact_dirichlet_have_no_optimum():

@@ -68,11 +68,13 @@ def test_joint_fit_minimizes_the_log_determinant_and_tests_by_likelihood_ratio()
         gaps = gaps[:, 1:] - gaps[:, :1]
         return np.linalg.slogdet(gaps.T @ gaps)[1]
 
-    fit, best = jc.fit(FORMULA, DATA, method="logratio", nests=NESTS), optimize.minimize(log_det, TRUTH)
+    fit, best = jc.fit(FORMULA, DATA, method="logratio", nests=NESTS, vcov="classical"), optimize.minimize(log_det, TRUTH)
     assert_allclose(fit.tidy().estimate, best.x, atol=1e-5)
     test = fit.iia_test()
     assert_allclose(test.statistic, 2 * (fit.llf - jc.fit(FORMULA, DATA, method="logratio").llf))
     assert test.df == 2 and "functional form" in str(test)
+    robust = jc.fit(FORMULA, DATA, method="logratio", nests=NESTS).iia_test()
+    assert robust.test == "sign-flip score" and robust.p_value < 0.001
 
 
 def test_sequential_errors_match_the_spread_of_refits():

@@ -1,6 +1,5 @@
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -8,12 +7,7 @@ from numpy.testing import assert_allclose
 from samples import close
 
 from jaxcoda import losses, optim
-from jaxcoda.methods import METHODS, Params
 from jaxcoda.models import LogitShares
-from jaxcoda.optim import rows as rows_module
-from jaxcoda.optim.curvature import generic_derivatives, logit_derivatives
-from jaxcoda.host import host_jit
-from jaxcoda.optim.rows import Rows
 
 RNG = np.random.default_rng(0)
 X = np.c_[np.ones(30), RNG.normal(size=30)]
@@ -29,34 +23,6 @@ class Redundant(eqx.Module):
 
     def __call__(self, row):
         return self.link(row["x"] @ self.weight)
-
-
-def random_rows(k, D, n=70):
-    rng = np.random.default_rng(1)
-    available = rng.random((D, n)) > 0.2
-    available[:2] = True
-    y = close(rng.random((n, D)) * available.T).T
-    model = LogitShares(0.2 * rng.normal(size=(k, D - 1)), np.asarray(1))
-    return model, Rows(rng.normal(size=(k, n)), y, close(rng.random(n)), available, rng.normal(size=(2, n)))
-
-
-@pytest.mark.parametrize(("name", "k", "D"), [("js", 3, 4), ("hellinger", 2, 30), ("dirichlet", 3, 4)])
-def test_structured_kernel_equals_autodiff(name, k, D):
-    """The shapes cover both products that form the Hessian."""
-    (model, rows), method = random_rows(k, D), METHODS[name]
-    params = Params(model, np.array([0.3, -0.2]) if name == "dirichlet" else None)
-    both = host_jit(lambda p, r: (method.derivatives(p, r), generic_derivatives(method.row_loss, p, r)))
-    for got, want in zip(*both(params, rows), strict=True):
-        assert_allclose(got, want, atol=1e-12)
-
-
-@pytest.mark.parametrize("n", [256, 251])
-def test_blocks_add_up_to_the_whole(monkeypatch, n):
-    model, rows = random_rows(3, 4, n)
-    whole = host_jit(lambda: logit_derivatives(losses.kl_cell, model, jax.tree.map(jnp.asarray, rows)))()
-    monkeypatch.setattr(rows_module, "BLOCK_VALUES", 1)
-    blocked = host_jit(lambda m, r: logit_derivatives(losses.kl_cell, m, r))(model, rows)
-    assert_allclose(blocked.hessian, whole.hessian, atol=1e-14)
 
 
 @pytest.fixture(scope="module")

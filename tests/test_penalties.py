@@ -14,7 +14,6 @@ from test_penalties_oracle import MIXED, PARTS, PLAIN, SCALARS, clr, kkt_residua
 
 import jaxcoda as jc
 from jaxcoda import losses
-from jaxcoda.methods import Method
 
 Y = PARTS["y"]
 
@@ -167,11 +166,11 @@ def test_more_columns_than_rows(method):
 
 def test_a_method_with_only_a_row_loss_takes_a_penalty():
     @dataclass(frozen=True)
-    class Own(Method):
+    class Own(losses.Loss):
         name = "own"
 
-        def row_loss(self, params, row):
-            return losses.hellinger(row.y, params.model(row.x, row.available))
+        def row_loss(self, row, fitted, dispersion):
+            return losses.hellinger(row.y, fitted)
 
     data = table()
     assert kkt_residual(fit(jc.Lasso(0.01), data, method=Own()), data[SCALARS], data[Y], "hellinger") < 1e-8

@@ -106,5 +106,5 @@ def test_the_oracle_tells_a_solution_from_that_of_another_penalty(wrong):
     data = table()
     fit = jc.fit(PLAIN, data, parts=PARTS, penalty=jc.Lasso(0.01))
     assert kkt_residual(fit, data[SCALARS], data[PARTS["y"]]) < 1e-9
-    object.__setattr__(fit, "penalty", wrong)
+    fit = jc.Fit(fit.estimate.replace(penalty=wrong))
     assert kkt_residual(fit, data[SCALARS], data[PARTS["y"]]) > 1e-5

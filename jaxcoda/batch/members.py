@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -67,8 +68,8 @@ class OwnRows:
     loss: Loss
 
     def __call__(self, shared: tuple[Model, Rows, Array], own: tuple[Model, Rows]) -> Solution:
-        model, rows = jax.tree.map(lambda a, b: b if a is None else a, shared[:2], own, is_leaf=lambda a: a is None)
-        return fit_member(self.loss, model, rows, shared[2])
+        rows = own[1] if shared[1] is None else eqx.combine(own[1], shared[1])
+        return fit_member(self.loss, own[0] or shared[0], rows, shared[2])
 
 
 @dataclass(frozen=True)

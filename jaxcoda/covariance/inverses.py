@@ -13,20 +13,23 @@ from jaxcoda.predictors import Dense
 Solve = Callable[[Float[np.ndarray, "R P"]], Float[np.ndarray, "R P"]]
 
 
-def inverse(matrix: Float[np.ndarray, "... m m"]) -> Float[np.ndarray, "... m m"]:
-    """The inverse, with 0 for a parameter that has no curvature. For a singular matrix, a generalized inverse."""
+def inverse(matrix: Float[np.ndarray, "... m m"], cutoff: float = 0.0) -> Float[np.ndarray, "... m m"]:
+    """The inverse, with 0 for a parameter that has no curvature.
+
+    It is a generalized inverse if the matrix is singular, or has relative singular values below `cutoff`.
+    """
     scale, read = unit_scale(matrix), np.diagonal(matrix, axis1=-2, axis2=-1) != 0
     both = read[..., None] & read[..., None, :]
     scaled = np.where(both, matrix / scale[..., None] / scale[..., None, :], np.eye(matrix.shape[-1]))
     try:
-        found = np.linalg.inv(scaled)
+        found = np.linalg.pinv(scaled, cutoff) if cutoff else np.linalg.inv(scaled)
     except np.linalg.LinAlgError:
         found = np.linalg.pinv(scaled)
     return both * found / scale[..., None] / scale[..., None, :]
 
 
-def by_elimination(hessian: np.ndarray) -> Solve:
-    inverted = inverse(hessian).T
+def by_elimination(hessian: np.ndarray, cutoff: float) -> Solve:
+    inverted = inverse(hessian, cutoff).T
     return lambda scores: scores @ inverted
 
 

@@ -82,11 +82,14 @@ class Linearization:
             slopes, hessian = _dense(loss, wide, wide_rows)
             if expected:
                 hessian = _dense(loss, wide, wide_rows.replace(y=model.link.mean(model.fitted(rows))))[1]
+                of_mean = np.arange(len(hessian)) < count(wide.replace(dispersion=None))
+                hessian = hessian * of_mean * of_mean[:, None]  # without residuals, the loss's own parameters have none
             where = positions(wide)
             kept = np.concatenate(
                 [where.dense.coef[: len(rows.x)].ravel(), np.arange(wide.dense.coef.size, len(hessian))]
             )
-            self.solve = by_elimination(hessian[np.ix_(kept, kept)])
+            # A null model can leave a lambda determined by rounding error alone.
+            self.solve = by_elimination(hessian[np.ix_(kept, kept)], 1e-11 * expected)
         rows = rows.take(slice(n))
         self.slopes = Slopes(*jax.tree.map(lambda a: a[:, :n], slopes))
         self.fit = Fitted(rows, model.fitted(rows), model.dispersion and model.dispersion(rows), np.nan, columns)

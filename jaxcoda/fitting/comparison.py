@@ -57,7 +57,7 @@ def compare_methods(
     check_options("compare_methods", options, without="method")
     records, reference = _named(methods), prepare(formula, data, method="kl", limit=check_size, **options)
     sample, size = reference.sample, reference.x.shape[1]
-    numbers = assign_folds(sample, folds, repeats, seed)
+    numbers = assign_folds(reference.spec, sample, folds, repeats, seed)
     _check_levels_seen(reference, numbers)
     count, observed = numbers.max() + 1, pad(sample.y, size, sample.y[:, :1])
     offered = (

@@ -7,11 +7,11 @@ import pandas as pd
 from jaxtyping import Int
 
 from jaxcoda.design.frames import as_array
-from jaxcoda.design.specification import Sample
+from jaxcoda.design.specification import Sample, Specification
 from jaxcoda.errors import DataError, check_count, in_rows
 
 
-def assign_folds(sample: Sample, folds: Any, repeats: int = 1, seed: int = 0) -> Int[np.ndarray, "repeats n"]:
+def assign_folds(spec: Specification, sample: Sample, folds: Any, repeats: int = 1, seed: int = 0) -> Int[np.ndarray, "repeats n"]:
     """Each fitted row's fold number in each repeat.
 
     `folds` is a count, for a seeded random split that keeps clusters whole, or one label for each row of the table.
@@ -46,8 +46,8 @@ def assign_folds(sample: Sample, folds: Any, repeats: int = 1, seed: int = 0) ->
     home[sample.units] = numbers
     if (apart := home[sample.units] != numbers).any():
         raise DataError(
-            f"`folds` splits a cluster {in_rows(sample.frame.index[apart])}, so held-out rows would share it with the "
-            "rows fitted. Give all of a cluster's rows one label, or give a number of folds."
+            f"`folds` splits clusters of {spec.cluster[0]!r} {in_rows(sample.frame.index[apart])}, so held-out rows "
+            "would share them with the rows fitted. Give a cluster's rows one label, or give a number of folds."
         )
     return numbers[None]
 

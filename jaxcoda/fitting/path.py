@@ -201,7 +201,7 @@ def _trace(sweep: Sweep, scorer: _Scorer, grid: np.ndarray, top: ElasticNet, bar
 
 def _held_out(problem: Arranged, folds: Any, seed: int) -> list[np.ndarray]:
     """The positions of each fold's rows."""
-    numbers = np.full(problem.sample.n, -1) if folds is None else assign_folds(problem.sample, folds, 1, seed)[0]
+    numbers = np.full(problem.sample.n, -1) if folds is None else assign_folds(problem.spec, problem.sample, folds, 1, seed)[0]
     check_cells(problem, int(numbers.max()) + 2)
     return [np.flatnonzero(numbers == fold) for fold in range(numbers.max() + 1)]
 

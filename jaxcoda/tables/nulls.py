@@ -87,24 +87,13 @@ def without(estimate: Estimate, chosen: Chosen) -> Null:
     if not link.linear:
         template = _held(template, np.ones(len(link.branching)) if redundant else solved.model.dissimilarity.value)
     model = _refitted(null, template, f"no {', '.join(chosen.names(estimate.spec.design))}").model
+    lambdas = None if link.linear else model.dissimilarity.value
     if not (link.linear or redundant):
         model = _released(model)
 
     def tested(model: Model) -> list[np.ndarray]:
-        dense = centered(model.dense.full, axis=-1) if link.linear and len(rows.y) > 1 else model.dense.coef
-        found = [dense[:, carries["x"]]]
-        if model.between is not None:
-            found = [
-                np.concatenate(
-                    [
-                        centered(model.dense.full[:, carries["x"]][..., nest], axis=-1)
-                        for nest in map(list, link.nests)
-                        if len(nest) > 1
-                    ],
-                    -1,
-                )
-            ]
-            found.append(centered(model.between.full[:, carries[model.between.source]], axis=-1))
+        dense = model.dense.full[:, carries["x"]]
+        found = [centered(dense, axis=-1) if len(rows.y) > 1 else dense] if link.linear else _nested(model, dense, carries, lambdas)
         if null.loss.models_total:
             found.append(model.dispersion.coef[:, carries["x"]])
         if own is not None:
@@ -152,6 +141,15 @@ def _isolated(setup: Setup, columns: list[int]) -> tuple[Setup, dict[str, np.nda
             taken = setup.by_part.coef @ rotation[:rank].T / setup.by_part.scale[:, None, None]
             rows = rows.replace(by_part=rows.by_part + taken @ rows.x[:rank])
     return setup.replace(rows=rows), carries
+
+
+def _nested(model: Any, within: np.ndarray, carries: dict[str, np.ndarray], lambdas: np.ndarray) -> list[np.ndarray]:
+    """The tested coefficients within and between nests, in a form that does not depend on the order of parts."""
+    link, between = model.link, model.between.full[:, carries[model.between.source]]
+    inside = [within[..., list(link.nests[b])] for b in link.branching]
+    if model.between.source == "x":  # what a nest's parts have in common moves the nest, through its inclusive value
+        between[..., link.branching] += lambdas * np.stack([own.mean(axis=-1) for own in inside], -1)
+    return [*(centered(own, axis=-1) for own in inside), centered(between, axis=-1)]
 
 
 def _linearized(setup: Setup) -> Linearization:

@@ -1,0 +1,88 @@
+"""The fused kernel, conjugate gradients and Woodbury's identity, each against plain autodiff of the row losses."""
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from samples import close
+
+import jaxcoda as jc
+from jaxcoda import rows as rows_module
+from jaxcoda.covariance import linearization
+from jaxcoda.curvature.objective import Objective, differentiate
+from jaxcoda.host import host_jit
+from jaxcoda.links import Softmax
+from jaxcoda.losses import METHODS
+from jaxcoda.models import template
+from jaxcoda.parameters import count
+from jaxcoda.predictors import ByPart
+from jaxcoda.rows import Rows
+
+
+def random_problem(name, k, D, n=70):
+    """Every kind of predictor but the absorbed, with some parts not on offer."""
+    rng, loss = np.random.default_rng(1), METHODS[name]
+    available = rng.random((D, n)) > 0.2
+    available[:2] = True
+    counts = rng.integers(1, 9, (D, n)) * available
+    design = None if loss.precision_formula is None else rng.normal(size=(2, n))
+    x, z, totals = rng.normal(size=(k, n)), rng.normal(size=(2, D, n)), counts.sum(axis=0) * 1.0
+    rows = Rows(x, counts / totals, close(rng.random(n)), available, totals, z, dispersion=design)
+    model = template(loss, Softmax(), rows, ByPart(np.zeros(1), np.zeros((1, D)), np.arange(2)))
+    return loss, model, rows, 0.2 * rng.normal(size=count(model))
+
+
+@pytest.mark.parametrize(
+    ("name", "k", "D"),
+    [("js", 3, 4), ("hellinger", 2, 30), ("logratio", 3, 4), ("dirichlet", 3, 4), ("dirichlet_multinomial", 3, 4)],
+)
+def test_the_fused_kernel_equals_autodiff(name, k, D):
+    """The shapes cover both products that form the Hessian."""
+    loss, model, rows, vector = random_problem(name, k, D)
+
+    @host_jit
+    def all_three(model, rows, vector):
+        formed, implicit = (Objective(loss, model, rows, flag) for flag in (False, True))
+        product = implicit.derivatives(vector).curvature.multiply(vector)
+        return formed.derivatives(vector), differentiate(formed.value, vector), product
+
+    got, want, product = all_three(model, rows, vector)
+    jax.tree.map(lambda a, b: assert_allclose(a, b, atol=1e-12), got, want)
+    assert_allclose(product, want.curvature.matrix @ vector, atol=1e-12)
+
+
+@pytest.mark.parametrize("n", [256, 251])
+def test_blocks_add_up_to_the_whole(monkeypatch, n):
+    loss, *problem = random_problem("kl", 3, 4, n)
+
+    def hessian():
+        return host_jit(lambda model, rows, vector: Objective.of(loss, model, rows).derivatives(vector)[2])(*problem)
+
+    whole = hessian()
+    monkeypatch.setattr(rows_module, "BLOCK_VALUES", 1)
+    assert_allclose(hessian(), whole, atol=1e-14)
+
+
+@pytest.fixture(scope="module")
+def wide():
+    rng = np.random.default_rng(0)
+    x, group = rng.normal(size=40), np.arange(40) % 2
+    counts = rng.poisson(50 * np.exp(np.outer(x, 0.3 * rng.normal(size=70)) + 0.5 * rng.normal(size=(40, 70)))) + 1
+    return pd.DataFrame(counts).add_prefix("p").assign(x=x, group=group)
+
+
+def test_many_parts_are_fitted_without_a_hessian(wide):
+    fit = jc.fit("y ~ x + group", wide, parts={"y": "p*"})
+    gaps = np.c_[np.ones(40), wide.x, wide.group].T @ (close(wide.filter(like="p")[fit.params.columns]) - fit.fittedvalues)
+    assert_allclose(gaps / 40, 0, atol=1e-11)
+
+
+@pytest.mark.filterwarnings("ignore:A part that is zero")
+@pytest.mark.parametrize("method", ["kl", "js", "logratio", "dirichlet_multinomial"])
+def test_errors_of_many_parts_equal_those_of_the_dense_hessian(monkeypatch, wide, method):
+    data = wide if method == "logratio" else wide.assign(p0=wide.p0 * wide.group)
+    structured = jc.fit("y ~ x + group", data, parts={"y": "p*"}, method=method).tidy()
+    monkeypatch.setattr(linearization, "MANY_PARTS", 1000)
+    dense = jc.fit("y ~ x + group", data, parts={"y": "p*"}, method=method).tidy()
+    pd.testing.assert_frame_equal(structured, dense, rtol=1e-7)

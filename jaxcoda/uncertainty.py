@@ -10,6 +10,7 @@ from jaxcoda.batch.engine import map_members, warn_of_failures
 from jaxcoda.batch.members import Replicate, fold_seed, trimmed, working_set
 from jaxcoda.conditioning.setup import Setup
 from jaxcoda.covariance import robust, textbook
+from jaxcoda.covariance.incidental import bias_slopes
 from jaxcoda.covariance.leverage import is_nested
 from jaxcoda.covariance.linearization import MAX_VALUES, Linearization
 from jaxcoda.covariance.record import Covariance
@@ -86,7 +87,8 @@ class Solved:
             adjusted = vcov in ("robust", "bootstrap")
             each = [Robust(linear, units, by_part) for units in ways[: None if adjusted else bool(setup.absorbed)]]
             if adjusted:
-                stacks = [way.stack() for way in each]
+                bias = bias_slopes(linear.loss, self.model, setup.rows, self._factors)
+                stacks = [way.stack(bias) for way in each]
                 stack = stacks[0] if len(stacks) == 1 else robust.two_way(*stacks)
             else:
                 root = self._textbook(linear, vcov, ways, df, int(counted.sum()))
@@ -126,6 +128,13 @@ class Solved:
         warn_of_failures(failed, replicates, "bootstrap replicates")
         return self.to_raw(vectors)
 
+    @property
+    def _factors(self) -> list[np.ndarray]:
+        """The rows' level numbers in each factor that is absorbed, or is a term by itself."""
+        setup = self.setup
+        terms = setup.spec.design.main_factors(setup.sample.frame)
+        return [*setup.factors.codes[:, : setup.sample.n], *(codes for _, codes in terms)]
+
     def _textbook(self, linear: Linearization, vcov: Any, ways: list[Any], df: int, n: int) -> np.ndarray:
         """`n` leaves out the singletons."""
         if isinstance(vcov, NeweyWest):
@@ -142,8 +151,7 @@ class Solved:
         """The columns, with those that absorbed factors stand for, less those of effects nested in the clusters."""
         setup, clusters = self.setup, self.setup.sample.clusters
         absorbed = setup.factors.codes[:, : setup.sample.n]
-        factors = [*absorbed, *(codes for _, codes in setup.spec.design.main_factors(setup.sample.frame))]
-        nested = [codes.max() for codes in factors if any(is_nested(codes, units) for units in clusters)]
+        nested = [codes.max() for codes in self._factors if any(is_nested(codes, units) for units in clusters)]
         alone = [np.sum(np.bincount(c) == 1) for c in absorbed if not any(is_nested(c, units) for units in clusters)]
         return setup.columns + setup.absorbed - int(sum(nested) + sum(alone))
 

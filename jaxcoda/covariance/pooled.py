@@ -51,7 +51,7 @@ class Pooled:
         common = np.zeros_like(row)
         if hat.units is not None:
             mass = hat.sums(weights) + 1e-300
-            between = _total(hat.sums(weights * residuals) ** 2 / mass)
+            between = _total(mass * (hat.sums(slopes) / (hat.sums(scale) + 1e-300)) ** 2)
             left = np.maximum(1 - hat.sums(hat(weights)) / mass - (hat.sums(weights * (hat.nested > 0)) / mass), 0)
             shown = _total(left * hat.sums(weights**2) / mass)
             # One more cell as noisy as the whole keeps a part that few cells hold from seeming steady within a unit.

@@ -68,9 +68,11 @@ class Robust:
     def pooled(self) -> Pooled:
         return Pooled.of(self.hat, self.linear.slopes.cells, self.linear.fit.rows.weights)
 
-    def stack(self) -> Stack:
+    def stack(self, bias: Slopes | None = None) -> Stack:
+        """The square of any `bias` counts as variance that is borrowed."""
         top, rest, rest_df = self._own()
         borrowed, doubt = self._borrowed()
+        borrowed = borrowed if bias is None else np.concatenate([borrowed, self.linear.totals([bias])])
         probes, loadings, starts = self._probes()
         scores, places = stacked_rows([top, rest, borrowed, doubt, probes])
         return Stack(self.linear.solve(scores), places[2].stop, (Freedom(*places, rest_df, loadings, starts),))  # type: ignore[arg-type]

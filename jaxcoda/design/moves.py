@@ -44,6 +44,12 @@ class Slots:
         """The column that each slot holds, or `log_total(name)`, or `price[brand]` for a by-part variable."""
         return np.array([name for _, source in self.sources for name in _names(source)], object)
 
+    @property
+    def columns(self) -> np.ndarray:
+        """The table's column that each slot holds, or `None`."""
+        each = ((None,) if source.kind == "total" else source.columns for _, source in self.sources)
+        return np.array([column for columns in each for column in columns], object)
+
     def aliases(self, marked: Bool[np.ndarray, " S"]) -> set[str]:
         """The variables that have one of the marked slots."""
         return {alias for alias, _, span in self.spans() if marked[span].any()}

@@ -29,12 +29,14 @@ class Slopes(eqx.Module):
     Attributes:
         logarithmic: Whether it is the response's logarithm that is differentiated.
         against: Marks the parts whose mean derivative is subtracted from every part's.
+        mover: Marks the part whose by-part value moves. A row that does not offer it has no derivative.
     """
 
     row_map: RowMap
     move: Move
     logarithmic: Bool[np.ndarray, ""]
     against: Bool[np.ndarray, " D"]
+    mover: Bool[np.ndarray, " D"]
 
     def __call__(self, model: Any, row: tuple[Any, Array | None]) -> Float[Array, " D"]:
         return self.with_value(model, row)[0]
@@ -48,7 +50,7 @@ class Slopes(eqx.Module):
             return value, value
 
         slopes, value = jacobian(output, numbers, partial(self.move.apply, xp=jnp), log=False, has_aux=True)
-        applies = jnp.ones(len(value), bool) if available is None else available
+        applies = jnp.ones(len(value), bool) if available is None else available & (available | ~self.mover).all()
         if len(value) > 1:  # log shares. A share that is pinned at 0 does not change, and has no elasticity.
             pinned = jnp.isneginf(value)
             applies = applies & ~(pinned & self.logarithmic)
@@ -118,7 +120,11 @@ def slopes(
     marked = np.isin(np.arange(len(parts)), against)
     moves = [variable.move(direction, kind.endswith("ex")) for direction in logs]
     logarithmic = np.array(kind.startswith("ey"))
-    quantity = [Slopes(variable.row_map, move, np.array(logarithmic and not aggregate), marked) for move in moves]
+    movers = np.zeros((len(logs), len(parts)), bool)
+    if variable.by_part:
+        movers[:, variable.owners] = logs != 0
+    own = np.array(logarithmic and not aggregate)
+    quantity = [Slopes(variable.row_map, move, own, marked, mover) for move, mover in zip(moves, movers, strict=True)]
     inputs = variable.row_map.inputs(rows.design, rows.variables, rows.frame.index)
     if aggregate:
         values = request.evaluate([Aggregate(member, logarithmic) for member in quantity], inputs, ratio=True)
@@ -140,8 +146,8 @@ def slopes(
 
 
 def directions(variable: Variable, direction: Any, normalize: bool) -> tuple[list[str], Float[np.ndarray, "m Dx"]]:
-    """The terms of a table with the logarithms of their directions: by default every vertex of a composition."""
-    if direction is None and variable.compositional:
+    """The terms of a table with the logarithms of their directions: by default each part in turn."""
+    if direction is None and (variable.compositional or variable.by_part):
         return list(variable.columns), np.stack([variable.direction(part, normalize) for part in variable.columns])
     logs = variable.direction(direction, normalize)
     return [direction if isinstance(direction, str) else variable.name], logs[None]

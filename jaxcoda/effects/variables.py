@@ -1,5 +1,6 @@
 """The variables of a fit as users name them, and the moves and directions that each allows."""
 
+import functools
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -10,7 +11,8 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from jaxcoda.design.factors import Categorical, Numeric
+from jaxcoda.design.by_part import ByPartFactor
+from jaxcoda.design.factors import Categorical
 from jaxcoda.design.formula import Source
 from jaxcoda.design.moves import Move
 from jaxcoda.design.points import Points, points
@@ -29,7 +31,7 @@ _NO_ROWS = (
 
 @dataclass(frozen=True, eq=False)
 class Variable:
-    """A column, a composition or a `log_total` of one fit.
+    """A column, a composition, a `log_total` or a by-part variable of one fit.
 
     Attributes:
         source: What it stands for.
@@ -58,41 +60,61 @@ class Variable:
         return self.source.kind == "composition"
 
     @property
-    def columns(self) -> tuple[str, ...]:
-        """A composition's parts, or the variable's own name."""
-        return self.source.columns if self.compositional else (self.name,)
+    def by_part(self) -> bool:
+        return self.source.kind == "by_part"
 
     @property
+    def kind(self) -> str:
+        if self.compositional:
+            return "composition"
+        if self.by_part:
+            return "by part, discrete" if self.why_discrete() else "by part"
+        return "discrete" if self.why_discrete() else "continuous"
+
+    @property
+    def alias(self) -> str | None:
+        """Its name inside the design's expressions. One part of a composition may have none."""
+        return next((alias for alias, s in self.example.design.names.sources.items() if s == self.source), None)
+
+    @property
+    def owners(self) -> np.ndarray:
+        """The positions of the response's parts that have a value of a by-part variable."""
+        return np.flatnonzero([column is not None for column in self.source.columns])
+
+    @functools.cached_property
+    def columns(self) -> tuple[str, ...]:
+        """A composition's parts, the parts that have a by-part variable, or the variable's own name."""
+        if self.by_part:
+            return tuple(self.source.parts[j] for j in self.owners)
+        return self.source.columns if self.compositional else (self.name,)
+
+    @functools.cached_property
     def positions(self) -> np.ndarray:
         """The slots that hold `columns`. It is empty for text and booleans."""
         for _, source, span in self.row_map.slots.spans():
             if source == self.source:
-                return np.arange(span.start, span.stop)
+                return span.start + self.owners if self.by_part else np.arange(span.start, span.stop)
         return np.flatnonzero(self.row_map.slots.names == self.name)[:1]
 
     @property
     def factor(self) -> Categorical | None:
         """The factor whose levels are its values, if there is one."""
-        design = self.example.design
-        for factor in design.categorical:
-            alone = re.fullmatch(r"(_v\d+_)|C\((_v\d+_)(,.*)?\)", factor.expression)
-            if alone and design.names.sources[alone[1] or alone[2]] == self.source:
-                return factor
+        for name, factor in self.example.design.factors.items():
+            inner = factor.inner if isinstance(factor, ByPartFactor) else factor
+            if isinstance(inner, Categorical) and re.fullmatch(rf"{self.alias}|C\({self.alias}(,.*)?\)", name):
+                return inner
         return None
 
     @property
     def binary(self) -> bool:
-        """Whether it is a column of 0 and 1, or of False and True."""
-        design, column = self.example.design, self.example.frame.get(self.name)
-        if self.source.kind != "column" or column is None or column.dtype.kind not in "biuf":
-            return False
-        own = (f for name, f in design.factors.items() if list(design.names.used(name).values()) == [self.source])
-        # New rows may hold only 0 and 1 by chance, but the design remembers whether the rows fitted had two values.
-        two_valued = self.sampled or any(isinstance(factor, Numeric) and factor.two_valued for factor in own)
-        return two_valued and all(rows.isin((0, 1)).all() for rows in (column.iloc[:99], column))
+        """Whether it was only ever 0 and 1, or False and True, in the rows fitted."""
+        reading = self.example.design.reading
+        return self.alias in reading.binary | reading.logical
 
     def values(self, rows: Points) -> Float[np.ndarray, "n m"]:
-        """Its `columns` in some rows, with any zeros of a composition replaced."""
+        """Its `columns` in some rows. A composition's zeros are replaced, and a part that is not on offer has NaN."""
+        if self.by_part:
+            return rows.variables[str(self.alias)][self.owners].T
         return self.row_map.slots.read(rows.variables, rows.frame.index)[:, self.positions]
 
     def why_discrete(self) -> str | None:
@@ -105,20 +127,29 @@ class Variable:
         return "is a 0/1 column" if self.binary else None
 
     def move(self, logs: Float[np.ndarray, " D"], relative: bool) -> Move:
-        """The move of a composition along the direction with these logarithms, or of a scalar, whose `logs` is [1]."""
-        names = self.row_map.slots.names
-        member = np.array([names == column for column in self.source.columns], float)
+        """The move along a `direction`. Other variables that read the same columns of the table move too."""
+        names, columns = self.row_map.slots.names, self.row_map.slots.columns
+        member = np.equal.outer(np.array([c for c in self.source.columns if c is not None], object), columns)
+        if self.by_part:  # two parts may share a column
+            member[:, self.positions] = np.eye(len(self.positions))
         anchor, rates = np.zeros(len(names)), (logs[:, None] * member).sum(axis=0)
         if self.compositional:
             anchor[self.positions] = 1
-            return Move(rates, 0 * rates, anchor, member.sum(axis=0))
+            return Move(rates, 0 * rates, anchor, member.sum(axis=0, dtype=float))
         if self.source.kind == "total":  # every part grows with it
             return Move(rates, logs * (names == self.name), anchor, anchor)
         return Move(rates * relative, rates * (not relative), anchor, anchor)
 
     def direction(self, given: Any, normalize: bool = False) -> Float[np.ndarray, " D"]:
-        """The centered logarithms of a composition's direction; [1] for a scalar."""
+        """The centered logarithms of a composition's direction; 1 for the part whose value moves; [1] for a scalar."""
         parts = self.columns
+        if self.by_part:
+            if not isinstance(given, str) or normalize:
+                raise DataError(
+                    f"Say whose {self.name!r} moves with one part's name, as in direction={parts[0]!r}, and without "
+                    "`normalize`. To change several parts at once, use compare(before, after)."
+                )
+            return np.eye(len(parts))[self.part(given)]
         if not self.compositional:
             if given is not None or normalize:
                 raise DataError(f"`direction` and `normalize` apply to a composition, and {self.name!r} is one number.")
@@ -135,7 +166,9 @@ class Variable:
         return logs / np.linalg.norm(logs) if normalize else logs
 
     def part(self, name: Any) -> int:
-        """The position of one of a composition's parts."""
+        """The position of a part in `columns`."""
+        if isinstance(name, str) and name in self.source.parts and name not in self.columns:
+            raise DataError(f"The part {name!r} has no {self.name!r}. Those that do are {listing(self.columns)}.")
         if not isinstance(name, str) or name not in self.columns:
             raise unknown(f"part of {self.name!r}:", name, self.columns)
         return self.columns.index(name)
@@ -183,18 +216,6 @@ def find(estimate: Estimate, name: Any, rows: Points | None = None) -> Variable:
 
 def all_variables(estimate: Estimate) -> list[Variable]:
     return _variables(estimate, sources(estimate).values(), None)
-
-
-def kinds(estimate: Estimate) -> dict[str, str]:
-    """Each variable's name, and whether it is a "composition", "continuous" or "discrete"."""
-    return {
-        variable.name: "composition"
-        if variable.compositional
-        else "discrete"
-        if variable.why_discrete()
-        else "continuous"
-        for variable in all_variables(estimate)
-    }
 
 
 def check_number(name: str, value: Any) -> float:

@@ -6,7 +6,7 @@ import pandas as pd
 
 from jaxcoda.effects import changes, comparisons, contrasts, derivatives, ratios, reallocation
 from jaxcoda.effects.rows import request
-from jaxcoda.effects.variables import kinds
+from jaxcoda.effects.variables import all_variables
 
 
 class Interpretation:
@@ -21,9 +21,10 @@ class Interpretation:
         """The names that the tables take, each with its kind.
 
         A "composition" and a "continuous" variable have `elasticities`. A "discrete" one (a factor, a 0/1 column, or
-        a number inside a term such as `I(x > 3)`) has `contrasts`.
+        a number inside a term such as `I(x > 3)`) has `contrasts`. Those with a value for each part are "by part"
+        and "by part, discrete".
         """
-        return kinds(self.estimate)
+        return {variable.name: variable.kind for variable in all_variables(self.estimate)}
 
     def elasticities(
         self: Any,
@@ -49,11 +50,13 @@ class Interpretation:
             average: True for the weighted mean of the rows' effects, or "aggregate" for the effect on their mean
                 response; the column `average` says which. False gives each row its lines, labeled in `row`.
             direction: How a composition moves: toward a part, as a pair (the first at the expense of the second), or
-                along a positive vector. By default, toward each part in turn.
+                along a positive vector. By default, toward each part in turn. For a by-part variable it names the
+                part whose value moves, by default each in turn: `term` moves, and `part` responds.
             by: A column or several, for an average in each of their groups.
             difference: Give each later group less the first.
             normalize: Scale the direction to an Aitchison norm of 1.
-            available: The parts on offer in `at`, as in `predict`. A part's effect covers the rows that offer it.
+            available: The parts on offer in `at`, as in `predict`. A part's effect covers the rows that offer it,
+                and also the part whose value moves.
             level: The confidence level.
         """
         aggregate = derivatives.is_aggregate(average)

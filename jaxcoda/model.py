@@ -105,12 +105,16 @@ class Model(eqx.Module):
         return self.by_part is None and self.absorbed is None and self.pins is None
 
     def on_basis(self, basis: Float[Values, "m c"]) -> Self:
-        """The `plain` model that gives at z what this one gives at `z @ basis`."""
-        dense, between = self.dense, self.between
-        dense = dense.replace(coef=basis[:, : len(dense.coef)] @ dense.coef)
+        """The model that gives at row-level columns z what this one gives at `z @ basis`."""
+        dense, between, pins = self.dense, self.between, self.pins
+        own = basis[:, : len(dense.coef)]
+        dense = dense.replace(coef=own @ dense.coef)
+        if pins is not None:
+            indicators, *effects = pins.indicators.value
+            pins = dataclasses.replace(pins, indicators=Fixed((indicators @ own.T, *effects)))
         if between is not None:
             between = between.replace(coef=basis[:, -len(between.coef) :] @ between.coef, source="x")
-        return self.replace(dense=dense, between=between, dispersion=None)
+        return self.replace(dense=dense, between=between, dispersion=None, pins=pins)
 
     def split(self, row: Float[Values, "c ..."], available: Bool[Values, "D ..."] | None = None) -> Rows:
         """A design row, or several on the last axis: the row-level columns, then by-part cells, then level numbers."""

@@ -1,6 +1,5 @@
 """Effects of other models and formulas, against finite differences of `predict`."""
 
-import dataclasses
 import pickle
 
 import jax
@@ -11,8 +10,9 @@ from numpy.testing import assert_allclose
 from samples import close, simulated
 
 import jaxcoda as jc
-from jaxcoda.effects.derivatives import Slopes
 from jaxcoda.covariance import delta
+from jaxcoda.covariance.record import Covariance
+from jaxcoda.effects.derivatives import Slopes
 from jaxcoda.models import Linear
 
 RNG = np.random.default_rng(1)
@@ -114,12 +114,15 @@ def test_a_bootstrapped_fit_takes_its_errors_from_the_draws():
         (fit.elasticities("x", "eydx", average=False, level=0.8), effects.reshape(40, -1)),
         (fit.scenario("x", DATA.iloc[[3]], h=[0], level=0.8), shares[:, 3]),
     ):
-        assert_allclose(table["std_error"], draws.std(axis=0, ddof=1))
-        assert_allclose(table[["conf_low", "conf_high"]].T, np.quantile(draws, [0.1, 0.9], axis=0))
+        # Reweighting m rows understates their variance by (m - 1) / (m + 1), and m is between 5 and 60 here.
+        inflation = table["std_error"] / draws.std(axis=0, ddof=1)
+        assert inflation.between(np.sqrt(61 / 59) - 1e-3, np.sqrt(6 / 4)).all()
+        low, high = np.quantile(draws, [0.1, 0.9], axis=0)
+        assert ((table.conf_high - table.conf_low) / (high - low) / inflation).between(1, 1.2).all()
 
 
 def test_a_fit_without_errors_still_has_estimates(partial):
-    table = dataclasses.replace(partial, converged=False).elasticities("k")
+    table = jc.Fit(partial.estimate.replace(converged=False)).elasticities("k")
     assert_allclose(table["estimate"], partial.elasticities("k")["estimate"])
     assert table[["std_error", "conf_low", "conf_high"]].isna().all(axis=None)
 
@@ -205,7 +208,7 @@ def test_chunks_add_up_and_tiny_errors_survive(monkeypatch):
     chunks = delta.chunks
     monkeypatch.setattr(delta, "chunks", lambda rows, width: chunks(rows, 1 << 17))
     x, root, weights = RNG.normal(size=(50, 2)), 1e-200 * RNG.normal(size=(2, 2)), close(RNG.random(50))
-    arguments = jax.tree_util.Partial(lambda model, row: model(row)), Linear(np.ones((2, 1))), x, delta.Spread(root, 9)
+    arguments = jax.tree_util.Partial(lambda model, row: model(row)), Linear(np.ones((2, 1))), x, Covariance(root, None, 2, 9)
     for values, rows in ((delta.evaluate(*arguments), x), (delta.evaluate(*arguments, weights=weights), weights @ x)):
         assert_allclose(values.estimate[..., 0], rows.sum(axis=-1))
         assert_allclose(values.std_error[..., 0], np.hypot(*(rows @ root).T))

@@ -1,9 +1,5 @@
 """Comparisons, groups, aggregates and reallocations, against NumPy and finite differences in the coefficients."""
 
-import dataclasses
-
-import equinox as eqx
-import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
@@ -13,29 +9,12 @@ from scipy import stats
 
 import jaxcoda as jc
 from jaxcoda.effects import contrasts
-from jaxcoda.front.effects import Interpretation
 
 RNG = np.random.default_rng(3)
 ABC, PQR = list("abc"), list("pqr")
 DATA = simulated(60).assign(**dict(zip(PQR, RNG.uniform(1, 5, (3, 60)), strict=True)), w=RNG.uniform(0.2, 3, 60))
 DATA = DATA.assign(g=list("uvwv") * 15, side=["left"] * 25 + ["right"] * 35, flag=DATA.index % 3 // 2)
 NUMBERS = ["estimate", "std_error"]
-
-
-@dataclasses.dataclass
-class Asked(Interpretation):
-    """The tables of an altered record."""
-
-    estimate: object
-
-
-class Pinned(eqx.Module):
-    """A model whose first part is pinned at 0 where the second design column is positive."""
-
-    model: object
-
-    def __call__(self, row, available):
-        return self.model(row, jnp.array([row[1] <= 0, True, True]))
 
 
 @pytest.fixture(scope="module")
@@ -175,34 +154,50 @@ def test_contrasts_by_factors_are_those_of_whole_designs(formula, options, monke
     pd.testing.assert_frame_equal(table, fit.contrasts("g"))
 
 
-def test_a_pinned_part_counts_as_zero_and_has_no_elasticity(fit):
-    pinned = Asked(dataclasses.replace(fit.estimate, model=Pinned(fit.model)))
-    offered = pd.DataFrame(True, DATA.index, ABC).assign(a=DATA.x <= 0)
-    for name in ("elasticities", "share_ratio_elasticities"):
-        pd.testing.assert_frame_equal(getattr(pinned, name)("k"), getattr(fit, name)("k", available=offered))
+def test_a_pinned_part_counts_as_zero_and_has_no_elasticity(monkeypatch):
+    offered = pd.DataFrame(True, DATA.index, ABC).assign(a=DATA.g != "w")
+    data = DATA.assign(a=DATA.a * offered.a)
+    with pytest.warns(UserWarning, match="'a'"):
+        pinned = jc.fit("a + b + c ~ x + k + g", data, parts={"k": PQR})
+    shares, slopes = pinned.fittedvalues, pinned.params.loc["x"]
+    want = (slopes.to_numpy() - (shares @ slopes).to_numpy()[:, None]) * offered.where(offered).astype(float)
+    table = pinned.elasticities("x", "eydx")
+    assert_allclose(table["estimate"], want.mean())
+    assert np.isfinite(table["std_error"]).all() and np.isfinite(pinned.share_ratio_elasticities("k").std_error).all()
     table = pinned.variation_table("k", DATA, direction="p")
-    assert_allclose(table["initial"], close(DATA.w) @ close(fit.fittedvalues * offered))
+    assert_allclose(table["initial"], shares.mean())
     assert_allclose([table["points"].sum(), table["new_linear"].sum()], [0, 1], atol=1e-12)
     assert np.isfinite(table["percent_low"]).all()
+    table = pinned.contrasts("g")
+    want = pinned.predict(DATA.assign(g="w")).mean() - pinned.predict(DATA.assign(g="u")).mean()
+    assert_allclose(table.query("level == 'w'").estimate, want)
+    monkeypatch.setattr(contrasts, "_separable", lambda *_: False)
+    pd.testing.assert_frame_equal(table, pinned.contrasts("g"))
 
 
-def test_new_rows_need_no_sample():
-    fit = jc.fit("a ~ scale(x) + poly(z, 2) + g + flag", DATA)
-    bare, at = Asked(dataclasses.replace(fit.estimate, sample=None)), DATA[:1].assign(x=1)
+def test_absorbed_effects_give_the_effects_of_dummies():
+    data = DATA.assign(unit=DATA.index // 10)
+    formulas = ("a + b + c ~ x + k + g | unit", "a + b + c ~ x + k + g + C(unit)")
+    absorbed, dummies = (jc.fit(formula, data, parts={"k": PQR}) for formula in formulas)
     for call in (
-        lambda f: f.elasticities("x", at=at),
-        lambda f: f.elasticities("z", at=at),
-        lambda f: f.contrasts("g", at),
-        lambda f: f.contrasts("flag", at),
-        lambda f: f.scenario("z", at, [0, 1]),
-        lambda f: f.compare(at, at.assign(x=2)),
+        lambda f: f.elasticities("x", by="unit"),
+        lambda f: f.elasticities("k", average="aggregate"),
+        lambda f: f.share_ratio_elasticities("k"),
+        lambda f: f.contrasts("g"),
+        lambda f: f.contrasts("x", levels=[0, 1], at=data[:3], average=False),
+        lambda f: f.scenario("x", data, [0.5]),
+        lambda f: f.reallocate("k", 0.5, "p"),
+        lambda f: f.compare(data, data.assign(unit=2)),
     ):
-        pd.testing.assert_frame_equal(call(bare), call(fit))
-    for call in (lambda: bare.elasticities("x"), lambda: bare.scenario("x", at), lambda: bare.contrasts("g", "center")):
-        with pytest.raises(jc.DataError, match="saved without them"):
-            call()
-    with pytest.raises(jc.DataError, match="0/1 column"):
-        bare.elasticities("flag", at=at)
+        got, want = call(absorbed), call(dummies)
+        assert_allclose(got["estimate"], want["estimate"], atol=1e-6)
+        assert (got["std_error"] > 0).all()
+    effects = absorbed.absorbed["unit"]
+    typical = ((effects - effects.mean()) ** 2).sum(axis=1).idxmin()
+    row = data[:1].assign(unit=typical, x=data.x.mean(), g="v", **(data[PQR].apply(stats.gmean)))
+    assert_allclose(*(absorbed.scenario("x", at, [0])["estimate"] for at in ("center", row)))
+    with pytest.raises(jc.DataError, match="'unit' is absorbed"):
+        absorbed.contrasts("unit")
 
 
 @pytest.mark.parametrize(

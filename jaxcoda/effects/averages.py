@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxcoda.covariance.delta import evaluate
 from jaxcoda.covariance.intervals import Estimates
@@ -33,6 +33,7 @@ class Groups(NamedTuple):
     @classmethod
     def of(cls, keys: pd.DataFrame) -> "Groups":
         """A group for each distinct row of `keys`, in sorted order."""
+        keys = keys.reset_index(drop=True)  # a long table's index has the names of columns
         numbers = keys.groupby(list(keys), observed=True).ngroup().to_numpy()
         members = np.split(np.argsort(numbers, kind="stable"), np.cumsum(np.bincount(numbers))[:-1])
         return cls(keys.iloc[[rows[0] for rows in members]], [[Subset(1, rows)] for rows in members])
@@ -66,6 +67,11 @@ class Averages:
     weights: Float[np.ndarray, " n"] | None
     level: float | None
 
+    @property
+    def axes(self) -> int:
+        """How many axes one result has."""
+        return 2 if isinstance(self.quantity, list) else 1
+
     def evaluate(self, **options: Any) -> Estimates:
         """The average over all the rows or, without `weights`, each row's own value."""
         covariance = None if self.level is None else self.estimate.covariance
@@ -80,7 +86,7 @@ class Averages:
         their averages that are summed. The error of R is that of its linear form, (dA - R dB) / B. R is NaN unless
         B is positive.
         """
-        apart, own_axes = self._apart(subsets), 2 if isinstance(self.quantity, list) else 1
+        apart, own_axes = self.apart(subsets), self.axes
         factors = np.reshape([subset.sign for subset in subsets], (-1, *[1] * own_axes))
         offset = 0.0
         if ratio:
@@ -94,13 +100,18 @@ class Averages:
             **{name: getattr(values, name) + offset for name in ("estimate", "conf_low", "conf_high")}
         )
 
-    def _apart(self, subsets: Sequence[Subset]) -> "Averages":
+    def apart(self, subsets: Sequence[Subset]) -> "Averages":
+        """The same with a new first axis for the subsets."""
+        inputs, member, weights = self.gathered(subsets)
+        return Averages(self.estimate, wrapped(BySubset, self.quantity), (inputs, member), weights, self.level)
+
+    def gathered(self, subsets: Sequence[Subset]) -> tuple[Any, Bool[np.ndarray, "m S"], Float[np.ndarray, " m"]]:
+        """The subsets' inputs one after another, which subset each row is in, and their weights."""
         assert self.weights is not None
         chosen = [subset.positions for subset in subsets]
         positions = np.concatenate(chosen)
         member = np.repeat(np.eye(len(chosen), dtype=bool), list(map(len, chosen)), axis=0)
-        inputs = jax.tree.map(lambda leaf: leaf[positions], self.inputs), member
-        return Averages(self.estimate, wrapped(BySubset, self.quantity), inputs, self.weights[positions], self.level)
+        return jax.tree.map(lambda leaf: leaf[positions], self.inputs), member, self.weights[positions]
 
 
 def wrapped(wrapper: Callable[[Any], Any], quantity: Any) -> Any:

@@ -10,13 +10,13 @@ import pandas as pd
 from jaxtyping import Array, Float
 
 from jaxcoda.covariance.intervals import Estimates
-from jaxcoda.design.factors import Variables
+from jaxcoda.design.expressions import Variables
 from jaxcoda.design.moves import Move
 from jaxcoda.design.points import Points
 from jaxcoda.effects.averages import stacked
-from jaxcoda.effects.derivatives import slopes
+from jaxcoda.effects.derivatives import moving, slopes
 from jaxcoda.effects.rows import COLUMNS, Request
-from jaxcoda.effects.variables import FEW, Variable, check_number, check_numbers
+from jaxcoda.effects.variables import FEW, Variable, check_number, check_numbers, mean
 from jaxcoda.errors import DataError, in_rows, listing
 
 STEPS = 41
@@ -60,21 +60,22 @@ def on_offer(value: Array, available: Array | None) -> Array:
 def scenario(
     request: Request, variable: Variable, h: Any, direction: Any, relative: bool, normalize: bool, common: bool = False
 ) -> pd.DataFrame:
-    logs, move = _path(variable, direction, relative, normalize)
+    variable, logs, move = _path(request, variable, direction, relative, normalize)
     steps = _default_steps(request, variable, logs, relative) if h is None else check_numbers("h", h)
     offsets = _to_mean(request, variable, logs, relative) if common else 0
-    knows_values = variable.source.kind == "column" and variable.sampled
-    known = np.unique(variable.values(variable.fitted)) if knows_values else None
+    known = None
+    if variable.source.kind in ("column", "by_part") and variable.sampled:
+        known = np.unique(variable.values(variable.fitted)[variable.offered(variable.fitted)])
     taken, positions, results = [], [], []
     for step in steps:
         try:
-            numbers, x = _moved(request.rows, variable, move, step, offsets, known)
+            values, x = _moved(request.rows, variable, move, step, offsets, known)
         except DataError:
             if h is None:  # with several rows, a step that suits their mean may take one outside a term's domain
                 continue
             raise
         taken.append(step)
-        positions.append(request.mean(numbers[:, variable.positions]))
+        positions.append(request.mean(values))
         results.append(change(request, x, None))
     if h is None and len(taken) < 2:
         raise DataError(
@@ -91,46 +92,42 @@ def variation_table(
     request: Request, variable: Variable, h: Any, direction: Any, total: Any, relative: bool, normalize: bool
 ) -> pd.DataFrame:
     h, rows, shares = check_number("h", h), request.rows, request.response.compositional
-    logs, move = _path(variable, direction, relative, normalize)
+    variable, logs, move = _path(request, variable, direction, relative, normalize)
     if total is None:
         total = np.nan if shares else 1.0
     elif check_number("total", total) <= 0:
         raise DataError(f"`total` is the positive number of units that the shares divide, not {total!r}.")
     bare = dataclasses.replace(request, level=None)
-    kind = "dyex" if relative or variable.compositional else "dydx"
-    slope = slopes(bare, variable, logs[None], kind).estimate[0, :, 0]
+    kind = ("ey" if shares else "dy") + ("ex" if relative or variable.compositional else "dx")
+    elasticity = slopes(bare, variable, logs[None], kind, aggregate=True).estimate[0, :, 0]
     before = rows.matrix()
-    numbers, after = _moved(rows, variable, move, h)
+    moved, after = _moved(rows, variable, move, h)
     initial, new = (change(bare, x, None).estimate[0] for x in (before, after))
-    step, growth = (
-        change(request, after, before),
-        request.evaluate(Growth(np.sign(initial)[None]), (after, before), ratio=True),
-    )
-    with np.errstate(divide="ignore", invalid="ignore"):  # a share of exactly 0 has no elasticity
-        elasticity = slope / initial if shares else slope
+    step = change(request, after, before)
+    growth = request.evaluate(Growth(np.sign(initial)[None]), (after, before), ratio=True)
     columns = {"initial": initial, "new": new, "elasticity": elasticity}
     changes = {"percent": (100, growth), "points": (100, step), "units": (total, step)}
     columns |= {name: scale * values.estimate[0] for name, (scale, values) in changes.items()}
-    columns["new_linear"] = initial + h * slope
+    columns["new_linear"] = initial + h * (np.where(initial == 0, 0, elasticity * initial) if shares else elasticity)
     for name, (scale, values) in changes.items():
         columns |= {f"{name}_low": scale * values.conf_low[0], f"{name}_high": scale * values.conf_high[0]}
-    columns |= _alphas(rows, variable, numbers[:, variable.positions])
+    columns |= _alphas(rows, variable, moved)
     return pd.DataFrame(columns | {"average": "aggregate"}, pd.Index(request.parts, name="part"))[~np.isnan(initial)]
 
 
 def along(variable: Variable, rows: Points, logs: np.ndarray, relative: bool) -> Float[np.ndarray, " n"]:
-    """Where each row lies along a path, in units of h. NaN for a row that a relative move cannot reach."""
+    """Where each row lies along a path, in units of h. NaN for a row that the move cannot reach."""
     values = variable.values(rows)
     if variable.compositional:
         return np.log(values) @ logs / (logs @ logs)
-    if relative and variable.source.kind == "column":
+    if relative and variable.source.kind != "total":
         return np.log(np.where(values[:, 0] > 0, values[:, 0], np.nan))
     return values[:, 0]
 
 
 def design_rows(rows: Points, variables: Variables) -> np.ndarray:
     """What the model reads of these rows, when they have those variables."""
-    return rows.design.matrix(variables, rows.frame.index).T
+    return rows.design.row(variables, rows.frame.index).T
 
 
 def change(request: Request, after: np.ndarray, before: np.ndarray | None) -> Estimates:
@@ -149,17 +146,20 @@ def check_finite(request: Request, values: Estimates) -> Estimates:
 
 def _alphas(rows: Points, variable: Variable, moved: np.ndarray) -> dict[str, Any]:
     """The percent by which the mean of each of the variable's own columns changes, if that mean is positive."""
-    values = np.stack([variable.values(rows), moved])
-    old, new = rows.weights @ (np.exp(values) if variable.source.kind == "total" else values)
+    own = np.exp if variable.source.kind == "total" else np.asarray
+    old, new = (mean(rows, own(values)) for values in (variable.values(rows), moved))
     percent = 100 * (new / np.where(old > 0, old, np.nan) - 1)
     return {f"alpha[{name}]": value for name, value in zip(variable.columns, percent, strict=True)}
 
 
-def _path(variable: Variable, direction: Any, relative: bool, normalize: bool) -> tuple[np.ndarray, Move]:
+def _path(
+    request: Request, variable: Variable, direction: Any, relative: bool, normalize: bool
+) -> tuple[Variable, np.ndarray, Move]:
     if not len(variable.positions):
         raise DataError(f"{variable.name!r} is a factor, so it cannot move by steps. Use contrasts({variable.name!r}).")
+    variable = moving(request, variable, direction)
     logs = variable.direction(direction, normalize)
-    return logs, variable.move(logs, relative)
+    return variable, logs, variable.move(logs, relative)
 
 
 def _to_mean(request: Request, variable: Variable, logs: np.ndarray, relative: bool) -> Float[np.ndarray, "n 1"]:
@@ -167,17 +167,18 @@ def _to_mean(request: Request, variable: Variable, logs: np.ndarray, relative: b
     if variable.compositional:
         raise DataError(f"common=True sets one number in every row, and {variable.name!r} is a composition.")
     places = along(variable, request.rows, logs, relative)
-    if (lost := np.isnan(places)).any():
+    if (lost := np.isnan(places) & variable.offered(request.rows)).any():
         where = in_rows(request.rows.frame.index[lost])
         raise DataError(f"{variable.name!r} is not positive {where}, so no factor sets it. Leave out relative=True.")
-    return (request.rows.weights @ places - places)[:, None]
+    return np.nan_to_num(mean(request.rows, places) - places)[:, None]
 
 
 def _default_steps(request: Request, variable: Variable, logs: np.ndarray, relative: bool) -> Any:
     """0, and steps that carry the mean of `at` across the range of the data fitted."""
     seen = np.unique(along(variable, variable.fitted, logs, relative))
-    seen = seen[~np.isnan(seen)] - request.rows.weights @ along(variable, request.rows, logs, relative)
-    if not len(seen) or np.isnan(seen).any():
+    places = along(variable, request.rows, logs, relative)
+    seen = seen[~np.isnan(seen)] - mean(request.rows, places)
+    if not len(seen) or np.isnan(places[variable.offered(request.rows)]).any():
         raise DataError(f"Default relative steps need positive values of {variable.name!r}. Give `h`.")
     if len(seen) <= FEW and variable.why_discrete():
         return np.union1d(seen, [0.0])
@@ -189,7 +190,7 @@ def _default_steps(request: Request, variable: Variable, logs: np.ndarray, relat
 def _moved(
     rows: Points, variable: Variable, move: Move, step: float, offsets: Any = 0, known: Any = None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The rows' raw numbers and design after one step, to which each row adds its own offset.
+    """The variable's values and the rows' design after one step, to which each row adds its own offset.
 
     A value within rounding of one of the sorted `known` becomes it: 0.1 + 0.2 must reach a level or a bound of 0.3.
     """
@@ -202,6 +203,7 @@ def _moved(
             size = abs(old).max() if np.ndim(offsets) else abs(old)  # an offset has the rounding of the rows' mean
             numbers[:, move.marked] = np.where(abs(new - nearest) <= 1e-14 * (size + abs(nearest)), nearest, new)
     try:
-        return numbers, design_rows(rows, slots.write(rows.variables, numbers, move.marked, index))
+        values = np.where(variable.offered(rows)[:, None], numbers[:, variable.positions], np.nan)
+        return values, design_rows(rows, slots.write(rows.variables, numbers, move.marked, index))
     except DataError as error:
         raise DataError(f"A step of {step:g} is too far for {variable.name!r}. {error}") from error

@@ -28,8 +28,6 @@ class Mean(eqx.Module):
 def compare(
     estimate: Estimate, before: Any, after: Any, by: Any, difference: Any, available: Any, level: Any
 ) -> pd.DataFrame:
-    from scipy import special  # here, because it takes a tenth of a second to import
-
     check_grouping(by, difference)
     offers = available if isinstance(available, tuple) and len(available) == 2 else (available, available)
     sides, keys = [], []
@@ -38,7 +36,7 @@ def compare(
         keys.append(pd.DataFrame(index=rows.frame.index) if by is None else group_keys(estimate, at, rows, by))
     kept = np.concatenate(_matched(*sides))
     later = np.repeat([False, True], [len(rows.frame) for rows in sides])[kept]
-    groups = _sides_by_group(pd.concat(keys)[kept], later)
+    groups = _sides_by_group(pd.concat(keys, ignore_index=True)[kept], later)
     groups = groups.less_first() if difference else groups
 
     # The two tables are stacked, so that the change is one difference of averages with one error.
@@ -54,11 +52,8 @@ def compare(
         return check_finite(alone, alone.evaluate(Mean(), inputs)).estimate
 
     old, new = 0 - level_of(False), level_of(True)
-    with np.errstate(divide="ignore", invalid="ignore"):
-        statistic = np.abs(values.estimate) / values.std_error
     # Where nothing changed, the estimate and its error are both rounding, and their ratio means nothing.
-    statistic[np.abs(values.estimate) + values.std_error <= 1e-12 * np.abs(new)] = 0
-    p_value = np.where(statistic == 0, 1, 2 * special.stdtr(values.df, -statistic))
+    p_value = np.where(np.abs(values.estimate) + values.std_error <= 1e-12 * np.abs(new), 1, values.p_value()[1])
     labels = {"part": request.parts, "before": old, "after": new}
     return request.table(labels, values, p_value=p_value)
 

@@ -10,12 +10,15 @@ import pandas as pd
 from jaxtyping import Array, Float, Int
 
 from jaxcoda.covariance.intervals import Estimates
-from jaxcoda.design.factors import Categorical, Variables
+from jaxcoda.design.blocks import product
+from jaxcoda.design.by_part import as_column
+from jaxcoda.design.expressions import Variables
+from jaxcoda.design.factors import Categorical
 from jaxcoda.design.frames import as_array, is_time
-from jaxcoda.design.matrix import product
 from jaxcoda.design.points import Points
 from jaxcoda.effects.averages import stacked
 from jaxcoda.effects.changes import change, check_finite, design_rows, mean_response, on_offer
+from jaxcoda.effects.derivatives import directions, moving
 from jaxcoda.effects.rows import Request, names
 from jaxcoda.effects.variables import FEW, Variable
 from jaxcoda.errors import DataError
@@ -26,15 +29,17 @@ class LevelChange(eqx.Module):
 
     Each design column is a product of the variable's own factors, whose value at a level is in `after` or `before`,
     and of the others, which take few distinct forms. A row holds just those, and `source` says which each column has.
+    Any by-part cells and absorbed levels follow them.
     """
 
     after: Float[np.ndarray, " c"]
     before: Float[np.ndarray, " c"]
     source: Int[np.ndarray, " c"]
+    forms: int = eqx.field(static=True)
 
     def __call__(self, model: Any, row: tuple[Array, Array | None]) -> Float[Array, " D"]:
         others, available = row
-        layout = jnp.arange(len(others))[:, None] == self.source[None]
+        layout = jnp.arange(self.forms)[:, None] == self.source[None]
         after, before = (
             mean_response(model.on_basis(jnp.where(layout, own[None], 0)), others, available)
             for own in (self.after, self.before)
@@ -42,21 +47,24 @@ class LevelChange(eqx.Module):
         return on_offer(after - before, available)
 
 
-def contrasts(request: Request, variable: Variable, levels: Any) -> pd.DataFrame:
-    rows, levels = request.rows, choose_levels(variable, levels)
-    if _separable(request, variable):
-        values = _by_factors(request, variable, levels)
+def contrasts(request: Request, variable: Variable, levels: Any, direction: Any = None) -> pd.DataFrame:
+    levels = choose_levels(variable, levels)
+    terms = directions(variable, direction, False)[0]
+    if variable.by_part:
+        movers = (
+            [variable.only(term) for term in terms] if direction is None else [moving(request, variable, direction)]
+        )
+        values = stacked([_by_designs(request, mover, levels) for mover in movers], 2)
+        labels = {"part": request.parts[:, None, None], "term": names(terms)[:, None]}
     else:
-        designs = (design_rows(rows, _set(rows, variable, [level])) for level in levels)
-        before = next(designs)
-        values = stacked([change(request, after, before) for after in designs], 2)
-    table = request.table({"part": request.parts[:, None], "level": names(levels[1:])}, values)
-    return table.infer_objects()
+        values = (_by_factors if _separable(variable) else _by_designs)(request, variable, levels)
+        labels = {"part": request.parts[:, None]}
+    return request.table(labels | {"level": names(levels[1:])}, values).infer_objects()
 
 
 def choose_levels(variable: Variable, levels: Any) -> list[Any]:
     """The values that `contrasts` compares, with the base first."""
-    if variable.source.kind != "column":
+    if variable.source.kind not in ("column", "by_part"):
         raise DataError(f"{variable.name!r} has no levels. Use `elasticities`, `scenario` or `reallocate`.")
     if levels is None:
         return _default_levels(variable)
@@ -66,13 +74,24 @@ def choose_levels(variable: Variable, levels: Any) -> list[Any]:
 
 
 def _set(rows: Points, variable: Variable, levels: list[Any]) -> Variables:
-    """The rows' variables with this one at one level, or at a level for each row. Log totals stay as they are."""
-    dtype = variable.example.frame[variable.name].dtype
+    """The rows' variables with this one at one level, or at a level for each row. Totals and absorbed levels stay."""
+    name = variable.source.columns[variable.mover or 0]
+    dtype = variable.example.frame[name].dtype
     known = isinstance(dtype, pd.CategoricalDtype) and all(level in dtype.categories for level in levels)
     frame = rows.frame.copy(deep=False)
-    frame[variable.name] = pd.Series(levels, dtype=dtype if known else None).array.repeat(len(frame) // len(levels))
-    totals = {alias: rows.variables[alias] for alias, s in rows.design.names.sources.items() if s.kind == "total"}
-    return {**dataclasses.replace(rows, frame=frame).variables, **totals}
+    frame[name] = pd.Series(levels, dtype=dtype if known else None).array.repeat(len(frame) // len(levels))
+    held = {a: rows.variables[a] for a, s in rows.design.names.sources.items() if s.kind in ("total", "absorbed")}
+    return {**dataclasses.replace(rows, frame=frame).variables, **held}
+
+
+def _by_designs(request: Request, variable: Variable, levels: list[Any]) -> Estimates:
+    rows = request.rows
+    offering = dataclasses.replace(
+        request, rows=dataclasses.replace(rows, weights=rows.weights * variable.offered(rows))
+    )
+    designs = (design_rows(rows, _set(rows, variable, [level])) for level in levels)
+    before = next(designs)
+    return stacked([change(offering, after, before) for after in designs], 2)
 
 
 def _readers(variable: Variable) -> dict[str, bool]:
@@ -86,11 +105,10 @@ def _readers(variable: Variable) -> dict[str, bool]:
     }
 
 
-def _separable(request: Request, variable: Variable) -> bool:
-    """Whether `LevelChange` applies: the row is all products of factors, and none mixes the variable with another."""
-    first = request.rows.take(np.zeros(1, int))
-    products = first.matrix().shape[1] == len(first.design.columns)
-    return products and all(_readers(variable).values()) and request.estimate.model.plain
+def _separable(variable: Variable) -> bool:
+    """Whether `LevelChange` applies: no factor mixes the variable with another, and no by-part term has it."""
+    readers = _readers(variable)
+    return all(readers.values()) and not any(name in readers for b in variable.row_map.by_part for name, _ in b.factors)
 
 
 def _by_factors(request: Request, variable: Variable, levels: list[Any]) -> Estimates:
@@ -111,8 +129,11 @@ def _by_factors(request: Request, variable: Variable, levels: list[Any]) -> Esti
         others = columns(rows.variables, rows.frame.index, False)
     distinct: dict[bytes, int] = {}
     source = np.array([distinct.setdefault(column.tobytes(), len(distinct)) for column in others])
-    inputs = np.ascontiguousarray(others[np.unique(source, return_index=True)[1]].T)
-    return check_finite(request, request.evaluate([LevelChange(after, before, source) for after in afters], inputs))
+    pieces = [others[np.unique(source, return_index=True)[1]]]
+    pieces += list(design.by_part_matrix(rows.variables, rows.frame.index)) if design.by_part else []
+    pieces += [design.levels(rows.variables, rows.frame.index)] if design.absorbed else []
+    quantity = [LevelChange(after, before, source, len(distinct)) for after in afters]
+    return check_finite(request, request.evaluate(quantity, np.ascontiguousarray(np.concatenate(pieces).T)))
 
 
 def _default_levels(variable: Variable) -> list[Any]:
@@ -120,13 +141,15 @@ def _default_levels(variable: Variable) -> list[Any]:
     if variable.factor is not None:
         return _base_first(variable.factor)
     if variable.binary:
-        return np.array([0, 1], np.dtype(variable.example.frame[variable.name].dtype.type)).tolist()
-    column = variable.fitted.frame[variable.name]
+        return [0, 1] if len(variable.positions) else [False, True]
+    rows = variable.fitted
+    offered = None if rows.available is None else rows.available.T
+    column = as_column(variable.source, rows.frame, offered) if variable.by_part else rows.frame[variable.name]
     if not len(variable.positions):
         ordered = column.drop_duplicates().sort_values()
         many_dates = is_time(column) and len(ordered) > FEW
         return (ordered.iloc[np.linspace(0, len(ordered) - 1, 5).astype(int)] if many_dates else ordered).tolist()
-    values = variable.values(variable.fitted)[:, 0]
+    values = column.to_numpy(float) if variable.by_part else variable.values(rows)[:, 0]
     if len(distinct := np.unique(values)) > FEW:
         distinct = np.unique(np.quantile(values, np.linspace(0, 1, 5), method="nearest"))
     return distinct.astype(np.dtype(column.dtype.type) if column.dtype.kind in "biu" else float).tolist()

@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float
 from jaxcoda.covariance.intervals import Estimates
 from jaxcoda.design.moves import Move
 from jaxcoda.design.tracing import RowMap
+from jaxcoda.effects.markets import Blocks, Substitution
 from jaxcoda.effects.rows import Request, names
 from jaxcoda.effects.variables import Variable
 from jaxcoda.elasticities import jacobian
@@ -116,33 +117,49 @@ def slopes(
             f"{variable.name!r} {reason}, so it has no elasticity. Use {other}({variable.name!r}) for the change "
             f"between values, or scenario({variable.name!r}, at) for the response along a path."
         )
-    rows, parts = request.rows, request.response.parts
-    marked = np.isin(np.arange(len(parts)), against)
-    moves = [variable.move(direction, kind.endswith("ex")) for direction in logs]
-    logarithmic = np.array(kind.startswith("ey"))
-    movers = np.zeros((len(logs), len(parts)), bool)
+    rows, parts, row_map = request.rows, request.response.parts, variable.row_map
+    relative, logarithmic = kind.endswith("ex"), kind.startswith("ey")
+    marked, movers = np.isin(np.arange(len(parts)), against), np.zeros((len(logs), len(parts)), bool)
     if variable.by_part:
         movers[:, variable.owners] = logs != 0
-    own = np.array(logarithmic and not aggregate)
-    quantity = [Slopes(variable.row_map, move, own, marked, mover) for move, mover in zip(moves, movers, strict=True)]
-    inputs = variable.row_map.inputs(rows.design, rows.variables, rows.frame.index)
-    if aggregate:
-        values = request.evaluate([Aggregate(member, logarithmic) for member in quantity], inputs, ratio=True)
+    quantity = [
+        Slopes(row_map, variable.move(direction, relative), np.array(logarithmic and not aggregate), marked, mover)
+        for direction, mover in zip(logs, movers, strict=True)
+    ]
+    inputs = row_map.inputs(rows.design, rows.variables, rows.frame.index)
+    together = variable.move(logs.sum(axis=0), relative)
+    matrix = variable.by_part and len(logs) > 1 and row_map.slots.aliases(together.marked) == {variable.alias}
+    if matrix and request.average and not marked.any():
+        whole = Substitution(row_map, together, logarithmic, aggregate)
+        averages = Blocks(request.estimate, whole, (inputs, rows.available), rows.weights, request.level)
+        wanted = slice(None) if request.selected is None else request.selected
+        values = Estimates(*(array[:, wanted][..., variable.owners] for array in request.by_group(averages, True)))
+    elif aggregate:
+        values = request.evaluate([Aggregate(slope, np.array(logarithmic)) for slope in quantity], inputs, ratio=True)
     else:
         values = request.evaluate(quantity, inputs, **options)
-    if not np.isfinite(values.estimate).all():
-        each = dataclasses.replace(request, average=False, level=None, groups=None)
-        by_row = each.evaluate(quantity, inputs).estimate
-        if (steep := np.isinf(by_row).any(axis=(1, 2))).any():
-            negative = "the fitted value is not positive, or " if len(parts) == 1 and kind[:2] == "ey" else ""
+    if np.isfinite(values.estimate).all():
+        return values
+    each = dataclasses.replace(request, average=False, level=None, groups=None)
+    for slope in quantity:
+        if (steep := np.isinf(each.evaluate(slope, inputs).estimate).any(axis=1)).any():
+            negative = "the fitted value is not positive, or " if len(parts) == 1 and logarithmic else ""
             raise DataError(
                 f"The {kind!r} effect of {variable.name!r} is not finite {in_rows(rows.frame.index[steep])}: "
                 f"{negative}a term is infinitely steep there, as a square root is at 0. Leave those rows out of `at`, "
                 "or use another `kind`."
             )
-        if aggregate and len(parts) == 1:
-            raise DataError(f"The average of {parts[0]!r} is not positive, so it has no {kind!r}. Use another `kind`.")
+    if aggregate and len(parts) == 1:
+        raise DataError(f"The average of {parts[0]!r} is not positive, so it has no {kind!r}. Use another `kind`.")
     return values
+
+
+def moving(request: Request, variable: Variable, direction: Any) -> Variable:
+    """`Variable.only`, for a part that some row offers."""
+    variable = variable.only(direction)
+    if not variable.offered(request.rows).any():
+        raise DataError(f"No row of `at` offers {direction!r}, so its {variable.name!r} cannot move. Give other rows.")
+    return variable
 
 
 def directions(variable: Variable, direction: Any, normalize: bool) -> tuple[list[str], Float[np.ndarray, "m Dx"]]:
@@ -157,6 +174,8 @@ def elasticities(
     request: Request, variable: Variable, kind: Any, direction: Any, normalize: bool, aggregate: bool = False
 ) -> pd.DataFrame:
     terms, logs = directions(variable, direction, normalize)
+    if direction is not None:
+        moving(request, variable, direction)
     values = slopes(request, variable, logs, choose_kind(request, variable, kind), aggregate=aggregate)
     which = {"average": names(["aggregate" if aggregate else "rows"])} if request.average else {}
     return request.table({"part": request.parts[:, None], "term": names(terms)} | which, values)

@@ -18,7 +18,7 @@ from jaxcoda.errors import DataError
 def share_ratios(request: Request, variable: Variable, direction: Any) -> pd.DataFrame:
     if not variable.compositional:
         raise DataError(
-            f"{variable.name!r} is one number per row, so it has no share ratios. For its effect on the response's "
+            f"{variable.name!r} is not a composition, so it has no share ratios. For its effect on the response's "
             f"ratios, use elasticity_differences({variable.name!r}, reference)."
         )
     parts, kind = request.response.parts, choose_kind(request, variable, None)
@@ -59,7 +59,8 @@ def _shortened(request: Request, variable: Variable) -> Request:
     """One row in place of all, where every row gives the same: a logit in which the composition only stands alone."""
     design, rows = request.rows.design, request.rows
     moved = variable.row_map.slots.aliases(np.isin(variable.row_map.slots.names, variable.columns))
-    blocks = [block for block in design.blocks if any(moved & set(design.names.used(f)) for f, _ in block.factors)]
+    every = variable.row_map.blocks + variable.row_map.by_part
+    blocks = [block for block in every if any(moved & set(design.names.used(f)) for f, _ in block.factors)]
     alone = len(moved) == len(blocks) == len(blocks[0].factors) == 1
     if not (alone and request.average) or request.estimate.spec.family.nest_numbers is not None:
         return request

@@ -12,11 +12,11 @@ from jaxtyping import Array, Int
 
 from jaxcoda.covariance.intervals import Estimates
 from jaxcoda.design.frames import as_frame, as_names, missing_rows, select
-from jaxcoda.design.points import Points, points
+from jaxcoda.design.points import Points, as_wide, points
 from jaxcoda.design.response import Response
 from jaxcoda.effects.averages import Averages, Groups, Subset, stacked, wrapped
 from jaxcoda.effects.center import center
-from jaxcoda.effects.variables import Variable, find, fitted_rows
+from jaxcoda.effects.variables import Variable, find, fitted_rows, mean
 from jaxcoda.errors import DataError, check_level, in_rows, listing, warn
 from jaxcoda.estimate import Estimate
 
@@ -75,15 +75,18 @@ class Request:
         quantity = quantity if self.selected is None else wrapped(partial(Selected, self.selected), quantity)
         weights = self.rows.weights if self.average else None
         averages = Averages(self.estimate, quantity, (inputs, self.rows.available), weights, self.level)
-        if self.groups is None and not ratio:
-            values = averages.evaluate(**options)
-            return stacked([values], 0) if self.average else values
+        if self.groups is not None or ratio:
+            return self.by_group(averages, ratio)
+        values = averages.evaluate(**options)
+        return stacked([values], 0) if self.average else values
+
+    def by_group(self, averages: Averages, ratio: bool) -> Estimates:
         sums = [[Subset(1, np.arange(len(self.rows.frame)))]] if self.groups is None else self.groups.sums
         return stacked([averages.summed(subsets, ratio) for subsets in sums], 0)
 
     def mean(self, values: np.ndarray) -> np.ndarray:
         """Values by row, laid out as `evaluate` does where there are no groups."""
-        return (self.rows.weights @ values)[None] if self.average else values
+        return mean(self.rows, values)[None] if self.average else values
 
     def table(self, labels: Mapping[str, Any], values: Estimates, **last: np.ndarray) -> pd.DataFrame:
         """One line for each entry of `values`, against whose shape the labels, and the `last` columns, broadcast.
@@ -132,18 +135,16 @@ def read_rows(estimate: Estimate, at: Any, available: Any, average: bool, what: 
         if at != "center":
             raise DataError(f'`{what}` is a table of rows or "center", not {at!r}.')
         return center(estimate, available)
-    at = as_frame(at, what)
-    rows = points(estimate.spec, estimate.sample, at, available, weighted=average)
+    rows = points(estimate.spec, estimate.sample, as_frame(at, what), available, weighted=average)
     if not len(rows.labels):
         raise DataError(f"`{what}` has no rows. Give at least one, or None for the rows fitted.")
     if not rows.complete.all():
-        used = select(at, rows.design.names.needed())
-        blank = listing(repr(name) for name in used if missing_rows(used[[name]]).any())
-        where = f"a missing value in {blank} {in_rows(rows.labels[~rows.complete])}"
+        where = f"a missing value in {listing(map(repr, rows.blank))} {in_rows(rows.labels[~rows.complete])}"
         if not rows.complete.any():
             raise DataError(f"`{what}` has {where}, and no complete row. Fill in those cells.")
         if average:
-            warn(f"The average leaves out {np.sum(~rows.complete):,} of {len(at):,} rows: `{what}` has {where}.")
+            left = f"{np.sum(~rows.complete):,} of {len(rows.labels):,}"
+            warn(f"The average leaves out {left} rows: `{what}` has {where}.")
     for factor in rows.design.factors.values():  # refuses rows that a traced map would turn into NaN
         factor.encode(rows.variables, rows.frame.index, False)
     return rows
@@ -164,14 +165,16 @@ def group_keys(estimate: Estimate, at: Any, rows: Points, by: Any) -> pd.DataFra
         raise DataError("`by` names at least one column.")
     if set(wanted) <= set(rows.frame.columns):
         return select(rows.frame, wanted)
-    if at is None and set(wanted) <= set(estimate.sample.frame.columns):
-        return select(estimate.sample.frame, wanted)
-    if at is None or isinstance(at, str):
+    spec, own = estimate.spec, at is None or isinstance(at, str)
+    if varying := [name for name in wanted if name in spec.by_part or (spec.long and name == spec.long.part)]:
+        raise DataError(f"`by` groups whole rows, and {varying[0]!r} differs between a row's parts. Choose another.")
+    table = rows.frame if isinstance(at, str) else as_wide(spec, estimate.sample.frame if own else as_frame(at), wanted)
+    if own and not set(wanted) <= set(table.columns):
         raise DataError(
             f"A fit keeps only the columns that it uses, so it cannot group by {listing(map(repr, wanted))}. Give "
             "the rows as a table that has those columns, such as at=data."
         )
-    keys = select(as_frame(at), wanted)[rows.complete]
+    keys = select(table, wanted)[rows.complete]
     if (missing := missing_rows(keys)).any():
         raise DataError(
             f"The group ({listing(map(repr, wanted))}) is missing {in_rows(keys.index[missing])}. Fill in those "

@@ -1,5 +1,6 @@
 """The variables of a fit as users name them, and the moves and directions that each allows."""
 
+import dataclasses
 import functools
 import re
 from collections.abc import Iterable, Mapping
@@ -9,11 +10,12 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from jaxcoda.design.by_part import ByPartFactor
 from jaxcoda.design.factors import Categorical
 from jaxcoda.design.formula import Source
+from jaxcoda.design.long import wide_names
 from jaxcoda.design.moves import Move
 from jaxcoda.design.points import Points, points
 from jaxcoda.design.tracing import RowMap
@@ -38,12 +40,14 @@ class Variable:
         example: The rows that show the columns' types: those fitted or, if the fit has none, those asked about.
         row_map: The map of the design.
         sampled: Whether `example` is the rows fitted.
+        mover: The position in the response of the one part whose value is meant, after `only`.
     """
 
     source: Source
     example: Points
     row_map: RowMap
     sampled: bool
+    mover: int | None = None
 
     @property
     def fitted(self) -> Points:
@@ -79,12 +83,12 @@ class Variable:
     @property
     def owners(self) -> np.ndarray:
         """The positions of the response's parts that have a value of a by-part variable."""
-        return np.flatnonzero([column is not None for column in self.source.columns])
+        return np.flatnonzero([c is not None and self.mover in (None, j) for j, c in enumerate(self.source.columns)])
 
     @functools.cached_property
     def columns(self) -> tuple[str, ...]:
         """A composition's parts, the parts that have a by-part variable, or the variable's own name."""
-        if self.by_part:
+        if self.by_part and self.mover is None:
             return tuple(self.source.parts[j] for j in self.owners)
         return self.source.columns if self.compositional else (self.name,)
 
@@ -129,9 +133,10 @@ class Variable:
     def move(self, logs: Float[np.ndarray, " D"], relative: bool) -> Move:
         """The move along a `direction`. Other variables that read the same columns of the table move too."""
         names, columns = self.row_map.slots.names, self.row_map.slots.columns
-        member = np.equal.outer(np.array([c for c in self.source.columns if c is not None], object), columns)
+        member = np.equal.outer(np.array(self.source.columns, object)[self.owners], columns)
         if self.by_part:  # two parts may share a column
-            member[:, self.positions] = np.eye(len(self.positions))
+            own = np.isin(names, wide_names(self.name, self.source.parts))
+            member[:, own] = np.equal.outer(self.owners, np.arange(own.sum()))
         anchor, rates = np.zeros(len(names)), (logs[:, None] * member).sum(axis=0)
         if self.compositional:
             anchor[self.positions] = 1
@@ -140,19 +145,31 @@ class Variable:
             return Move(rates, logs * (names == self.name), anchor, anchor)
         return Move(rates * relative, rates * (not relative), anchor, anchor)
 
+    def only(self, direction: Any) -> "Variable":
+        """A by-part variable as one number: the value of the part that `direction` names. Others stay as they are."""
+        if not self.by_part or self.mover is not None:
+            return self
+        if not isinstance(direction, str):
+            raise DataError(
+                f"Say whose {self.name!r} moves with one part's name, as in direction={self.columns[0]!r}. To change "
+                "several parts at once, use compare(before, after)."
+            )
+        return dataclasses.replace(self, mover=int(self.owners[self.part(direction)]))
+
+    def offered(self, rows: Points) -> Bool[np.ndarray, " n"]:
+        """The rows that offer the part whose value is meant."""
+        if self.mover is None or rows.available is None:
+            return np.ones(len(rows.frame), bool)
+        return rows.available[:, self.mover]
+
     def direction(self, given: Any, normalize: bool = False) -> Float[np.ndarray, " D"]:
         """The centered logarithms of a composition's direction; 1 for the part whose value moves; [1] for a scalar."""
         parts = self.columns
-        if self.by_part:
-            if not isinstance(given, str) or normalize:
-                raise DataError(
-                    f"Say whose {self.name!r} moves with one part's name, as in direction={parts[0]!r}, and without "
-                    "`normalize`. To change several parts at once, use compare(before, after)."
-                )
-            return np.eye(len(parts))[self.part(given)]
+        if self.by_part and not normalize:
+            return 1.0 * (self.owners == self.only(given).mover)
         if not self.compositional:
             if given is not None or normalize:
-                raise DataError(f"`direction` and `normalize` apply to a composition, and {self.name!r} is one number.")
+                raise DataError(f"`direction` and `normalize` apply to a composition, and {self.name!r} is not one.")
             return np.ones(1)
         if given is None:
             raise DataError(
@@ -206,6 +223,11 @@ def find_source(estimate: Estimate, name: Any) -> Source:
         return named[name]
     if isinstance(name, str) and any(s.kind == "composition" and name in s.columns for s in named.values()):
         return Source("column", name, (name,))
+    if any(source.kind == "absorbed" and source.name == name for source in estimate.spec.design.names.sources.values()):
+        raise DataError(
+            f"{name!r} is absorbed, so its effects are in `fit.absorbed`. Group by it with `by`, change it in a table "
+            "for `compare`, or put it before the | for contrasts."
+        )
     raise unknown("variable", name, named)
 
 
@@ -216,6 +238,12 @@ def find(estimate: Estimate, name: Any, rows: Points | None = None) -> Variable:
 
 def all_variables(estimate: Estimate) -> list[Variable]:
     return _variables(estimate, sources(estimate).values(), None)
+
+
+def mean(rows: Points, values: np.ndarray) -> np.ndarray:
+    """The weighted mean of values by row, over the rows that have one."""
+    with np.errstate(invalid="ignore"):
+        return rows.weights @ np.where(np.isnan(values), 0, values) / (rows.weights @ ~np.isnan(values))
 
 
 def check_number(name: str, value: Any) -> float:

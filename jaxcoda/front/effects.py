@@ -120,7 +120,7 @@ class Interpretation:
         `new` is exact, and `new_linear` is the first-order value. `elasticity` is d log y / dh (d y / dh for a scalar
         response). `units` is the change times `total`; for shares it is NaN without one. A scalar variable moves by
         `+h`, or by a factor exp(h) if `relative`. With several rows in `at`, the table is that of their mean response,
-        as its column `average` says.
+        as its column `average` says. A by-part variable moves for the one part that `direction` names.
 
         Then come the intervals, `percent_low` to `units_high`, and for each column of the variable `alpha[column]`:
         the percent by which the step changes that column itself.
@@ -146,7 +146,8 @@ class Interpretation:
 
         A composition x moves to x times direction ** h, closed to its old total. A scalar variable moves by `+h`, or
         by a factor exp(h) if `relative`. By default the steps span the range of the data fitted. Every row takes
-        the same step from its own value or, if `common`, from the rows' mean, so that all have one value.
+        the same step from its own value or, if `common`, from the rows' mean, so that all have one value. A by-part
+        variable moves for the one part that `direction` names.
         """
         rows = request(self.estimate, at, available, average, level)
         return changes.scenario(rows, rows.variable(variable), h, direction, relative, normalize, common)
@@ -178,6 +179,7 @@ class Interpretation:
         average: bool = True,
         *,
         levels: Any = None,
+        direction: str | None = None,
         by: Any = None,
         difference: bool = False,
         available: Any = None,
@@ -186,10 +188,11 @@ class Interpretation:
         """The change in the response, by `part` and `level`, from a factor's base level to each other level.
 
         `levels` lists the values to compare, the base first. For a numeric column they default to its distinct
-        values or, if there are more than 12, to its minimum, quartiles and maximum.
+        values or, if there are more than 12, to its minimum, quartiles and maximum. A by-part variable changes for
+        the part that `direction` names, or for each in turn, which the column `term` shows.
         """
         rows = request(self.estimate, at, available, average, level, by, difference)
-        return contrasts.contrasts(rows, rows.variable(variable), levels)
+        return contrasts.contrasts(rows, rows.variable(variable), levels, direction)
 
     def compare(
         self: Any,

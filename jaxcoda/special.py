@@ -44,6 +44,7 @@ def centered(values: Values, available: Values | None = None, axis: int = 0) -> 
     if available is None:
         return values - xp.mean(values, axis=axis, keepdims=True)
     values = xp.where(available, values, 0)
+    available = xp.broadcast_to(available, values.shape)  # `axis` counts the axes of the values
     mean = xp.sum(values, axis=axis, keepdims=True) / xp.sum(available, axis=axis, keepdims=True, dtype=values.dtype)
     return xp.where(available, values - mean, 0)
 

@@ -94,6 +94,8 @@ class Solved:
             levels = each[0].level_noise(own=draws is None) if each else ()
             direct = len(stack.influences) < linear.size and not levels
             basis = self.to_raw(stack.influences if direct else linear.basis)
+        further = basis.shape[1] - count(self.model)  # raw columns may outnumber whitened ones, or the reverse
+        levels = tuple(noise._replace(start=noise.start + further) for noise in levels)
         return Covariance(basis, None if direct else stack.influences, stack.rank, df, stack.freedoms, levels, draws)
 
     def to_raw(self, vectors: Float[np.ndarray, "R P"]) -> Float[np.ndarray, "R raw"]:

@@ -123,7 +123,12 @@ def warn_of_failures(failed: int, count: int, what: str) -> None:
 
 def _mapped(member: Member, batch: int, mesh: Mesh | None) -> Callable[[Any, Any], Any]:
     def local(shared: Any, own: Any) -> Any:
-        return jax.lax.map(functools.partial(member, shared), own, batch_size=batch if batch > 1 else None)
+        one = functools.partial(member, shared)
+        if batch == 1:
+            return jax.lax.map(one, own)
+        # The `batch_size` of `lax.map` cannot reshape a result that has an empty axis.
+        batches = jax.tree.map(lambda a: a.reshape(len(a) // batch, batch, *a.shape[1:]), own)
+        return jax.tree.map(lambda a: a.reshape(len(a) * batch, *a.shape[2:]), jax.lax.map(jax.vmap(one), batches))
 
     def gathered(shared: Any, own: Any) -> Any:
         return jax.lax.all_gather(local(shared, own), AXIS, tiled=True)

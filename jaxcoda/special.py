@@ -44,9 +44,9 @@ def centered(values: Values, available: Values | None = None, axis: int = 0) -> 
     if available is None:
         return values - xp.mean(values, axis=axis, keepdims=True)
     values = xp.where(available, values, 0)
-    available = xp.broadcast_to(available, values.shape)  # `axis` counts the axes of the values
-    mean = xp.sum(values, axis=axis, keepdims=True) / xp.sum(available, axis=axis, keepdims=True, dtype=values.dtype)
-    return xp.where(available, values - mean, 0)
+    # `axis` counts the axes of the values, and a row of padding may offer nothing.
+    counts = xp.sum(xp.broadcast_to(available, values.shape), axis=axis, keepdims=True, dtype=values.dtype)
+    return xp.where(available, values - xp.sum(values, axis=axis, keepdims=True) / xp.maximum(counts, 1), 0)
 
 
 def log_gamma_exp(s: Array) -> Array:

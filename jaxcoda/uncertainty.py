@@ -46,7 +46,7 @@ def choose_vcov(spec: Specification, sample: Sample, vcov: Any) -> str | NeweyWe
         raise DataError(
             f"Method {loss.name!r} has no Hessian, so its errors come from the bootstrap. Leave `vcov` out."
         )
-    if vcov == "classical" and not loss.classical:
+    if vcov == "classical" and not loss.assumes_distribution(sample.y):
         raise DataError(
             f"This {loss.name!r} fit assumes no distribution, so it has no classical errors. Leave `vcov` out."
         )

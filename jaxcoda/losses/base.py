@@ -129,6 +129,10 @@ class Loss(abc.ABC):
         """
         return (fit.rows.y + np.exp(fit.fitted)) / 2
 
+    def assumes_distribution(self, y: Float[np.ndarray, "D n"]) -> bool:
+        """Whether a fit of this response has classical errors."""
+        return self.classical
+
     def likelihood(self, fit: Fitted) -> tuple[float, int] | None:
         """On the host: the log-likelihood, and how many parameters it has beside the model's; or `None`."""
         return None

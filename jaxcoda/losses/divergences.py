@@ -44,9 +44,12 @@ class KL(Divergence):
     bounded = False
     cell = staticmethod(functions.kl_cell)
 
-    def likelihood(self, fit: Fitted) -> tuple[float, int] | None:
+    def assumes_distribution(self, y: Any) -> bool:
         """Where each row chose one part, the divergence is minus the log probability of the choice."""
-        return (-fit.objective, 0) if (fit.rows.y.max(axis=0) == 1).all() else None
+        return bool((y.max(axis=0) == 1).all())
+
+    def likelihood(self, fit: Fitted) -> tuple[float, int] | None:
+        return (-fit.objective, 0) if self.assumes_distribution(fit.rows.y) else None
 
 
 @dataclass(frozen=True)

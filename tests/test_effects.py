@@ -17,7 +17,7 @@ X0, CENTER = close(AT[X])[0], np.eye(3) - 1 / 3
 
 @pytest.fixture(scope="module")
 def fit():
-    return jc.fit("vote ~ previous + z", UK, parts=UK_PARTS, method="logratio")
+    return jc.fit("vote ~ previous + z", UK, parts=UK_PARTS, method="logratio", vcov="classical")
 
 
 @pytest.fixture(scope="module")

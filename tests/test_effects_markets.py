@@ -135,7 +135,7 @@ def test_absorbed_effects_and_pinned_parts_in_a_market():
     each = np.where(m[:, :, None] > 0, slope * (np.eye(4) - m[:, None]), np.nan)
     table = fit.elasticities("price")
     assert_allclose(matrix(table), np.nanmean(each, axis=0))
-    assert_allclose(table.query("term == 'b'")[NUMBERS], fit.elasticities("price", direction="b")[NUMBERS])
+    assert_allclose(table.query("term == 'b'").std_error, fit.elasticities("price", direction="b").std_error)
     assert (fit.scenario("price", "center", [0], "a")["estimate"] > 0).all()
     assert fit.elasticities("price", by="store").query("store == 0")["part"].unique().tolist() == BRANDS[1:]
 

@@ -208,7 +208,12 @@ def test_chunks_add_up_and_tiny_errors_survive(monkeypatch):
     chunks = delta.chunks
     monkeypatch.setattr(delta, "chunks", lambda rows, width: chunks(rows, 1 << 17))
     x, root, weights = RNG.normal(size=(50, 2)), 1e-200 * RNG.normal(size=(2, 2)), close(RNG.random(50))
-    arguments = jax.tree_util.Partial(lambda model, row: model(row)), Linear(np.ones((2, 1))), x, Covariance(root, None, 2, 9)
+    arguments = (
+        jax.tree_util.Partial(lambda model, row: model(row)),
+        Linear(np.ones((2, 1))),
+        x,
+        Covariance(root.T, None, 2, 9),
+    )
     for values, rows in ((delta.evaluate(*arguments), x), (delta.evaluate(*arguments, weights=weights), weights @ x)):
         assert_allclose(values.estimate[..., 0], rows.sum(axis=-1))
         assert_allclose(values.std_error[..., 0], np.hypot(*(rows @ root).T))

@@ -141,7 +141,7 @@ def test_the_center(fit):
 @pytest.mark.parametrize(
     ("formula", "options"),
     [
-        ("a ~ C(g, contr.sum) * x + g:k + flag", {}),
+        ("a ~ C(g, contr.sum) * x + side:k + g:flag", {}),
         ("a + b + c ~ g + x", {"nests": jc.Nests({"one": ["a", "b"], "two": ["c"]}, "z + g")}),
     ],
 )
@@ -191,7 +191,7 @@ def test_absorbed_effects_give_the_effects_of_dummies():
     ):
         got, want = call(absorbed), call(dummies)
         assert_allclose(got["estimate"], want["estimate"], atol=1e-6)
-        assert (got["std_error"] > 0).all()
+        assert_allclose(got["std_error"], want["std_error"], rtol=0.3)  # the levels' own noise is approximate
     effects = absorbed.absorbed["unit"]
     typical = ((effects - effects.mean()) ** 2).sum(axis=1).idxmin()
     row = data[:1].assign(unit=typical, x=data.x.mean(), g="v", **(data[PQR].apply(stats.gmean)))

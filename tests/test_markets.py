@@ -26,12 +26,11 @@ def with_markets(lines, **own):
     return pd.concat([regressors(lines, **own), pd.get_dummies(lines.market, dtype=float)], axis=1)
 
 
-def poisson(lines, groups=None, weights=None, **own):
-    """KL is the Poisson regression of the shares with an effect for each row."""
-    shares = lines.units / lines.groupby("market").units.transform("sum")
-    model = sm.GLM(shares, with_markets(lines, **own), sm.families.Poisson(), var_weights=weights)
-    clusters = {"groups": pd.factorize(lines[groups or "market"])[0], "use_correction": False}
-    return model.fit(tol=1e-12, cov_type="cluster", cov_kwds=clusters)
+def poisson(lines, groups="market", weights=1, **own):
+    """KL is the Poisson regression of the weighted shares with an effect for each row."""
+    shares = weights * lines.units / lines.groupby("market").units.transform("sum")
+    model = sm.GLM(shares, with_markets(lines, **own), sm.families.Poisson())
+    return model.fit(tol=1e-12, cov_type="cluster", cov_kwds={"groups": lines[groups], "use_correction": False})
 
 
 def logits(b):
@@ -65,7 +64,9 @@ def test_logratio_is_least_squares_with_row_effects(lines):
 @pytest.mark.parametrize("method", ["kl", "logratio"])
 def test_a_wide_table_with_available_is_the_long_one(method):
     units = wide(GAPS, "units")
-    table = pd.concat([units.fillna(0), wide(GAPS, "price").add_prefix("p_"), wide(GAPS, "deal").add_prefix("d_")], axis=1)
+    table = pd.concat(
+        [units.fillna(0), wide(GAPS, "price").add_prefix("p_"), wide(GAPS, "deal").add_prefix("d_")], axis=1
+    )
     options = {"by_part": {"price": "p_*", "deal": "d_*"}, "available": units.notna(), "method": method}
     got = jc.fit("a + b + c + d ~ log(price) + deal + income", table.assign(income=INCOME), **options)
     pd.testing.assert_frame_equal(got.tidy(), fit_market(data=GAPS, method=method).tidy(), rtol=1e-6)
@@ -141,38 +142,38 @@ def test_the_bootstrap_and_term_tests_agree_with_the_sandwich(fit):
     assert tests.p_value["log(price)"] < 0.01 < tests.p_value["I(deal * income)"]
 
 
-def kkt(fit, penalty):
-    """The gradient of the mean loss in each standardized by-part coefficient, with the coefficients."""
-    residuals = SHARES - fit.fittedvalues.to_numpy()
-    return np.array([np.sum(residuals * z) / len(z) for z in (np.log(PRICES), DEALS)]), shared(fit).estimate.to_numpy()
-
-
-@pytest.mark.parametrize("alpha", [0.002, 0.05])
-def test_a_lasso_meets_the_kkt_conditions(alpha):
-    fit = fit_market(penalty=jc.Lasso(alpha, standardize=False))
-    residuals = SHARES - fit.fittedvalues.to_numpy()
-    scores = np.array([np.sum(residuals * z) / len(z) for z in (np.log(PRICES), DEALS)])
-    coefficients = shared(fit).estimate.to_numpy()
-    active = coefficients != 0
-    assert active.tolist() == [True, alpha < 0.01]
-    assert_allclose(scores[active], alpha * np.sign(coefficients[active]), rtol=1e-4)
-    assert (np.abs(scores[~active]) <= alpha).all()
+@pytest.mark.parametrize("strength", [0.005, 0.1])
+def test_a_lasso_meets_the_kkt_conditions(strength):
+    fit, offered = fit_market(data=GAPS, penalty=jc.Lasso(strength)), wide(GAPS, "units").notna().to_numpy()
+    units = wide(GAPS, "units").fillna(0).to_numpy()
+    residuals = units / units.sum(axis=1, keepdims=True) - fit.fittedvalues.to_numpy()
+    cells = np.where(offered, [np.log(PRICES), DEALS], np.nan)
+    cells -= np.nanmean(cells, axis=2, keepdims=True)
+    scales = np.sqrt(np.nanmean((cells - np.nanmean(cells, axis=1, keepdims=True)) ** 2, axis=(1, 2)))
+    scores, signs = np.nansum(residuals * cells, axis=(1, 2)) / 60 / scales, np.sign(shared(fit).estimate.to_numpy())
+    assert signs.tolist() == [-1, strength < 0.01]
+    assert_allclose(scores[signs != 0], strength * signs[signs != 0], rtol=1e-4)
+    assert (np.abs(scores[signs == 0]) <= strength).all()
+    assert_allclose(residuals.sum(axis=0), 0, atol=1e-5)
 
 
 def test_a_path_runs_from_nothing_to_the_fit(fit):
-    options = {"long": jc.Long("market", "brand"), "by_part": ["price", "deal"]}
-    path = jc.fit_path(FORMULA, LINES, **options)
-    assert path.fit(path.alphas[0]).selected == []
-    assert_allclose(shared(path.fit(path.alphas[-1])).estimate, shared(fit).estimate, rtol=0.02)
+    path = jc.fit_path(FORMULA, LINES, long=jc.Long("market", "brand"), by_part=["price", "deal"])
+    first, second, *_, last = path.strengths
+    assert path.fit(first).selected == [] and path.fit(second).selected == ["log(price)"]
+    assert_allclose(shared(path.fit(last)).estimate, shared(fit).estimate, rtol=0.02)
 
 
-def test_groups_methods_and_zero_rules(fit):
+def test_groups_methods_and_zero_rules():
     options = {"long": jc.Long("market", "brand"), "by_part": ["price", "deal"]}
     groups = jc.fit_groups(FORMULA, LINES, by="region", **options)
     got = groups.tidy().query("part == '(all)' and region == 'north'")
     assert_allclose(got.estimate, poisson(LINES.query("region == 'north'")).params[:2], rtol=1e-6)
-    table = jc.compare_methods(FORMULA, LINES, methods=["kl", "logratio"], **options)
-    print(table)
+    table = jc.compare_methods(FORMULA, LINES, ["kl", "logratio"], folds=np.arange(60) // 30, **options)
+    north, south = LINES[:120], LINES[120:]
+    for method in table.index:
+        held = pd.concat([fit_market(data=a, method=method).predict(b) for a, b in ((south, north), (north, south))])
+        assert_allclose(table.loc[method, "kl"], special.rel_entr(SHARES, held.to_numpy()).sum() / 60, rtol=1e-6)
     lines = LINES.assign(units=LINES.units.mask(LINES.index % 31 == 0, 0))
 
     def replaced(value):

@@ -1,6 +1,7 @@
 """An estimate to first order in its rows: from any slopes of the cells to the change that they make in it."""
 
 import functools
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -115,9 +116,14 @@ class Linearization:
 
     def totals(self, patterns: Iterable[Slopes], among: Any = slice(None)) -> Float[np.ndarray, "R m"]:
         """The score of each pattern of slopes, which covers the rows `among`. `solve` turns scores into influences."""
-        rows = self.fit.rows.take(among)
-        found = [flatten(self.model.backward(rows, self._in_eta(slopes, rows))) for slopes in patterns]
-        scores = np.reshape(found, (len(found), count(self.model)))
+        rows, dense, rest = self.fit.rows.take(among), self.model.dense, self.model.replace(dense=None)
+        etas, found = (self._in_eta(slopes, rows) for slopes in patterns), [np.zeros((0, count(self.model)))]
+        # One product for many patterns reads a wide design once, and not once for each.
+        while batch := list(itertools.islice(etas, 1 + min(len(rows.x), (1 << 20) // max(rows.y.size, 1)))):
+            first = np.concatenate([eta.logits for eta in batch]) @ rows.x.T
+            first = np.stack([dense.pick(sums).T.ravel() for sums in np.split(first, len(batch))])
+            found.append(np.hstack([first, [flatten(rest.backward(rows, eta)) for eta in batch]]))
+        scores = np.concatenate(found)
         return scores if self._adjoints is None else scores @ self._adjoints.T
 
     def by_row(self, slopes: Slopes) -> Iterator[tuple[slice, Float[np.ndarray, "m c"]]]:

@@ -27,6 +27,7 @@ nav:
   - Data and formulas: data.md
   - Errors and tests: inference.md
   - Interpreting a fit: interpretation.md
+  - Markets and choices: markets.md
   - Zeros and nests: zeros-and-nests.md
   - Penalties: penalties.md
   - Many fits, GPUs and clusters: many-fits.md

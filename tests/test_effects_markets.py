@@ -83,11 +83,11 @@ def test_steps_move_one_part_s_value(fit):
 
 
 def test_contrasts_of_numbers_and_text():
-    lines = GAPS.assign(shelf=np.array(["top", "eye", "low", "eye", "eye"])[GAPS.index % 5])
+    lines = GAPS.assign(shelf=np.array(["top", "eye", "low", "eye", "eye"])[GAPS.index % 5], deal=GAPS.deal == 1)
     fit = fit_market("units ~ log(price) + deal + shelf + region", lines)
     kinds = {"price": "by part", "deal": "by part, discrete", "shelf": "by part, discrete", "region": "discrete"}
     assert fit.variables == kinds
-    for name, base, level in (("deal", 0, 1), ("shelf", "eye", "top")):
+    for name, base, level in (("deal", False, True), ("shelf", "eye", "top")):
         gap = fit.predict(changed(lines, "c", **{name: level})) - fit.predict(changed(lines, "c", **{name: base}))
         table = fit.contrasts(name).query("term == 'c' and level == @level")
         assert_allclose(table["estimate"], gap.where(BOTH[:, :, 2]).mean())

@@ -168,7 +168,11 @@ def group_keys(estimate: Estimate, at: Any, rows: Points, by: Any) -> pd.DataFra
     spec, own = estimate.spec, at is None or isinstance(at, str)
     if varying := [name for name in wanted if name in spec.by_part or (spec.long and name == spec.long.part)]:
         raise DataError(f"`by` groups whole rows, and {varying[0]!r} differs between a row's parts. Choose another.")
-    table = rows.frame if isinstance(at, str) else as_wide(spec, estimate.sample.frame if own else as_frame(at), wanted)
+    table = (
+        rows.frame
+        if isinstance(at, str)
+        else as_wide(spec, estimate.require_sample().frame if own else as_frame(at), wanted)
+    )
     if own and not set(wanted) <= set(table.columns):
         raise DataError(
             f"A fit keeps only the columns that it uses, so it cannot group by {listing(map(repr, wanted))}. Give "

@@ -82,7 +82,7 @@ class Variable:
 
     @property
     def owners(self) -> np.ndarray:
-        """The positions of the response's parts that have a value of a by-part variable."""
+        """Which of its source's columns are meant: for a by-part variable, the positions of the parts that have it."""
         return np.flatnonzero([c is not None and self.mover in (None, j) for j, c in enumerate(self.source.columns)])
 
     @functools.cached_property

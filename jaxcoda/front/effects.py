@@ -6,7 +6,7 @@ import pandas as pd
 
 from jaxcoda.effects import changes, comparisons, contrasts, derivatives, ratios, reallocation
 from jaxcoda.effects.rows import request
-from jaxcoda.effects.variables import kinds
+from jaxcoda.effects.variables import all_variables
 
 
 class Interpretation:
@@ -21,9 +21,10 @@ class Interpretation:
         """The names that the tables take, each with its kind.
 
         A "composition" and a "continuous" variable have `elasticities`. A "discrete" one (a factor, a 0/1 column, or
-        a number inside a term such as `I(x > 3)`) has `contrasts`.
+        a number inside a term such as `I(x > 3)`) has `contrasts`. Those with a value for each part are "by part"
+        and "by part, discrete".
         """
-        return kinds(self.estimate)
+        return {variable.name: variable.kind for variable in all_variables(self.estimate)}
 
     def elasticities(
         self: Any,
@@ -49,11 +50,13 @@ class Interpretation:
             average: True for the weighted mean of the rows' effects, or "aggregate" for the effect on their mean
                 response; the column `average` says which. False gives each row its lines, labeled in `row`.
             direction: How a composition moves: toward a part, as a pair (the first at the expense of the second), or
-                along a positive vector. By default, toward each part in turn.
+                along a positive vector. By default, toward each part in turn. For a by-part variable it names the
+                part whose value moves, by default each in turn: `term` moves, and `part` responds.
             by: A column or several, for an average in each of their groups.
             difference: Give each later group less the first.
             normalize: Scale the direction to an Aitchison norm of 1.
-            available: The parts on offer in `at`, as in `predict`. A part's effect covers the rows that offer it.
+            available: The parts on offer in `at`, as in `predict`. A part's effect covers the rows that offer it,
+                and also the part whose value moves.
             level: The confidence level.
         """
         aggregate = derivatives.is_aggregate(average)
@@ -117,7 +120,7 @@ class Interpretation:
         `new` is exact, and `new_linear` is the first-order value. `elasticity` is d log y / dh (d y / dh for a scalar
         response). `units` is the change times `total`; for shares it is NaN without one. A scalar variable moves by
         `+h`, or by a factor exp(h) if `relative`. With several rows in `at`, the table is that of their mean response,
-        as its column `average` says.
+        as its column `average` says. A by-part variable moves for the one part that `direction` names.
 
         Then come the intervals, `percent_low` to `units_high`, and for each column of the variable `alpha[column]`:
         the percent by which the step changes that column itself.
@@ -143,7 +146,8 @@ class Interpretation:
 
         A composition x moves to x times direction ** h, closed to its old total. A scalar variable moves by `+h`, or
         by a factor exp(h) if `relative`. By default the steps span the range of the data fitted. Every row takes
-        the same step from its own value or, if `common`, from the rows' mean, so that all have one value.
+        the same step from its own value or, if `common`, from the rows' mean, so that all have one value. A by-part
+        variable moves for the one part that `direction` names.
         """
         rows = request(self.estimate, at, available, average, level)
         return changes.scenario(rows, rows.variable(variable), h, direction, relative, normalize, common)
@@ -175,6 +179,7 @@ class Interpretation:
         average: bool = True,
         *,
         levels: Any = None,
+        direction: str | None = None,
         by: Any = None,
         difference: bool = False,
         available: Any = None,
@@ -183,10 +188,11 @@ class Interpretation:
         """The change in the response, by `part` and `level`, from a factor's base level to each other level.
 
         `levels` lists the values to compare, the base first. For a numeric column they default to its distinct
-        values or, if there are more than 12, to its minimum, quartiles and maximum.
+        values or, if there are more than 12, to its minimum, quartiles and maximum. A by-part variable changes for
+        the part that `direction` names, or for each in turn, which the column `term` shows.
         """
         rows = request(self.estimate, at, available, average, level, by, difference)
-        return contrasts.contrasts(rows, rows.variable(variable), levels)
+        return contrasts.contrasts(rows, rows.variable(variable), levels, direction)
 
     def compare(
         self: Any,

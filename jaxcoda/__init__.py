@@ -25,6 +25,7 @@ _HOMES = {
     "penalties": ["ElasticNet", "Lasso", "Ridge"],
     "front.fit": ["Fit"],
     "front.path": ["PenaltyPath"],
+    "front.table": ["table"],
 }
 _MODULES = ["datasets", "elasticities", "losses", "models", "optim", "simplex"]
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
@@ -46,6 +47,7 @@ if TYPE_CHECKING:
     from jaxcoda.fitting.single import fit
     from jaxcoda.front.fit import Fit
     from jaxcoda.front.path import PenaltyPath
+    from jaxcoda.front.table import table
     from jaxcoda.losses import ZADR, Dirichlet, DirichletMultinomial, FDivergence, LogRatio
     from jaxcoda.penalties import ElasticNet, Lasso, Ridge
 

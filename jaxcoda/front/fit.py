@@ -13,6 +13,7 @@ from jaxcoda.covariance.textbook import NeweyWest
 from jaxcoda.errors import ConvergenceError, DataError, kept_notices
 from jaxcoda.estimate import Estimate
 from jaxcoda.front.effects import Interpretation
+from jaxcoda.front.table import Tabulated
 from jaxcoda.losses import Loss
 from jaxcoda.models import as_module
 from jaxcoda.parameters import flatten, unflatten
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Fit(Interpretation):
+class Fit(Interpretation, Tabulated):
     """A fitted model. It is immutable and picklable (within one version), and holds the rows that it was fitted to.
 
     Attributes:

@@ -3,7 +3,19 @@
 import numpy as np
 import pandas as pd
 
+NO_MATH = "tex2jax_ignore mathjax_ignore"
+"""The HTML classes that keep MathJax from reading a $ in a label as mathematics."""
+
+FIGURE_SPACE = "\u2007"
+"""As wide as a digit, and kept by HTML."""
+
+LABELS = ("term", "part")
 _SCALED = ("estimate", "std_error", "conf_low", "conf_high")
+
+
+def without_blank_columns(table: pd.DataFrame) -> pd.DataFrame:
+    """Errors, for one, are blank under a penalty."""
+    return table.loc[:, table.notna().any() | (table.columns == "estimate")]
 
 
 def readable(table: pd.DataFrame) -> pd.DataFrame:
@@ -19,7 +31,8 @@ def readable(table: pd.DataFrame) -> pd.DataFrame:
             shown[name] = list(map(p_text, table[name]))
         else:
             places = decimals if name in _SCALED else [2 if name == "statistic" else 3] * len(table)
-            shown[name] = _aligned(list(map(_number, table[name], places)))
+            cells = map(_number, table[name], places)
+            shown[name] = pad_decimals([cell or "NaN" * (name == "estimate") for cell in cells])
     return shown
 
 
@@ -29,7 +42,7 @@ def as_text(table: pd.DataFrame) -> str:
     for name, cells in table.items():
         cells = [str(name), *map(str, cells)]
         width = max(map(len, cells))
-        columns.append([cell.ljust(width) if name in ("term", "part") else cell.rjust(width) for cell in cells])
+        columns.append([cell.ljust(width) if name in LABELS else cell.rjust(width) for cell in cells])
     return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))
 
 
@@ -48,8 +61,12 @@ def _number(value: float, decimals: int) -> str:
     return f"{value:z.{max(decimals, 0)}f}" if decimals <= 8 and abs(value) < 1e9 else f"{value:.3e}"
 
 
-def _aligned(cells: list[str]) -> list[str]:
-    """Padded on the right, so that the points stand above one another."""
-    after = [len(cell) - cell.index(".") if "." in cell else 0 for cell in cells]
-    widest = max(after, default=0)
-    return [cell + " " * (widest - own) for cell, own in zip(cells, after, strict=True)]
+def pad_decimals(cells: list[str]) -> list[str]:
+    """Numbers padded to one width, so that their points stand above one another.
+
+    >>> pad_decimals(["-1.25*", "(10.5)", "3"])
+    [' -1.25*', '(10.5) ', '  3    ']
+    """
+    halves = [cell.partition(".") for cell in cells]
+    left, right = (max((len(half[i]) for half in halves), default=0) for i in (0, 2))
+    return [whole.rjust(left) + (point + rest).ljust(right + bool(right)) for whole, point, rest in halves]

@@ -2,64 +2,61 @@
 
 import html
 import textwrap
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
+from jaxcoda.errors import listing
 from jaxcoda.estimate import Estimate
 from jaxcoda.tables import coefficients, prediction
-from jaxcoda.tables.layout import as_text, readable
+from jaxcoda.tables.layout import FIGURE_SPACE, LABELS, NO_MATH, as_text, readable, without_blank_columns
 from jaxcoda.tables.measures import Measures
+from jaxcoda.tables.selection import columns_of, crowded_terms, largest_parts
 
-MAX_LINES = 240
-"""The most lines of one table that a summary shows."""
+MAX_LINES = 150
+"""The most lines of one table that a summary prints."""
 
 
 @dataclass(frozen=True, eq=False)
 class Summary:
-    """Facts about a fit, its tables by title, and notes. It prints as text and renders in a notebook."""
+    """Facts about a fit, its tables by title, and notes. It prints as text and renders in a notebook.
+
+    Attributes:
+        printed: The `tables` as they are printed: a long one is shortened, and its title says how.
+    """
 
     facts: dict[str, str]
     tables: dict[str, pd.DataFrame]
     notes: list[str]
+    printed: dict[str, pd.DataFrame]
 
     def __repr__(self) -> str:
         width = max(map(len, self.facts))
         pieces = ["\n".join(f"{name:<{width}}  {value}" for name, value in self.facts.items())]
-        pieces += [f"{title}\n{as_text(table)}" for title, table in self._shown()]
+        pieces += [f"{textwrap.fill(title, 110)}\n{as_text(table)}" for title, table in self._readable()]
         return "\n\n".join([*pieces, *(textwrap.fill(note, 110) for note in self.notes)])
 
     def _repr_html_(self) -> str:
-        facts = pd.Series(self.facts).to_frame().to_html(header=False)
-        tables = (f"<h4>{html.escape(title)}</h4>{table.to_html(index=False)}" for title, table in self._shown())
-        notes = (f"<p>{html.escape(note)}</p>" for note in self.notes)
-        # The classes keep MathJax from reading a $ in a label as mathematics.
-        return f'<div class="tex2jax_ignore mathjax_ignore">{facts}{"".join(tables)}{"".join(notes)}</div>'
+        pieces = [pd.Series(self.facts).to_frame().to_html(header=False)]
+        for title, table in self._readable():
+            numbers = {name: table[name].str.replace(" ", FIGURE_SPACE) for name in table if name not in LABELS}
+            pieces.append(f"<h4>{html.escape(title)}</h4>{table.assign(**numbers).to_html(index=False)}")
+        pieces += [f"<p>{html.escape(note)}</p>" for note in self.notes]
+        return f'<div class="{NO_MATH}">{"".join(pieces)}</div>'
 
-    def _shown(self) -> list[tuple[str, pd.DataFrame]]:
-        """A long table is cut to the first lines of each term. A term that a note is about is marked."""
-        shown = []
-        for title, table in self.tables.items():
-            if len(table) > MAX_LINES:
-                cut = (
-                    table.groupby("term", sort=False).head(max(MAX_LINES // table["term"].nunique(), 3)).head(MAX_LINES)
-                )
-                title, table = f"{title}: {len(cut):,} of {len(table):,} lines; see tidy() and changed_parts()", cut
-            marked = {
-                term: f"{term} (see below)"
-                for term in set(table["term"])
-                for note in self.notes
-                if note.startswith(f"{term}: ")
-            }
-            shown.append((title, readable(table.assign(term=table["term"].replace(marked)) if marked else table)))
-        return shown
+    def _readable(self) -> Iterator[tuple[str, pd.DataFrame]]:
+        """A term that a note is about is marked."""
+        for title, table in self.printed.items():
+            noted = table["term"].map(lambda term: any(note.startswith(f"{term}: ") for note in self.notes))
+            yield title, readable(table.assign(term=table["term"].mask(noted, table["term"] + " (see below)")))
 
 
 def summarize(estimate: Estimate, measures: Measures, facts: dict[str, str], level: float) -> Summary:
     """`facts` are the `sample_facts`."""
     spec, reason, phi = estimate.spec, estimate.why_no_errors, estimate.spec.precision
-    found = {"Formula": spec.formula, "Method": _method(estimate), "Rows": facts["Rows"]}
+    found = {"Formula": spec.formula, "Method": method_name(estimate), "Rows": facts["Rows"]}
     if "Absorbed" in facts:
         found["Absorbed"] = facts["Absorbed"]
     ending = "converged" if estimate.converged else "NOT converged"
@@ -87,9 +84,8 @@ def summarize(estimate: Estimate, measures: Measures, facts: dict[str, str], lev
     if varies:
         tables["Log precision"] = coefficients.precision_tidy(estimate, level).drop(columns="part")
     notes = [*filter(None, [reason, facts.get("Note")]), *estimate.notices, *_nest_notes(estimate)]
-    return Summary(
-        found, {title: table.dropna(axis=1, how="all") for title, table in tables.items() if len(table)}, notes
-    )
+    tables = {title: without_blank_columns(table) for title, table in tables.items() if len(table)}
+    return Summary(found, tables, notes, dict(_shortened(estimate, *entry) for entry in tables.items()))
 
 
 def sample_facts(estimate: Estimate) -> dict[str, str]:
@@ -123,11 +119,33 @@ def sample_facts(estimate: Estimate) -> dict[str, str]:
     return facts
 
 
-def _tables(estimate: Estimate, level: float) -> dict[str, pd.DataFrame]:
+def odds_parts(estimate: Estimate) -> tuple[str, ...]:
+    """For a response that is read in log odds, the part above and the part below; else nothing."""
     family, response = estimate.spec.family, estimate.spec.response
+    if len(response.parts) != 2 or family.loss.models_total or family.nests is not None:
+        return ()
+    # A chosen category is compared with the first, as in a logistic regression; a rate with the rest.
+    return tuple(response.parts[:: -1 if response.one_hot else 1])
+
+
+def reported(estimate: Estimate, level: float = 0.95) -> pd.DataFrame:
+    """`tidy()`, but in log odds for two parts: their clr coefficients are half of what a reader expects."""
+    odds = odds_parts(estimate)
+    return coefficients.tidy(estimate, "alr" if odds else None, odds[1] if odds else None, level=level)
+
+
+def scale_name(estimate: Estimate) -> str:
+    """What the row-level coefficients of `reported` measure; nothing for a scalar response."""
+    if estimate.spec.family.nests is not None:
+        return "log-ratio"
+    return "log odds" if odds_parts(estimate) else "clr" * estimate.spec.response.compositional
+
+
+def _tables(estimate: Estimate, level: float) -> dict[str, pd.DataFrame]:
+    family, table = estimate.spec.family, reported(estimate, level)
     by_part = "By-part terms (change in a part's log odds for a unit of its own value)"
     if family.nests is not None:
-        table = coefficients.tidy(estimate, level=level)
+        table.loc[table.equation == "dissimilarity", ["statistic", "p_value"]] = np.nan  # its null is not 0
         titles = {
             "by_part": by_part,
             "within": "Within nests (log-ratios to each nest's last part)",
@@ -135,19 +153,37 @@ def _tables(estimate: Estimate, level: float) -> dict[str, pd.DataFrame]:
             "dissimilarity": "Dissimilarity (lambda; the ordinary logit has 1, see iia_test)",
         }
         return {title: table[table.equation == key].drop(columns="equation") for key, title in titles.items()}
-    odds = len(response.parts) == 2 and not family.loss.models_total
-    # A chosen category is compared with the first, as in a logistic regression; a rate with the rest.
-    part, base = response.parts[:: -1 if response.one_hot else 1] if odds else (None, None)
-    table = coefficients.tidy(estimate, "alr" if odds else None, base, level=level)
-    title = "Coefficients (clr)" if response.compositional else "Coefficients"
+    title, odds = "Coefficients (clr)" if estimate.spec.response.compositional else "Coefficients", odds_parts(estimate)
     if odds:
+        title, ends = f"Log odds of {odds[0]} against {odds[1]}", table[["estimate", "conf_low", "conf_high"]]
         with np.errstate(over="ignore"):
-            title, table = f"Log odds of {part} against {base}", table.assign(odds_ratio=np.exp(table["estimate"]))
+            table = table.join(np.exp(ends).set_axis(["odds_ratio", "ratio_low", "ratio_high"], axis=1))
     own = table["term"].isin(estimate.spec.design.by_part.columns if estimate.spec.design.by_part else ())
-    return {by_part: table[own], title: table[~own].drop(columns=["part"] * odds)}
+    return {by_part: table[own], title: table[~own].drop(columns=["part"] * bool(odds))}
 
 
-def _method(estimate: Estimate) -> str:
+def _shortened(estimate: Estimate, title: str, table: pd.DataFrame) -> tuple[str, pd.DataFrame]:
+    """A long table loses, in turn and until it is short: zeros, small parts, factors of many levels, its end."""
+    design, parts, largest = estimate.spec.design, estimate.spec.response.parts, largest_parts(estimate)
+    crowded, kept, removed = crowded_terms(design), table, []
+    cuts = {
+        "the coefficients that are 0": table["estimate"] == 0,
+        f"all but {len(largest)} of the {len(parts):,} parts (see changed_parts())": (
+            table.isin({"part": list(set(parts) - set(largest))}).any(axis=1)
+        ),
+        listing(crowded): table["term"].isin(columns_of(design, crowded)),
+    }
+    for what, lines in cuts.items():
+        if len(kept) > MAX_LINES and 0 < (gone := lines[kept.index]).sum() < len(kept):
+            kept, removed = kept[~gone], [*removed, what]
+    if len(kept) > MAX_LINES:
+        kept, removed = kept.head(MAX_LINES), [*removed, "the last lines"]
+    if removed:
+        title += f": {len(kept):,} of the {len(table):,} lines of tidy(), without {', or '.join(removed)}"
+    return title, kept
+
+
+def method_name(estimate: Estimate) -> str:
     family = estimate.spec.family
     if family.nests is not None:
         return f"{family.name}, nested logit{' in two steps' if family.nests.sequential else ''}"

@@ -1,0 +1,85 @@
+"""What a summary, a plot or a report shows of a large model: its largest parts, and no factor of many levels."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxcoda.design.blocks import Block
+from jaxcoda.design.factors import Categorical
+from jaxcoda.design.formula import Source
+from jaxcoda.design.matrix import Design
+from jaxcoda.estimate import Estimate
+from jaxcoda.tables.terms import formula_terms
+
+MAX_PARTS = 20
+"""The most parts of a response that are all shown."""
+
+TOP_PARTS = 8
+"""How many are shown of more: as many as there are distinct colors."""
+
+MAX_LEVELS = 24
+"""A factor with more columns than this is taken to be a control."""
+
+
+class Series(NamedTuple):
+    """Columns that compare the numeric levels of a factor, such as periods, with a `base` level."""
+
+    name: str
+    base: float
+    levels: dict[str, float]
+
+    @property
+    def is_event_study(self) -> bool:
+        """Whether the levels count from an event."""
+        return min(self.base, *self.levels.values()) < 0 <= max(self.levels.values())
+
+
+def largest_parts(estimate: Estimate) -> list[str]:
+    """All the parts if they are few; else those with the largest mean shares or, without the rows, the first."""
+    parts, sample = estimate.spec.response.parts, estimate.sample
+    if len(parts) <= MAX_PARTS:
+        return list(parts)
+    means = np.zeros(len(parts)) if sample is None else sample.y @ sample.weights
+    return [parts[j] for j in np.argsort(-means, kind="stable")[:TOP_PARTS]]
+
+
+def columns_of(design: Design, terms: Iterable[str]) -> list[str]:
+    """The names of some formula terms' columns."""
+    known = formula_terms(design)
+    return [column for term in terms for column in known[term].names(design)]
+
+
+def terms_of(design: Design, source: Source) -> list[str]:
+    """The formula terms that a variable enters."""
+    blocks = [*design.blocks, *(design.by_part.blocks if design.by_part else ())]
+    return [b.term for b in blocks if any(source in design.names.used(name).values() for name, _ in b.factors)]
+
+
+def crowded_terms(design: Design) -> list[str]:
+    """The terms with a factor of many levels, other than event studies; none if the model has no other term."""
+    studies = [term for term, own in series(design).items() if own.is_event_study]
+    with_levels = {block.term for block in design.blocks if _factors(design, block)} - set(studies)
+    crowded = [term for term, columns in design.terms.items() if term in with_levels and len(columns) > MAX_LEVELS]
+    return crowded if formula_terms(design).keys() - {"Intercept", *crowded} else []
+
+
+def series(design: Design) -> dict[str, Series]:
+    """The terms that have a column for each of four or more numeric levels of one factor, but for its base."""
+    found = {}
+    for block in design.blocks:
+        if len(factors := _factors(design, block)) != 1 or len(block.columns) != len(factors[0].levels) - 1:
+            continue
+        factor, levels = factors[0], np.array(factors[0].levels, object)
+        if len(levels) < 4 or not all(isinstance(level, int | float) for level in levels):
+            continue
+        coding = np.asarray(factor.contrasts.get_coding_matrix(list(levels), reduced_rank=True))
+        if np.count_nonzero(coding) == coding.sum() == len(levels) - 1:  # treatment coding
+            name = ", ".join(source.name for source in design.names.used(factor.expression).values())
+            columns = dict(zip((design.columns[i] for i in block.columns), levels[coding.argmax(axis=0)], strict=True))
+            found[block.term] = Series(name, levels[coding.any(axis=1).argmin()], columns)
+    return found
+
+
+def _factors(design: Design, block: Block) -> list[Categorical]:
+    return [factor for name, _ in block.factors if isinstance(factor := design.factors[name], Categorical)]

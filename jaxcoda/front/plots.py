@@ -8,9 +8,11 @@ from typing import Any
 
 from jaxcoda.effects.derivatives import is_aggregate
 from jaxcoda.effects.rows import Request, request
-from jaxcoda.effects.variables import Variable
+from jaxcoda.effects.variables import Variable, check_number
+from jaxcoda.errors import DataError, check_count
 from jaxcoda.plots import coefficients, diagnostics, images, intervals, scenarios, ternary
 from jaxcoda.plots.style import Figure
+from jaxcoda.tables.selection import largest_parts
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,12 +31,34 @@ class Plots:
         variable: str | None = None,
         image: bool | None = None,
     ) -> Figure:
-        """The coefficients of `tidy`, without the intercept, or only those of one `variable`.
+        """The coefficients of `tidy`, without the intercept and factors of over 25 levels, or those of one `variable`.
+
+        A factor with numeric levels is drawn along their axis if it is alone. One whose levels count from an event,
+        such as `C(event_time, Treatment(-1))`, is drawn alone by default.
 
         `image` draws colored cells in place of intervals. It is the default beyond 24 terms or 60 parts.
         """
-        table = self.fit.tidy(space, reference, basis, level)
-        return coefficients.coefficients(self.fit.estimate, table, variable, image, space, level)
+        table, hidden = coefficients.choose(self.fit.estimate, self.fit.tidy(space, reference, basis, level), variable)
+        return coefficients.coefficients(self.fit.estimate, table, image, space, level, hidden)
+
+    def changed_parts(
+        self,
+        term: str,
+        reference: Any = "median",
+        adjust: Any = "BH",
+        level: float = 0.95,
+        *,
+        top: int = 25,
+        alpha: float = 0.05,
+    ) -> Figure:
+        """`changed_parts`: intervals for the `top` parts by p-value, beside a volcano plot of all if there are more.
+
+        Parts with a q-value below `alpha` are colored. An infinite change is a triangle at the edge.
+        """
+        if not 0 < check_number("alpha", alpha) < 1:
+            raise DataError(f"`alpha` is a false-discovery rate between 0 and 1, such as 0.05, not {alpha!r}.")
+        table = self.fit.changed_parts(term, reference, adjust, level)
+        return coefficients.changed_parts(table, term, reference, level, check_count("top", top), alpha)
 
     def elasticities(
         self,
@@ -48,7 +72,10 @@ class Plots:
         available: Any = None,
         level: float = 0.95,
     ) -> Figure:
-        """Average effects (or "aggregate" ones) with intervals, over the spread of the rows' own."""
+        """Average effects (or "aggregate" ones) with intervals, over the spread of the rows' own.
+
+        A by-part variable has a heat map of its own and cross effects, unless `direction` names one part.
+        """
         return intervals.elasticities(
             *self._ask(variable, at, available, level), kind, direction, normalize, is_aggregate(average)
         )
@@ -79,10 +106,17 @@ class Plots:
         return images.share_ratios(*self._ask(variable, at, available, None), direction)
 
     def contrasts(
-        self, variable: str, at: Any = None, *, levels: Any = None, available: Any = None, level: float = 0.95
+        self,
+        variable: str,
+        at: Any = None,
+        *,
+        levels: Any = None,
+        direction: str | None = None,
+        available: Any = None,
+        level: float = 0.95,
     ) -> Figure:
-        """`contrasts`, with intervals."""
-        return intervals.contrasts(*self._ask(variable, at, available, level), levels)
+        """`contrasts`, with intervals. Four or more numeric levels lie along an axis."""
+        return intervals.contrasts(*self._ask(variable, at, available, level), levels, direction)
 
     def scenario(
         self,
@@ -99,10 +133,14 @@ class Plots:
     ) -> Figure:
         """The response along a path with its bands, or as `stacked` areas. The data's range is marked.
 
-        A scalar variable has the axis's value in every row of `at`, as in `scenario(..., common=True)`.
+        A scalar variable has the axis's value in every row of `at`, as in `scenario(..., common=True)`; so has a
+        by-part variable, for the part that `direction` names. Of over 24 parts, that one and the 8 largest have lines.
         """
-        path = scenarios.course(*self._ask(variable, at, available, level), h, direction, relative, normalize)
-        return scenarios.scenario(path, stacked)
+        rows, moved = self._ask(variable, at, available, level)
+        if not stacked:
+            mover = [direction] if moved.by_part and isinstance(direction, str) else []
+            rows = intervals.of_parts(rows, [*largest_parts(rows.estimate, intervals.MOST_PANELS), *mover])
+        return scenarios.scenario(scenarios.course(rows, moved, h, direction, relative, normalize), stacked)
 
     def reallocate(
         self,
@@ -153,7 +191,10 @@ class Plots:
         return ternary.simplex_path(path, parts)
 
     def diagnostics(self, kind: str = "response", *, parts: Any = None) -> Figure:
-        """Observed against fitted values for each part, or for those in `parts`, over the `residuals` of that kind."""
+        """Observed against fitted values over the `residuals` of that kind, for `parts`.
+
+        By default those are all the parts or, of over 24, the 8 largest.
+        """
         return diagnostics.diagnostics(self.fit.estimate, self.fit.fittedvalues, self.fit.residuals(kind), kind, parts)
 
     def _ask(self, variable: str, at: Any, available: Any, level: float | None) -> tuple[Request, Variable]:

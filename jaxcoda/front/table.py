@@ -1,21 +1,19 @@
 """`table`: models side by side; and the protocol by which the package maketables reads a `Fit`."""
 
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from jaxcoda.design.frames import as_names
 from jaxcoda.effects.variables import sources
-from jaxcoda.errors import DataError, check_count, unknown
+from jaxcoda.errors import DataError, check_count
 from jaxcoda.estimate import Estimate
 from jaxcoda.tables import summary
 from jaxcoda.tables.coefficients import SHARED
-from jaxcoda.tables.constraints import spelling
 from jaxcoda.tables.formats import ModelTable
-from jaxcoda.tables.selection import columns_of, terms_of
-from jaxcoda.tables.terms import formula_terms
+from jaxcoda.tables.selection import columns_of, find_parts, look_up, named_terms
 
 STARS = (0.05, 0.01, 0.001)
 """A coefficient has a star for each of these that its p-value is below."""
@@ -50,6 +48,10 @@ class Tabulated:
         name = {"N": "nobs", "r2": "rsquared", "ll": "llf", "aic": "aic", "bic": "bic"}.get(key)
         return name and getattr(self, name)
 
+    def for_maketables(self) -> Any:
+        """The fit for `maketables.ETable`, which would take anything with `params` for a result of statsmodels."""
+        return SimpleNamespace(**{name: getattr(self, name) for name in vars(Tabulated) if "__maketables" in name})
+
 
 def table(
     fits: Any,
@@ -79,11 +81,13 @@ def table(
         raise DataError("table() takes a fit, a list of fits, or a mapping from headings to fits.")
     check_count("decimals", decimals, 0)
     estimates, renamed = [fit.estimate for fit in fits.values()], dict(labels or {})
-    frames = [_lines(estimate, None if parts is None else _parts(estimates, parts)) for estimate in estimates]
+    if parts is not None:
+        parts = find_parts(parts, [part for estimate in estimates for part in estimate.spec.response.parts])
+    frames = [_lines(estimate, parts) for estimate in estimates]
     keys = list(dict.fromkeys(key for frame in frames for key in frame.index))
     terms = list(dict.fromkeys(term for term, _ in keys))
     order = {term: i for i, term in enumerate(terms if keep is None else _kept(estimates, terms, keep))}
-    keys = sorted((key for key in keys if key[0] in order), key=lambda key: order[key[0]])
+    keys = sorted((key for key in keys if key[0] in order), key=lambda key: (order[key[0]], bool(key[1])))
     stubs, columns = 1 + any(part for _, part in keys), [_cells(frame, decimals, stars) for frame in frames]
 
     def label(name: Any) -> str:
@@ -122,28 +126,15 @@ def _lines(estimate: Estimate, parts: list[str] | None = None) -> pd.DataFrame:
     return lines.assign(part=part).set_index(["term", "part"])
 
 
-def _parts(estimates: list[Estimate], given: Any) -> list[str]:
-    known = dict.fromkeys(part for estimate in estimates for part in estimate.spec.response.parts)
-    for part in (parts := as_names(given, "`parts`")):
-        if part not in known:
-            raise unknown("part", part, known)
-    return parts
-
-
 def _kept(estimates: list[Estimate], columns: list[str], keep: Any) -> list[str]:
     """The columns that some names stand for, in any of the fits."""
     known = {column: [column] for column in columns}
     for estimate in estimates:
-        design = estimate.spec.design
-        named = {term: [term] for term in formula_terms(design)}
-        named |= {name: terms_of(design, source) for name, source in sources(estimate).items() if name not in named}
-        for name, terms in named.items():
-            known.setdefault(name, []).extend(columns_of(design, terms))
-    spelled = {spelling(name): own for name, own in known.items()}
-    for name in (names := as_names(keep, "`keep`")):
-        if spelling(name) not in spelled:
-            raise unknown("term or variable", name, known)
-    return list(dict.fromkeys(column for name in names for column in known.get(name) or spelled[spelling(name)]))
+        for name, terms in named_terms(estimate.spec.design, sources(estimate)).items():
+            known.setdefault(name, []).extend(columns_of(estimate.spec.design, terms))
+    if not (kept := look_up(known, keep, "`keep`")):
+        raise DataError("`keep` names at least one term or variable. Leave it out to show all.")
+    return kept
 
 
 def _cells(lines: pd.DataFrame, decimals: int, stars: bool) -> dict[Any, tuple[str, str]]:

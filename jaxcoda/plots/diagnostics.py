@@ -4,25 +4,22 @@ from typing import Any
 
 import numpy as np
 
-from jaxcoda.design.frames import as_names
-from jaxcoda.errors import unknown
 from jaxcoda.estimate import Estimate
-from jaxcoda.plots.intervals import SAMPLE
+from jaxcoda.plots.intervals import MOST_PANELS, SAMPLE
 from jaxcoda.plots.style import GRAY, Figure, grid_shape, new_figure, palette, plain, quiet
+from jaxcoda.tables.selection import find_parts, largest_parts
 
 
 def diagnostics(estimate: Estimate, fitted_values: Any, residuals: Any, kind: str, parts: Any = None) -> Figure:
     """The fit's own `fitted_values` and `residuals` of that `kind`, each as rows x parts."""
-    sample, known = estimate.sample, estimate.spec.response.parts
-    parts = known if parts is None else list(dict.fromkeys(as_names(parts, "`parts`")))
-    for part in parts or [None]:
-        if part not in known:
-            raise unknown("part", part, known)
+    sample, known = estimate.require_sample(), estimate.spec.response.parts
+    parts = largest_parts(estimate, MOST_PANELS) if parts is None else find_parts(parts, known)
     fitted_values = np.asarray(fitted_values).reshape(sample.n, -1)
     shown = np.linspace(0, sample.n - 1, min(sample.n, SAMPLE)).astype(int)
     residuals = np.asarray(residuals).reshape(sample.n, -1)
     rows, columns = grid_shape(len(parts))
     title = "Observed and fitted" + (f" ({SAMPLE:,} of {sample.n:,} rows)" if sample.n > SAMPLE else "")
+    title += f", for {len(parts)} of {len(known):,} parts" * (len(parts) < len(known))
     figure = new_figure(max(2.5 * columns, 4.5), rows * (3.4 if rows > 2 else 4.0) + 0.5, title)
     grid = figure.add_gridspec(2 * rows, columns, height_ratios=[2, 1] * rows)
     for i, (part, color) in enumerate(palette(parts).items()):

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib import colors
 
 from jaxcoda.effects import ratios
 from jaxcoda.effects.rows import Request
@@ -19,19 +20,35 @@ def estimates(
     table: pd.DataFrame, title: str, what: str, level: float | None, rows: str = "term", groups: Any = None
 ) -> Figure:
     """A table's estimates, `rows` by part. Given `groups`, each group's lines are divided by their largest."""
-    lines, parts = list(table[rows].unique()), list(table["part"].unique())
-
-    def wide(values: pd.Series) -> np.ndarray:
-        cells = table.assign(value=values).pivot(index=rows, columns="part", values="value")
-        return cells.reindex(index=lines, columns=parts).to_numpy(float)
-
-    scale = 1 if groups is None else table["estimate"].abs().groupby(groups).transform("max").clip(lower=1e-300)
-    figure, ax = _image(wide(table["estimate"] / scale), lines, parts, title, what, numbers=groups is None)
-    if level and table["conf_low"].notna().any() and max(len(lines), len(parts)) <= MOST_TICKS:
-        y, x = np.nonzero(wide((table["conf_low"] > 0) | (table["conf_high"] < 0)) == 1)
-        ax.scatter(x + 0.32, y - 0.28, s=9, color="white", edgecolors=INK, linewidths=0.5)
-        ax.set_xlabel(f"A dot marks a {100 * level:g}% interval that excludes 0", fontsize=9)
+    if groups is not None:
+        largest = table["estimate"].abs().replace(np.inf, 0).groupby(groups).transform("max")
+        table = table.assign(estimate=table["estimate"] / largest.clip(lower=1e-300))
+    figure, ax, key = _pivoted(table, rows, "part", title, what, level, numbers=groups is None)
+    ax.set_xlabel(key, fontsize=9)
     return figure
+
+
+def matrix(table: pd.DataFrame, name: str, title: str, what: str, level: float | None) -> Figure:
+    """Own and cross effects. Colors follow the square root, since cross effects shrink as the parts grow in number."""
+    figure, ax, key = _pivoted(table, "part", "term", title, what, level, roots=True)
+    ax.set_xlabel(plain(f"Part whose {name} moves\n{key}".strip()), fontsize=9)
+    ax.set_ylabel("Part whose share responds", fontsize=9)
+    return figure
+
+
+def _pivoted(
+    table: pd.DataFrame, rows: str, columns: str, title: str, what: str, level: float | None, **options: bool
+) -> tuple[Figure, Any, str]:
+    """The image of a table, and what its marks mean."""
+    (y, down), (x, across) = (pd.factorize(table[name]) for name in (rows, columns))
+    cells, key = np.full((len(down), len(across)), np.nan), []
+    cells[y, x] = table["estimate"]
+    figure, ax = _image(cells, list(down), list(across), title, what, **options)
+    if level and table["conf_low"].notna().any() and max(cells.shape) <= MOST_TICKS:
+        clear = ((table["conf_low"] > 0) | (table["conf_high"] < 0)).to_numpy()
+        ax.scatter(x[clear] + 0.32, y[clear] - 0.28, s=9, color="white", edgecolors=INK, linewidths=0.5)
+        key.append(f"A dot marks a {100 * level:g}% interval that excludes 0")
+    return figure, ax, "\n".join(key + ["The darkest cells are infinite"] * np.isinf(cells).any())
 
 
 def share_ratios(request: Request, variable: Variable, direction: Any) -> Figure:
@@ -69,7 +86,13 @@ def _place(num: pd.Series, den: pd.Series, parts: Sequence[str]) -> np.ndarray:
 
 
 def _image(
-    cells: np.ndarray, rows: Sequence[Any], columns: Sequence[Any], title: str, label: str, numbers: bool = True
+    cells: np.ndarray,
+    rows: Sequence[Any],
+    columns: Sequence[Any],
+    title: str,
+    label: str,
+    numbers: bool = True,
+    roots: bool = False,
 ) -> tuple[Figure, Any]:
     """Cells on a scale centered at 0. Each label covers an equal run of cells."""
     numbers = numbers and cells.shape[0] <= 30 and cells.shape[1] <= 12
@@ -77,8 +100,11 @@ def _image(
     width = max(across * min(len(columns), MOST_TICKS), 2.5) * (1.4 if cells.shape[1] > len(columns) else 1)
     height = max(down * min(len(rows), MOST_TICKS), 1.8) * (1.4 if cells.shape[0] > len(rows) else 1)
     figure = new_figure(width + room(rows) + 1.7, height + 0.8 * room(columns) + 1.1, title)
-    ax, reach = figure.add_subplot(), float(np.max(np.abs(np.nan_to_num(cells)))) or 1.0
-    drawn = ax.imshow(cells, cmap=DIVERGING, vmin=-reach, vmax=reach, aspect="auto", interpolation="nearest")
+    ax, reach = figure.add_subplot(), float(np.abs(cells[np.isfinite(cells)]).max(initial=0)) or 1.0
+    ends = reach * (1.3 if np.isinf(cells).any() else 1)
+    powers = (lambda a: np.sign(a) * np.abs(a) ** 0.5, lambda a: a * np.abs(a))
+    norm = colors.FuncNorm(powers, -ends, ends) if roots else colors.Normalize(-ends, ends)
+    drawn = ax.imshow(cells.clip(-ends, ends), cmap=DIVERGING, norm=norm, aspect="auto", interpolation="nearest")
     ax.set_facecolor("#cccccc")
     for axis, labels, size in ((ax.yaxis, rows, cells.shape[0]), (ax.xaxis, columns, cells.shape[1])):
         shown = range(0, len(labels), -(-len(labels) // MOST_TICKS))
@@ -86,10 +112,12 @@ def _image(
         axis.set_ticks(
             (np.array(shown) + 0.5) * size / len(labels) - 0.5, [plain(labels[i]) for i in shown], fontsize=9, **slant
         )
-    for y, x in np.argwhere(np.isfinite(cells) & numbers):
+    for y, x in np.argwhere(~np.isnan(cells) & numbers):
         text = f"{cells[y, x]:.2f}" if 0.1 <= reach < 100 else f"{cells[y, x]:.2g}"
-        ax.text(x, y, text, ha="center", va="center", size=8, color="white" if abs(cells[y, x]) > 0.6 * reach else INK)
+        dark = abs(norm(cells[y, x].clip(-ends, ends)) - 0.5) > 0.3
+        ax.text(x, y, text, ha="center", va="center", size=8, color="white" if dark else INK)
     bar = figure.colorbar(drawn, ax=ax, aspect=8 * height)
     bar.set_label(plain(label, int(14 * height)), fontsize=9)
+    bar.ax.locator_params(nbins=5)
     bar.ax.tick_params(labelsize=9)
     return figure, ax

@@ -10,8 +10,9 @@ import pandas as pd
 from jaxcoda.effects import changes
 from jaxcoda.effects.reallocation import reallocate
 from jaxcoda.effects.rows import Request
-from jaxcoda.effects.variables import Variable, check_numbers
+from jaxcoda.effects.variables import Variable, check_numbers, mean
 from jaxcoda.errors import DataError, listing
+from jaxcoda.plots.images import MOST_TICKS
 from jaxcoda.plots.intervals import caption
 from jaxcoda.plots.style import (
     GRAY,
@@ -57,23 +58,28 @@ class Course:
 
 def course(request: Request, variable: Variable, h: Any, direction: Any, relative: bool, normalize: bool) -> Course:
     """A scalar variable's axis shows its value, so every row is set to that value."""
+    variable = variable.only(direction)
     table = changes.scenario(request, variable, h, direction, relative, normalize, common=not variable.compositional)
     table = table.drop_duplicates(["h", "part"]).sort_values("h", kind="stable")
     moved = (
         table.drop_duplicates("h").set_index("h").iloc[:, : len(variable.columns)].set_axis(variable.columns, axis=1)
     )
     logs, seen = variable.direction(direction, normalize), np.zeros(0)
-    logarithmic = relative and variable.source.kind == "column"
-    here = float(request.rows.weights @ changes.along(variable, request.rows, logs, relative))
+    logarithmic = relative and variable.source.kind in ("column", "by_part")
+    here = float(mean(request.rows, changes.along(variable, request.rows, logs, relative)))
     if variable.sampled:
-        seen = changes.along(variable, variable.fitted, logs, False)
+        seen = changes.along(variable, variable.fitted, logs, False)[variable.offered(variable.fitted)]
     if variable.compositional:
         seen, position, start = seen - here, moved.index, 0.0
         moved = moved.div(moved.sum(axis=1), axis=0)
     else:
         position, start = moved.iloc[:, 0], np.exp(here) if logarithmic else here
     logarithmic = logarithmic and bool((seen > 0).all())
-    title = f"Change in {variable.name}{_heading(direction)}"
+    title, whole = (
+        f"Change in {_subject(variable)}{_heading(direction) * variable.compositional}",
+        request.response.parts,
+    )
+    title += f" ({len(request.parts)} of {len(whole):,} parts shown)" * (len(request.parts) < len(whole))
     return Course(request, variable, title, table, moved, np.asarray(position), start, seen, logarithmic)
 
 
@@ -99,7 +105,7 @@ def scenario(path: Course, stacked: bool) -> Figure:
     key = (
         "Dashed: the start." + " Ticks: the data." * variable.sampled + " Gray: beyond its range." * bool(_beyond(path))
     )
-    name = "step h" if variable.compositional else variable.name + ", set to this value in every row" * several
+    name = "step h" if variable.compositional else _subject(variable) + ", set to this value in every row" * several
     axes[-1].set_xlabel(plain(f"{name}\n{key}"), fontsize=9)
     return figure
 
@@ -124,6 +130,10 @@ def reallocation(request: Request, variable: Variable, amount: Any, source: Any,
     return figure
 
 
+def _subject(variable: Variable) -> str:
+    return variable.name if variable.mover is None else f"{variable.name} of {variable.source.parts[variable.mover]}"
+
+
 def _heading(direction: Any) -> str:
     if direction is None or isinstance(direction, str):
         return "" if direction is None else f" toward {direction}"
@@ -134,7 +144,7 @@ def _heading(direction: Any) -> str:
 
 
 def legend_room(parts: Sequence[str]) -> float:
-    return 0 if len(parts) == 1 else (room(parts) + 0.6) * -(-len(parts) // 12)
+    return 0 if not 1 < len(parts) <= MOST_TICKS else (room(parts) + 0.6) * -(-len(parts) // 12)
 
 
 def curves(
@@ -162,7 +172,7 @@ def curves(
         means = values.mean()
         if len(parts) > 6 and means.max() > 100 * means.min() and (values > 0).all(axis=None):
             ax.set_yscale("log")  # or the small parts merge with 0
-    if key and len(parts) > 1:
+    if key and legend_room(parts):
         legend(ax, handles, list(values), loc="upper left", bbox_to_anchor=(1, 1), ncols=-(-len(parts) // 12))
     quiet(ax)
 

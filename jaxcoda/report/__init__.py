@@ -25,22 +25,26 @@ def render(
     source: str | None = None,
     notes: Sequence[str] = (),
     omit: Sequence[str] = (),
+    parts: Sequence[str] | None = None,
 ) -> str:
     """The report as HTML. It runs no script and loads nothing.
 
     Args:
-        fit: Any fit. Of a response with over 24 parts, the 8 with the largest mean shares are shown.
+        fit: Any fit that holds its rows.
         title: The heading; by default it names the response.
         source: Where the data came from.
         notes: Remarks on the data, which follow the fit's own notes and warnings.
         omit: Formula terms to leave out of the page, such as controls. A variable's name stands for all its terms.
+            Absorbed effects are always left out, and so are factors of over 25 levels beside other terms.
+        parts: The parts of the response to show: by default all or, of over 20, the 8 with the largest mean shares.
     """
     if fit.estimate.sample is None:
         raise DataError("A report needs the rows fitted, and this fit was saved without them. Save it with data=True.")
-    scope = Scope.of(fit.estimate, omit)
+    scope = Scope.of(fit.estimate, omit, parts)
     summary, name = fit.summary(), fit.estimate.spec.response.name
     pages = [
         sections.model(fit, scope, summary, notes),
+        *sections.changes(fit, scope),
         effect_sections(fit, scope),
         sections.tests(fit, scope),
         sections.coefficients(fit, scope, summary),

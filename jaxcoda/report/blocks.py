@@ -11,6 +11,7 @@ import matplotlib
 import pandas as pd
 
 from jaxcoda.errors import DataError
+from jaxcoda.tables.layout import P_VALUES, p_text, without_blank_columns
 
 MAX_ROWS = 2000
 """The most rows of one table."""
@@ -27,6 +28,7 @@ _SVG: Any = {
 matplotlib uses its font of last resort, which it does without a warning only if that font is named."""
 
 _HEADINGS = {"std_error": "std. error", "p_value": "p-value", "conf_low": "95% low", "conf_high": "95% high"}
+_HEADINGS |= {"q_value": "q-value", "odds_ratio": "odds ratio", "ratio_low": "95% low", "ratio_high": "95% high"}
 
 
 @dataclass(frozen=True)
@@ -60,16 +62,16 @@ def facts(pairs: Mapping[str, str]) -> Block:
     return Block("facts", dict(pairs))
 
 
-def table(frame: pd.DataFrame, caption: str) -> Block:
+def table(frame: pd.DataFrame, caption: str, fold: bool = False) -> Block:
     """A table without its index and without columns that are empty, as errors are under a penalty."""
-    shown = frame.dropna(axis=1, how="all").head(MAX_ROWS)
+    shown = without_blank_columns(frame).head(MAX_ROWS)
     if len(frame) > MAX_ROWS:
         caption += f" (the first {MAX_ROWS:,} of {len(frame):,} rows)"
     content = {
         "headings": [_HEADINGS.get(name, name) for name in shown],
         "numeric": [kind.kind in "iuf" for kind in shown.dtypes],
-        "rows": [list(map(cell, row)) for row in shown.itertuples(index=False, name=None)],
-        "open": len(shown) <= OPEN_ROWS,
+        "rows": list(zip(*(map(p_text if name in P_VALUES else cell, shown[name]) for name in shown), strict=True)),
+        "open": len(shown) <= OPEN_ROWS and not fold,
     }
     return Block("table", content, caption)
 

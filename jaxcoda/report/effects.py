@@ -1,13 +1,12 @@
 """The report's section on what the fit says about each variable: readings, a table and plots."""
 
-import dataclasses
-from collections.abc import Callable
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
+from jaxcoda.design.long import wide_names
 from jaxcoda.effects.contrasts import choose_levels, contrasts
 from jaxcoda.effects.derivatives import elasticities
 from jaxcoda.effects.rows import Request, request
@@ -15,8 +14,10 @@ from jaxcoda.effects.variables import Variable, all_variables
 from jaxcoda.errors import DataError, listing
 from jaxcoda.plots import intervals, scenarios, ternary
 from jaxcoda.report.blocks import Block, Section, bullets, cell, heading, paragraph, picture, table
-from jaxcoda.report.readings import WORDINGS, clearest, read
-from jaxcoda.report.scope import Scope, terms_of
+from jaxcoda.report.readings import WORDINGS, clearest, read, read_market
+from jaxcoda.report.scope import Scope
+from jaxcoda.tables.selection import columns_of, terms_of
+from jaxcoda.tables.terms import formula_terms
 
 if TYPE_CHECKING:
     from jaxcoda.front.fit import Fit
@@ -27,17 +28,13 @@ MAX_VARIABLES = 40
 MAX_PLOTTED = 12
 """The most variables whose effects are also drawn."""
 
-MAX_PANELS = 24
-"""The most levels, or parts of a covariate, that a plot of effects shows."""
-
 
 def effect_sections(fit: "Fit", scope: Scope) -> Section:
     spec = fit.estimate.spec
-    kept = set(spec.design.columns if fit.penalty is None else fit.selected)
-    active = {
-        term for term, columns in spec.design.terms.items() if any(spec.design.columns[i] in kept for i in columns)
-    }
-    terms = [(variable, set(terms_of(fit.estimate, variable.name))) for variable in all_variables(fit.estimate)]
+    design, known = spec.design, formula_terms(spec.design)
+    kept = set(columns_of(design, known) if fit.penalty is None else fit.selected)
+    active = {term for term, own in known.items() if kept.intersection(own.names(design))}
+    terms = [(variable, set(terms_of(design, variable.source))) for variable in all_variables(fit.estimate)]
     removed = [variable.name for variable, own in terms if not own & active]
     found = [variable for variable, own in terms if own & active and own - set(scope.omitted)]
     if not found:
@@ -53,8 +50,8 @@ def effect_sections(fit: "Fit", scope: Scope) -> Section:
         if fit.penalty
         else "The readings pick out the clearest effects; the intervals make no allowance for that choice.",
     ]
-    if scope.selected is not None:
-        opening.append(f"The readings and tables cover only the {len(scope.parts)} largest parts.")
+    if scope.hidden:
+        opening.append(f"The readings and tables cover only {len(scope.parts)} of the parts.")
     if spec.restricted:
         opening.append("A part's average covers the rows in which it is on offer.")
     if fit.penalty and removed:
@@ -62,8 +59,7 @@ def effect_sections(fit: "Fit", scope: Scope) -> Section:
     if len(found) > MAX_PLOTTED:
         opening.append(f"Only the first {MAX_PLOTTED} variables have plots.")
     rows, center = (
-        dataclasses.replace(request(fit.estimate, at, None, True, 0.95), selected=scope.selected)
-        for at in (None, "center")
+        intervals.of_parts(request(fit.estimate, at, None, True, 0.95), scope.parts) for at in (None, "center")
     )
     blocks = [paragraph(" ".join(opening))]
     if any(not variable.why_discrete() for variable in found[:MAX_PLOTTED]):
@@ -76,12 +72,15 @@ def effect_sections(fit: "Fit", scope: Scope) -> Section:
 
 
 def _explain(center: Request) -> Block:
-    values = {name: column.iloc[0] for name, column in center.rows.frame.items()}
-    pairs = (f"{name} = {cell(value)}" for name, value in values.items())
+    spec, frame = center.estimate.spec, center.rows.frame
+    own = [source for source in spec.design.names.sources.values() if source.kind == "by_part"]
+    by_part = [column for source in own for column in source.columns]
+    by_part += wide_names(spec.long.part, spec.response.parts) if spec.long else ()
+    pairs = [f"{name} = {cell(frame[name].iloc[0])}" for name in frame.columns.difference(by_part, sort=False)]
+    pairs += [f"each part's own typical {source.name}" for source in own]
     return paragraph(
         "The curves start from the center of the data, where a number is at its mean, a composition at its geometric "
-        f"mean, and the factors at their most common levels: {listing(pairs, 60)}"
-        f"{', with every part on offer' * center.estimate.spec.restricted}."
+        f"mean, and a factor at a typical level: {listing(pairs, 60)}{', with every part on offer' * spec.restricted}."
     )
 
 
@@ -94,52 +93,58 @@ def _about(rows: Request, center: Request, variable: Variable, plotted: bool) ->
     return [heading(variable.name), *blocks]
 
 
-def _panels(draw: Callable[[], Any], caption: str, count: int) -> Block:
-    if count > MAX_PANELS:
-        return paragraph(f"A plot would need {count} panels, so these effects are in the table only.")
-    return picture(draw, caption)
-
-
 def _contrasts(rows: Request, variable: Variable, plotted: bool) -> list[Block]:
     shares, name, levels = rows.response.compositional, variable.name, choose_levels(variable, None)
-    wording = WORDINGS["discrete", "share change" if shares else "change"]
-    base, *others = (f"{level:.15g}" if isinstance(level, float) else str(level) for level in levels)
-    effects = wording.scaled(contrasts(rows, variable, levels))
-    effects["level"] = effects["level"].map(dict(zip(levels[1:], others, strict=True)))
+    wording, base = WORDINGS["discrete", "share change" if shares else "change"], intervals.level_text(levels[0])
+    movers = [part for part in rows.parts if part in variable.columns] if variable.by_part else [None]
+    if not movers:
+        raise DataError("None of the parts shown has it.")
+    effects = wording.scaled(pd.concat([contrasts(rows, variable, levels, part) for part in movers], ignore_index=True))
     what = wording.measure.format(variable=name, base=base)
-    draw = partial(intervals.by_level, rows, effects, f"Effect of {name}", what)
-    plots = [_panels(draw, f"Average effects of {name}.", len(others))] if plotted else []
-    return [bullets(read(effects, wording, name, shares, base)), *plots, table(effects, what)]
+    draw = partial(intervals.by_level, rows, variable, effects, levels[0], what)
+    worded = effects.assign(level=effects["level"].map(intervals.level_text))
+    lines = read_market(worded, wording, name, base) if variable.by_part else read(worded, wording, name, shares, base)
+    plots = [picture(draw, f"Average effects of {name}.")] if plotted else []
+    return [bullets(lines), *plots, _numbers(worded, variable, what)]
+
+
+def _numbers(effects: pd.DataFrame, variable: Variable, what: str) -> Block:
+    names = {"part": "share of", "term": f"{variable.name} of"} if variable.by_part else {}
+    return table(effects.rename(columns=names), what)
 
 
 def _slopes(rows: Request, center: Request, variable: Variable, plotted: bool) -> list[Block]:
     shares, name, values = rows.response.compositional, variable.name, variable.values(variable.fitted)
+    values = values[~np.isnan(values)]
     # "1% higher" means nothing for a small count, for a year, or for a variable that can be 0 or negative.
     counted = (values % 1 == 0).all() and (values.max() <= 12 or np.ptp(values) < 0.1 * values.max())
-    relative = variable.source.kind != "column" or bool((values > 0).all() and not counted)
+    relative = variable.source.kind not in ("column", "by_part") or bool((values > 0).all() and not counted)
     measure = ("eyex" if shares else "dyex") if relative else "dydx"
     kind = "composition" if variable.compositional else "continuous"
     wording = WORDINGS[kind, "share dydx" if shares and not relative else measure]
     effects = wording.scaled(elasticities(rows, variable, measure, None, False)).drop(columns="average")
     called = f"the total of {variable.source.name}" if variable.source.kind == "total" else name
     what = wording.measure.format(variable=called)
-    readings, numbers = bullets(read(effects, wording, called, shares)), table(effects, what)
+    if variable.by_part and (effects := effects[effects["term"].isin(rows.parts)]).empty:
+        raise DataError("None of the parts shown has it.")
+    readings = bullets(
+        read_market(effects, wording, name) if variable.by_part else read(effects, wording, called, shares)
+    )
+    numbers = _numbers(effects, variable, what)
     if not plotted:
         return [readings, numbers]
     draw = partial(intervals.by_term, rows, variable, effects, f"Effect of {name}", what)
-    plot = _panels(draw, f"Average effects of {name}.", values.shape[1])
-    return [readings, plot, numbers, *_scenarios(center, variable, effects)]
+    return [readings, picture(draw, f"Average effects of {name}."), numbers, *_scenarios(center, variable, effects)]
 
 
 def _scenarios(center: Request, variable: Variable, effects: pd.DataFrame) -> list[Block]:
-    """The response along a path through the center, which for a composition follows its clearest effect."""
-    leading = pd.concat([clearest(effects), effects])["term"].iloc[0] if variable.compositional else None
+    """The response along a path through the center, on which the part with the clearest effect moves."""
+    several = variable.compositional or variable.by_part
+    leading = pd.concat([clearest(effects), effects])["term"].iloc[0] if several else None
     path = cache(lambda: scenarios.course(center, variable, None, leading, False, False))
-    caption = (
-        f"Fitted values as {variable.name} moves{'' if leading is None else f' toward and away from {leading}'}, with "
-        "the other variables at the center of the data."
-    )
+    moves = f"for {leading} moves" if variable.by_part else "moves" + f" toward and away from {leading}" * several
+    caption = f"Fitted values as {variable.name} {moves}, with the other variables at the center of the data."
     blocks = [picture(lambda: scenarios.scenario(path(), False), caption)]
-    if len(center.response.parts) == len(variable.columns) == 3:
+    if variable.compositional and len(center.parts) == len(variable.columns) == 3:
         blocks.append(picture(lambda: ternary.ternary(path(), None), "The same path on ternary diagrams."))
     return blocks

@@ -65,6 +65,8 @@ def clearest(effects: pd.DataFrame) -> pd.DataFrame:
 
 def read(effects: pd.DataFrame, wording: Wording, variable: str, shares: bool, base: Any = None) -> list[str]:
     """A few sentences about a `scaled` table with `part, estimate, conf_low, conf_high` and a `term` or a `level`."""
+    if effects.empty:
+        return [f"None of the parts shown has an effect of {variable}."]
     lines = clearest(effects).to_dict("records")
     if not lines and effects["conf_low"].isna().all():
         return [f"On average, the fitted values do not change with {variable}."]
@@ -81,6 +83,13 @@ def read(effects: pd.DataFrame, wording: Wording, variable: str, shares: bool, b
     return sentences
 
 
+def read_market(effects: pd.DataFrame, wording: Wording, variable: str, base: Any = None) -> list[str]:
+    """For a by-part variable, a sentence on each part's own effect, and on the clearest effect on another part."""
+    own = effects["part"] == effects["term"]
+    lines = pd.concat([effects[own], clearest(effects[~own]).head(1)]).to_dict("records")
+    return [_sentence(line, wording, f"{variable} for {line['term']}", True, base) for line in lines]
+
+
 def _excludes_zero(effects: pd.DataFrame) -> pd.Series:
     return (effects["conf_low"] > 0) | (effects["conf_high"] < 0)
 
@@ -88,6 +97,9 @@ def _excludes_zero(effects: pd.DataFrame) -> pd.Series:
 def _sentence(line: dict[Any, Any], wording: Wording, variable: str, shares: bool, base: Any) -> str:
     opening = wording.comparison.format(variable=variable, term=line.get("term"), level=line.get("level"), base=base)
     subject = f"the fitted share of {line['part']}" if shares else f"the fitted {line['part']}"
+    if line["conf_low"] <= 0 <= line["conf_high"]:
+        span = f"{_rounded(line['conf_low'])} to {_rounded(line['conf_high'])}{wording.unit}"
+        return f"{opening}, the data do not show which way {subject} goes (95% interval {span})."
     sign = 1 if line["estimate"] > 0 else -1
     size, *ends = (sign * line[name] for name in ("estimate", "conf_low", "conf_high"))
     amount = f"{_rounded(size)}{wording.unit}"

@@ -3,60 +3,35 @@
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import pandas as pd
-from jaxtyping import Int
 
-from jaxcoda.design.frames import as_names
 from jaxcoda.effects.variables import sources
-from jaxcoda.errors import unknown
 from jaxcoda.estimate import Estimate
-
-MAX_PARTS = 24
-"""The most parts of a response that are all shown."""
-
-TOP_PARTS = 8
-"""How many are shown of more: as many as there are distinct colors."""
+from jaxcoda.tables.selection import columns_of, crowded_terms, find_parts, largest_parts, named_terms, look_up
 
 
 @dataclass(frozen=True, eq=False)
 class Scope:
-    """An estimate, the positions of the response's parts that are `selected`, and the formula terms `omitted`."""
+    """An estimate, the response's `parts` that are shown, in its order, and the formula terms `omitted`."""
 
     estimate: Estimate
-    selected: Int[np.ndarray, " m"] | None
+    parts: list[str]
     omitted: tuple[str, ...]
 
     @classmethod
-    def of(cls, estimate: Estimate, omit: Any = ()) -> "Scope":
+    def of(cls, estimate: Estimate, omit: Any = (), parts: Any = None) -> "Scope":
         """`omit` names formula terms, or variables for all the terms that they enter."""
-        named, terms, omitted = sources(estimate), estimate.spec.design.terms, []
-        by_text = {"".join(term.split()): term for term in terms}
-        for name in as_names(omit, "`omit`"):
-            if name in named:
-                omitted += terms_of(estimate, name)
-            elif (text := "".join(name.split())) in by_text:
-                omitted.append(by_text[text])
-            else:
-                raise unknown("term or variable", name, dict.fromkeys([*terms, *named]))
-        means = estimate.sample.weights @ estimate.sample.observed
-        largest = np.argsort(-means, kind="stable")[:TOP_PARTS] if len(means) > MAX_PARTS else None
-        return cls(estimate, largest, tuple(dict.fromkeys(omitted)))
+        design, known = estimate.spec.design, estimate.spec.response.parts
+        omitted = look_up(named_terms(design, sources(estimate)), omit, "`omit`")
+        shown = set(largest_parts(estimate) if parts is None else find_parts(parts, known))
+        return cls(estimate, [p for p in known if p in shown], tuple(dict.fromkeys(omitted + crowded_terms(design))))
 
     @property
-    def parts(self) -> list[str]:
-        parts = self.estimate.spec.response.parts
-        return list(parts) if self.selected is None else [parts[j] for j in self.selected]
+    def hidden(self) -> set[str]:
+        """The parts that are not shown."""
+        return set(self.estimate.spec.response.parts) - set(self.parts)
 
     def lines(self, table: pd.DataFrame) -> pd.DataFrame:
         """The lines of a table of coefficients or tests that are shown."""
-        spec = self.estimate.spec
-        columns = [spec.design.columns[i] for term in self.omitted for i in spec.design.terms[term]]
-        hidden = {"term": [*self.omitted, *columns], "part": list(set(spec.response.parts) - set(self.parts))}
-        return table[~table.isin(hidden).any(axis=1)]
-
-
-def terms_of(estimate: Estimate, variable: str) -> list[str]:
-    """The formula terms that a variable enters."""
-    design, source = estimate.spec.design, sources(estimate)[variable]
-    return [b.term for b in design.blocks if any(source in design.names.used(name).values() for name, _ in b.factors)]
+        terms = [*self.omitted, *columns_of(self.estimate.spec.design, self.omitted)]
+        return table[~table.isin({"term": terms, "part": list(self.hidden)}).any(axis=1)]

@@ -55,7 +55,7 @@ class ModelTable:
         )
         lines, width = "\\midrule\n".join(blocks), len(self.header[0])
         note = f"\\multicolumn{{{width}}}{{l}}{{\\footnotesize {_latex(self.note)}}}\n" if self.note else ""
-        layout = "l" * self.stubs + "c" * (width - self.stubs)
+        layout = "l" * self.stubs + r"@{\qquad}c" * (width - self.stubs) + r"@{\qquad}"
         return f"\\begin{{tabular}}{{{layout}}}\n\\toprule\n{lines}\\bottomrule\n{note}\\end{{tabular}}\n"
 
     def to_html(self) -> str:

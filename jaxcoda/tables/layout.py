@@ -9,7 +9,7 @@ NO_MATH = "tex2jax_ignore mathjax_ignore"
 FIGURE_SPACE = "\u2007"
 """As wide as a digit, and kept by HTML."""
 
-LABELS = ("term", "part")
+LABELS, P_VALUES = ("term", "part"), ("p_value", "q_value")
 _SCALED = ("estimate", "std_error", "conf_low", "conf_high")
 
 
@@ -27,7 +27,7 @@ def readable(table: pd.DataFrame) -> pd.DataFrame:
     decimals = (2 - np.floor(np.log10(sizes))).astype(int).tolist()
     shown = table.assign(term=np.where(first, terms, ""))
     for name in table.columns[table.dtypes == "float64"]:
-        if name in ("p_value", "q_value"):
+        if name in P_VALUES:
             shown[name] = list(map(p_text, table[name]))
         else:
             places = decimals if name in _SCALED else [2 if name == "statistic" else 3] * len(table)

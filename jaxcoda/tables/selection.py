@@ -1,15 +1,18 @@
 """What a summary, a plot or a report shows of a large model: its largest parts, and no factor of many levels."""
 
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxcoda.design.blocks import Block
 from jaxcoda.design.factors import Categorical
 from jaxcoda.design.formula import Source
+from jaxcoda.design.frames import as_names
 from jaxcoda.design.matrix import Design
+from jaxcoda.errors import unknown
 from jaxcoda.estimate import Estimate
+from jaxcoda.tables.constraints import spelling
 from jaxcoda.tables.terms import formula_terms
 
 MAX_PARTS = 20
@@ -35,10 +38,10 @@ class Series(NamedTuple):
         return min(self.base, *self.levels.values()) < 0 <= max(self.levels.values())
 
 
-def largest_parts(estimate: Estimate) -> list[str]:
-    """All the parts if they are few; else those with the largest mean shares or, without the rows, the first."""
+def largest_parts(estimate: Estimate, most: int | None = None) -> list[str]:
+    """All the parts if they are `most` or fewer; else those with the largest mean shares or, without the rows, the first."""
     parts, sample = estimate.spec.response.parts, estimate.sample
-    if len(parts) <= MAX_PARTS:
+    if len(parts) <= (most or MAX_PARTS):
         return list(parts)
     means = np.zeros(len(parts)) if sample is None else sample.y @ sample.weights
     return [parts[j] for j in np.argsort(-means, kind="stable")[:TOP_PARTS]]
@@ -56,10 +59,36 @@ def terms_of(design: Design, source: Source) -> list[str]:
     return [b.term for b in blocks if any(source in design.names.used(name).values() for name, _ in b.factors)]
 
 
+def named_terms(design: Design, variables: Mapping[str, Source]) -> dict[str, list[str]]:
+    """The formula terms that each name stands for: a variable's are all those that it enters."""
+    return {term: [term] for term in formula_terms(design)} | {
+        name: terms_of(design, source) for name, source in variables.items()
+    }
+
+
+def look_up(known: Mapping[str, list[str]], given: Any, what: str) -> list[str]:
+    """What some names stand for, however they are spaced or quoted."""
+    spelled, found = {spelling(name): own for name, own in known.items()}, []
+    for name in as_names(given, what):
+        if spelling(name) not in spelled:
+            raise unknown("term or variable", name, known)
+        found += known.get(name) or spelled[spelling(name)]
+    return list(dict.fromkeys(found))
+
+
+def find_parts(given: Any, known: Sequence[str]) -> list[str]:
+    """The names in an argument `parts`: at least one, and each once."""
+    parts = list(dict.fromkeys(as_names(given, "`parts`")))
+    for part in parts or [None]:
+        if part not in known:
+            raise unknown("part", part, known)
+    return parts
+
+
 def crowded_terms(design: Design) -> list[str]:
     """The terms with a factor of many levels, other than event studies; none if the model has no other term."""
     studies = [term for term, own in series(design).items() if own.is_event_study]
-    with_levels = {block.term for block in design.blocks if _factors(design, block)} - set(studies)
+    with_levels = {block.term for block in design.blocks if factors_of(design, block)} - set(studies)
     crowded = [term for term, columns in design.terms.items() if term in with_levels and len(columns) > MAX_LEVELS]
     return crowded if formula_terms(design).keys() - {"Intercept", *crowded} else []
 
@@ -68,7 +97,7 @@ def series(design: Design) -> dict[str, Series]:
     """The terms that have a column for each of four or more numeric levels of one factor, but for its base."""
     found = {}
     for block in design.blocks:
-        if len(factors := _factors(design, block)) != 1 or len(block.columns) != len(factors[0].levels) - 1:
+        if len(factors := factors_of(design, block)) != 1 or len(block.columns) != len(factors[0].levels) - 1:
             continue
         factor, levels = factors[0], np.array(factors[0].levels, object)
         if len(levels) < 4 or not all(isinstance(level, int | float) for level in levels):
@@ -81,5 +110,5 @@ def series(design: Design) -> dict[str, Series]:
     return found
 
 
-def _factors(design: Design, block: Block) -> list[Categorical]:
+def factors_of(design: Design, block: Block) -> list[Categorical]:
     return [factor for name, _ in block.factors if isinstance(factor := design.factors[name], Categorical)]

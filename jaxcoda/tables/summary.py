@@ -168,7 +168,7 @@ def _shortened(estimate: Estimate, title: str, table: pd.DataFrame) -> tuple[str
     crowded, kept, removed = crowded_terms(design), table, []
     cuts = {
         "the coefficients that are 0": table["estimate"] == 0,
-        f"all but {len(largest)} of the {len(parts):,} parts (see changed_parts())": (
+        f"the {len(parts) - len(largest):,} {'later' if estimate.sample is None else 'smaller'} parts": (
             table.isin({"part": list(set(parts) - set(largest))}).any(axis=1)
         ),
         listing(crowded): table["term"].isin(columns_of(design, crowded)),

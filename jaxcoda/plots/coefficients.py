@@ -57,7 +57,7 @@ def coefficients(
     scale = "nested logit" if "equation" in table else space or ("clr" if response.compositional else "")
     by_part = table["term"].isin(design.by_part.columns if design.by_part else ())
     what = f"{'by-part' if by_part.all() else scale} coefficient".strip()
-    what += " (by-part terms in log odds)" * (by_part.any() and not by_part.all() and scale != "log odds")
+    what += " (by-part terms in log odds)" * bool(by_part.any() and not by_part.all() and scale != "log odds")
     title = f"Coefficients of {response.name}" if len(response.name) <= 60 else "Coefficients"
     title += f"\nNot shown: {listing(hidden)}" * bool(hidden)
     label, colors = with_interval(what, table, level), palette(parts or response.parts)

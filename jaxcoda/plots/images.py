@@ -48,7 +48,7 @@ def _pivoted(
         clear = ((table["conf_low"] > 0) | (table["conf_high"] < 0)).to_numpy()
         ax.scatter(x[clear] + 0.32, y[clear] - 0.28, s=9, color="white", edgecolors=INK, linewidths=0.5)
         key.append(f"A dot marks a {100 * level:g}% interval that excludes 0")
-    return figure, ax, "\n".join(key + ["The darkest cells are infinite"] * np.isinf(cells).any())
+    return figure, ax, "\n".join(key + ["The darkest cells are infinite"] * bool(np.isinf(cells).any()))
 
 
 def share_ratios(request: Request, variable: Variable, direction: Any) -> Figure:

@@ -107,4 +107,5 @@ def spread(ax: Any, values: np.ndarray, y: float, color: str, alpha: float = 0.1
 
 
 def infinity_note(table: pd.DataFrame) -> str:
-    return "\nA triangle at the edge is infinite: the part is absent from a level" * np.isinf(table["estimate"]).any()
+    note = "\nA triangle at the edge is infinite: the part is absent from a level"
+    return note if np.isinf(table["estimate"]).any() else ""

@@ -7,7 +7,7 @@ import pandas as pd
 
 from jaxcoda.effects.variables import sources
 from jaxcoda.estimate import Estimate
-from jaxcoda.tables.selection import columns_of, crowded_terms, find_parts, largest_parts, named_terms, look_up
+from jaxcoda.tables.selection import columns_of, crowded_terms, find_parts, largest_parts, look_up, named_terms
 
 
 @dataclass(frozen=True, eq=False)

@@ -42,10 +42,11 @@ def model(fit: "Fit", scope: Scope, summary: Summary, notes: Sequence[str]) -> S
     for label, members in spec.family.nests.groups.items() if spec.family.nests else ():
         shown[f"Nest {label}"] = listing(members, 20)
     if scope.hidden:
+        largest = set(scope.parts) == set(selection.largest_parts(fit.estimate))
         shown["Parts shown"] = (
             f"Effects, coefficients and residuals cover {len(scope.parts)} of the {len(spec.response.parts):,} parts"
-            f"{', those with the largest mean shares' * (set(scope.parts) == set(selection.largest_parts(fit.estimate)))}: "
-            f"{listing(scope.parts, 60)}. The model and its tests use them all."
+            f"{', those with the largest mean shares' * largest}: {listing(scope.parts, 60)}. The model and its tests "
+            "use them all."
         )
     if scope.omitted:
         shown["In the model, but not shown"] = listing(scope.omitted, 60)

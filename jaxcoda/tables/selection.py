@@ -39,7 +39,7 @@ class Series(NamedTuple):
 
 
 def largest_parts(estimate: Estimate, most: int | None = None) -> list[str]:
-    """All the parts if they are `most` or fewer; else those with the largest mean shares or, without the rows, the first."""
+    """Up to `most` parts are all kept. Of more, those with the largest mean shares or, without the rows, the first."""
     parts, sample = estimate.spec.response.parts, estimate.sample
     if len(parts) <= (most or MAX_PARTS):
         return list(parts)

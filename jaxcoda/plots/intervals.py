@@ -42,7 +42,8 @@ def elasticities(
     if not matrix and legible(table, _layout(request, variable)["panels"]) and len(request.rows.frame) > 1:
         by_row = derivatives.elasticities(_sampled(request), variable, kind, direction, normalize)
     what = _MEANING[derivatives.choose_kind(request, variable, kind)] + " of the aggregate" * aggregate
-    return by_term(request, variable, table, f"Effect of {variable.name}", what, by_row)
+    title = f"Effect of {variable.name}" + f" for {direction}" * (variable.by_part and not matrix)
+    return by_term(request, variable, table, title, what, by_row)
 
 
 def by_term(

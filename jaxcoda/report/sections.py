@@ -42,7 +42,7 @@ def model(fit: "Fit", scope: Scope, summary: Summary, notes: Sequence[str]) -> S
     for label, members in spec.family.nests.groups.items() if spec.family.nests else ():
         shown[f"Nest {label}"] = listing(members, 20)
     if scope.hidden:
-        largest = set(scope.parts) == set(selection.largest_parts(fit.estimate))
+        largest = scope.parts == selection.largest_parts(fit.estimate)
         shown["Parts shown"] = (
             f"Effects, coefficients and residuals cover {len(scope.parts)} of the {len(spec.response.parts):,} parts"
             f"{', those with the largest mean shares' * largest}: {listing(scope.parts, 60)}. The model and its tests "
@@ -70,13 +70,16 @@ def changes(fit: "Fit", scope: Scope) -> list[Section]:
         "Each estimate is the change in a part's logarithm for a unit of the term, less that of the median part, which "
         "is taken not to change. Of the parts with q < 0.05, about 5% are expected to be false discoveries."
     )
-    blocks = [paragraph(opening), *(block for column in columns[:MAX_CHANGES] for block in _changed(fit, column))]
+    blocks = [paragraph(opening)]
+    for column in columns[:MAX_CHANGES]:
+        blocks += _changed(fit, column, first=column == columns[0])
     if rest := columns[MAX_CHANGES:]:
         blocks.append(paragraph(f"For {listing(rest, 20)}, see changed_parts()."))
     return [Section("Changes", blocks)] if columns else []
 
 
-def _changed(fit: "Fit", column: str) -> list[Block]:
+def _changed(fit: "Fit", column: str, first: bool) -> list[Block]:
+    """Only the first column has a plot even if no part is found to change."""
     try:
         found = fit.changed_parts(column)
     except (DataError, ConvergenceError) as error:
@@ -89,7 +92,7 @@ def _changed(fit: "Fit", column: str) -> list[Block]:
     return [
         heading(column),
         bullets(lines or [f"None of the {len(best):,} parts has q < 0.05."]),
-        *([picture(draw, f"Each part's change with {column}.")] if lines else []),
+        *([picture(draw, f"Each part's change with {column}.")] if lines or first else []),
         table(best.head(TOP_CHANGES), f"The {min(len(best), TOP_CHANGES)} smallest p-values", fold=True),
     ]
 

@@ -44,7 +44,7 @@ def largest_parts(estimate: Estimate, most: int | None = None) -> list[str]:
     if len(parts) <= (most or MAX_PARTS):
         return list(parts)
     means = np.zeros(len(parts)) if sample is None else sample.y @ sample.weights
-    return [parts[j] for j in np.argsort(-means, kind="stable")[:TOP_PARTS]]
+    return [parts[j] for j in np.sort(np.argsort(-means, kind="stable")[:TOP_PARTS])]
 
 
 def columns_of(design: Design, terms: Iterable[str]) -> list[str]:

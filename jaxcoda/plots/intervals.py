@@ -79,11 +79,11 @@ def contrasts(request: Request, variable: Variable, levels: Any, direction: Any)
 def by_level(request: Request, variable: Variable, table: pd.DataFrame, base: Any, what: str) -> Figure:
     """A table by `part` and `level`, and by `term` for a by-part variable, whose numbers are `what`."""
     label, colors, count = caption(request, table, what), palette(list(request.parts)), table["level"].nunique()
-    title = f"Effect of {variable.name}, from {level_text(base)}"
     names = table["level"].map(level_text)
+    title = f"Effect of {variable.name}, from {level_text(base)}" + (f" to {names.iloc[0]}" if count == 1 else "")
     if variable.by_part:
         if count == 1:
-            return by_term(request, variable, table, f"{title} to {names.iloc[0]}", what)
+            return by_term(request, variable, table, title, what)
         names = table["term"] + ": " + names
     elif count >= 3 and table["level"].dtype.kind in "iuf" and table["part"].nunique() <= MOST_PANELS:
         return series(table, base, colors, title, label, variable.name)

@@ -40,7 +40,7 @@ def forest(
             if (facet, entry) in spreads:
                 spread(ax, spreads[facet, entry].to_numpy(), position, shade)
         listed(ax, own, [tick if i % columns == 0 or not alike else "" for tick in ticks[i]], shades, 90 * pitch)
-        if len(facets) > 1 or not title.startswith(f"Effect of {facet}"):
+        if len(facets) > 1 or not title.endswith(f" {facet}"):
             ax.set_title(plain(facet, 40 if columns > 1 else 55), fontsize=10)
     figure.supxlabel(plain(label + infinity_note(table), int(width * 13)), fontsize=9)
     return figure

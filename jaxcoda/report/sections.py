@@ -38,7 +38,7 @@ def model(fit: "Fit", scope: Scope, summary: Summary, notes: Sequence[str]) -> S
     sources = spec.design.names.sources.values()
     groups = {spec.response.name: spec.response.parts} if spec.response.name in spec.parts or spec.long else {}
     groups |= {source.name: source.columns for source in sources if source.kind in ("composition", "total")}
-    shown |= {f"Parts of {name}": listing(parts, 20) for name, parts in groups.items()}
+    shown |= {f"Parts of {name}": listing(parts, selection.MAX_PARTS) for name, parts in groups.items()}
     for label, members in spec.family.nests.groups.items() if spec.family.nests else ():
         shown[f"Nest {label}"] = listing(members, 20)
     if scope.hidden:

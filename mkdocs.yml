@@ -27,6 +27,7 @@ nav:
   - Data and formulas: data.md
   - Errors and tests: inference.md
   - Interpreting a fit: interpretation.md
+  - Summaries, tables and reports: publishing.md
   - Zeros and nests: zeros-and-nests.md
   - Penalties: penalties.md
   - Many fits, GPUs and clusters: many-fits.md

@@ -1,6 +1,7 @@
 import jax
 import pytest
 from hypothesis import settings
+from shown import dummies, event_study, market, rodents  # noqa: F401
 
 import jaxcoda as jc
 

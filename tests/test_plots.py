@@ -1,6 +1,5 @@
 """The pictures show their tables' numbers, keep labels as text, and leave matplotlib's state alone."""
 
-import dataclasses
 import itertools
 
 import matplotlib
@@ -68,7 +67,7 @@ def test_labels_stay_text_and_no_state_changes(fit, name, monkeypatch):
 
 @pytest.mark.parametrize("name", PICTURES)
 def test_a_scalar_response_without_errors(scalar, name):
-    figure = PICTURES[name](dataclasses.replace(scalar, converged=False).plot, X[0])
+    figure = PICTURES[name](jc.Fit(scalar.estimate.replace(converged=False)).plot, X[0])
     assert figure.axes[0].has_data()
 
 
@@ -189,3 +188,90 @@ def test_pictures_that_do_not_apply(fit, scalar):
     ):
         with pytest.raises(jc.DataError, match=message):
             call()
+
+
+def texts(axis):
+    return [label.get_text() for label in axis.get_ticklabels()]
+
+
+def test_own_and_cross_elasticities_are_a_matrix(market):
+    ax, shares = market.plot.elasticities("gcost").axes[0], market.fittedvalues
+    slope = market.tidy().set_index("term").estimate["log(gcost)"]
+    assert_allclose(ax.images[0].get_array(), slope * (np.eye(4) - shares.mean().to_numpy()))
+    assert texts(ax.xaxis) == texts(ax.yaxis) == list(shares) and "whose gcost moves" in ax.get_xlabel()
+    column = dots(market.plot.elasticities("gcost", direction="bus").axes[0]).get_offsets()[:, 0]
+    assert_allclose(column, ax.images[0].get_array()[:, 1])
+
+
+def test_a_shared_coefficient_has_one_line(market):
+    panels = {ax.get_title(): texts(ax.yaxis) for ax in market.plot.coefficients().axes}
+    assert panels == {"income": ["air", "bus", "car", "train"], "log(gcost)": ["(all)"], "wait": ["(all)"]}
+    (ax,) = market.plot.coefficients(variable="gcost").axes
+    assert_allclose(dots(ax).get_offsets()[0, 0], market.tidy().set_index("term").estimate["log(gcost)"])
+
+
+def test_a_scenario_sets_one_parts_value(market):
+    data = jc.datasets.load("travel_mode")
+    ax = market.plot.scenario("gcost", None, [-20, 20], "bus").axes[0]
+    for cost, share in ax.lines[0].get_xydata():
+        changed = data.assign(gcost=data.gcost.astype(float).mask(data["mode"] == "bus", cost))
+        assert_allclose(share, market.predict(changed)["air"].mean())
+    assert ax.get_xlabel().startswith("gcost of bus")
+
+
+def test_an_event_study_lies_along_time_with_its_base_at_zero(event_study):
+    figure, times = event_study.plot.coefficients(), [t for t in range(-10, 5) if t != -1]
+    assert [ax.get_title() for ax in figure.axes] == list(event_study.params)
+    ax, wanted = figure.axes[1], event_study.params["robbery"]
+    assert_allclose(dots(ax).get_offsets(), [[t, wanted[f"C(event_time, Treatment(-1))[T.{t}]"]] for t in times])
+    assert_allclose(ax.collections[-1].get_offsets(), [[-1, 0]])
+    assert "Not shown: unemployment" in figure.get_suptitle()
+    assert_allclose(dots(event_study.plot.contrasts("event_time").axes[0]).get_offsets()[:, 0], times)
+
+
+def test_a_factor_of_many_levels_is_drawn_only_if_asked_for(dummies):
+    figure = dummies.plot.coefficients()
+    assert [ax.get_title() for ax in figure.axes] == ["post"] and "Not shown: C(state)" in figure.get_suptitle()
+    assert len(dots(dummies.plot.coefficients(variable="state").axes[0]).get_offsets()) == 49
+
+
+def test_changed_parts_shows_the_top_parts_and_the_infinite_ones(rodents):
+    table = rodents.changed_parts("exclosure").set_index("part")
+    named, everything = rodents.plot.changed_parts("exclosure", top=12, alpha=0.3).axes
+    best = table.nsmallest(12, "p_value").sort_values("estimate", ascending=False)
+    assert texts(named.yaxis) == list(best.index) and np.isinf(best.estimate).any()
+    best, finite = best[np.isfinite(best.estimate)], table[np.isfinite(table.estimate)]
+    assert_allclose(dots(named).get_offsets()[:, 0], best.estimate)
+    assert (np.ptp(dots(named).get_facecolors()[:, :3], axis=1) > 0).tolist() == (best.q_value < 0.3).tolist()
+    assert_allclose(np.sort(dots(everything).get_offsets()[:, 1]), np.sort(-np.log10(finite.p_value)))
+    assert [len(marks.get_offsets()) for marks in everything.collections] == [20, 1, 2]
+    for options, message in (({"top": 0}, "top"), ({"alpha": 5}, "alpha")):
+        with pytest.raises(jc.DataError, match=message):
+            rodents.plot.changed_parts("exclosure", **options)
+
+
+PINNED = {
+    "intervals": lambda plot: plot.coefficients(),
+    "image": lambda plot: plot.coefficients(image=True),
+    "undetermined": lambda plot: plot.coefficients("alr", "n_dipodomys_spectabilis", image=True),
+    "ilr": lambda plot: plot.coefficients("ilr"),
+    "elasticities": lambda plot: plot.elasticities("year"),
+    "bounds": lambda plot: plot.bounds("year"),
+    "contrasts": lambda plot: plot.contrasts("exclosure"),
+    "scenario": lambda plot: plot.scenario("year", "center", [-1, 1]),
+    "ternary": lambda plot: plot.ternary("year", "center", [-1, 1]),
+    "diagnostics": lambda plot: plot.diagnostics("pearson", parts="n_dipodomys_spectabilis"),
+}
+
+
+@pytest.mark.parametrize("name", PINNED)
+def test_pinned_parts_break_no_picture(rodents, name):
+    figure = PINNED[name](rodents.plot)
+    figure.draw_without_rendering()
+    assert figure.axes[0].has_data() and np.isfinite([ax.get_xlim() for ax in figure.axes]).all()
+
+
+def test_many_parts_are_cut_to_the_largest(rodents, monkeypatch):
+    monkeypatch.setattr(intervals, "MOST_PANELS", 10)
+    legend = rodents.plot.scenario("year", "center", [-1, 1]).axes[0].get_legend()
+    assert {text.get_text() for text in legend.get_texts()} == set(rodents.fittedvalues.mean().nlargest(8).index)

@@ -14,6 +14,7 @@ from samples import LAKE, SEDIMENT
 import jaxcoda as jc
 from jaxcoda.report import blocks, effects, render, scope
 from jaxcoda.report.readings import WORDINGS, read
+from jaxcoda.tables import selection
 
 NESTS = jc.Nests({"coarse": ["sand"], "fine": ["silt", "clay"]}, "w", sequential=True)
 KINDS = {
@@ -125,15 +126,65 @@ def test_variables_past_the_limits_are_read_or_named(data, monkeypatch):
 
 
 def test_small_parts_and_omitted_terms_are_named_and_not_shown(data, monkeypatch):
-    monkeypatch.setattr(scope, "MAX_PARTS", 2)
-    monkeypatch.setattr(scope, "TOP_PARTS", 2)
+    monkeypatch.setattr(selection, "MAX_PARTS", 2)
+    monkeypatch.setattr(selection, "TOP_PARTS", 2)
     fit = jc.fit(f"{LAKE} + C(w)", data)
     page = render(fit, omit="w")
-    assert "Only the 2 of 3 with the largest mean shares: silt, clay" in page and "not shown</dt><dd>C(w)" in page
+    assert (
+        "2 of the 3 parts, those with the largest mean shares: silt, clay" in page and "not shown</dt><dd>C(w)" in page
+    )
     assert f"depth = {data.depth.mean():.4g}, w = 1." in page
-    results = page[: page.index('<section id="data">')]
+    results = page[page.index('<section id="effects">') : page.index('<section id="data">')]
     assert "<td>silt" in results and "<td>sand" not in results and "<td>C(w)" not in results and "<h3>w" not in page
-    assert not any(node.text == "sand" for picture in pictures(page) for node in picture.iter())
+    assert not any(node.text == "sand" for picture in pictures(results) for node in picture.iter())
     assert scope.Scope.of(fit.estimate, ["C( w )"]).omitted == ("C(w)",)
     with pytest.raises(jc.DataError, match="Did you mean 'depth'"):
         render(fit, omit=["dept"])
+
+
+def section(page, name):
+    return html.unescape(re.search(f'<section id="{name}">.*?</section>', page, re.DOTALL)[0])
+
+
+def test_own_elasticities_are_read_out(market):
+    page, slope = render(market, omit=["wait", "income"]), market.tidy().set_index("term").estimate["log(gcost)"]
+    for part, share in market.fittedvalues.mean().items():
+        size = -slope * (1 - share)
+        assert (
+            f"gcost for {part} is 1% higher, the fitted share of {part} is on average about {size:.3g}% lower" in page
+        )
+    assert "left out" not in page and "<td>wait" not in section(page, "coefficients")
+
+
+def test_a_by_part_factor_is_read_for_each_part():
+    data = jc.datasets.load("travel_mode").assign(slow=lambda table: (table.wait > 40) * 1)
+    fit = jc.fit("choice ~ slow", data, long=jc.Long("individual", "mode"), by_part=["slow"])
+    before, after = (fit.predict(data.assign(slow=data.slow.mask(data["mode"] == "bus", v))).bus.mean() for v in (0, 1))
+    sentence = (
+        f"slow for bus is 1 rather than 0, the fitted share of bus is on average about {100 * (before - after):.3g}"
+    )
+    assert sentence in render(fit, parts=["bus", "car"])
+
+
+def test_a_panel_leaves_its_effects_out(event_study, dummies):
+    page = render(event_study, omit="unemployment", parts="robbery")
+    assert re.findall("<h3>(.*)</h3>", section(page, "effects")) == ["event_time"] and "state (50 levels)" in page
+    (drawn,) = pictures(section(page, "coefficients"))
+    assert any("the base level, -1" in (node.text or "") for node in drawn.iter())
+    page = render(dummies, parts="robbery")
+    assert "not shown</dt><dd>C(state)" in page and "[T." not in page and "<h3>state" not in page
+
+
+def test_many_parts_lead_with_those_that_changed(rodents):
+    page, table = render(rodents), rodents.changed_parts("year")
+    assert re.findall("<h2>(.*)</h2>", page)[:3] == ["Model", "Changes", "Effects"] and "left out" not in page
+    higher = re.findall(r"Higher, with q < 0.05: (.*)\.", section(page, "changes"))[-1]
+    assert set(higher.split(", ")) == set(table.part[(table.q_value < 0.05) & (table.estimate > 0)])
+    assert rodents.summary().notes and all(note in section(page, "model") for note in rodents.summary().notes)
+
+
+def test_two_parts_are_in_log_odds(data):
+    fit = jc.fit("sand + clay ~ log(depth)", data)
+    shown, slope = section(render(fit), "coefficients"), 2 * fit.params.loc["log(depth)", "sand"]
+    assert f">{slope:.4g}<" in shown and f">{np.exp(slope):.4g}<" in shown and "clr" not in shown
+    assert any("log odds" in (node.text or "") for node in pictures(shown)[0].iter())

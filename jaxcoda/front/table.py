@@ -79,6 +79,8 @@ def table(
         fits = {f"({number})": fit for number, fit in enumerate(listed, 1)}
     if not fits or not all(isinstance(fit, Tabulated) for fit in fits.values()):
         raise DataError("table() takes a fit, a list of fits, or a mapping from headings to fits.")
+    if not isinstance(labels or {}, Mapping):
+        raise DataError(f"`labels` maps names to the text that is shown, as in {{'x': 'Income'}}; not {labels!r}.")
     check_count("decimals", decimals, 0)
     estimates, renamed = [fit.estimate for fit in fits.values()], dict(labels or {})
     if parts is not None:

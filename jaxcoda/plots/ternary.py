@@ -47,7 +47,7 @@ def ternary(path: Course, parts: Any) -> Figure:
     variable, estimate = path.variable, path.request.estimate
     fitted = path.response()
     columns = [estimate.spec.response.parts.index(part) for part in fitted]
-    observed = estimate.sample.observed[:, columns] if variable.sampled else None
+    observed = estimate.require_sample().observed[:, columns] if variable.sampled else None
     sides = [(path.moved, _data(variable), True, variable.name), (fitted, observed, False, "fitted")]
     if all(steps.shape[1] < 3 for steps, *_ in sides):
         raise DataError("A ternary diagram needs three parts, in the response or the variable. Use plot.scenario.")

@@ -87,7 +87,7 @@ def picture(draw: Callable[[], Any], caption: str) -> Block:
         for dots in (dots for ax in figure.axes for dots in ax.collections):
             if len(dots.get_offsets()) > 200:
                 dots.set_rasterized(True)
-        figure.savefig(buffer, format="svg", dpi=130, metadata={"Date": None})
+        figure.savefig(buffer, format="svg", dpi=110, metadata={"Date": None})
     svg = re.sub(r"[\x00-\x08\x0b\x0c\x0e-\x1f]", "\ufffd", buffer.getvalue())  # XML has no way to write these
     return Block("picture", base64.b64encode(svg.encode(errors="replace")).decode(), caption)
 

@@ -79,7 +79,7 @@ def look_up(known: Mapping[str, list[str]], given: Any, what: str) -> list[str]:
 def find_parts(given: Any, known: Sequence[str]) -> list[str]:
     """The names in an argument `parts`: at least one, and each once."""
     parts = list(dict.fromkeys(as_names(given, "`parts`")))
-    for part in parts or [None]:
+    for part in parts or [given]:
         if part not in known:
             raise unknown("part", part, known)
     return parts

@@ -4,6 +4,7 @@ import html
 import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -165,7 +166,8 @@ def _tables(estimate: Estimate, level: float) -> dict[str, pd.DataFrame]:
 def _shortened(estimate: Estimate, title: str, table: pd.DataFrame) -> tuple[str, pd.DataFrame]:
     """A long table loses, in turn and until it is short: zeros, small parts, factors of many levels, its end."""
     design, parts, largest = estimate.spec.design, estimate.spec.response.parts, largest_parts(estimate)
-    crowded, kept, removed = crowded_terms(design), table, []
+    crowded, kept = crowded_terms(design), table
+    removed: list[str] = []
     cuts = {
         "the coefficients that are 0": table["estimate"] == 0,
         f"the {len(parts) - len(largest):,} {'later' if estimate.sample is None else 'smaller'} parts": (
@@ -203,9 +205,8 @@ def _nest_notes(estimate: Estimate) -> list[str]:
     if nests.between is not None:
         last = ", ".join(parts[-1] for parts in branching.values())
         notes.append(f"With separate between-nest terms, the fit depends on which part is last in each nest ({last}).")
-    if outside := [
-        label for label, value in zip(branching, estimate.model.dissimilarity.value, strict=True) if not 0 < value <= 1
-    ]:
+    lambdas: Any = estimate.model.dissimilarity
+    if outside := [label for label, value in zip(branching, lambdas.value, strict=True) if not 0 < value <= 1]:
         notes.append(
             f"Lambda lies outside (0, 1] for {', '.join(outside)}. The fit still describes the shares, but is "
             "not consistent with utility-maximizing choice."

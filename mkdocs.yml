@@ -28,6 +28,7 @@ nav:
   - Errors and tests: inference.md
   - Interpreting a fit: interpretation.md
   - Markets and choices: markets.md
+  - Summaries, tables and reports: publishing.md
   - Zeros and nests: zeros-and-nests.md
   - Penalties: penalties.md
   - Many fits, GPUs and clusters: many-fits.md

@@ -11,6 +11,7 @@ import matplotlib
 import pandas as pd
 
 from jaxcoda.errors import DataError
+from jaxcoda.tables.layout import P_VALUES, p_text, without_blank_columns
 
 MAX_ROWS = 2000
 """The most rows of one table."""
@@ -27,6 +28,7 @@ _SVG: Any = {
 matplotlib uses its font of last resort, which it does without a warning only if that font is named."""
 
 _HEADINGS = {"std_error": "std. error", "p_value": "p-value", "conf_low": "95% low", "conf_high": "95% high"}
+_HEADINGS |= {"q_value": "q-value", "odds_ratio": "odds ratio", "ratio_low": "95% low", "ratio_high": "95% high"}
 
 
 @dataclass(frozen=True)
@@ -60,16 +62,16 @@ def facts(pairs: Mapping[str, str]) -> Block:
     return Block("facts", dict(pairs))
 
 
-def table(frame: pd.DataFrame, caption: str) -> Block:
+def table(frame: pd.DataFrame, caption: str, fold: bool = False) -> Block:
     """A table without its index and without columns that are empty, as errors are under a penalty."""
-    shown = frame.dropna(axis=1, how="all").head(MAX_ROWS)
+    shown = without_blank_columns(frame).head(MAX_ROWS)
     if len(frame) > MAX_ROWS:
         caption += f" (the first {MAX_ROWS:,} of {len(frame):,} rows)"
     content = {
         "headings": [_HEADINGS.get(name, name) for name in shown],
         "numeric": [kind.kind in "iuf" for kind in shown.dtypes],
-        "rows": [list(map(cell, row)) for row in shown.itertuples(index=False, name=None)],
-        "open": len(shown) <= OPEN_ROWS,
+        "rows": list(zip(*(map(p_text if name in P_VALUES else cell, shown[name]) for name in shown), strict=True)),
+        "open": len(shown) <= OPEN_ROWS and not fold,
     }
     return Block("table", content, caption)
 
@@ -85,7 +87,7 @@ def picture(draw: Callable[[], Any], caption: str) -> Block:
         for dots in (dots for ax in figure.axes for dots in ax.collections):
             if len(dots.get_offsets()) > 200:
                 dots.set_rasterized(True)
-        figure.savefig(buffer, format="svg", dpi=130, metadata={"Date": None})
+        figure.savefig(buffer, format="svg", dpi=110, metadata={"Date": None})
     svg = re.sub(r"[\x00-\x08\x0b\x0c\x0e-\x1f]", "\ufffd", buffer.getvalue())  # XML has no way to write these
     return Block("picture", base64.b64encode(svg.encode(errors="replace")).decode(), caption)
 
@@ -95,5 +97,5 @@ def cell(value: Any) -> str:
     if pd.isna(value):
         return ""
     if isinstance(value, float):
-        return f"{value:,.0f}" if 1e4 <= abs(value) < 1e12 else f"{value:.4g}"
+        return f"{value:,.0f}" if 1e4 <= abs(value) < 1e12 else f"{value:.{4 + (abs(value) >= 1e3)}g}"
     return str(value)

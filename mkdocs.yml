@@ -31,6 +31,7 @@ nav:
   - Penalties: penalties.md
   - Many fits, GPUs and clusters: many-fits.md
   - The methods compared: study.md
+  - Saving a fit: saving.md
   - Command line: command-line.md
   - scikit-learn: scikit-learn.md
   - Your own loss or model: extending.md

@@ -23,7 +23,7 @@ _HOMES = {
     "losses": ["ZADR", "Dirichlet", "DirichletMultinomial", "FDivergence", "LogRatio"],
     "design.long": ["Long"],
     "penalties": ["ElasticNet", "Lasso", "Ridge"],
-    "front.fit": ["Fit"],
+    "front.fit": ["Fit", "load"],
     "front.path": ["PenaltyPath"],
 }
 _MODULES = ["datasets", "elasticities", "losses", "models", "optim", "simplex"]
@@ -44,7 +44,7 @@ if TYPE_CHECKING:
     from jaxcoda.fitting.groups import GroupFits, fit_groups
     from jaxcoda.fitting.path import fit_path
     from jaxcoda.fitting.single import fit
-    from jaxcoda.front.fit import Fit
+    from jaxcoda.front.fit import Fit, load
     from jaxcoda.front.path import PenaltyPath
     from jaxcoda.losses import ZADR, Dirichlet, DirichletMultinomial, FDivergence, LogRatio
     from jaxcoda.penalties import ElasticNet, Lasso, Ridge

@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
@@ -19,6 +20,25 @@ from jaxcoda.model import Model
 from jaxcoda.penalties import ElasticNet
 from jaxcoda.rows import Rows
 from jaxcoda.uncertainty import Resampling, Solved
+
+
+class Saved(NamedTuple):
+    """What a fit that was read from a file knows without its rows.
+
+    Attributes:
+        covariance: As it was saved; or `None`, and then `why_no_errors` says why.
+        measures: The fields of `Measures`.
+        facts: What a summary says about the rows.
+        reading: How the table fitted was read.
+        solve: Solves an estimate's rows again.
+    """
+
+    covariance: Covariance | None
+    why_no_errors: str | None
+    measures: dict[str, Any]
+    facts: dict[str, str]
+    reading: dict[str, Any]
+    solve: Callable[["Estimate"], Solved]
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +63,7 @@ class Estimate:
         resampling: How the bootstrap is drawn, if `vcov` is that.
         replicates: Its parameter vectors, if they have been drawn already.
         max_steps: The limit on the steps of a refit.
+        saved: For a fit that was read from a file, what stands in for `solved` and the rows.
     """
 
     spec: Specification
@@ -62,6 +83,7 @@ class Estimate:
     resampling: Resampling = Resampling()  # noqa: RUF009
     replicates: Float[np.ndarray, "B P"] | None = None
     max_steps: int | None = None
+    saved: Saved | None = None
 
     def replace(self, **changes: Any) -> "Estimate":
         return dataclasses.replace(self, **changes)
@@ -69,6 +91,8 @@ class Estimate:
     @property
     def why_no_errors(self) -> str | None:
         """The reason why there are no standard errors, or `None` if there are."""
+        if self.saved is not None:
+            return self.saved.why_no_errors
         if self.penalty is not None:
             return (
                 "A penalized fit has no standard errors: its shrinkage and selection bias them, and intervals would "
@@ -76,7 +100,9 @@ class Estimate:
             )
         if not self.converged:
             return "This fit did not converge, so it has no standard errors."
-        reason = self.solved and size_limit(self.solved.setup.loss, self.solved.model, self.solved.setup.sample.n)
+        if (solved := self.solved) is None:
+            return None
+        reason = size_limit(solved.setup.loss, solved.model, solved.setup.sample.n)
         return reason and f"This fit has no standard errors, since they would not fit in memory. {reason}"
 
     @functools.cached_property
@@ -84,6 +110,8 @@ class Estimate:
         """That of `flatten(model)`, or `None` if there are no errors."""
         if self.why_no_errors:
             return None
+        if self.saved is not None:
+            return self.saved.covariance
         draws = self.draws[~np.isnan(self.draws).any(axis=1)] if self.vcov == "bootstrap" else None
         return self.require_solved().covariance(self.vcov, draws)
 
@@ -111,7 +139,7 @@ class Estimate:
             own = None if frame is None else own
             rows = rows.replace(dispersion=own and design.matrix(design.variables(frame), frame.index))
         with np.errstate(all="ignore"):
-            return self.model.fitted(rows), own and own(rows)
+            return self.model.fitted(rows), None if own is None else own(rows)
 
     def require_covariance(self) -> Covariance:
         if self.covariance is None:
@@ -127,5 +155,17 @@ class Estimate:
         if reason := self.why_no_errors:
             raise DataError(reason)
         self.require_sample()
-        assert self.solved is not None
-        return self.solved
+        return self.solved or self._solved_again
+
+    def unsaved(self) -> "Estimate":
+        """The estimate with `solved` in place of `saved`, and so with the solver's reference part."""
+        if self.saved is None:
+            return self
+        solved = self.require_solved()
+        dense = solved.model.dense.replace(unidentified=None).from_full(self.model.dense.full)
+        return self.replace(model=self.model.replace(dense=dense), solved=solved, saved=None, replicates=None)
+
+    @functools.cached_property
+    def _solved_again(self) -> Solved:
+        assert self.saved is not None
+        return self.saved.solve(self)

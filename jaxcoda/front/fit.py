@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -17,6 +18,8 @@ from jaxcoda.losses import Loss
 from jaxcoda.models import as_module
 from jaxcoda.parameters import flatten, unflatten
 from jaxcoda.solving.problems import bootstrapped, zero_sensitivity
+from jaxcoda.storage import estimates
+from jaxcoda.storage.archive import MAX_BYTES
 from jaxcoda.tables import absorbed, anova, changed, coefficients, hypotheses, measures, prediction
 from jaxcoda.tables.summary import Summary, sample_facts, summarize
 from jaxcoda.uncertainty import Resampling
@@ -27,7 +30,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Fit(Interpretation):
-    """A fitted model. It is immutable and picklable (within one version), and holds the rows that it was fitted to.
+    """A fitted model. It is immutable and picklable (within one version), and holds its rows; `save` lasts longer.
 
     Attributes:
         estimate: The record that its members read.
@@ -82,7 +85,7 @@ class Fit(Interpretation):
     @property
     def nobs(self) -> int:
         """The number of rows fitted."""
-        return self.estimate.require_sample().n
+        return self.estimate.sample.n if self.estimate.sample else self._measures.nobs
 
     @property
     def dropped(self) -> pd.Index:
@@ -116,7 +119,7 @@ class Fit(Interpretation):
 
     @property
     def absorbed(self) -> dict[str, pd.DataFrame]:
-        """Each absorbed factor's effects, levels x parts, in clr space. The first factor holds the mean of the others."""
+        """Each absorbed factor's effects, levels x parts, in clr space. The first holds the mean of the others."""
         return absorbed.absorbed(self.estimate)
 
     def cov_params(self) -> pd.DataFrame:
@@ -225,8 +228,9 @@ class Fit(Interpretation):
     def changed_parts(
         self, term: str, reference: Any = "median", adjust: Any = "BH", level: float = 0.95
     ) -> pd.DataFrame:
-        """Each part's log change for a unit of a term: `part, estimate, std_error, conf_low, conf_high, p_value, q_value`.
+        """Each part's log change for a unit of a term.
 
+        The columns are `part, estimate, std_error, conf_low, conf_high, p_value, q_value`.
         A part that a level lacks has an infinite change, and is tested by its score.
 
         Args:
@@ -242,8 +246,8 @@ class Fit(Interpretation):
 
         Args:
             constraints: Equations such as `"x[sand] = x[clay]"` (a name is `term[part]`, or a term alone for all
-                its coefficients); mappings from (term, part) to a weight, whose sum is 0; or a matrix R, or a pair (R, r)
-                for R b = r, with columns in the order of `cov_params()`.
+                its coefficients); mappings from (term, part) to a weight, whose sum is 0; or a matrix R, or a pair
+                (R, r) for R b = r, with columns in the order of `cov_params()`.
         """
         return hypotheses.wald_test(self.estimate, constraints)
 
@@ -257,7 +261,7 @@ class Fit(Interpretation):
                 a part. "resample" draws with replacement.
             progress: Show a bar on a terminal or in a notebook.
         """
-        return Fit(bootstrapped(self.estimate, Resampling(replicates, seed, kind), progress))
+        return Fit(bootstrapped(self.estimate.unsaved(), Resampling(replicates, seed, kind), progress))
 
     @property
     def draws(self) -> np.ndarray:
@@ -327,9 +331,32 @@ class Fit(Interpretation):
 
         return Plots(self)
 
+    def save(self, path: str | os.PathLike[str], data: bool = True) -> None:
+        """Write the fit to a file that `jaxcoda.load` opens, in this release or any later one.
+
+        Args:
+            path: The file, which is written whole or not at all.
+            data: Whether to keep the rows fitted. Without them the fit still predicts, and gives its coefficient
+                tables, its summary, Wald tests and effects `at` new rows.
+        """
+        estimates.save(self.estimate, path, data)
+
     @functools.cached_property
     def _measures(self) -> measures.Measures:
         return measures.measures(self.estimate)
+
+
+def load(path: str | os.PathLike[str], max_bytes: int = MAX_BYTES) -> Fit:
+    """Open a file that `Fit.save` wrote. No code in it is run.
+
+    Args:
+        path: The file.
+        max_bytes: The most that it may unpack to.
+
+    Raises:
+        DataError: The file is missing, damaged, too large, or in a newer format.
+    """
+    return Fit(estimates.load(path, max_bytes))
 
 
 @contextlib.contextmanager

@@ -37,6 +37,8 @@ class Measures(NamedTuple):
 
 
 def measures(estimate: Estimate) -> Measures:
+    if estimate.saved is not None:
+        return Measures(**estimate.saved.measures)
     loss, fit = estimate.spec.family.loss, estimate.fitted
     llf, further = (None if estimate.penalty else loss.likelihood(fit)) or (None, 0)
     y, w, m, offered = fit.rows.y, fit.rows.weights, estimate.model.link.mean(fit.fitted), loss.offered(fit.rows)

@@ -94,6 +94,8 @@ def summarize(estimate: Estimate, measures: Measures, facts: dict[str, str], lev
 
 def sample_facts(estimate: Estimate) -> dict[str, str]:
     """What a summary says about the rows, in words."""
+    if estimate.saved is not None:
+        return dict(estimate.saved.facts)
     spec, sample = estimate.spec, estimate.require_sample()
     dropped = f" ({len(sample.dropped):,} dropped)" if len(sample.dropped) else ""
     facts = {"Rows": f"{sample.n:,}{dropped}{f', weighted by {spec.weights}' if spec.weights else ''}"}

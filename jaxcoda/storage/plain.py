@@ -45,7 +45,7 @@ class Plain:
         if isinstance(value, Mapping):
             return {"mapping": [self.write([key, item]) for key, item in value.items()]}
         if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-            self.arrays[name := f"design_{len(self.arrays)}"] = value
+            self.arrays[name := f"design/{len(self.arrays)}"] = value
             return {"array": name}
         if isinstance(value, pd.Period):
             return {"period": [value.start_time.isoformat(), value.freqstr]}

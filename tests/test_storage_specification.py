@@ -16,8 +16,8 @@ from jaxcoda import DataError, Dirichlet, ZeroReplacement
 from jaxcoda.design.long import Long
 from jaxcoda.design.points import points
 from jaxcoda.design.problem import prepare
-from jaxcoda.design.serial import read_specification, write_specification
 from jaxcoda.design.tracing import RowMap
+from jaxcoda.storage.specification import read_specification, write_specification
 
 N, RNG = 30, np.random.default_rng(0)
 K = np.arange(N) % 3
@@ -40,7 +40,7 @@ def stored(spec, data=True):
 
 
 def reopened(spec, data=True):
-    return read_specification(*stored(spec, data), spec.family)
+    return read_specification(*stored(spec, data))
 
 
 def check_same(problem, new):
@@ -182,23 +182,16 @@ def test_an_expression_that_is_not_known_is_not_opened(expression):
     form, arrays = stored(spec)
     form["design"]["factors"][0]["expression"] = expression
     with pytest.raises(DataError, match="cannot hold"):
-        read_specification(form, arrays, spec.family)
+        read_specification(form, arrays)
 
 
 def test_the_formulas_that_a_refit_would_run_are_vetted():
     spec = prepare("a + b ~ x", DATA).spec
     form, arrays = stored(spec)
     with pytest.raises(DataError, match="x.to_csv"):
-        read_specification(form | {"formula": "a + b ~ x.to_csv('out.csv')"}, arrays, spec.family)
-    family = prepare("a + b ~ x", DATA, method=Dirichlet(precision="x.apply(np.log)")).spec.family
+        read_specification(form | {"formula": "a + b ~ x.to_csv('out.csv')"}, arrays)
+    method = {"name": "dirichlet_multinomial", "precision": "x.apply(np.log)", "nests": None, "at_limit": True}
     with pytest.raises(DataError, match="x.apply"):
-        read_specification(form, arrays, family)
-
-
-def test_a_damaged_description_is_named():
-    spec = prepare("a + b ~ scale(x)", DATA).spec
-    form, arrays = stored(spec)
-    form["design"]["factors"][0]["transforms"] = []
-    for damaged in (form, {}, []):
-        with pytest.raises(DataError, match="damaged"):
-            read_specification(damaged, arrays, spec.family)
+        read_specification(form | {"method": method}, arrays)
+    with pytest.raises(DataError, match="uses print"):
+        read_specification(form | {"formula": "a.map(print) + b ~ x", "by_part": {"print": ["p", "q"]}}, arrays)

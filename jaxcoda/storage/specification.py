@@ -1,8 +1,6 @@
-"""A `Specification` as JSON and named arrays, and back. Reading it runs no code from the file.
+"""A `Specification` as JSON and named arrays, and back. Reading it runs no code from the file."""
 
-Every later release must read what this one writes: add keys with a default, and never change the meaning of one.
-"""
-
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,19 +15,22 @@ from jaxcoda.design.by_part import ByPartFactor, Cells
 from jaxcoda.design.columns import Columns
 from jaxcoda.design.expressions import counted, stateful_calls
 from jaxcoda.design.factors import Categorical, Composition, Factor, Numeric
-from jaxcoda.design.family import Family
+from jaxcoda.design.family import Family, choose_family
 from jaxcoda.design.formula import ALIAS, Names, Source, split_absorbed, split_formula
 from jaxcoda.design.long import Long
 from jaxcoda.design.matrix import Design
-from jaxcoda.design.plain import Plain
+from jaxcoda.design.nests import Nests
 from jaxcoda.design.replacement import Replaced, ZeroReplacement
 from jaxcoda.design.response import Response
 from jaxcoda.design.specification import Specification
-from jaxcoda.design.vetting import vet
 from jaxcoda.errors import DataError
+from jaxcoda.losses import METHODS
+from jaxcoda.storage.plain import Plain
+from jaxcoda.storage.vetting import vet
 
 Form = dict[str, Any]
 
+_OPTIONS = ("precision", "total")
 _FLAGS = ("numeric", "logical", "whole", "movable", "binary")
 """The sets of `Columns`. Each variable lists those that it is in."""
 _CONTRASTS: dict[str, tuple[type, tuple[str, ...]]] = {
@@ -44,7 +45,7 @@ _CONTRASTS: dict[str, tuple[type, tuple[str, ...]]] = {
 
 
 def write_specification(spec: Specification, *, data: bool = True) -> tuple[Form, dict[str, np.ndarray]]:
-    """All but `spec.family`, as JSON-able data and the arrays that it names: `design_0`, `design_1` and so on.
+    """JSON-able data and the arrays that it names: `design/0`, `design/1` and so on.
 
     Without `data`, a zero rule by cell loses its rows, so it then has no value for the zeros of new rows.
     """
@@ -53,6 +54,7 @@ def write_specification(spec: Specification, *, data: bool = True) -> tuple[Form
     layout = long and {"row": long.keys, "part": long.part, "absent": long.absent, "outside": bool(long.outside)}
     form = {
         "formula": spec.formula,
+        "method": _write_family(spec.family),
         "parts": dict(spec.parts),
         "response": {
             "name": response.name,
@@ -75,19 +77,9 @@ def write_specification(spec: Specification, *, data: bool = True) -> tuple[Form
     return form, plain.arrays
 
 
-def read_specification(form: Form, arrays: Mapping[str, np.ndarray], family: Family) -> Specification:
-    """The inverse of `write_specification`. Every expression is vetted, those in the formulas of `family` too."""
-    try:
-        spec = _read_specification(form, Plain(dict(arrays)), family)
-        _vet_formulas(spec)
-    except DataError:
-        raise
-    except (ArithmeticError, AttributeError, LookupError, RecursionError, SyntaxError, TypeError, ValueError) as error:
-        raise DataError(f"The description of the model is damaged ({type(error).__name__}: {error}).") from error
-    return spec
-
-
-def _read_specification(form: Form, plain: Plain, family: Family) -> Specification:
+def read_specification(form: Form, arrays: Mapping[str, np.ndarray]) -> Specification:
+    """The inverse of `write_specification`. Every expression is vetted."""
+    plain = Plain(dict(arrays))
     left, layout = form["response"], form["long"]
     parts = tuple(left["parts"])
     long = layout and Long(layout["row"], layout["part"], layout["absent"], layout["outside"])
@@ -98,11 +90,12 @@ def _read_specification(form: Form, plain: Plain, family: Family) -> Specificati
         names = Names(form["table"], form["parts"], by_part=by_part, part_column=long.part if long else None)
         return _read_design(entry, Design(names, replaced), plain)
 
-    return Specification(
+    response = Response(left["name"], parts, left["compositional"], left["one_hot"], tuple(left["columns"]))
+    spec = Specification(
         formula=form["formula"],
         parts=form["parts"],
-        family=family,
-        response=Response(left["name"], parts, left["compositional"], left["one_hot"], tuple(left["columns"])),
+        family=_read_family(form["method"], response),
+        response=response,
         design=design(form["design"]),
         precision=form["precision"] and design(form["precision"]),
         weights=form["weights"],
@@ -112,17 +105,47 @@ def _read_specification(form: Form, plain: Plain, family: Family) -> Specificati
         taken=tuple(form["taken"]),
         long=long,
     )
+    _vet_formulas(spec)
+    return spec
+
+
+def _write_family(family: Family) -> Form | None:
+    if (method := family.method) is None:
+        return None
+    if type(method) is not type(METHODS.get(method.name)):
+        raise DataError(
+            f"A saved fit cannot hold the method {type(method).__name__}, which is your own code: opening a file runs "
+            "none. Save its tables instead, or pickle the fit for use with this release."
+        )
+    options = {key: getattr(method, key) for key in _OPTIONS if hasattr(method, key)}
+    nests = None
+    if (given := family.nests) is not None:
+        groups = [[label, list(parts)] for label, parts in given.groups.items()]
+        nests = {"groups": groups, "between": given.between, "sequential": given.sequential}
+    return {"name": method.name, **options, "nests": nests, "at_limit": family.loss == method.limit}
+
+
+def _read_family(form: Form | None, response: Response) -> Family:
+    if form is None:
+        return choose_family(None, response, None, None)
+    method = dataclasses.replace(METHODS[form["name"]], **{key: form[key] for key in _OPTIONS if key in form})
+    nests = (given := form["nests"]) and Nests(dict(given["groups"]), given["between"], given["sequential"])
+    family = choose_family(method, response, None, nests)
+    return dataclasses.replace(family, loss=method.limit) if form["at_limit"] else family  # type: ignore[arg-type]
 
 
 def _vet_formulas(spec: Specification) -> None:
     """Vet the formulas as the user wrote them, which a refit parses and evaluates afresh."""
-    known, (left, right) = spec.design.names, split_formula(spec.formula)
-    names = Names(known.columns, known.parts, by_part=known.by_part, part_column=known.part_column)
-    terms = list(names.terms(left, left=True))
-    for text in (split_absorbed(right)[0], *dict(spec.family.formulas).values()):
-        terms += names.terms(text, taken=known.columns)
-    for expression in dict.fromkeys(expression for term in terms for expression in term.factors):
-        vet(expression, names)
+    known, family, (left, right) = spec.design.names, spec.family, split_formula(spec.formula)
+    further = dataclasses.replace(family, loss=family.method or family.loss).formulas  # a limit has no precision
+    # Each side has the names that it has in a fit, or a variable of one could pass a function off in the other.
+    outcome = Names(known.columns, known.parts)
+    covariates = Names(known.columns, known.parts, by_part=known.by_part, part_column=known.part_column)
+    sides = [(outcome, left), *((covariates, text) for text in (split_absorbed(right)[0], *further.values()))]
+    for names, text in sides:
+        for term in names.terms(text, left=names is outcome, taken=known.columns):
+            for expression in term.factors:
+                vet(expression, names)
 
 
 def _write_zeros(replaced: Replaced, plain: Plain, data: bool) -> Form:

@@ -1,0 +1,141 @@
+"""An `Estimate` as a file, and back."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxcoda.covariance.textbook import NeweyWest
+from jaxcoda.errors import DataError, check_count, collect_notices
+from jaxcoda.estimate import Estimate, Saved
+from jaxcoda.penalties import named_penalty
+from jaxcoda.solving.problems import estimate_problem, read_again
+from jaxcoda.solving.unpenalized import frozen
+from jaxcoda.storage.archive import pack, unpack
+from jaxcoda.storage.covariance import read_covariance, without_rows, write_covariance
+from jaxcoda.storage.parameters import Arrays, checked, read_model, read_vectors, write_model, write_vectors
+from jaxcoda.storage.plain import Plain
+from jaxcoda.storage.sample import read_sample, text_columns, write_sample
+from jaxcoda.storage.specification import read_specification, write_specification
+from jaxcoda.storage.writing import check_writable, write_files
+from jaxcoda.tables.measures import measures
+from jaxcoda.tables.summary import sample_facts
+from jaxcoda.uncertainty import Resampling, Solved
+
+_SCALARS = {"objective": float, "converged": bool, "steps": int, "columns": int, "parameters": int}
+_MEASURES = ("nobs", "llf", "parameters", "geometry", "rsquared", "error")
+_PENALTY = {"strength": float, "l1_ratio": float, "grouped": bool}
+
+
+def save(estimate: Estimate, path: Any, data: bool) -> None:
+    if not isinstance(data, bool | np.bool_):
+        raise DataError(f"`data` says whether to save the rows fitted: True or False, not {type(data).__name__}.")
+    check_writable(path := _as_path(path))
+    write_files({path: to_bytes(estimate, data)})
+
+
+def load(path: Any, max_bytes: int) -> Estimate:
+    path, max_bytes = _as_path(path), check_count("max_bytes", max_bytes)
+    try:
+        return _read(*unpack(path, max_bytes))
+    except Exception as error:  # zip, JSON, NumPy and pandas each have errors of their own for bad bytes
+        if isinstance(error, DataError):
+            reason = str(error)
+        elif isinstance(error, OSError) and error.filename:
+            reason = f"{error.strerror}."
+        else:
+            reason = f"It is damaged, or is not a saved fit ({type(error).__name__}: {error}). Copy or save it again."
+        raise DataError(f"Cannot open {path}: {reason}") from error
+
+
+def to_bytes(estimate: Estimate, data: bool, reading: dict[str, Any] | None = None) -> bytes:
+    """`reading` is what the command line knows of the file that was fitted."""
+    sample, model, penalty, vcov = estimate.sample if data else None, estimate.model, estimate.penalty, estimate.vcov
+    specification, arrays = write_specification(estimate.spec, data=sample is not None)
+    plain, found = Plain(arrays), measures(estimate)
+    arrays |= write_model(model)
+    extras = {"limits": estimate.limits, "penalized": estimate.penalized}
+    arrays |= {name: array for name, array in extras.items() if array is not None}
+    form: dict[str, Any] = {name: plain.write(kind(getattr(estimate, name))) for name, kind in _SCALARS.items()}
+    form |= {
+        "specification": specification,
+        "max_steps": estimate.max_steps,
+        "vcov": "newey-west" if isinstance(vcov, NeweyWest) else vcov,
+        "lags": int(vcov.lags) if isinstance(vcov, NeweyWest) else None,
+        "penalty": None,
+        "notices": list(estimate.notices),
+        "measures": {name: plain.write(getattr(found, name)) for name in _MEASURES},
+        "facts": sample_facts(estimate),
+        "reading": how_read(estimate) | (reading or {}),
+        "why_no_errors": estimate.why_no_errors,
+        "covariance": None,
+        "bootstrap": None,
+        "rows": sample and write_sample(sample, plain),
+    }
+    if penalty is not None:
+        form["penalty"] = {name: kind(getattr(penalty, name)) for name, kind in _PENALTY.items()}
+        form["penalty"]["reference"] = plain.write(penalty.reference)
+    if (covariance := estimate.covariance) is not None:
+        form["covariance"], own = write_covariance(covariance if sample else without_rows(estimate, covariance), model)
+        arrays |= own
+        if vcov == "bootstrap":
+            # In their own order, draws could be regressed on the seed's weights to give each row's influence.
+            draws = estimate.draws if sample else estimate.draws[np.argsort(estimate.draws.sum(axis=1))]
+            arrays |= write_vectors("draws", model, draws)
+            form["bootstrap"] = {"seed": int(estimate.resampling.seed), "kind": estimate.resampling.kind}
+    return pack(form, arrays)
+
+
+def how_read(estimate: Estimate) -> dict[str, Any]:
+    """What is known of how the table fitted was read: at least which columns are `texts`."""
+    return estimate.saved.reading if estimate.saved else {"texts": text_columns(estimate.require_sample())}
+
+
+def _read(form: dict[str, Any], arrays: Arrays) -> Estimate:
+    spec, plain = read_specification(form["specification"], arrays), Plain(arrays)
+    model, penalty, drawn = frozen(read_model(spec, arrays)), form["penalty"], form["bootstrap"]
+    covariance = form["covariance"] and read_covariance(form["covariance"], arrays, model)
+    draws, resampling = None, Resampling()
+    if drawn is not None:
+        draws = read_vectors("draws", model, arrays)
+        resampling = Resampling(len(draws), drawn["seed"], drawn["kind"])
+        covariance = covariance.replace(draws=draws[~np.isnan(draws).any(axis=1)])
+    if penalty is not None:
+        penalty = named_penalty(*(penalty[name] for name in ("strength", "l1_ratio", "grouped", "reference")))
+    found = {name: plain.read(form["measures"][name]) for name in _MEASURES}
+    shape = model.dense.full.shape
+    return Estimate(
+        spec=spec,
+        sample=form["rows"] and read_sample(form["rows"], plain, spec),
+        model=model,
+        vcov=NeweyWest(form["lags"]) if form["vcov"] == "newey-west" else form["vcov"],
+        limits=checked(arrays, "limits", shape) if "limits" in arrays else None,
+        notices=tuple(form["notices"]),
+        penalty=penalty,
+        penalized=penalty and checked(arrays, "penalized", shape),
+        resampling=resampling,
+        replicates=draws,
+        max_steps=form["max_steps"],
+        saved=Saved(covariance, form["why_no_errors"], found, dict(form["facts"]), dict(form["reading"]), _solve_again),
+        **{name: kind(plain.read(form[name])) for name, kind in _SCALARS.items()},
+    )
+
+
+def _solve_again(estimate: Estimate) -> Solved:
+    """The whitened problem and its solution, which are no part of the format."""
+    rules = {name: replaced.rule for name, replaced in estimate.spec.replaced.items()}
+    with collect_notices():
+        again = estimate_problem(read_again(estimate, rules or None), estimate.vcov, None, estimate.max_steps)
+    if not np.isclose(again.objective, estimate.objective, rtol=1e-6, atol=1e-9):
+        raise DataError(
+            f"This needs a refit of the saved rows, which reaches the objective {again.objective:.8g} and not the "
+            f"saved {estimate.objective:.8g}. Fit the model again from its table."
+        )
+    return again.require_solved()
+
+
+def _as_path(path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike) or "\0" in str(path):
+        raise DataError(f"`path` is the name of a file, such as 'model.jaxcoda'; not {path!r}.")
+    return Path(os.path.expanduser(path))

@@ -1,9 +1,12 @@
+import os
+
 import jax
 import pytest
 from hypothesis import settings
 
 import jaxcoda as jc
 
+os.environ["JAXCODA_NO_CACHE"] = "1"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=10)
 settings.load_profile("seeded")
 

@@ -1,6 +1,7 @@
 """The command line gives the library's results, and one message for bad input."""
 
 import csv
+import io
 import json
 import os
 import subprocess
@@ -17,8 +18,9 @@ from typer.testing import CliRunner
 
 import jaxcoda as jc
 from jaxcoda import report
-from jaxcoda.cli import demo, outputs
+from jaxcoda.cli import cache, demo
 from jaxcoda.cli.commands import app
+from jaxcoda.storage.writing import write_files
 
 
 def run(*arguments):
@@ -58,6 +60,10 @@ OPTIONS = {
     "weights": (LAKE, "--weights w --vcov hc1", {"weights": "w", "vcov": "HC1"}),
     "newey-west": (LAKE, "--vcov newey-west --lags 2", {"vcov": jc.NeweyWest(2)}),
     "cluster": (LAKE, "--cluster site", {"cluster": "site"}),
+    "panel": (f"{LAKE} | w", "--cluster site --cluster w", {"cluster": ["site", "w"]}),
+    "chosen part": ("bank ~ log(depth)", "", {}),
+    "by part": (f"{LAKE} + p", "--by-part p=w,site,mud", {"by_part": {"p": ["w", "site", "mud"]}}),
+    "by some parts": (f"{LAKE} + p", "--by-part p=clay=w,sand=site", {"by_part": {"p": {"clay": "w", "sand": "site"}}}),
     "precision": (LAKE, "--method dirichlet --precision log(depth)", {"method": jc.Dirichlet("log(depth)")}),
     "zeros": (MUD, "--method logratio --zero-delta 2 --zero-method additive", ZEROS),
     "zeros by name": (
@@ -138,6 +144,11 @@ def test_warnings_are_lines_on_standard_error(data):
         (["lake.csv", LAKE, "--zero-value", 1, "--zero-delta", 1], "Give one"),
         (["lake.csv", LAKE, "--below-limit", 50], "fraction from 0 to 1"),
         (["lake.csv", LAKE, "--parts-in-rows", "y"], "go together"),
+        (["lake.csv", LAKE, "--outside"], "needs both --row"),
+        (["lake.csv", LAKE, "--by-part", "w"], "needs its columns"),
+        (["lake.csv", LAKE, "--without-rows"], "needs --save"),
+        (["lake.csv", LAKE, "--save", "lake.xlsx"], "must end in .jaxcoda"),
+        (["lake.csv", LAKE, "--save", "lake.jaxcoda", "--changed", "dept"], "Unknown"),
         (["lake.csv", LAKE, "--sequential"], "need nests"),
         (["lake.csv", LAKE, "--strength", 1], "need --penalty"),
         (["lake.csv", LAKE, "--predict", "lake.csv"], "--out"),
@@ -165,7 +176,7 @@ def test_a_link_to_the_input_is_not_overwritten(data):
 def test_a_failed_write_changes_no_file(tmp_path):
     (tmp_path / "a.csv").write_text("old")
     with pytest.raises(jc.DataError, match="Cannot write"):
-        outputs.write_files({tmp_path / "a.csv": b"new", tmp_path / "gone" / "b.html": b"new"})
+        write_files({tmp_path / "a.csv": b"new", tmp_path / "gone" / "b.html": b"new"})
     assert os.listdir(tmp_path) == ["a.csv"] and (tmp_path / "a.csv").read_text() == "old"
 
 
@@ -224,6 +235,100 @@ def test_new_rows_take_the_decimal_mark_of_the_fitted_file(data):
     run(*arguments)
     expected = jc.fit(LAKE, deep).predict(pd.DataFrame({"depth": [1200, 2500]}))
     assert_allclose(pd.read_csv("out.csv").filter(like="predicted_"), expected)
+
+
+def predicted(*arguments):
+    done = run("predict", *arguments)
+    assert done.exit_code == 0, done.stderr
+    return pd.read_csv(io.StringIO(done.stdout))
+
+
+def test_a_saved_fit_reads_new_rows_as_its_file_was_read(data):
+    deep, formula = data.assign(depth=100 * data.depth, bank=np.resize(["07", "12"], 39)), f"{LAKE} + bank | w"
+    deep.to_csv("lake.csv", index=False, sep=";", decimal=",")
+    run("fit", "lake.csv", formula, "--missing", "-9", "--save", "a.jaxcoda", "--without-rows")
+    Path("new.csv").write_text("depth;bank;w\n1.200;12;1\n-9;12;2\n")
+    fit = jc.fit(formula, deep)
+    expected = fit.predict(pd.DataFrame({"depth": [1200, np.nan], "bank": "12", "w": [1, 2]}))
+    assert_allclose(predicted("a.jaxcoda", "new.csv").filter(like="predicted_"), expected)
+    assert "--without-rows" in refused("predict", "a.jaxcoda", "new.csv", "--interval", "prediction")
+    fit.save("b.jaxcoda")
+    assert "--decimal" in refused("predict", "b.jaxcoda", "new.csv")
+    run("predict", "b.jaxcoda", "new.csv", "--decimal", "comma", "--missing", "-9", "--out", "out.csv")
+    assert_allclose(pd.read_csv("out.csv").filter(like="predicted_"), expected)
+    assert "Cannot open lake.csv" in refused("predict", "lake.csv", "new.csv")
+
+
+def test_a_long_table_from_fit_to_prediction(data):
+    lines = data.reset_index().melt(["index", "depth"], SEDIMENT, "kind", "share")[1:]
+    lines = lines.assign(share=lines.share / 200, price=1 + lines.index % 7)
+    lines.to_csv("long.csv", index=False)
+    arguments = ["fit", "long.csv", "share ~ price + log(depth)", "--row", "index", "--part", "kind", "--outside"]
+    assert "add --by-part price" in refused(*arguments)
+    arguments += ["--by-part", "price"]
+    assert "--absent unavailable" in refused(*arguments)
+    fit = jc.fit(arguments[2], lines, long=jc.Long("index", "kind", "unavailable", True), by_part=["price"])
+    new = lines[lines["index"] < 3].drop(columns="share")
+    new.to_csv("new.csv", index=False)
+    further = ["--absent", "unavailable", "--save", "a.jaxcoda", "--predict", "new.csv", "--out", "out.csv"]
+    assert_same(printed(*arguments, *further), fit)
+    for table in (pd.read_csv("out.csv"), predicted("a.jaxcoda", "new.csv", "--interval", "confidence")):
+        assert_allclose(table.filter(regex="index|predicted_"), fit.predict(new).reset_index())
+    lines.assign(kind=lines.kind.mask(lines.index == 5, "Sand")).to_csv("long.csv", index=False)
+    assert "'sand', 'Sand'" in refused(*arguments, *further)
+
+
+def test_a_pattern_finds_the_columns_of_each_part(data):
+    wide = data.assign(p_clay=data.w, p_sand=data.site, p_silt=data.mud)
+    wide.to_csv("lake.csv", index=False)
+    fit = jc.fit(f"{LAKE} + p", wide, by_part={"p": ["site", "mud", "w"]})
+    further = ["--by-part", "p=p_*", "--predict", "lake.csv", "--out", "out.csv"]
+    assert_same(printed("fit", "lake.csv", fit.formula, *further), fit)
+    assert_allclose(pd.read_csv("out.csv").filter(like="predicted_"), fit.fittedvalues)
+
+
+def test_changed_parts_and_infinite_coefficients_are_valid_json(data):
+    counts = data.assign(**data[SEDIMENT].round()).assign(clay=lambda table: table.clay.mask(table.bank == "west", 0))
+    counts.to_csv("lake.csv", index=False)
+    arguments = ["fit", "lake.csv", "sand + silt + clay ~ bank", "--method", "dirichlet_multinomial"]
+    result = printed(*arguments, "--changed", "bank", "--against", "sand,silt")
+    with pytest.warns(UserWarning, match="exactly 0"):
+        expected = jc.fit(arguments[2], counts, method=arguments[4]).changed_parts("bank", ["sand", "silt"])
+    found = pd.DataFrame(result["changed_parts"]["bank"]).set_index("part")
+    assert result["coefficients"][-1]["estimate"] is None and found.index[0] == "clay"
+    assert_allclose(found.q_value[SEDIMENT], expected.q_value)
+    assert "q_value" in run(*arguments, "--changed", "bank").stdout
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="XDG_CACHE_HOME places the cache")
+def test_compiled_programs_are_reused_and_repaired_in_silence(data, tmp_path):
+    environment = {key: value for key, value in os.environ.items() if not key.startswith(("JAX", "TF_"))}
+    environment["XDG_CACHE_HOME"] = str(tmp_path / "cache")
+
+    def entries():
+        command = [sys.executable, "-m", "jaxcoda", "fit", "lake.csv", LAKE, "--json"]
+        done = subprocess.run(command, capture_output=True, text=True, check=True, env=environment)
+        assert not done.stderr
+        assert_same(json.loads(done.stdout), jc.fit(LAKE, data))
+        return {path: path.stat().st_mtime_ns for path in tmp_path.glob("cache/jaxcoda/*/*")}
+
+    first = entries()
+    assert first and entries() == first
+    (damaged := min(first)).write_bytes(b"damaged")
+    assert {path.stem: path.read_bytes() for path in entries()}[damaged.stem] != b"damaged"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="XDG_CACHE_HOME places the cache")
+def test_the_cache_is_private_and_bounded(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(cache, "MAX_BYTES", 25)
+    store = cache._private_store()
+    for age in range(4):
+        (entry := store / f"{age}{cache._checksum(bytes(10))}").write_bytes(bytes(10))
+        os.utime(entry, (100 - age, 100 - age))
+    assert cache._fill(tmp_path, store) == {"0", "1", "jaxcoda"} and len(os.listdir(store)) == 2
+    store.chmod(0o777)
+    assert cache._private_store() is None
 
 
 def test_detection_limits(data):

@@ -1,6 +1,5 @@
 """The commands. Each imports what it needs when it runs."""
 
-import dataclasses
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,11 +9,13 @@ import jaxcoda as jc
 from jaxcoda.cli import options as o
 from jaxcoda.cli.console import messages, show, show_json, show_table
 from jaxcoda.cli.options import option
-from jaxcoda.cli.outputs import check_outputs, write_files
+from jaxcoda.cli.outputs import check_outputs
 from jaxcoda.errors import DataError
+from jaxcoda.storage.writing import write_files
 
 MAX_REPLICATES = 100_000
-METHODS = "kl (the default), js, hellinger, chi2, tv, logratio, dirichlet or zadr."
+VCOVS = "robust (the default; tv has bootstrap), classical, HC0, HC1, HC3, bootstrap or newey-west."
+METHODS = "kl (the default), js, hellinger, chi2, tv, logratio, dirichlet, zadr or dirichlet_multinomial."
 Report = Annotated[Path | None, option("--report", "OUT.html", "Write a self-contained report with plots.")]
 
 app = typer.Typer(
@@ -58,11 +59,16 @@ def fit(
     parts: o.Parts = None,
     parts_in_rows: o.PartsInRows = None,
     covariates: o.Covariates = None,
+    by_part: o.ByPart = None,
+    row: o.Row = None,
+    part: o.Part = None,
+    absent: o.AbsentLines = None,
+    outside: o.Outside = False,
     method: Annotated[str | None, option("--method", "NAME", METHODS)] = None,
     precision: o.Precision = None,
     total: Annotated[bool, option("--total", None, "Also model the row's total (logratio).")] = False,
     weights: o.Weights = None,
-    vcov: Annotated[str | None, option("--vcov", "NAME", "classical, HC0, HC1, HC3, bootstrap or newey-west.")] = None,
+    vcov: Annotated[str | None, option("--vcov", "NAME", VCOVS)] = None,
     lags: Annotated[int | None, option("--lags", "N", "Newey-West errors, for rows in time order.", min=0)] = None,
     cluster: o.Cluster = None,
     zero_value: o.ZeroValue = None,
@@ -84,8 +90,16 @@ def fit(
     seed: o.Seed = 0,
     predict: Annotated[Path | None, option("--predict", "NEW", "A file of new rows to predict.")] = None,
     predict_sheet: Annotated[str | None, option("--predict-sheet", "NAME", "The sheet of NEW.")] = None,
-    out: Annotated[Path | None, option("--out", "OUT.csv", "Where the predictions go.")] = None,
-    interval: Annotated[o.Interval | None, option("--interval", None, "Add 95% intervals to the predictions.")] = None,
+    out: o.Out = None,
+    interval: o.Intervals = None,
+    changed: Annotated[
+        list[str] | None, option("--changed", "TERM", "List the parts that TERM changes, with q-values. Repeatable.")
+    ] = None,
+    against: Annotated[
+        str, option("--against", "A,B", "What --changed takes as unchanged: median, clr or some parts.")
+    ] = "median",
+    save: Annotated[Path | None, option("--save", "OUT.jaxcoda", "Save the fit, for predict or jc.load.")] = None,
+    without_rows: Annotated[bool, option("--without-rows", None, "Leave the rows fitted out of --save.")] = False,
     json: o.Json = False,
     report: Report = None,
     sheet: o.Sheet = None,
@@ -99,14 +113,17 @@ def fit(
     """Fit a regression to a file, and print its summary."""
     typed = dict(locals())
     from jaxcoda.cli.model import Model, choose_penalty, choose_vcov, cross_validated
-    from jaxcoda.cli.predictions import as_text_file, predictions, read_new_rows
+    from jaxcoda.cli.predictions import as_text_file, file_facts, predictions, read_new_rows
+    from jaxcoda.cli.reading import Options
 
     with messages() as warnings_so_far:
         if (predict is None) != (out is None) or ((interval or predict_sheet) and predict is None):
             raise DataError("Predictions need both --predict NEW and --out OUT.csv.")
         if bootstrap and (vcov not in (None, "bootstrap") or lags is not None):
             raise DataError("--bootstrap sets the errors itself. Leave out --vcov and --lags.")
-        check_outputs({"--out": out, "--report": report}, [file, covariates, predict])
+        if (without_rows and not save) or (against != "median" and not changed):
+            raise DataError("--without-rows needs --save, and --against needs --changed.")
+        check_outputs({"--out": out, "--report": report, "--save": save}, [file, covariates, predict])
         model = Model.of(typed)
         table = model.read()
         arguments = {"method": model.methods([method], total)[0], "max_steps": max_steps, **model.arguments(table)}
@@ -115,11 +132,20 @@ def fit(
             shrinkage = cross_validated(shrinkage, formula, table, seed, **arguments)
         result = jc.fit(formula, table.frame, vcov=errors, penalty=shrinkage, **arguments)
         notes = warnings_so_far()
-        reading = dataclasses.replace(model.reading, sheet=predict_sheet, skip_rows=(), keep_totals=True)
-        new = predict and read_new_rows(predict, result, table, reading, interval)
+        facts = file_facts(result, table, model.reading)
+        try:
+            new = predict and read_new_rows(predict, result, facts, Options(predict_sheet, keep_totals=True), interval)
+        except DataError as error:
+            raise DataError(str(error).replace("with --sheet", "with --predict-sheet")) from None
         if bootstrap or (result.vcov == "bootstrap" and result.penalty is None):
             result = result.bootstrap(bootstrap or 1000, seed)
+        unchanged = against if against in ("median", "clr") else o.split_list(against)
+        changes = {term: result.changed_parts(term, unchanged).sort_values("p_value") for term in changed or ()}
         printed, files = _as_json(result) if json else str(result.summary()), {}
+        if save:
+            from jaxcoda.storage.estimates import to_bytes
+
+            files[save] = to_bytes(result.estimate, not without_rows, facts)
         if new and out:
             files[out] = as_text_file(predictions(result, new, interval), out.suffix)
         if report:
@@ -127,10 +153,42 @@ def fit(
 
             files[report] = render(result, source=table.source, notes=notes).encode(errors="replace")
         write_files(files)
-        if json:
-            show_json(printed)
-        else:
-            show("\n\n".join([str(printed), *(f"Wrote {path}" for path in files)]))
+        if isinstance(printed, dict):
+            show_json(printed | ({"changed_parts": changes} if changes else {}))
+            return
+        show(printed)
+        for term, listed in changes.items():
+            _show(listed, False, f"\nLog change of each part for a unit of {term} (against: {against})")
+        for path in files:
+            show(f"\nWrote {path}")
+
+
+@app.command()
+def predict(
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="A fit from --save or Fit.save.")],
+    new: Annotated[Path, typer.Argument(metavar="NEW", help="The new rows: a CSV, TSV, xlsx or Parquet file.")],
+    out: o.Out = None,
+    interval: o.Intervals = None,
+    sheet: o.Sheet = None,
+    decimal: o.DecimalMark = None,
+    encoding: o.Encoding = None,
+    missing: o.Missing = None,
+    below_limit: o.BelowLimit = None,
+    skip_rows: o.SkipRows = None,
+) -> None:
+    """Predict new rows from a saved fit. Without --out, print them as CSV."""
+    from jaxcoda.cli.model import file_options
+    from jaxcoda.cli.predictions import as_text_file, predictions, read_new_rows
+
+    with messages():
+        from jaxcoda.storage.estimates import how_read
+
+        check_outputs({"--out": out}, [model, new])
+        options, result = file_options(sheet, decimal, encoding, missing, below_limit, skip_rows, True), jc.load(model)
+        table = predictions(result, read_new_rows(new, result, how_read(result.estimate), options, interval), interval)
+        content = as_text_file(table, out.suffix if out else ".csv")
+        write_files({out: content} if out else {})
+        show(f"Wrote {out}" if out else content.decode("utf-8-sig").replace("\r\n", "\n")[:-1])
 
 
 @app.command()
@@ -144,6 +202,11 @@ def compare(
     parts: o.Parts = None,
     parts_in_rows: o.PartsInRows = None,
     covariates: o.Covariates = None,
+    by_part: o.ByPart = None,
+    row: o.Row = None,
+    part: o.Part = None,
+    absent: o.AbsentLines = None,
+    outside: o.Outside = False,
     precision: o.Precision = None,
     weights: o.Weights = None,
     cluster: o.Cluster = None,
@@ -212,7 +275,7 @@ def _as_json(fit: "jc.Fit") -> dict[str, Any]:
     facts = {name: getattr(fit, name) for name in ("formula", "nobs", "objective", "converged", "llf", "aic", "bic")}
     found = {"method": fit.method.name, **facts, "vcov": None if fit.penalty else str(fit.vcov)}
     found |= {"dropped": fit.dropped.tolist(), "coefficients": fit.tidy()}
-    if fit.precision is not None:
+    if fit.estimate.spec.precision is not None and fit.estimate.model.dispersion is not None:
         found["log_precision"] = fit.tidy_precision().drop(columns="part")
     if fit.penalty is not None:
         found |= {"strength": fit.penalty.strength, "selected": fit.selected}

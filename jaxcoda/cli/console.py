@@ -5,13 +5,13 @@ import json
 import math
 import re
 import sys
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import typer
 
-from jaxcoda.errors import ConvergenceError, DataError
+from jaxcoda.cli.cache import reused_programs
+from jaxcoda.errors import ConvergenceError, DataError, collect_notices
 
 BAD_INPUT, NOT_CONVERGED = 2, 1
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -28,6 +28,13 @@ _IN_OPTIONS = {
     r"`(l1_ratio|max_steps|n|n_covariates|n_parts|strength)`": lambda match: "--" + match[1].replace("_", "-"),
     r"To try several, use fit_path": "Leave it out to have it chosen",
     r"`(available|cluster|folds|method|methods|parts|repeats|replicates|vcov|weights)`": r"--\1",
+    r'Long\(\.\.\., absent="(\w+)"\)|absent="(zero)"': lambda match: f"--absent {match[1] or match[2]}",
+    r"add it to by_part=\['(.*?)'\]": r"add --by-part \1",
+    r"by_part\['(.*?)'\]": r"--by-part \1",
+    r"Long\(row=\[\.\.\.\]\)": "--row",
+    r"`by_part`": "--by-part",
+    r"outside=True": "--outside",
+    r"Save it with data=True": "Save it again, and leave out --without-rows",
     r"; see `fit\.dropped`": "",
     r"\bset them to NaN": "empty them",
 }
@@ -47,7 +54,7 @@ def show_table(table: Any) -> None:
 
 
 def show_json(value: Any) -> None:
-    show(json.dumps(_plain(value), indent=2, allow_nan=False))
+    show(json.dumps(_plain(value), indent=2, allow_nan=False, default=str))
 
 
 @contextlib.contextmanager
@@ -56,12 +63,10 @@ def messages() -> Iterator[Callable[[], list[str]]]:
 
     It gives a function that lists the warnings so far.
     """
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", UserWarning)
-        warnings.filterwarnings("ignore", module="openpyxl")  # of the styles and extensions that it skips
+    with reused_programs(), collect_notices() as notices:
 
         def so_far() -> list[str]:
-            return list(dict.fromkeys(_reworded(warning.message) for warning in caught))
+            return list(dict.fromkeys(map(_reworded, notices)))
 
         try:
             yield so_far
@@ -85,7 +90,7 @@ def _plain(value: Any) -> Any:
         return _plain(value.to_dict("records"))
     if isinstance(value, dict):
         return {str(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return list(map(_plain, value))
     value = value.item() if hasattr(value, "item") else value
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import jaxcoda as jc
 from jaxcoda.cli.console import show, show_table
-from jaxcoda.cli.outputs import check_outputs, write_files
+from jaxcoda.cli.outputs import check_outputs
 from jaxcoda.errors import DataError
+from jaxcoda.storage.writing import write_files
 
 FORMULA = "vote ~ previous + incumbent"
 PARTS = {"vote": ["conservative", "labour", "libdem"], "previous": "previous_*"}

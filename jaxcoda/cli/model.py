@@ -8,7 +8,8 @@ import jaxcoda as jc
 from jaxcoda.cli.joining import read_joined
 from jaxcoda.cli.options import assignments, parse_parts, split_list, whole_numbers
 from jaxcoda.cli.reading import Options, Request, Table, read_table
-from jaxcoda.errors import DataError, warn
+from jaxcoda.cli.reading.request import loose
+from jaxcoda.errors import DataError, listing, warn
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,12 @@ class Model:
     covariates: Path | None
     precision: str | None
     weights: str | None
-    cluster: str | None
+    cluster: list[str] | None
+    by_part: list[str] | None
+    row: list[str] | None
+    part: str | None
+    absent: str | None
+    outside: bool
     zero_value: list[str] | None
     zero_delta: list[str] | None
     zero_method: str | None
@@ -45,33 +51,38 @@ class Model:
 
     @property
     def reading(self) -> Options:
-        decimal = None if self.decimal is None else {"point": ".", "comma": ","}[self.decimal]
-        skipped = frozenset(whole_numbers("--skip-rows", self.skip_rows or ""))
-        missing = [text.strip() for text in self.missing or ()]
-        if self.below_limit is not None and not 0 <= self.below_limit <= 1:
-            raise DataError(f"--below-limit takes a fraction from 0 to 1, such as 0.65; not {self.below_limit:g}.")
-        return Options(self.sheet, decimal, self.encoding, missing, skipped, self.keep_totals, self.below_limit)
+        typed = (self.sheet, self.decimal, self.encoding, self.missing, self.below_limit, self.skip_rows)
+        return file_options(*typed, self.keep_totals)
 
     def read(self, folds: str | None = None) -> Table:
         """The file's table; with `folds`, the name of one more column of labels."""
         if "~" not in self.formula:
             raise DataError(f"A formula reads 'response ~ covariates', in quotation marks; not {self.formula!r}.")
+        given = {} if self._long() else self._by_part()
+        wide = {name: list(own.values()) if isinstance(own, dict) else own for name, own in given.items()}
         request = Request(
             formulas=[text for text in (self.formula, self.precision, self.between) if text],
-            parts=parse_parts(self.parts),
+            parts=parse_parts(self.parts) | {f"--by-part {name}": columns for name, columns in wide.items()},
             columns=[self.weights] if self.weights else [],
-            labels=[name for name in (self.cluster, folds) if name],
+            labels=[name for name in (*(self.cluster or ()), *(self.row or ()), self.part, folds) if name],
         )
         if self.parts_in_rows and self.covariates:
             return read_joined(self.file, self.parts_in_rows, self.covariates, request, self.reading)
         if self.parts_in_rows or self.covariates:
             raise DataError("--parts-in-rows NAME and --covariates FILE go together.")
-        return read_table(self.file, request, self.reading)
+        table = read_table(self.file, request, self.reading)
+        if self.part:
+            names = table.frame[self.part].dropna().drop_duplicates().astype(str)
+            if len(alike := names[names.map(loose).duplicated(keep=False)]):
+                raise DataError(f"Column {self.part!r} has the parts {listing(map(repr, alike))}. Spell each one way.")
+        return table
 
     def arguments(self, table: Table) -> dict[str, Any]:
         """The keywords that `fit` and `compare_methods` have in common."""
         return {
-            "parts": table.parts,
+            "parts": {name: own for name, own in table.parts.items() if not name.startswith("--by-part ")},
+            "by_part": self._by_part(),
+            "long": self._long(),
             "weights": self.weights,
             "cluster": self.cluster,
             "zeros": self._zeros(),
@@ -86,11 +97,28 @@ class Model:
         methods: list[Any] = [name and find_loss(name) for name in names]
         if self.precision is not None:
             if not any(isinstance(method, jc.Dirichlet) for method in methods):
-                raise DataError("--precision needs the method dirichlet or zadr.")
+                raise DataError("--precision needs the method dirichlet, zadr or dirichlet_multinomial.")
             methods = [type(m)(precision=self.precision) if isinstance(m, jc.Dirichlet) else m for m in methods]
         if total and not isinstance(methods[0], jc.LogRatio):
             raise DataError("--total needs --method logratio.")
         return [jc.LogRatio(total=True)] if total else methods
+
+    def _long(self) -> Any:
+        if not (self.row or self.part or self.absent or self.outside):
+            return None
+        if not (self.row and self.part) or self.parts_in_rows:
+            raise DataError("A long table needs both --row COLUMN and --part COLUMN, and takes no --parts-in-rows.")
+        return jc.Long(self.row, self.part, self.absent and str(self.absent), self.outside)  # type: ignore[arg-type]
+
+    def _by_part(self) -> Any:
+        """A long table's columns; or in a wide one each variable's pattern, columns, or columns by part."""
+        if self.row:
+            return [name for text in self.by_part or () for name in split_list(text)]
+        if bare := [text for text in self.by_part or () if "=" not in text]:
+            raise DataError(f"--by-part {bare[0]} needs its columns ('price=price_*'), or else --row and --part.")
+        found: dict[str, Any] = parse_parts(self.by_part, "--by-part")
+        paired = [name for name, own in found.items() if all("=" in item for item in own)]
+        return found | {name: assignments(f"--by-part {name}", found[name]) for name in paired}
 
     def _zeros(self) -> Any:
         rules: dict[str, Any] = {}
@@ -113,6 +141,23 @@ class Model:
         if not groups and (self.between or self.sequential):
             raise DataError("--between and --sequential need nests. Give each with --nest NAME=A,B.")
         return jc.Nests(groups, self.between, self.sequential) if groups else None
+
+
+def file_options(
+    sheet: str | None,
+    decimal: str | None,
+    encoding: str | None,
+    missing: list[str] | None,
+    below_limit: float | None,
+    skip_rows: str | None,
+    keep_totals: bool,
+) -> Options:
+    """What the user says about a file, from the options as they were typed."""
+    if below_limit is not None and not 0 <= below_limit <= 1:
+        raise DataError(f"--below-limit takes a fraction from 0 to 1, such as 0.65; not {below_limit:g}.")
+    mark = None if decimal is None else {"point": ".", "comma": ","}[decimal]
+    skipped = frozenset(whole_numbers("--skip-rows", skip_rows or ""))
+    return Options(sheet, mark, encoding, [text.strip() for text in missing or ()], skipped, keep_totals, below_limit)
 
 
 def choose_vcov(vcov: str | None, lags: int | None) -> Any:

@@ -34,6 +34,11 @@ class Availability(StrEnum):
     nonzero = "nonzero"
 
 
+class Absent(StrEnum):
+    unavailable = "unavailable"
+    zero = "zero"
+
+
 def option(name: str, metavar: str | None, text: str, **settings: Any) -> Any:
     return typer.Option(name, metavar=metavar, help=text, **settings)
 
@@ -47,9 +52,19 @@ PartsInRows = Annotated[
     str | None, option("--parts-in-rows", "NAME", "FILE's rows are the parts of NAME, and its columns are samples.")
 ]
 Covariates = Annotated[Path | None, option("--covariates", "FILE", "With --parts-in-rows: a row for each sample.")]
-Precision = Annotated[str | None, option("--precision", "TERMS", "Covariates of the precision (dirichlet, zadr).")]
+Precision = Annotated[str | None, option("--precision", "TERMS", "Covariates of the precision (the likelihoods).")]
 Weights = Annotated[str | None, option("--weights", "COLUMN", "Row weights, on any scale.")]
-Cluster = Annotated[str | None, option("--cluster", "COLUMN", "Labels of rows that belong together.")]
+Cluster = Annotated[
+    list[str] | None, option("--cluster", "COLUMN", "Labels of rows that belong together. Twice, for two-way clusters.")
+]
+ByPart = Annotated[
+    list[str] | None,
+    option("--by-part", "NAME[=A,B]", "A variable for each part: 'price=price_*', or with --row a column. Repeatable."),
+]
+Row = Annotated[list[str] | None, option("--row", "COLUMN", "In a long table: each line's market. Repeatable.")]
+Part = Annotated[str | None, option("--part", "COLUMN", "In a long table: each line's part.")]
+AbsentLines = Annotated[Absent | None, option("--absent", None, "What a missing line of a long table means.")]
+Outside = Annotated[bool, option("--outside", None, "The rest of a long table's market is an outside good.")]
 ZeroValue = Annotated[
     list[str] | None,
     option("--zero-value", "[NAME=]X", "What a zero under a logarithm becomes, in the file's units. Repeatable."),
@@ -65,6 +80,8 @@ Sequential = Annotated[bool, option("--sequential", None, "Fit the nests in two 
 Methods = Annotated[str, option("--methods", "A,B,C", "The methods to compare.")]
 Seed = Annotated[int, option("--seed", "N", "The seed of everything random.", min=0, max=2**31 - 1)]
 Json = Annotated[bool, option("--json", None, "Print JSON instead of text.")]
+Out = Annotated[Path | None, option("--out", "OUT.csv", "Where the predictions go.")]
+Intervals = Annotated[Interval | None, option("--interval", None, "Add 95% intervals to the predictions.")]
 Sheet = Annotated[str | None, option("--sheet", "NAME", "The sheet of a workbook.")]
 DecimalMark = Annotated[Decimal | None, option("--decimal", None, "The decimal mark, if the file does not show it.")]
 Encoding = Annotated[str | None, option("--encoding", "NAME", "For text that is not UTF-8: cp1252, shift_jis.")]
@@ -97,14 +114,14 @@ def assignments(flag: str, given: Sequence[str] | None) -> dict[str, str]:
     return found
 
 
-def parse_parts(given: Sequence[str] | None) -> dict[str, list[str] | str]:
+def parse_parts(given: Sequence[str] | None, flag: str = "--parts") -> dict[str, list[str] | str]:
     """Each composition's columns, or its pattern.
 
     >>> parse_parts(["vote=a,b", "age=age_*"])
     {'vote': ['a', 'b'], 'age': 'age_*'}
     """
     parts: dict[str, list[str] | str] = {}
-    for name, text in assignments("--parts", given).items():
+    for name, text in assignments(flag, given).items():
         items = split_list(text)
         parts[name] = items[0] if len(items) == 1 and re.search(r"[*?\[]", items[0]) else items
     return parts

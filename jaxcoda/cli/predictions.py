@@ -1,8 +1,9 @@
-"""`--predict`: reading new rows as the fitted ones were read, and writing them out with their predictions."""
+"""Reading new rows as the fitted ones were read, and writing them out with their predictions."""
 
 import csv
 import dataclasses
 import io
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,55 +16,78 @@ from jaxcoda.errors import DataError, in_rows, listing, warn
 if TYPE_CHECKING:
     from jaxcoda.front.fit import Fit
 
+_INHERITED = ("decimal", "encoding", "missing", "below_limit")
 
-def read_new_rows(path: Path, fit: "Fit", fitted: Table, options: Options, interval: str | None) -> Table:
-    """The covariates in `path`, each with the type that it had in the table fitted."""
-    spec = fit.estimate.spec
-    needed = spec.design.names.needed()
-    if interval == "prediction" and spec.precision is not None:
-        needed += spec.precision.names.needed()
-    kinds = {name: fitted.frame[name].dtype for name in needed}
-    response = spec.response.parts if spec.restricted else ()
+
+def file_facts(fit: "Fit", table: Table, options: Options) -> dict[str, Any]:
+    """What the file fitted showed, and what the user said of it, in the form that a saved fit keeps."""
+    from jaxcoda.storage.estimates import how_read
+
+    said = {name: getattr(options, name) for name in _INHERITED}
+    return how_read(fit.estimate) | said | {"marks": sorted(table.marks), "percent": table.percent}
+
+
+def read_new_rows(path: Path, fit: "Fit", fitted: dict[str, Any], options: Options, interval: str | None) -> Table:
+    """The covariates in `path`, read by the `file_facts` of those `fitted`, unless `options` say otherwise."""
+    spec, long = fit.estimate.spec, fit.estimate.spec.long
+    designs = [spec.design, *([spec.precision] if interval == "prediction" and spec.precision else [])]
+    sources = [source for design in designs for source in design.names.sources.values()]
+    texts, measured = set(), []
+    for source in sources:
+        for column in source.needed:
+            name = source.name if long and source.kind == "by_part" else column  # a long table was pivoted
+            if column in fitted["texts"]:
+                texts.add(name)
+            elif source.kind != "absorbed":
+                measured.append(name)
+    labels = [source.name for source in sources if source.kind == "absorbed"]
     request = Request(
-        optional=response,
-        parts={source.name: source.columns for source in spec.design.names.sources.values() if source.kind != "column"},
-        columns=[name for name, kind in kinds.items() if kind.kind != "O"],
-        texts=[name for name, kind in kinds.items() if kind.kind == "O"],
+        optional=_response(fit) if spec.restricted else (),
+        parts={source.name: source.columns for source in sources if source.kind in ("composition", "total")},
+        columns=measured,
+        texts=sorted(texts),
+        labels=labels + ([*long.keys, long.part] if long else []),
     )
-    try:
-        new = read_table(path, request, dataclasses.replace(options, marks=fitted.marks))
-    except DataError as error:
-        raise DataError(str(error).replace("with --sheet", "with --predict-sheet")) from None
-    filled = [name for name in kinds if new.frame[name].dtype.kind == "f" and new.frame[name].fillna(0).any()]
-    if differing := [repr(name) for name in filled if (name in new.percent) != (name in fitted.percent)]:
+    inherited = {
+        name: fitted[name] for name in _INHERITED if name in fitted and getattr(options, name) in (None, [], ())
+    }
+    new = read_table(path, request, dataclasses.replace(options, marks=fitted.get("marks", ()), **inherited))
+    filled = [name for name in dict.fromkeys(measured) if new.frame[name].dropna().any()]
+    if differing := [repr(name) for name in filled if (name in new.percent) != (name in fitted.get("percent", ()))]:
         raise DataError(
-            f"{path}: {listing(differing)} has percent signs in only one of this file and {fitted.source}, so they may "
-            "be on different scales. Write both in one way."
+            f"{path}: {listing(differing)} has percent signs in only one of this file and the table fitted, so they "
+            "may be on different scales. Write both in one way."
         )
     return new
 
 
 def predictions(fit: "Fit", new: Table, interval: str | None) -> pd.DataFrame:
-    """The new rows, followed by `predicted_*` columns, and by `low_*`, `high_*` and `amount_*` where they apply."""
+    """The new rows, followed by `predicted_*` columns, and by `low_*`, `high_*` and `amount_*` where they apply.
+
+    A long table gives one line for each row, which starts with its keys.
+    """
     frame, parts, available = new.frame, fit.estimate.spec.response.parts, None
     if fit.estimate.spec.restricted:
-        available = "nonzero" if set(parts) <= set(frame.columns) else True
+        available = "nonzero" if set(_response(fit)) <= set(frame.columns) else True
         if available is True:
-            warn(f"{new.source} does not have all of {listing(parts)}, so every part is taken to be on offer.")
+            warn(f"{new.source} does not have all of {listing(_response(fit))}, so every part is taken to be on offer.")
     try:
         tables = {"predicted": pd.DataFrame(fit.predict(frame, available))}
+        index = tables["predicted"].index
         if interval is not None:
             bounds = fit.predict_interval(frame, str(interval), available=available)
             for side in ("low", "high"):
-                values = bounds[f"conf_{side}"].to_numpy().reshape(len(frame), len(parts))
-                tables[side] = pd.DataFrame(values, frame.index, list(parts))
+                values = bounds[f"conf_{side}"].to_numpy().reshape(len(index), len(parts))
+                tables[side] = pd.DataFrame(values, index, list(parts))
         if fit.method.models_total:
             tables["amount"] = fit.predict_amounts(frame)
     except DataError as error:
         raise DataError(f"{new.source}: {error}") from None
-    if len(blank := frame.index[tables["predicted"].isna().any(axis=1)]):
+    if len(blank := index[tables["predicted"].isna().any(axis=1)]):
         warn(f"{new.source} lacks a covariate {in_rows(blank)}, so there is no prediction there.")
     added = pd.concat([table.add_prefix(f"{kind}_") for kind, table in tables.items()], axis=1)
+    if fit.estimate.spec.long:
+        return added.reset_index(allow_duplicates=True)
     if len(clashes := added.columns.intersection(frame.columns)):
         raise DataError(f"{new.source} already has the column {listing(map(repr, clashes))}. Rename or remove it.")
     kept = frame.copy()
@@ -79,6 +103,12 @@ def as_text_file(table: pd.DataFrame, suffix: str) -> bytes:
     writer.writerow(map(_inert, table.columns))
     writer.writerows(map(_inert, row) for row in table.astype(object).itertuples(index=False, name=None))
     return text.getvalue().encode("utf-8-sig", "replace")
+
+
+def _response(fit: "Fit") -> Sequence[str]:
+    """Its columns in a file."""
+    spec = fit.estimate.spec
+    return [spec.response.name] if spec.long else spec.response.parts
 
 
 def _inert(cell: Any) -> Any:

@@ -4,6 +4,7 @@ A file gives the clean file's table or a `DataError` that names the cause. Rows 
 file, so that the messages of the fit point into it too.
 """
 
+import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -62,16 +63,20 @@ def _read(path: Path, request: Request, options: Options) -> Table:
         header = request.respell(header)
         used, parts = _choose_columns(header, request)
         cells = layout.tabulate(header, body, used, grid.separator)
+        body.clear()
     if cells.empty:
         raise DataError("The table has a header but no rows.")
     groups = [*parts.values(), [name for name in request.summed if name in used]]
     amounts = {*request.columns, *request.optional, *(name for group in groups for name in group)}
     headings = [row for number, row in grid.rows if number <= cells.index[0] or number in options.skip_rows]
+    grid.rows.clear()
+    shown = _read_plain(cells, [name for name in used if not request.names.get(name)], options.decimal)
     for group in groups:
         units.check_stated(group, header, headings)
     if not options.keep_totals:
         totals.check_labels(cells)
     cells, unnamed = cells.loc[:, cells.columns != ""], cells.loc[:, cells.columns == ""]
+    options = dataclasses.replace(options, marks=shown.union(options.marks))
     frame, signs, marks = _typed(cells, used, amounts, request, options, grid.separator == "," and len(header) > 1)
     for group in groups:
         units.check_signs(frame[group], signs)
@@ -100,35 +105,43 @@ def _choose_columns(header: list[str], request: Request) -> tuple[list[str], dic
     return used, parts
 
 
+def _read_plain(cells: pd.DataFrame, names: list[str], decimal: str | None) -> set[str]:
+    """Put numbers in place of those of these columns that hold only bare numbers, and give their decimal marks."""
+    marks: set[str] = set()
+    for name in names:
+        if cells[name].dtype == object and (plain := plain_numbers(cells[name].tolist(), decimal)):
+            cells[name] = plain[0]
+            marks |= plain[1]
+    return marks
+
+
 def _typed(
     cells: pd.DataFrame, used: list[str], amounts: set[str], request: Request, options: Options, commas: bool
 ) -> tuple[pd.DataFrame, dict[str, str], set[str]]:
     """The table with the columns in use read as numbers or labels, the signs (% or $) of numbers, and their marks."""
-    frame, measured, shown = cells.copy(), {}, set()
+    frame, measured = cells.copy(deep=False), {}
     for name in used:
         raw, label = cells[name], request.names.get(name) and name not in amounts
-        if raw.dtype == object and not request.names.get(name) and (plain := plain_numbers(list(raw), options.decimal)):
-            raw = pd.Series(plain[0], cells.index)
-            shown |= plain[1]
         if raw.dtype != object:
             frame[name] = raw.mask(raw.isin([*options.missing, *missing_codes(options.missing)]))
             continue
         column = Column(raw, options.missing, None if label else options.below_limit)
         column.check_cells()
+        chosen = request.summed == [name] and not column.is_measured  # a response that names a part, or says yes or no
         if name in request.texts:
             frame[name] = column.as_text(exact=True)
         elif column.is_logical:
             frame[name] = column.as_logical()
         elif label:
             frame[name] = column.as_labels()
-        elif name in amounts or (column.is_measured and not column.is_coded):
+        elif (column.is_measured and not column.is_coded) or (name in amounts and not chosen):
             measured[name] = column
         else:
             column.check_levels()
             frame[name] = pd.Categorical(column.as_text(exact=False))
             if column.is_measured:
                 warn(f"Column {name!r} has leading zeros, so its cells are read as the levels of a factor.")
-    shown = shown.union(options.marks, *(column.marks for column in measured.values()))
+    shown = set(options.marks).union(*(column.marks for column in measured.values()))
     marks = {name: column.mark(options.decimal, shown, commas) for name, column in measured.items()}
     for name, column in measured.items():
         frame[name] = column.as_numbers(marks[name])

@@ -5,6 +5,7 @@ import itertools
 import re
 from collections.abc import Collection, Sequence
 
+import numpy as np
 import pandas as pd
 
 from jaxcoda.cli.reading.files import HEADER_SEARCH, Grid, Row, best_row, check_size
@@ -58,8 +59,10 @@ def tabulate(header: list[str], body: list[Row], used: Collection[str], separato
         _check_widths(header, body, needed, separator)
     index = pd.Index([number for number, _ in body], dtype=int)
     kept = [i for i, name in enumerate(header) if name or any(i < len(cells) and cells[i] != "" for _, cells in body)]
-    columns = {i: pd.Series([cells[i] if i < len(cells) else "" for _, cells in body], index, object) for i in kept}
-    return pd.DataFrame(columns).set_axis([header[i] for i in kept], axis=1)
+    width = len(header)
+    grid = np.array([row if len(row) == width else [*row, *[""] * width][:width] for _, row in body], object)
+    columns = {i: pd.Series(grid.reshape(-1, width)[:, i], index, object, copy=False) for i in kept}
+    return pd.DataFrame(columns, copy=False).set_axis([header[i] for i in kept], axis=1)
 
 
 def _is_empty(cells: Sequence[object]) -> bool:

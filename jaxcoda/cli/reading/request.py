@@ -2,6 +2,7 @@
 
 import fnmatch
 import functools
+import itertools
 import re
 import unicodedata
 from collections.abc import Collection, Mapping, Sequence
@@ -133,15 +134,17 @@ class Request:
 
 
 def _mentions(formula: str) -> list[tuple[str, bool]]:
-    """The names in a formula, each with whether it stands alone in `C(...)`."""
-    found = []
+    """The names in a formula, each with whether it stands alone in `C(...)` or is absorbed."""
+    found, bare = [], re.sub(r"`[^`]*`|\"[^\"]*\"|'[^']*'", lambda match: " " * len(match[0]), formula)
+    depths = itertools.accumulate((sign in "([{") - (sign in ")]}") for sign in bare)
+    bar = next((i for i, depth in enumerate(depths) if bare[i] == "|" and not depth), len(bare))
     for match in _TOKEN.finditer(formula):
         after, words = (match["next"] or "").strip(), match["words"]
         name = match["ticked"] or match["quoted"] or words
         if not name or after == "=":
             continue
         if after != "(":
-            found.append((name, bool(match["factor"]) and after in (")", ",")))
+            found.append((name, match.start() > bar or (bool(match["factor"]) and after in (")", ","))))
         if words and (" " in words or "." in words):  # `a if b else c`, or a method of a column: x.clip(0)
             pieces = [word.split(".") for word in words.split()]
             if " " not in words or {"if", "in", "and", "or", "not"} & set(words.split()):

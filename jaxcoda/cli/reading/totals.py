@@ -84,25 +84,33 @@ def _subtotals(values: np.ndarray) -> list[int]:
 
     Digits add up over the columns, and over subtotals each of which starts where another ends.
     """
-    running, filled = (np.pad(a, ((1, 0), (0, 0))).cumsum(axis=0) for a in (values, values > 0))
-    # Cells that are all multiples of 50 agree only to the nearest 50.
-    millionths = (values % 1e12 * 1e6).round().astype(np.int64)
-    steps = np.gcd(millionths, np.roll(millionths, 1, axis=0)).clip(1) / 1e6
+    running, filled = np.zeros((2, len(values) + 1, values.shape[1]))
+    np.cumsum(values, axis=0, out=running[1:])
+    np.cumsum(values > 0, axis=0, out=filled[1:])
+
+    def steps_of(rows: np.ndarray) -> np.ndarray:
+        """Cells that are all multiples of 50 agree only to the nearest 50."""
+        return np.gcd(*(values[[rows, rows - 1]] % 1e12 * 1e6).round().astype(np.int64)).clip(1) / 1e6
+
     runs: set[tuple[int, int, float]] = set()
-    for key in np.argsort(-np.log1p(values / steps).sum(axis=0))[:5]:  # the columns with the most digits find the runs
-        starts = np.searchsorted((running[:-1, key] + running[1:, key]) / 2, running[:-1, key] - values[:, key])
-        gaps, lengths = np.abs(running[:-1] - running[starts] - values), np.arange(len(values)) - starts
-        agree = (gaps < 2e-3 * values) & (filled[:-1] - filled[starts] > 1)
-        each = agree * np.log10((values / (2 * gaps + steps)).clip(1, 1e4))
+    some = np.arange(0, len(values), 1 + len(values) // 5000)
+    for key in np.argsort(-np.log1p(values[some] / steps_of(some)).sum(axis=0))[:5]:  # those with the most digits
+        sums, column = running[:, key], values[:, key]
+        starts = np.searchsorted((sums[:-1] + sums[1:]) / 2, sums[:-1] - column)
+        rows = np.flatnonzero(np.abs(sums[:-1] - sums[starts] - column) < 2e-3 * column)
+        own, starts, steps = values[rows], starts[rows], steps_of(rows)
+        gaps, lengths = np.abs(running[rows] - running[starts] - own), rows - starts
+        agree = (gaps < 2e-3 * own) & (filled[rows] - filled[starts] > 1)
+        each = agree * np.log10((own / (2 * gaps + steps)).clip(1, 1e4))
         # Where only a few of many columns agree, they may well be copies of each other.
-        weight = agree.sum(axis=1) / (values > 0).sum(axis=1).clip(1)
+        weight = agree.sum(axis=1) / (own > 0).sum(axis=1).clip(1)
         digits = weight * each.sum(axis=1) + (1 - weight) * each.max(axis=1) - np.log10(30 * lengths.clip(1))
         twins = (lengths == 1) & (gaps < steps / 2).all(axis=1)  # the subtotal of one row, if it stands among others
-        rows = np.flatnonzero((digits > 0) | twins)
-        runs.update(zip(rows.tolist(), (starts[rows] - 1).tolist(), digits[rows].clip(0).tolist(), strict=True))
+        kept = (digits > 0) | twins
+        runs.update(zip(rows[kept].tolist(), (starts[kept] - 1).tolist(), digits[kept].clip(0).tolist(), strict=True))
     chains: dict[int, tuple[float, int]] = {}
-    for row, previous, own in sorted(runs):
-        chains[row] = max(chains.get(row, (0, -1)), (own + chains.get(previous, (0,))[0], previous))
+    for row, previous, gained in sorted(runs):
+        chains[row] = max(chains.get(row, (0, -1)), (gained + chains.get(previous, (0,))[0], previous))
     found, enough = set(), 3 + np.log10(max(len(values), 1))
     for row, (evidence, previous) in reversed(chains.items()):
         if evidence > enough or row in found:

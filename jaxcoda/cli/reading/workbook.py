@@ -3,6 +3,7 @@
 import datetime
 import io
 import re
+import warnings
 import zipfile
 from collections.abc import Iterator
 from typing import Any
@@ -22,6 +23,12 @@ _HIDDEN = re.compile(rb'row r="(\d+)"[^>]* hidden="(?:1|true)"')
 
 def read_workbook(data: bytes, request: Request, options: Options) -> Grid:
     """The sheet named, or the only one that holds the most of the requested names."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="openpyxl")  # of the styles and extensions that it skips
+        return _read(data, request, options)
+
+
+def _read(data: bytes, request: Request, options: Options) -> Grid:
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             check_size(sum(member.file_size for member in archive.infolist()))

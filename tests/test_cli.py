@@ -274,6 +274,10 @@ def test_a_long_table_from_fit_to_prediction(data):
     assert_same(printed(*arguments, *further), fit)
     for table in (pd.read_csv("out.csv"), predicted("a.jaxcoda", "new.csv", "--interval", "confidence")):
         assert_allclose(table.filter(regex="index|predicted_"), fit.predict(new).reset_index())
+    lines.assign(half=lines["index"] % 2).to_csv("long.csv", index=False)
+    scores = printed("compare", *arguments[1:], *further[:2], "--methods", "kl", "--folds", "half")
+    options = {"long": fit.estimate.spec.long, "by_part": ["price"]}
+    assert_allclose(scores[0]["kl"], jc.compare_methods(fit.formula, lines, ["kl"], data.index % 2, **options).kl)
     lines.assign(kind=lines.kind.mask(lines.index == 5, "Sand")).to_csv("long.csv", index=False)
     assert "'sand', 'Sand'" in refused(*arguments, *further)
 

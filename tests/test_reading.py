@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxcoda.cli.reading import Options, Request, files, read_table
+from jaxcoda.cli.reading import Options, Request, files, read_table, totals
 from jaxcoda.cli.reading.columns import Column
 from jaxcoda.cli.reading.numerals import numeral, plain_numbers
 from jaxcoda.errors import DataError
@@ -381,3 +381,11 @@ def test_any_text_gives_a_table_or_a_message(tmp_path_factory, text):
             assert str(error).startswith(str(path))
         else:
             assert len(table.frame) and np.all(np.diff(table.frame.index) > 0)
+
+
+def test_sparse_counts_are_not_taken_for_totals():
+    counts = pd.DataFrame(np.random.default_rng(0).poisson(0.05, (60, 400)))
+    counts.iloc[:, :3] = np.array([3, 1, 1, 1, *[0] * 56])[:, None]
+    totals.check_numbers(counts)
+    with pytest.raises(DataError, match="Row 60 looks like a total"):
+        totals.check_numbers(pd.concat([counts, counts.sum().to_frame().T], ignore_index=True))

@@ -234,7 +234,7 @@ def compare(
         model, column = Model.of(typed), None if folds.isdecimal() else folds
         table = model.read(column)
         chosen = model.methods([*o.split_list(methods)])
-        split = int(folds) if column is None else table.frame[column]
+        split = int(folds) if column is None else model.by_row(table, column)
         scores = jc.compare_methods(formula, table.frame, chosen, split, repeats, seed, **model.arguments(table))
         _show(scores.reset_index(), json, "Mean divergence of a held-out row from its prediction (lower is better)")
 

@@ -73,7 +73,7 @@ class Model:
         table = read_table(self.file, request, self.reading)
         if self.part:
             names = table.frame[self.part].dropna().drop_duplicates().astype(str)
-            if len(alike := names[names.map(loose).duplicated(keep=False)]):
+            if len(alike := names[names.map(loose).str.rstrip(".").duplicated(keep=False)]):
                 raise DataError(f"Column {self.part!r} has the parts {listing(map(repr, alike))}. Spell each one way.")
         return table
 
@@ -89,6 +89,13 @@ class Model:
             "available": self.available and str(self.available),
             "nests": self._nests(),
         }
+
+    def by_row(self, table: Table, column: str) -> Any:
+        """A column's value in each row, which in a long table has several lines."""
+        from jaxcoda.design.long import long_parts, pivot
+
+        long, frame = self._long(), table.frame
+        return (frame if long is None else pivot(long, frame, long_parts(long, frame), [], [column]))[column]
 
     def methods(self, names: list[str | None], total: bool = False) -> list[Any]:
         """The methods by these names, with the precision's formula and the total wherever they apply."""

@@ -76,7 +76,8 @@ def _grand_totals(values: np.ndarray) -> np.ndarray:
     sums = (np.abs(values.sum(axis=0) - 2 * values) <= 2e-3 * values) & ((values > 0).sum(axis=0) > 3)
     least = np.full(len(values), 2)
     least[-1:] = 1 if len(values) > 10 or values.shape[1] == 1 else 2
-    return np.flatnonzero(sums.sum(axis=1) >= least)
+    # Among hundreds of sparse counts, a row holds half of a few columns by chance.
+    return np.flatnonzero(sums.sum(axis=1) >= np.maximum(least, np.sum((values > 0).sum(axis=0) > 3) // 20))
 
 
 def _subtotals(values: np.ndarray) -> list[int]:

@@ -23,7 +23,7 @@ _HOMES = {
     "losses": ["ZADR", "Dirichlet", "DirichletMultinomial", "FDivergence", "LogRatio"],
     "design.long": ["Long"],
     "penalties": ["ElasticNet", "Lasso", "Ridge"],
-    "front.fit": ["Fit"],
+    "front.fit": ["Fit", "load"],
     "front.path": ["PenaltyPath"],
     "front.table": ["table"],
 }
@@ -45,7 +45,7 @@ if TYPE_CHECKING:
     from jaxcoda.fitting.groups import GroupFits, fit_groups
     from jaxcoda.fitting.path import fit_path
     from jaxcoda.fitting.single import fit
-    from jaxcoda.front.fit import Fit
+    from jaxcoda.front.fit import Fit, load
     from jaxcoda.front.path import PenaltyPath
     from jaxcoda.front.table import table
     from jaxcoda.losses import ZADR, Dirichlet, DirichletMultinomial, FDivergence, LogRatio

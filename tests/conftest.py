@@ -1,3 +1,5 @@
+import os
+
 import jax
 import pytest
 from hypothesis import settings
@@ -5,6 +7,7 @@ from shown import dummies, event_study, market, rodents  # noqa: F401
 
 import jaxcoda as jc
 
+os.environ["JAXCODA_NO_CACHE"] = "1"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=10)
 settings.load_profile("seeded")
 

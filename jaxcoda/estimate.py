@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from jaxcoda.covariance.linearization import size_limit
+from jaxcoda.covariance.hessians import size_limit
 from jaxcoda.covariance.record import Covariance
 from jaxcoda.covariance.textbook import NeweyWest
 from jaxcoda.design.points import Points, points

@@ -103,7 +103,7 @@ class Dense(Predictor):
         return self.replace(coef=self.pick(slopes @ self.design(rows).T).T)
 
     def row_scores(self, rows: Rows, slopes: Cells) -> Float[Values, "P n"]:
-        return (self.design(rows)[:, None] * self.pick(slopes)).reshape(-1, slopes.shape[-1])
+        return (self.design(rows)[:, None] * self.pick(slopes)).reshape(-1, *slopes.shape[1:])
 
 
 class ByPart(Predictor):

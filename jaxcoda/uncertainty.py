@@ -10,9 +10,11 @@ from jaxcoda.batch.engine import map_members, warn_of_failures
 from jaxcoda.batch.members import Replicate, fold_seed, trimmed, working_set
 from jaxcoda.conditioning.setup import Setup
 from jaxcoda.covariance import robust, textbook
+from jaxcoda.covariance.algebra import runs
+from jaxcoda.covariance.hessians import MAX_VALUES, linearize
 from jaxcoda.covariance.incidental import bias_slopes
 from jaxcoda.covariance.leverage import is_nested
-from jaxcoda.covariance.linearization import MAX_VALUES, Linearization
+from jaxcoda.covariance.linearization import Linearization
 from jaxcoda.covariance.record import Covariance
 from jaxcoda.covariance.robust import Robust, Stack
 from jaxcoda.covariance.textbook import NeweyWest
@@ -82,7 +84,7 @@ class Solved:
         sizes = [counted.sum() if units is None else np.count_nonzero(np.bincount(units[counted])) for units in ways]
         df = max(1, n - setup.columns - setup.absorbed if ways[0] is None else min(sizes) - 1)
         with quiet_blas(count(self.model.replace(absorbed=None))):
-            linear = Linearization(setup.loss if setup.loss.smooth else KL(), self.model, setup.rows, n, setup.columns)
+            linear = linearize(setup.loss if setup.loss.smooth else KL(), self.model, setup.rows, n)
             by_part = None if setup.by_part is None else setup.by_part.cells[..., :n]
             adjusted = vcov in ("robust", "bootstrap")
             each = [Robust(linear, units, by_part) for units in ways[: None if adjusted else bool(setup.absorbed)]]
@@ -102,7 +104,8 @@ class Solved:
 
     def to_raw(self, vectors: Float[np.ndarray, "R P"]) -> Float[np.ndarray, "R raw"]:
         """Parameter vectors of the whitened problem as those of the raw designs."""
-        return flatten(self.setup.restore(unflatten(self.model, vectors)), 1)
+        pieces = (unflatten(self.model, vectors[run]) for run in runs(max(len(vectors), 1), vectors.shape[1], least=64))
+        return np.concatenate([flatten(self.setup.restore(model), 1) for model in pieces])
 
     def bootstrap(self, resampling: Resampling, progress: bool = True) -> Float[np.ndarray, "B raw"]:
         """Raw parameter vectors of refits under random weights. A failed replicate's are NaN."""

@@ -1,3 +1,4 @@
+import pickle
 import re
 
 import jax
@@ -160,3 +161,26 @@ def test_a_masked_value_is_missing():
     data = simulated()
     with pytest.raises(jc.DataError, match="`x` is missing or infinite in row"):
         jc.fit_batch(data[list("abc")], np.ma.masked_greater(data[["x"]].to_numpy(), 1))
+
+
+@pytest.mark.filterwarnings("ignore:Group")
+@pytest.mark.parametrize(
+    ("formula", "options"),
+    [
+        ("a + b + c ~ x + z", {}),
+        ("a + b + c ~ x + z", {"method": "dirichlet", "weights": "w"}),
+        ("log(a) ~ 0 + x + z", {}),
+    ],
+)
+def test_groups_solved_as_whole_arrays_give_their_own_fits_tables(formula, options):
+    """Among them are groups of unequal size, one with a blank, and one with a row of high leverage."""
+    data = simulated(260).assign(g=np.r_[np.arange(240) % 6, [1] * 20], w=np.linspace(1, 3, 260))
+    data.loc[2, "x"], data.loc[3, "z"] = np.nan, 30
+    fits = jc.fit_groups(formula, data, "g", **options)
+    table = fits.tidy(level=0.9)
+    assert sum(len(keys) for _, keys in fits._alike) == 4
+    assert table.g.unique().tolist() == list(fits) == list(range(6))
+    for key, fit in pickle.loads(pickle.dumps(fits)).items():
+        got = table[table.g == key].drop(columns="g").reset_index(drop=True)
+        pd.testing.assert_frame_equal(got, fit.tidy(level=0.9), rtol=1e-6)
+        assert fit.nobs == len(data[data.g == key].dropna())

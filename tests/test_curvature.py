@@ -9,7 +9,7 @@ from samples import close
 
 import jaxcoda as jc
 from jaxcoda import rows as rows_module
-from jaxcoda.covariance import linearization
+from jaxcoda.covariance import hessians
 from jaxcoda.curvature.objective import Objective, differentiate
 from jaxcoda.host import host_jit
 from jaxcoda.links import Softmax
@@ -83,6 +83,6 @@ def test_many_parts_are_fitted_without_a_hessian(wide):
 def test_errors_of_many_parts_equal_those_of_the_dense_hessian(monkeypatch, wide, method):
     data = wide if method == "logratio" else wide.assign(p0=wide.p0 * wide.group)
     structured = jc.fit("y ~ x + group", data, parts={"y": "p*"}, method=method).tidy()
-    monkeypatch.setattr(linearization, "MANY_PARTS", 1000)
+    monkeypatch.setattr(hessians, "MANY_PARTS", 1000)
     dense = jc.fit("y ~ x + group", data, parts={"y": "p*"}, method=method).tidy()
     pd.testing.assert_frame_equal(structured, dense, rtol=1e-7)

@@ -6,11 +6,14 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from jaxcoda.covariance.record import unit_scale
+from jaxcoda.covariance.algebra import part_grams, runs, unit_scale
 from jaxcoda.losses.expansion import Expansion
 from jaxcoda.predictors import Dense
 
-Solve = Callable[[Float[np.ndarray, "R P"]], Float[np.ndarray, "R P"]]
+MAX_DENSE = 5000
+"""The most parameters for which a parameters x parameters matrix is formed."""
+
+Solve = Callable[[Float[np.ndarray, "R ... P"]], Float[np.ndarray, "R ... P"]]
 
 
 def inverse(matrix: Float[np.ndarray, "... m m"], cutoff: float = 0.0) -> Float[np.ndarray, "... m m"]:
@@ -29,20 +32,8 @@ def inverse(matrix: Float[np.ndarray, "... m m"], cutoff: float = 0.0) -> Float[
 
 
 def by_elimination(hessian: np.ndarray, cutoff: float) -> Solve:
-    inverted = inverse(hessian, cutoff).T
-    return lambda scores: scores @ inverted
-
-
-def part_grams(x: Float[np.ndarray, "k n"], weights: Float[np.ndarray, "D n"]) -> Float[np.ndarray, "D k k"]:
-    """x diag(weights_j) x' for each part j."""
-    (k, n), grams = x.shape, np.zeros((len(weights), len(x), len(x)))
-    step = max(1, (1 << 18) // (k * min(k, len(weights))))
-    for rows in (slice(start, start + step) for start in range(0, n, step)):
-        if k < len(weights):
-            grams += (weights[:, rows] @ (x[:, None, rows] * x[:, rows]).reshape(k * k, -1).T).reshape(grams.shape)
-        else:
-            grams += (weights[:, None, rows] * x[:, rows]) @ x[:, rows].T
-    return grams
+    inverted = inverse(hessian, cutoff).mT
+    return lambda scores: (scores.swapaxes(0, -2) @ inverted).swapaxes(0, -2)
 
 
 def by_woodbury(dense: Dense, x: np.ndarray, expansion: Expansion, border: np.ndarray | None) -> Solve:
@@ -52,10 +43,13 @@ def by_woodbury(dense: Dense, x: np.ndarray, expansion: Expansion, border: np.nd
     """
     (k, d), left, right = dense.coef.shape, expansion.left, expansion.right
     blocks = part_grams(x, expansion.diagonal) + (0 if dense.unidentified is None else dense.unidentified.value)
-    inverses = inverse(blocks)
+    alike = np.allclose(blocks, blocks[0], rtol=0, atol=1e-14 * np.abs(blocks[0]).max())
+    inverses = inverse(blocks[: 1 if alike else None])
 
     def within(vectors: Float[np.ndarray, "R k D"]) -> np.ndarray:
-        return (inverses @ vectors.transpose(2, 1, 0)).transpose(2, 1, 0).reshape(len(vectors), k * (d + 1))
+        if alike:
+            return (inverses[0] @ vectors).reshape(len(vectors), k * (d + 1))
+        return (inverses @ np.ascontiguousarray(vectors.T)).T.reshape(len(vectors), k * (d + 1))
 
     def spread(cells: np.ndarray) -> np.ndarray:
         return x.T[:, :, None] * cells.T[:, None]
@@ -71,18 +65,22 @@ def by_woodbury(dense: Dense, x: np.ndarray, expansion: Expansion, border: np.nd
         factors, signs, shift = [], [], shift[:0]
     low = np.concatenate([*factors, shift])
     weights = np.concatenate([*(np.broadcast_to(sign, x.shape[1]) for sign in signs), np.ones(len(shift))])
-    solved = within(low)
+    solved, rank = within(low), len(low)
     capacitance = inverse(np.diag(weights) + solved @ low.reshape(solved.shape).T)
 
     def solve_dense(scores: np.ndarray) -> np.ndarray:
-        full: Any = dense.replace(coef=scores.reshape(-1, k, d)).full
-        full[..., dense.slots.argmax()] = -full.sum(axis=-1)
-        found = within(full) - full.reshape(len(full), -1) @ solved.T @ capacitance @ solved
-        return dense.from_full(found.reshape(full.shape)).coef.reshape(scores.shape)
+        for run in runs(len(scores), 8 * k * d, least=max(16, rank // 2)):
+            full: Any = dense.replace(coef=scores[run].reshape(-1, k, d)).full
+            full[..., dense.slots.argmax()] = -full.sum(axis=-1)
+            found = within(full)
+            if rank:
+                found -= full.reshape(len(full), -1) @ solved.T @ capacitance @ solved
+            scores[run] = dense.from_full(found.reshape(full.shape)).coef.reshape(len(full), -1)
+        return scores
 
     if border is None:
         return solve_dense
-    crossed = solve_dense(border[:, : k * d])
+    crossed = solve_dense(np.array(border[:, : k * d]))
     corner = inverse(border[:, k * d :] - crossed @ border[:, : k * d].T)
 
     def solve(scores: np.ndarray) -> np.ndarray:

@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxcoda.covariance.inverses import part_grams
-from jaxcoda.covariance.linearization import membership
+from jaxcoda.covariance.algebra import inverse_root, membership, part_forms, part_grams
 from jaxcoda.predictors import level_sums
 
-Cells = Float[np.ndarray, "... D n"]
+Cells = Float[np.ndarray, "... n"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,9 +45,10 @@ class Hat:
     ) -> "Hat":
         inverses = inverse_root(part_grams(x, weights))
         by_part = np.zeros((0, *weights.shape)) if by_part is None else np.array(by_part)
-        first, rest = by_part[:shared], by_part[shared:]
-        first[:] = np.tensordot(inverse_root(np.tensordot(first * weights, first, ((1, 2), (1, 2)))), first, 1)
-        rest /= np.sqrt(np.sum(rest * rest * weights, axis=-1, keepdims=True) + 1e-300)
+        if len(by_part):
+            first, rest = by_part[:shared], by_part[shared:]
+            first[:] = np.tensordot(inverse_root(np.tensordot(first * weights, first, ((1, 2), (1, 2)))), first, 1)
+            rest /= np.sqrt(np.sum(rest * rest * weights, axis=-1, keepdims=True) + 1e-300)
         pairs, shares, nested = [], [], 0.0
         for codes in () if levels is None else levels:
             share = weights / (level_sums(weights, codes, codes.max() + 1).T + 1e-300).take(codes, 1)
@@ -62,23 +62,18 @@ class Hat:
     @functools.cached_property
     def diagonal(self) -> Float[np.ndarray, "D n"]:
         """Each cell's leverage, but for the `nested` factors."""
-        (k, n), D = self.x.shape, len(self.weights)
-        forms, step = np.empty((D, n)), max(1, (1 << 18) // (k * min(k, D)))
-        for rows in (slice(start, start + step) for start in range(0, n, step)):
-            x = self.x[:, rows]
-            if k < D:
-                forms[:, rows] = self.inverses.reshape(D, -1) @ (x[:, None] * x).reshape(k * k, -1)
-            else:
-                forms[:, rows] = np.einsum("dkn,kn->dn", (self.inverses.reshape(-1, k) @ x).reshape(D, k, -1), x)
-        return self.weights * (forms + np.einsum("qdn,qdn->dn", self.by_part, self.by_part)) + sum(self.shares)
+        forms = part_forms(self.x, self.inverses) + sum(column**2 for column in self.by_part)
+        return self.weights * forms + sum(self.shares)
+
+    @functools.cached_property
+    def by_unit(self) -> Float[np.ndarray, "D G"]:
+        return self.sums(self.diagonal)
 
     @functools.cached_property
     def traces(self) -> Float[np.ndarray, " G"]:
         """Each unit's largest leverage in any equation, or more."""
-        shared = self.by_part[: self.shared]
-        return self.sums(self.diagonal).max(axis=0) + self.sums(
-            np.einsum("qdn,qdn,dn->n", shared, shared, self.weights)
-        )
+        shared = [self.sums(np.sum(column**2 * self.weights, axis=0)) for column in self.by_part[: self.shared]]
+        return self.by_unit.max(axis=0) + sum(shared)
 
     def among(self, rows: np.ndarray) -> "Hat":
         """The blocks of some units, given by their rows."""
@@ -102,9 +97,11 @@ class Hat:
         """The part of each unit's slopes that the fit would take up within that unit."""
         z, s, D = self.by_part, self.shared, len(self.weights)
         if self.units is None:
-            taken = (self.diagonal - self.weights * np.einsum("qdn,qdn->dn", z[:s], z[:s])) * slopes
-            return taken + sum(self.weights * a * np.sum(a * slopes, -2, keepdims=True) for a in z[:s]) if s else taken
-        fitted = np.empty_like(slopes).reshape(-1, *self.weights.shape)
+            taken = self.diagonal * slopes
+            for a in z[:s]:
+                taken += self.weights * a * (np.sum(a * slopes, -2, keepdims=True) - a * slopes)
+            return taken
+        fitted = np.empty(slopes.shape).reshape(-1, *self.weights.shape)
         step = max(1, (1 << 22) // (self._columns.shape[0] * D))
         for start in range(0, len(fitted), step):
             moments = _summed(self._columns, slopes.reshape(fitted.shape)[start : start + step])
@@ -141,13 +138,6 @@ def pair_numbers(codes: np.ndarray, units: np.ndarray | None) -> np.ndarray | No
         return None
     distinct, numbers = np.unique(codes.astype(np.int64) * (units.max() + 1) + units, return_inverse=True)
     return None if len(distinct) == len(codes) else numbers
-
-
-def inverse_root(grams: Float[np.ndarray, "... k k"]) -> Float[np.ndarray, "... k k"]:
-    """The symmetric root of the generalized inverse."""
-    values, vectors = np.linalg.eigh(grams)
-    seen = values > 1e-12 * values[..., -1:]
-    return (vectors * (seen / np.sqrt(np.where(seen, values, 1)))[..., None, :]) @ vectors.mT
 
 
 def _summed(matrix: Any, cells: np.ndarray) -> np.ndarray:

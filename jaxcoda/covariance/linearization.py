@@ -1,193 +1,173 @@
-"""An estimate to first order in its rows: from any slopes of the cells to the change that they make in it."""
+"""An estimate to first order in its rows: from any slopes of the cells to the change that they make in it.
+
+Arrays have equations first and rows last. Between them may lie one axis for a batch of like fits, each with only
+row-level terms; their scores then have it too, between the units and the parameters.
+"""
 
 import functools
-import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxcoda.covariance.inverses import by_elimination, by_woodbury, inverse
-from jaxcoda.curvature.kernel import border_rows
-from jaxcoda.curvature.objective import MANY_PARTS, Objective
+from jaxcoda.covariance.algebra import membership, runs
+from jaxcoda.covariance.inverses import MAX_DENSE, Solve, inverse
 from jaxcoda.errors import DataError
-from jaxcoda.estimation.search import widened
 from jaxcoda.host import host_jit
 from jaxcoda.links import Eta
 from jaxcoda.losses import Loss
 from jaxcoda.losses.base import Fitted
 from jaxcoda.model import Model
-from jaxcoda.parameters import count, flatten, positions, unflatten
-from jaxcoda.rows import Rows, row_sum
+from jaxcoda.parameters import count, unflatten
+from jaxcoda.rows import Rows, padded_size
 
-MAX_DENSE = 5000
-"""The most parameters for which a parameters x parameters matrix is formed."""
-
-MAX_VALUES = 150_000_000
-"""The most values in the directions of a covariance."""
+Scores = Float[np.ndarray, "R ... m"]
 
 
 class Slopes(NamedTuple):
-    """Weighted slopes of the rows' losses in the log shares, which sum to zero over parts, and in the loss's own terms."""
+    """The rows' weighted slopes: in the log shares, where they sum to zero over parts, and in the loss's own terms."""
 
-    cells: Float[np.ndarray, "D n"]
-    own: Float[np.ndarray, "e n"] | None
-
-
-def size_limit(loss: Loss, model: Model, n: int) -> str | None:
-    """Why a fit is too large for errors, or `None` if it is not."""
-    size, reported = count(model), count(model.replace(absorbed=None))
-    if model.absorbed is not None:
-        if reported <= MAX_DENSE and reported * size <= MAX_VALUES:
-            return None
-        return f"With absorbed effects, coefficients x all parameters is limited to {MAX_VALUES:,} for errors."
-    if size <= MAX_DENSE or (loss.fused and model.link.linear and n * size <= MAX_VALUES):
-        return None
-    return f"Past {MAX_DENSE:,} parameters, rows x parameters is limited to {MAX_VALUES:,} for errors; this fit has {size:,}."
+    cells: Float[np.ndarray, "D ... n"]
+    own: Float[np.ndarray, "e ... n"] | None
 
 
+@dataclass(frozen=True, eq=False)
 class Linearization:
-    """The scores and the inverse Hessian of a model at its `n` rows.
-
-    Influences have one coordinate for each parameter that is not absorbed; `basis` gives their absorbed effects.
+    """The scores and the inverse Hessian of a model. Both have a coordinate for each parameter that is not absorbed.
 
     Attributes:
-        fit: The rows without padding, and the model's values at them.
+        loss: The loss.
+        model: The model.
+        fit: The rows, and the model's values at them.
         slopes: The rows' own slopes.
-        size: How many coordinates an influence has.
+        solve: Turns scores into influences, and may overwrite them.
+        adjoints: With absorbed effects, those rows of the inverse Hessian. Scores are then influences already.
+        curvature: With absorbed effects, each cell's weighted curvature.
     """
 
-    def __init__(self, loss: Loss, model: Model, rows: Rows, n: int, columns: int, expected: bool = False) -> None:
-        """With `expected`, the Hessian is that of a response equal to its fitted value, which is never indefinite."""
-        self.loss, self.model, self.size = loss, model, count(model.replace(absorbed=None))
-        self._adjoints, self._curvature = None, None
-        if model.absorbed is not None:
-            read = np.flatnonzero(flatten(_read(model, rows)))
-            slopes, self._curvature, found, sound = _adjoints(loss, model, rows, np.resize(read, max(len(read), 1)))
-            if not sound[: len(read)].all():
-                raise DataError(
-                    "The rows do not determine every coefficient beside the absorbed effects. Use fewer terms."
-                )
-            self._adjoints = np.zeros((self.size, count(model)))
-            self._adjoints[read] = found[: len(read)]
-            self.solve = np.asarray
-        elif self._is_wide(rows, n):
-            expansion, border = _expansion(loss, model, rows)
-            slopes, expansion = (expansion.slopes, expansion.dispersion), jax.tree.map(lambda a: a[:, :n], expansion)
-            self.solve = by_woodbury(model.dense, rows.x[:, :n], expansion, border)
-        else:
-            wide, wide_rows = widened(model, rows)
-            slopes, hessian = _dense(loss, wide, wide_rows)
-            if expected:
-                hessian = _dense(loss, wide, wide_rows.replace(y=model.link.mean(model.fitted(rows))))[1]
-                of_mean = np.arange(len(hessian)) < count(wide.replace(dispersion=None))
-                hessian = hessian * of_mean * of_mean[:, None]  # without residuals, the loss's own parameters have none
-            where = positions(wide)
-            kept = np.concatenate(
-                [where.dense.coef[: len(rows.x)].ravel(), np.arange(wide.dense.coef.size, len(hessian))]
-            )
-            # A null model can leave a lambda determined by rounding error alone.
-            self.solve = by_elimination(hessian[np.ix_(kept, kept)], 1e-11 * expected)
-        rows = rows.take(slice(n))
-        self.slopes = Slopes(*jax.tree.map(lambda a: a[:, :n], slopes))
-        self.fit = Fitted(rows, model.fitted(rows), model.dispersion and model.dispersion(rows), np.nan, columns)
+    loss: Loss
+    model: Model
+    fit: Fitted
+    slopes: Slopes
+    solve: Solve = np.asarray
+    adjoints: Float[np.ndarray, "m P"] | None = None
+    curvature: Float[np.ndarray, "D n"] | None = None
 
-    @property
-    def curvature(self) -> Float[np.ndarray, "D n"]:
-        """With absorbed effects, each cell's weighted curvature."""
-        return np.abs(self._curvature[:, : self.slopes.cells.shape[1]])
+    @functools.cached_property
+    def size(self) -> int:
+        """How many coordinates there are."""
+        return count(self.model) if self.adjoints is None else len(self.adjoints)
 
     @functools.cached_property
     def inverse(self) -> Float[np.ndarray, "m m"]:
         """The inverse Hessian's block for the coordinates."""
         if self.size > MAX_DENSE:
-            raise DataError(
-                f"This covariance is limited to {MAX_DENSE:,} parameters, and the fit has {self.size:,}. Use the default."
-            )
-        return self.solve(np.eye(self.size)) if self._adjoints is None else self._adjoints[:, : self.size]
+            raise DataError(f"This `vcov` takes at most {MAX_DENSE:,} parameters, not {self.size:,}. Use the default.")
+        return self.solve(np.eye(self.size)) if self.adjoints is None else self.adjoints[:, : self.size]
 
     @property
     def basis(self) -> Float[np.ndarray, "m P"]:
         """The change in all parameters that goes with a unit change in each coordinate."""
-        return np.eye(self.size) if self._adjoints is None else inverse(self.inverse) @ self._adjoints
+        return np.eye(self.size) if self.adjoints is None else inverse(self.inverse) @ self.adjoints
 
-    def totals(self, patterns: Iterable[Slopes], among: Any = slice(None)) -> Float[np.ndarray, "R m"]:
-        """The score of each pattern of slopes, which covers the rows `among`. `solve` turns scores into influences."""
-        rows, dense, rest = self.fit.rows.take(among), self.model.dense, self.model.replace(dense=None)
-        etas, found = (self._in_eta(slopes, rows) for slopes in patterns), [np.zeros((0, count(self.model)))]
-        # One product for many patterns reads a wide design once, and not once for each.
-        while batch := list(itertools.islice(etas, 1 + min(len(rows.x), (1 << 20) // max(rows.y.size, 1)))):
-            first = np.concatenate([eta.logits for eta in batch]) @ rows.x.T
-            first = np.stack([dense.pick(sums).T.ravel() for sums in np.split(first, len(batch))])
-            found.append(np.hstack([first, [flatten(rest.backward(rows, eta)) for eta in batch]]))
-        scores = np.concatenate(found)
-        return scores if self._adjoints is None else scores @ self._adjoints.T
-
-    def by_row(self, slopes: Slopes) -> Iterator[tuple[slice, Float[np.ndarray, "m c"]]]:
+    def by_row(self, slopes: Slopes) -> Iterator[tuple[slice, Float[np.ndarray, "m ... c"]]]:
         """Each row's score, in runs of rows, so that no rows x parameters array is held."""
-        whole, eta = self.fit.rows, self._in_eta(slopes, self.fit.rows)
-        step = max(512, (1 << 19) // max(self.size, len(whole.y)))
-        for run in (slice(start, start + step) for start in range(0, len(whole.weights), step)):
-            rows, own = whole.take(run), Eta(*(a if a is None else a[:, run] for a in eta))
-            if self._adjoints is None:
-                pieces = [p.row_scores(rows, getattr(own, target)) for _, target, p in self.model.predictors()]
-                yield run, np.concatenate(pieces) if len(pieces) > 1 else pieces[0]
+        whole, eta = self.fit.rows, Eta(slopes.cells, slopes.cells)
+        if not self.model.link.linear:
+            eta = _pull_back(self.loss, self.model, whole, slopes.cells)
+        eta = eta._replace(dispersion=slopes.own)
+        for run in runs(whole.weights.shape[-1], max(self.size, len(whole.y)), least=512):
+            rows, own = whole.take(run), Eta(*(a if a is None else a[..., run] for a in eta))
+            if self.adjoints is None:
+                yield run, self._row_scores(rows, own)
             else:
-                yield run, np.array([_dot(unflatten(self.model, adjoint).eta(rows), own) for adjoint in self._adjoints])
+                yield run, np.array([_dot(model.eta(rows), own) for model in self._adjoint_models])
 
-    def by_unit(self, slopes: Slopes, units: np.ndarray | None) -> Float[np.ndarray, "G m"]:
+    def by_unit(self, slopes: Slopes, units: np.ndarray | None) -> Scores:
         """The scores, summed within numbered units; or each row's."""
-        if units is None:
-            return np.concatenate([scores.T for _, scores in self.by_row(slopes)])
-        sums = np.zeros((units.max() + 1, self.size))
+        rows = self.fit.rows.weights.shape
+        sums = np.zeros((rows[-1] if units is None else units.max() + 1, *rows[:-1], self.size))
         for run, scores in self.by_row(slopes):
-            first = units[run].min()
-            sums[first : units[run].max() + 1] += membership(units[run] - first) @ scores.T
+            if units is None:
+                sums[run] = scores.T
+            else:
+                first = units[run].min()
+                sums[first : units[run].max() + 1] += membership(units[run] - first) @ scores.T
         return sums
 
-    def _in_eta(self, slopes: Slopes, rows: Rows) -> Eta:
-        if self.model.link.linear:
-            return Eta(slopes.cells, slopes.cells, dispersion=slopes.own)
-        return _pull_back(self.loss, self.model, rows, slopes.cells)._replace(dispersion=slopes.own)
+    def crossed(self, slopes: np.ndarray, scale: Any, components: np.ndarray, portions: np.ndarray, among: Any) -> Scores:
+        """The score of each of some slopes under each of some components, without forming their products.
 
-    def _is_wide(self, rows: Rows, n: int) -> bool:
-        """Whether Woodbury's identity is the cheaper way."""
-        if not (self.loss.fused and self.model.link.linear and len(rows.y) > 1):
-            return False
-        kronecker = self.loss.quadratic and rows.available is None
-        return self.size > MAX_DENSE or (len(rows.y) > MANY_PARTS and (kronecker or 3 * n < self.size))
+        Args:
+            slopes: (K, D, ..., a), where D may be 1. They are multiplied by `scale`, (D, ..., a).
+            scale: See `slopes`.
+            components: (D, ..., r): a factor for each part.
+            portions: (D, ..., a): how each row's sum over parts is taken off the parts.
+            among: The positions of the rows.
+        """
+        rows, components = self.fit.rows.take(among), np.moveaxis(components, 0, -1)
+        total = np.zeros((len(slopes), *components.shape[:-1], self.size))
+        for run in runs(rows.weights.shape[-1], max(len(slopes), len(rows.x)) * len(rows.y) // 8, least=256):
+            cells = np.moveaxis(slopes[..., run] * scale[..., run], 1, -2)
+            self._add_crossed(total, cells, components, portions[..., run].T, rows.take(run))
+        return np.moveaxis(total, -2, 1).reshape(-1, *components.shape[:-2], self.size)
 
+    def own_crossed(self, slopes: np.ndarray, components: np.ndarray, among: Any) -> Scores:
+        """The same for slopes in the loss's own terms."""
+        design = self.model.dispersion.design(self.fit.rows.take(among))  # type: ignore[union-attr]
+        own = np.einsum("ke...a,c...a,e...r->kr...ce", slopes, design, components)
+        own = own.reshape(-1, *own.shape[2:-2], own.shape[-2] * own.shape[-1])
+        if self.adjoints is not None:
+            return own @ self.adjoints[:, self.size - own.shape[-1] : self.size].T
+        return np.concatenate([np.zeros((*own.shape[:-1], self.size - own.shape[-1])), own], axis=-1)
 
-def membership(units: np.ndarray, values: Any = 1.0) -> Any:
-    """A sparse matrix of units x rows, with `values` where a row belongs to the unit."""
-    from scipy import sparse  # here, because it takes a tenth of a second to import
+    def _add_crossed(self, total: np.ndarray, cells: np.ndarray, components: np.ndarray, portions: Any, rows: Rows) -> None:
+        """Here a batch's axis comes second in `total`, (K, ..., r, m), and in `cells`, (K, ..., D, a)."""
+        sums, portions = components @ cells, np.moveaxis(portions, 0, -2)
 
-    entries = np.broadcast_to(values, units.shape).astype(float)
-    return sparse.csc_array(
-        (entries.T.ravel(), units.T.ravel(), np.arange(0, units.size + 1, units.size // units.shape[-1]))
-    )
+        def by_part(column: Float[np.ndarray, "D a"]) -> Float[np.ndarray, "K r D"]:
+            return np.einsum("kda,da->kd", cells, column)[:, None] * components - sums @ (portions * column.T)
+
+        if self.adjoints is not None or not self.model.link.linear:
+            for p, column in enumerate(self._cell_scores(rows)):
+                total[..., p] += by_part(column).sum(axis=-1)
+            return
+        x, free = np.moveaxis(rows.x, 0, -1), slice(None) if self.model.dense.free is None else self.model.dense.free
+        own = (cells[..., free, :] @ x).mT[..., None, :, :] * components[..., None, free]
+        both = x[..., None] * portions[..., None, free]
+        stop = both.shape[-2] * both.shape[-1]
+        total[..., :stop] += own.reshape(*own.shape[:-2], stop)
+        both = both.reshape(*both.shape[:-2], stop)
+        total[..., :stop] -= sums @ both if x.ndim > 2 else np.tensordot(sums, both, 1)
+        for c, column in enumerate(() if rows.by_part is None else rows.by_part):
+            scores = by_part(column)
+            scores = scores.sum(axis=-1, keepdims=True) if c < len(self.model.by_part.shared) else scores  # type: ignore[union-attr]
+            total[..., stop : (stop := stop + scores.shape[-1])] += scores
+
+    def _cell_scores(self, rows: Rows) -> Iterator[Float[np.ndarray, "D a"]]:
+        """For each coordinate, the score of a unit slope in each cell."""
+        if self.adjoints is not None:
+            return (model.eta(rows).linear for model in self._adjoint_models)
+        n = len(rows.weights)  # padded, so that few shapes compile
+        etas = _pull_back_cells(self.loss, self.model, rows.take(np.arange(padded_size(n)) % n))
+        each = [self._row_scores(rows, Eta(*(a if a is None else a[j, :, :n] for a in etas))) for j in range(len(rows.y))]
+        return iter(np.stack(each, axis=1))
+
+    def _row_scores(self, rows: Rows, slopes: Eta) -> np.ndarray:
+        pieces = [own.row_scores(rows, getattr(slopes, target)) for _, target, own in self.model.predictors()]
+        return np.concatenate(pieces) if len(pieces) > 1 else pieces[0]
+
+    @functools.cached_property
+    def _adjoint_models(self) -> list[Model]:
+        return [unflatten(self.model, adjoint) for adjoint in self.adjoints]  # type: ignore[union-attr]
 
 
 def _dot(change: Eta, slopes: Eta) -> np.ndarray:
     product = np.einsum("dn,dn->n", change.linear, slopes.logits)
     return product if slopes.dispersion is None else product + np.sum(change.dispersion * slopes.dispersion, axis=0)
-
-
-def _read(model: Model, rows: Rows) -> Model:
-    """Ones for the parameters, other than the absorbed, whose column is not all zero."""
-    sizes = rows.replace(x=np.abs(rows.x), by_part=None if rows.by_part is None else np.abs(rows.by_part))
-    sizes = sizes.replace(dispersion=None if rows.dispersion is None else np.abs(rows.dispersion))
-    cells = np.broadcast_to(rows.weights, rows.y.shape)
-    return model.replace(absorbed=None).backward(sizes, Eta(cells, cells, dispersion=cells[:1]))
-
-
-def _slopes(loss: Loss, model: Model, rows: Rows) -> tuple[Array, Any]:
-    eta = model.eta(rows)
-    found = loss.slopes(rows, eta.linear if model.link.linear else model.link(eta, rows.available), eta.dispersion)[1]
-    return found.logits, found.dispersion
 
 
 @host_jit(static_argnames="loss")
@@ -196,36 +176,7 @@ def _pull_back(loss: Loss, model: Model, rows: Rows, cells: Array) -> Eta:
 
 
 @host_jit(static_argnames="loss")
-def _dense(loss: Loss, model: Model, rows: Rows) -> tuple[Any, Array]:
-    """The slopes, and the derivative of the estimating equations."""
-    if model.link.linear:
-        return _slopes(loss, model, rows), Objective(loss, model, rows, False).derivatives(flatten(model))[2].matrix  # type: ignore[union-attr]
-
-    def equations(vector: Array, rows: Rows) -> Array:
-        at = unflatten(model, vector)
-        cells, own = _slopes(loss, at, rows)
-        return flatten(at.backward(rows, loss.pull_back(at.link, at.eta(rows), rows, cells)._replace(dispersion=own)))
-
-    return _slopes(loss, model, rows), row_sum(
-        jax.jacfwd(equations), flatten(model), rows, 8 * count(model) * len(rows.y)
-    )
-
-
-@host_jit(static_argnames="loss")
-def _expansion(loss: Loss, model: Model, rows: Rows) -> tuple[Any, Any]:
-    expansion = Objective.of(loss, model, rows).expand(flatten(model))[1]
-    return expansion, border_rows(model, rows, expansion)
-
-
-@host_jit(static_argnames="loss")
-def _adjoints(loss: Loss, model: Model, rows: Rows, wanted: Array) -> tuple[Any, ...]:
-    """The slopes; the cells' curvature; and some rows of the inverse Hessian, with whether each could be found."""
-    objective, vector = Objective.of(loss, model, rows), flatten(model)
-    curvature = objective.derivatives(vector).curvature
-    found = jax.lax.map(lambda p: curvature.direction(-1.0 * (jnp.arange(len(vector)) == p), tol=1e-7), wanted)
-    return (
-        _slopes(loss, model, rows),
-        objective.cell_curvature(vector),
-        found.step,
-        (found.pivot > 0) & (found.damping == 0),
-    )
+def _pull_back_cells(loss: Loss, model: Model, rows: Rows) -> Eta:
+    """Stacked over the parts: what a unit slope in one part of every row gives."""
+    linear = jax.linearize(functools.partial(loss.pull_back, model.link, model.eta(rows), rows), 0 * rows.y)[1]
+    return jax.vmap(lambda unit: linear(unit[:, None] + 0 * rows.y))(np.eye(len(rows.y)))

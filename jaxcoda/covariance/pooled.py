@@ -1,17 +1,17 @@
 """The pooled model of the noise, from which a unit borrows what its own residuals cannot show."""
 
 import functools
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 from jaxtyping import Float
 
-from jaxcoda.covariance.leverage import Cells, Hat, inverse_root, pair_numbers
+from jaxcoda.covariance.algebra import combine, gram, inverse_root
+from jaxcoda.covariance.leverage import Cells, Hat, pair_numbers
 from jaxcoda.covariance.record import LevelNoise
 from jaxcoda.predictors import level_sums
 
-MAX_RANK = 24
+MAX_RANK = 12
 """The most components of the correlation across parts."""
 
 NEGLIGIBLE = 0.04
@@ -47,7 +47,7 @@ class Pooled:
         one, free = _total(weights**2), _total(weights * np.maximum(1 - hat.diagonal - hat.nested, 0))
         # An equation whose cells are all fitted exactly is taken to be as noisy as the typical one.
         missing, total = np.maximum(one - free, 0), _total(squares)
-        row = (total + missing * np.median(total / (free + missing))) / (free + missing)
+        row = (total + missing * np.median(total / (free + missing), axis=0)) / (free + missing)
         common = np.zeros_like(row)
         if hat.units is not None:
             mass = hat.sums(weights) + 1e-300
@@ -57,40 +57,38 @@ class Pooled:
             # One more cell as noisy as the whole keeps a part that few cells hold from seeming steady within a unit.
             row = (np.maximum(total - between, 0) + one * row) / (np.maximum(free - shown, 0) + one)
             common = np.maximum(between - row * shown, 0) / (_total(left * mass) + 0.1 * one)
-        df = np.maximum(1 / _total((squares / total) ** 2) * (total > 1e-290), 1)
-        return cls(scale, row, common, np.minimum(df, squares.shape[1]), residuals * np.sqrt(weights / total))
+        df = np.where(total > 1e-290, 1 / _total((squares / total) ** 2), 1)
+        return cls(scale, row, common, df, residuals * np.sqrt(weights / total))
 
     @functools.cached_property
     def correlation(self) -> Float[np.ndarray, "D r"]:
         """A root of the correlation across equations, with its largest components first."""
-        e = self.standard
-        values, vectors = np.linalg.eigh(e @ e.T if len(e) <= e.shape[1] else e.T @ e)
-        kept = np.flatnonzero(values >= 1e-10 * values[-1])[::-1][:MAX_RANK]
-        root = vectors[:, kept] * np.sqrt(np.abs(values[kept])) if len(e) <= e.shape[1] else e @ vectors[:, kept]
-        length = np.linalg.norm(root, axis=1, keepdims=True)
-        return np.where(length > 1e-8, root / np.maximum(length, 1e-8), np.eye(1, len(kept)))
+        e, few = self.standard, len(self.standard) <= self.standard.shape[-1]
+        values, vectors = np.linalg.eigh(gram(e, e) if few else gram(e.T, e.T))
+        values, vectors = np.abs(values[..., None, ::-1][..., :MAX_RANK]), vectors[..., ::-1][..., :MAX_RANK]
+        root = np.moveaxis(vectors * np.sqrt(values) if few else np.moveaxis(e, 0, -2) @ vectors, -2, 0)
+        length = np.linalg.norm(root, axis=-1, keepdims=True)
+        return np.where(length > 1e-8, root / np.maximum(length, 1e-8), np.eye(root.shape[-1])[0])
 
-    def borrowed(self, hat: Hat) -> tuple[np.ndarray, Float[np.ndarray, "K D a"]]:
-        """The rows of the units that borrow, and slopes on them along each column.
+    @property
+    def doubted(self) -> Float[np.ndarray, "D 2r"]:
+        """The components of the correlation, and then those of the doubt in `Freedom`."""
+        return np.concatenate([self.correlation, self.correlation * self.df**-0.25], axis=-1)
+
+    def borrowed(self, hat: Hat, rows: np.ndarray) -> Float[np.ndarray, "K D a"]:
+        """Slopes along each column, on the `borrowing` rows.
 
         The fit takes up the fraction h of a unit's noise, so the hat applied to pooled noise has h^2 of its variance.
         In each equation these slopes, one at a time, give a root of what that noise does to the coefficients.
         """
-        taper = hat.spread(np.clip(hat.traces / NEGLIGIBLE - 1, 0, 1))
-        if not len(rows := np.flatnonzero(taper)):
-            return rows, np.zeros((0, len(self.row), 0))
-        hat, scale = hat.among(rows) if len(rows) < len(taper) else hat, self.scale[:, rows] * taper[rows]
-        columns = np.concatenate([np.broadcast_to(hat.x[:, None], (len(hat.x), *scale.shape)), hat.by_part])
-        reach = hat(hat.weights * columns) * (scale / (hat.weights + 1e-300))
-        noise = self.row * reach + (0 if hat.units is None else self.common * hat.spread(hat.sums(reach)))
-        reach, noise = reach.transpose(1, 0, 2), noise.transpose(1, 0, 2)
-        return rows, hat(scale * (inverse_root(reach @ noise.mT) @ noise).transpose(1, 0, 2))
-
-    def across(self, slopes: Float[np.ndarray, "K D a"], doubt: bool = False) -> Iterator[Cells]:
-        """Each of `slopes` under each component of the correlation. See `Freedom` for `doubt`."""
-        for cells in slopes:
-            for component in (self.correlation * (self.df**-0.25 if doubt else 1)).T:
-                yield cells * component[:, None]
+        scale = self.scale[..., rows] * np.clip(hat.spread(hat.traces)[..., rows] / NEGLIGIBLE - 1, 0, 1)
+        hat = hat.among(rows) if len(rows) < hat.weights.shape[-1] else hat
+        columns = np.concatenate([hat.x[:, None] * hat.weights, hat.by_part * hat.weights])
+        reach = hat(columns) * (scale / (hat.weights + 1e-300))
+        noise = self.row * reach
+        if hat.units is not None:
+            noise += self.common * hat.spread(hat.sums(reach))
+        return hat(scale * combine(inverse_root(gram(reach, noise)), noise))
 
     def of_levels(
         self, hat: Hat, slopes: Cells, curvature: Cells, codes: np.ndarray, start: int, own: bool
@@ -110,6 +108,12 @@ class Pooled:
         spread = np.sqrt(variance) / np.maximum(level_sums(curvature, codes, size), 1e-150)
         h = 1 / np.median(np.bincount(homes))
         return LevelNoise(start, spread, self.correlation, 1 / (h * (1 - h) * (1 + h) ** 2 + h**4 / np.median(self.df)))
+
+
+def borrowing(hat: Hat) -> np.ndarray:
+    """The rows of the units whose leverage is not negligible."""
+    notable = hat.spread(hat.traces > NEGLIGIBLE)
+    return np.flatnonzero(notable.reshape(-1, notable.shape[-1]).any(axis=0))
 
 
 def _total(cells: np.ndarray) -> np.ndarray:

@@ -1,13 +1,14 @@
-"""`Covariance`: directions in which the parameters vary, and the error and degrees of freedom of anything along them."""
+"""`Covariance`: the directions in which the parameters vary, and the error of anything along them."""
 
 import dataclasses
 import functools
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
+
+from jaxcoda.covariance.algebra import combine, runs
 
 
 class Freedom(NamedTuple):
@@ -18,8 +19,8 @@ class Freedom(NamedTuple):
         rest: A root of the covariance of all the other units' influence, with `rest_df` degrees of freedom.
         borrowed: A root of the variance that units of high leverage borrow from the pooled model.
         doubt: The same, scaled so that the square of its variance is half the variance of that estimate.
-        probes: The influence of orthonormal noise along each design column.
-        loadings: From the probes to the square roots of the units' expected contributions, unit after unit.
+        probes: The influence of orthonormal noise along each design column, in one or more sets.
+        loadings: From a set of probes to the square roots of the units' expected contributions, unit after unit.
         starts: Where each unit's loadings begin.
     """
 
@@ -29,14 +30,14 @@ class Freedom(NamedTuple):
     doubt: slice
     probes: slice
     rest_df: float
-    loadings: Float[np.ndarray, "E p"]
+    loadings: Float[np.ndarray, "... E p"]
     starts: Int[np.ndarray, " K"]
 
     def shifted(self, rows: int) -> "Freedom":
         return Freedom(*(slice(s.start + rows, s.stop + rows) for s in self[:5]), *self[5:])  # type: ignore[attr-defined,arg-type]
 
     def __call__(self, stack: np.ndarray, variance: np.ndarray, doubt: np.ndarray) -> tuple[np.ndarray, ...]:
-        """1 / df as the design leads one to expect (Bell and McCaffrey), and as the contributions show; what is borrowed.
+        """1 / df by the design (Bell and McCaffrey), 1 / df by the contributions, and the variance borrowed.
 
         `variance` and `doubt` are those of the absorbed effects.
         """
@@ -47,7 +48,10 @@ class Freedom(NamedTuple):
         expected = np.zeros_like(total)
         if len(self.starts):
             probes = stack[self.probes]
-            shares = np.add.reduceat((self.loadings @ probes) ** 2, self.starts) / np.maximum(_squared(probes), 1e-150)
+            sets = probes.reshape(-1, self.loadings.shape[-1], *probes.shape[1:])
+            shares = sum(combine(self.loadings, own) ** 2 for own in sets)
+            shares = shares if len(self.starts) == len(shares) else np.add.reduceat(shares, self.starts)
+            shares /= np.maximum(_squared(probes), 1e-150)
             expected = _squared(shares) * (1 - variance / total) ** 2
         return expected + pooled, seen + pooled, borrowed
 
@@ -87,7 +91,7 @@ class Covariance:
         basis: Changes of the parameters.
         mix: The stack's rows as combinations of the basis, or `None` if they are the basis.
         rank: How many of the stack's first rows make a root of the covariance.
-        df: The most degrees of freedom that any quantity has.
+        df: The most degrees of freedom that any quantity has; for a batch of like fits, a column of them.
         freedoms: For each way of clustering, what lowers them for one quantity.
         levels: The noise of the absorbed effects.
         draws: Bootstrap draws of the parameters. The rest then says only how far to widen their intervals.
@@ -96,7 +100,7 @@ class Covariance:
     basis: Float[np.ndarray, "m P"]
     mix: Float[np.ndarray, "R m"] | None
     rank: int
-    df: float
+    df: Any
     freedoms: tuple[Freedom, ...] = ()
     levels: tuple[LevelNoise, ...] = ()
     draws: Float[np.ndarray, "B P"] | None = None
@@ -138,13 +142,10 @@ class Covariance:
 
     def measure(self, varied: np.ndarray) -> Measured:
         """The errors of quantities, from their changes on the first axis."""
-        flat = varied.reshape(len(varied), -1)
-        width = max(
-            [len(flat), len(self.basis if self.mix is None else self.mix), *(len(f.loadings) for f in self.freedoms)]
-        )
-        step = max(16, (1 << 18) // width)
-        pieces = [self._measure(flat[:, start : start + step]) for start in range(0, max(flat.shape[1], 1), step)]
-        return Measured(*(np.concatenate(arrays).reshape(varied.shape[1:]) for arrays in zip(*pieces, strict=True)))
+        flat = varied.reshape(len(varied), *np.shape(self.df)[:-1], -1)
+        rows = max([len(flat), len(self.basis if self.mix is None else self.mix), *(f.loadings.shape[-2] for f in self.freedoms)])
+        pieces = [self._measure(flat[..., run]) for run in runs(max(flat.shape[-1], 1), 4 * rows, least=64)]
+        return Measured(*(np.concatenate(arrays, -1).reshape(varied.shape[1:]) for arrays in zip(*pieces, strict=True)))
 
     def _measure(self, varied: np.ndarray) -> Measured:
         m = len(self.basis)
@@ -153,32 +154,13 @@ class Covariance:
         # In units of the largest change, squares and their squares stay within float64.
         unit = np.maximum(np.abs(stack[: self.rank]).max(axis=0, initial=1e-300), np.abs(noise).max(axis=0, initial=0))
         unit = np.where(unit > 1e-300, unit, 1)
-        stack, levels, doubt = stack / unit, _squared(noise / unit), _squared(doubt / unit)
+        stack, levels, doubt = stack * (1 / unit), _squared(noise / unit), _squared(doubt / unit)
         variance = _squared(stack[: self.rank]) + levels
-        found = [(np.full_like(unit, 1 / self.df),) * 2 + (np.zeros_like(unit),)]
+        found = [(np.zeros_like(unit) + 1 / self.df,) * 2 + (np.zeros_like(unit),)]
         expected, seen, borrowed = np.max(found + [freedom(stack, levels, doubt) for freedom in self.freedoms], axis=0)
         dfs = 1 / np.minimum([np.maximum(expected, seen), expected], 1)
         return Measured(unit * np.sqrt(variance), *dfs, (borrowed + levels) / np.maximum(variance, 1e-150))
 
 
-def stacked_rows(pieces: Sequence[np.ndarray]) -> tuple[np.ndarray, list[slice]]:
-    """Arrays one above the other, and where each lies."""
-    stops = np.cumsum([len(piece) for piece in pieces]).tolist()
-    return np.concatenate(pieces), [slice(stop - len(piece), stop) for piece, stop in zip(pieces, stops, strict=True)]
-
-
-def matrix_root(matrix: Float[np.ndarray, "m m"]) -> Float[np.ndarray, "r m"]:
-    """Rows whose outer products sum to the positive part of a symmetric matrix."""
-    scale = unit_scale(matrix)
-    values, vectors = np.linalg.eigh(matrix / scale / scale[:, None])
-    return vectors.T * scale * np.sqrt(np.where(values > 1e-14 * values[-1], values, 0))[:, None]
-
-
-def unit_scale(matrix: np.ndarray) -> np.ndarray:
-    """What brings a matrix to a unit diagonal, so that small parts keep their precision."""
-    diagonal = np.abs(np.diagonal(matrix, axis1=-2, axis2=-1))
-    return np.sqrt(np.where(diagonal > 0, diagonal, 1))
-
-
 def _squared(rows: np.ndarray) -> np.ndarray:
-    return np.einsum("rq,rq->q", rows, rows)
+    return np.einsum("r...,r...->...", rows, rows)

@@ -6,16 +6,17 @@ model. Every contrast then has its own degrees of freedom: see `Freedom`.
 """
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
-from jaxcoda.covariance.leverage import Cells, Hat, inverse_root
-from jaxcoda.covariance.linearization import Linearization, Slopes
-from jaxcoda.covariance.pooled import Pooled
-from jaxcoda.covariance.record import Freedom, LevelNoise, matrix_root, stacked_rows
+from jaxcoda.covariance.algebra import combine, gram, inverse_root, matrix_root, stacked_rows
+from jaxcoda.covariance.leverage import Cells, Hat
+from jaxcoda.covariance.linearization import Linearization, Scores, Slopes
+from jaxcoda.covariance.pooled import Pooled, borrowing
+from jaxcoda.covariance.record import Freedom, LevelNoise
 from jaxcoda.rows import Rows
 
 MOST_UNITS = 400
@@ -28,7 +29,7 @@ NOTABLE = 0.02
 class Stack(NamedTuple):
     """Influences, of which the first `rank` are a root of the covariance."""
 
-    influences: Float[np.ndarray, "R m"]
+    influences: Scores
     rank: int
     freedoms: tuple[Freedom, ...] = ()
 
@@ -51,8 +52,8 @@ class Robust:
             even = np.broadcast_to(rows.weights, linear.slopes.own.shape)
             self.own_hat = Hat.of(even, units, model.dispersion.design(fitted))
         # What one part's slope gains must be taken from the others: mostly from those that the rows determine well.
-        steady = weights / (self.hat.spread(self.hat.sums(self.hat.diagonal)) + 1e-9)
-        self._portions = steady / steady.sum(axis=0) * (len(weights) > 1)
+        steady = weights / (self.hat.spread(self.hat.by_unit) + 1e-9)
+        self._portions = steady * ((len(weights) > 1) / (steady.sum(axis=0) + 1e-300))
 
     def inflated(self, fully: bool = False) -> Slopes:
         """The slopes times 1 + h / 2, about the root of 1 + h; or `fully`, times about the inverse root of 1 - h."""
@@ -62,7 +63,9 @@ class Robust:
             return slopes + (taken + hat(taken) if fully else taken) / 2
 
         cells, own = self.linear.slopes
-        return Slopes(self._balanced(inflate(self.hat, cells)), self.own_hat and inflate(self.own_hat, own))
+        cells = inflate(self.hat, cells)
+        # Slopes in log shares must sum to zero over the parts.
+        return Slopes(cells - self._portions * cells.sum(axis=0), self.own_hat and inflate(self.own_hat, own))
 
     @functools.cached_property
     def pooled(self) -> Pooled:
@@ -72,7 +75,7 @@ class Robust:
         """The square of any `bias` counts as variance that is borrowed."""
         top, rest, rest_df = self._own()
         borrowed, doubt = self._borrowed()
-        borrowed = borrowed if bias is None else np.concatenate([borrowed, self.linear.totals([bias])])
+        borrowed = borrowed if bias is None else np.concatenate([borrowed, self.linear.by_unit(bias, np.zeros(len(bias.cells.T), int))])
         probes, loadings, starts = self._probes()
         scores, places = stacked_rows([top, rest, borrowed, doubt, probes])
         return Stack(self.linear.solve(scores), places[2].stop, (Freedom(*places, rest_df, loadings, starts),))  # type: ignore[arg-type]
@@ -85,15 +88,11 @@ class Robust:
             start += found[-1].spread.size
         return tuple(found)
 
-    def _balanced(self, cells: Cells, rows: np.ndarray | slice = slice(None)) -> Cells:
-        """Slopes that sum to zero over the parts, as any slopes in log shares must."""
-        return cells - self._portions[:, rows] * cells.sum(axis=0)
-
     def _own(self) -> tuple[np.ndarray, np.ndarray, float]:
         """The scores of the units that matter most, a root for the others, and its degrees of freedom."""
         linear, slopes, most = self.linear, self.inflated(), max(MOST_UNITS, self.linear.size)
-        if len(self.hat.traces) <= most:
-            return linear.by_unit(slopes, self.units), np.zeros((0, linear.size)), 1.0
+        if self.hat.traces.shape[-1] <= most:
+            return (scores := linear.by_unit(slopes, self.units)), scores[:0], 1.0
         runs: Iterable[tuple[slice, np.ndarray]] = linear.by_row(slopes)
         sizes = slopes.cells**2 * (self.hat.diagonal / (self.hat.weights + 1e-300))
         if self.units is not None:
@@ -114,50 +113,52 @@ class Robust:
             (np.sum(sizes.sum(axis=1) ** 2) + 1e-300) / (np.sum(sizes**2) + 1e-300),
         )
 
-    def _borrowed(self) -> list[np.ndarray]:
+    def _borrowed(self) -> list[Scores]:
         """The scores of the borrowed noise, and of its doubt."""
-        linear, (cells, own) = self.linear, self.linear.slopes
-        rows, noise = self.pooled.borrowed(self.hat)
-        none = None if own is None else np.zeros((len(own), len(rows)))
-        found = [
-            linear.totals((Slopes(self._balanced(a, rows), none) for a in self.pooled.across(noise, doubt)), rows)
-            for doubt in (False, True)
-        ]
-        if self.own_hat is not None:
-            pooled = Pooled.of(self.own_hat, own, linear.fit.rows.weights)
-            rows, noise = pooled.borrowed(self.own_hat)
-            for doubt in (False, True):
-                patterns = (Slopes(np.zeros((len(cells), len(rows))), a) for a in pooled.across(noise, doubt))
-                found[doubt] = np.concatenate([found[doubt], linear.totals(patterns, rows)])
-        return found
+        linear, found = self.linear, []
+        if len(rows := borrowing(self.hat)):
+            slopes, portions = self.pooled.borrowed(self.hat, rows), self._portions[..., rows]
+            found.append((len(slopes), linear.crossed(slopes, np.ones(len(rows)), self.pooled.doubted, portions, rows)))
+        if self.own_hat is not None and len(rows := borrowing(self.own_hat)):
+            pooled = Pooled.of(self.own_hat, linear.slopes.own, linear.fit.rows.weights)
+            slopes = pooled.borrowed(self.own_hat, rows)
+            found.append((len(slopes), linear.own_crossed(slopes, pooled.doubted, rows)))
+        halves = [scores.reshape(count, 2, -1, *self._none.shape[1:]).swapaxes(0, 1) for count, scores in found]
+        return [np.concatenate([self._none, *(piece for half in halves for piece in half[i])]) for i in (0, 1)]
 
-    def _probes(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _probes(self) -> tuple[Scores, np.ndarray, np.ndarray]:
         """The scores of orthonormal noise along each column, with the units' loadings on them."""
-        hat, pooled, (_, own), weights = self.hat, self.pooled, self.linear.slopes, self.linear.fit.rows.weights
-        offered = hat.weights > 0
-        spread = weights * offered * (np.sqrt(pooled.row + pooled.common) * pooled.scale.sum(1, keepdims=True))
-        spread /= (offered @ weights)[:, None]
-        x = inverse_root((hat.x * weights**2) @ hat.x.T) @ (hat.x * weights)
-        z = hat.by_part * spread
-        z = np.tensordot(inverse_root(np.tensordot(z, z, ((1, 2), (1, 2)))), z, 1)
-        (first, owners), (last, others) = _loadings(x[:, None], hat), _loadings(z, hat)
-        if not len(owners) + len(others):
-            return np.zeros((0, self.linear.size)), np.zeros((0, 0)), np.zeros(0, int)
-        components = pooled.correlation[:, :2].T
-        loadings = np.kron(np.eye(len(components)), first)
-        loadings = np.block(
-            [[loadings, np.zeros((len(loadings), len(z)))], [np.zeros((len(last), loadings.shape[1])), last]]
-        )
-        owners = np.concatenate([*[owners] * len(components), others])
-
-        def noises() -> Iterator[np.ndarray]:
-            yield from (component[:, None] * column for component in components for column in x)
-            yield from z
-
-        none = None if own is None else np.zeros_like(own)
-        scores = self.linear.totals(Slopes(self._balanced(spread * noise), none) for noise in noises())
+        hat, weights, k = self.hat, self.linear.fit.rows.weights, len(self.hat.x)
+        x = hat.x * weights
+        x = combine(inverse_root(gram(x, x)), x)
+        (loadings, owners), z = _loadings(x[:, None], hat), hat.by_part
+        if len(z):
+            z = z * self._spread
+            z = np.tensordot(inverse_root(np.tensordot(z, z, ((1, 2), (1, 2)))), z, 1)
+            more, others = _loadings(z, hat)
+            loadings = np.block([[loadings, np.zeros((len(owners), len(z)))], [np.zeros((len(others), k)), more]])
+            owners = np.concatenate([owners, others])
+        if not len(owners):
+            return self._none, np.zeros((0, 0)), owners
+        components, shape = self.pooled.correlation[..., :2], self._none.shape[1:]
+        scores = np.zeros((components.shape[-1], k + len(z), *shape))
+        found = self.linear.crossed(x[:, None], self._spread, components, self._portions, slice(None))
+        scores[:, :k] = found.reshape(k, -1, *shape).swapaxes(0, 1)
+        if len(z):
+            scores[0, k:] = self.linear.crossed(z, self._spread, np.ones((z.shape[1], 1)), self._portions, slice(None))
         order = np.argsort(owners, stable=True)
-        return scores, loadings[order], np.unique(owners[order], return_index=True)[1]
+        return scores.reshape(-1, *shape), loadings[..., order, :], np.unique(owners[order], return_index=True)[1]
+
+    @functools.cached_property
+    def _spread(self) -> Cells:
+        """Each cell's standard deviation, if its part's were the same in every row but for the weights."""
+        pooled, offered = self.pooled, self.linear.fit.rows.weights * (self.hat.weights > 0)
+        typical = np.sqrt(pooled.row + pooled.common) * pooled.scale.sum(-1, keepdims=True)
+        return offered * (typical / offered.sum(-1, keepdims=True))
+
+    @property
+    def _none(self) -> Scores:
+        return np.zeros((0, *self.hat.weights.shape[1:-1], self.linear.size))
 
 
 def two_way(first: Stack, second: Stack, both: Stack) -> Stack:
@@ -177,25 +178,25 @@ def _positive_root(matrix: np.ndarray) -> np.ndarray:
 
 
 def _loadings(columns: Float[np.ndarray, "p D n"], hat: Hat) -> tuple[Float[np.ndarray, "E p"], np.ndarray]:
-    """Each notable unit's principal directions in orthonormal columns, and the unit of each.
-
-    m like units have the leverage h = 1 / m and m - 1 degrees of freedom, and each keeps 1 - h^2 of its contribution.
-    """
-    notable = np.flatnonzero(hat.sums(np.einsum("pdn,pdn->n", columns, columns)) > NOTABLE)
+    """Each notable unit's principal directions in orthonormal columns, and the unit of each."""
+    leverage = hat.sums(np.einsum("pd...,pd...->...", columns, columns))
+    notable = np.flatnonzero((leverage > NOTABLE).reshape(-1, leverage.shape[-1]).any(axis=0))
     if not len(notable):
         return np.zeros((0, len(columns))), notable
-    if hat.units is None:
-        blocks = columns[..., notable].T
-    else:
-        order, counts = np.argsort(hat.units, stable=True), np.bincount(hat.units)
-        members = [
-            order[stop - counts[unit] : stop] for unit, stop in zip(notable, np.cumsum(counts)[notable], strict=True)
-        ]
-        blocks = np.zeros((len(notable), min(len(columns), counts[notable].max() * columns.shape[1]), len(columns)))
-        for block, rows in zip(blocks, members, strict=True):
-            own = columns[..., rows].reshape(len(columns), -1).T
-            block[: len(own)] = own if len(own) <= len(block) else np.linalg.qr(own, mode="r")
+    if hat.units is None and columns.shape[1] == 1:
+        h = np.minimum(leverage[..., notable], 1)
+        return np.moveaxis(columns[:, 0][..., notable] * (h > NOTABLE) * np.sqrt(_kept(h)), 0, -1), notable
+    units = np.arange(len(leverage)) if hat.units is None else hat.units
+    order, counts = np.argsort(units, stable=True), np.bincount(units)
+    blocks = np.zeros((len(notable), min(len(columns), counts[notable].max() * columns.shape[1]), len(columns)))
+    for block, count, stop in zip(blocks, counts[notable], np.cumsum(counts)[notable], strict=True):
+        own = columns[..., order[stop - count : stop]].reshape(len(columns), -1).T
+        block[: len(own)] = own if len(own) <= len(block) else np.linalg.qr(own, mode="r")
     _, singular, directions = np.linalg.svd(blocks, full_matrices=False)
     h = np.minimum(singular**2, 1)
-    loadings = directions * np.sqrt(h * np.sqrt(1 - h) * (1 + h))[..., None]
-    return loadings[h > 1e-6], np.broadcast_to(notable[:, None], h.shape)[h > 1e-6]
+    return (directions * np.sqrt(h * _kept(h))[..., None])[h > 1e-6], np.broadcast_to(notable[:, None], h.shape)[h > 1e-6]
+
+
+def _kept(h: np.ndarray) -> np.ndarray:
+    """m like units have the leverage 1 / m and m - 1 degrees of freedom, and each keeps 1 - h^2 of its variance."""
+    return np.sqrt(1 - h) * (1 + h)

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float
 
+from jaxcoda.covariance.algebra import matrix_root
 from jaxcoda.covariance.leverage import Hat
 from jaxcoda.covariance.linearization import Linearization, Slopes
-from jaxcoda.covariance.record import matrix_root
 from jaxcoda.errors import DataError, check_count
 from jaxcoda.parameters import flatten
 from jaxcoda.rows import Rows

@@ -1,7 +1,8 @@
 """`fit_groups`: the same regression within each group of a table."""
 
 import collections
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +22,8 @@ from jaxcoda.errors import ConvergenceError, DataError, check_count, collect_not
 from jaxcoda.estimation.search import MAX_STEPS
 from jaxcoda.front.fit import Fit
 from jaxcoda.optim.loop import Solution
+from jaxcoda.solving.alike import Alike, is_shared, solve_alike
+from jaxcoda.solving.problems import estimate_problem
 from jaxcoda.solving.unpenalized import finish
 from jaxcoda.threads import quiet_blas
 from jaxcoda.uncertainty import choose_vcov
@@ -36,13 +39,19 @@ class GroupFits(Mapping[Hashable, Fit]):
     """
 
     by: tuple[str, ...]
-    _fits: dict[Hashable, Fit]
+    _fits: dict[Hashable, Fit | Callable[[], Fit]]
     failed: dict[Hashable, str]
+    _alike: Sequence[tuple[Alike, list[Hashable]]] = ()
 
     def __getitem__(self, group: Hashable) -> Fit:
         if group in self.failed:
             raise KeyError(f"Group {group!r} could not be fitted. {self.failed[group]}")
-        return self._fits[group]
+        if not isinstance(fit := self._fits[group], Fit):  # a group among the alike gets its own record on first use
+            fit = self._fits[group] = fit()
+        return fit
+
+    def __contains__(self, group: object) -> bool:
+        return group in self._fits
 
     def __iter__(self) -> Iterator[Hashable]:
         return iter(self._fits)
@@ -55,11 +64,18 @@ class GroupFits(Mapping[Hashable, Fit]):
 
     def tidy(self, **options: Any) -> pd.DataFrame:
         """Each group's `Fit.tidy(**options)`, stacked after the grouping columns."""
-        tables = [fit.tidy(**options) for fit in self.values()]
-        names = [f"group_{name}" if name in tables[0] else name for name in self.by]
-        keys = pd.DataFrame([key if len(names) > 1 else [key] for key in self], columns=names)  # type: ignore[arg-type]
-        keys = keys.loc[keys.index.repeat([len(table) for table in tables])].reset_index(drop=True)
-        return pd.concat([keys, pd.concat(tables, ignore_index=True)], axis=1)
+        # A scalar response has a table for each term in the other spaces.
+        whole = [pair for pair in self._alike if pair[0].spec.response.compositional or not options.get("space")]
+        rest = self._fits.keys() - {key for _, keys in whole for key in keys}
+        with quiet_blas(0):
+            pieces = [(alike.tidy(**options), keys) for alike, keys in whole]
+            pieces += [(self[key].tidy(**options), [key]) for key in self if key in rest]
+        position = {key: i for i, key in enumerate(self)}
+        owners = np.concatenate([np.repeat([position[key] for key in keys], len(table) // len(keys)) for table, keys in pieces])
+        order, table = np.argsort(owners, stable=True), pd.concat([table for table, _ in pieces])
+        names = [f"group_{name}" if name in table else name for name in self.by]
+        keys = pd.DataFrame(list(self) if len(names) > 1 else {names[0]: list(self)}, columns=names).iloc[owners[order]]
+        return pd.concat([keys.reset_index(drop=True), table.iloc[order].reset_index(drop=True)], axis=1)
 
 
 @quiet_blas(0)
@@ -94,8 +110,16 @@ def fit_groups(
     notes = [f"Dropped {blank.sum():,} rows that have no {listing(columns)}."] if blank.any() else []
     prepared: dict[Hashable, tuple[Setup, Any, list[str]]] = {}
     failed: dict[Hashable, str] = {}
-    for key, group in keys[~blank].groupby(columns if len(columns) > 1 else columns[0], observed=True):
-        rows = group.index.to_numpy()
+    grouped = keys[~blank].groupby(columns, observed=True)
+    order, sizes = np.flatnonzero(~blank)[np.argsort(grouped.ngroup(), stable=True)], grouped.size()
+    members = dict(zip(sizes.index.tolist(), np.split(order, np.cumsum(sizes.to_numpy())), strict=False))
+    fits: dict[Hashable, Any] = {}
+    alike = []
+    if vcov in (None, "robust") and available is None and zeros is None:
+        alike = _together(formula, table, members, options | {"reserved": columns}, max_steps, progress, fits)
+    for key, rows in members.items():
+        if key in fits:
+            continue
         own = {"available": _available_in(available, table.index, rows), "zeros": _zeros_in(zeros, table.index, rows)}
         try:
             with collect_notices() as notices:
@@ -105,7 +129,7 @@ def fit_groups(
             failed[key] = str(error)
     counts = {name: r.count for setup, *_ in prepared.values() for name, r in setup.spec.replaced.items() if r.count}
     assign_rules(zeros, counts, "")  # refuses one rule for compositions whose zeros lie in different groups
-    solutions, fits = _solve({key: setup for key, (setup, *_) in prepared.items()}, max_steps, progress), {}
+    solutions = _solve({key: setup for key, (setup, *_) in prepared.items()}, max_steps, progress)
     for key, (setup, chosen, notices) in prepared.items():
         try:
             with collect_notices() as later:
@@ -119,7 +143,33 @@ def fit_groups(
     if notes:
         warn(listing(notes, 3))
     warn_of_failures(len(failed), len(failed) + len(fits), f"groups ({listing(map(repr, failed))}; see `failed`)")
-    return GroupFits(tuple(columns), fits, failed)
+    return GroupFits(tuple(columns), {key: fits[key] for key in members if key in fits}, failed, alike)
+
+
+def _together(
+    formula: str, table: pd.DataFrame, members: dict[Hashable, np.ndarray], options: dict[str, Any], max_steps: int, progress: bool, fits: dict[Hashable, Any]
+) -> list[tuple[Alike, list[Hashable]]]:
+    """Solve as whole arrays the groups that need nothing of their own, and enter in `fits` how to get each one's `Fit`."""
+    if any(options.get(name) is not None for name in ("cluster", "nests", "by_part", "long")):
+        return []
+    try:
+        with collect_notices():  # a group that loses a row is read again by itself
+            problem = prepare(formula, table, limit=check_size, **options)
+    except DataError:
+        return []
+    if not is_shared(problem):
+        return []
+    keys, kept, options = list(members), problem.sample.kept, options | {"columns": table.columns.tolist()}
+    moved = np.cumsum(kept) - 1
+    complete = {number: moved[rows] for number, rows in enumerate(members.values()) if kept[rows].all()}
+    found = solve_alike(problem, complete, max_steps, progress)
+    for number in (number for alike in found for number in alike.groups):
+        fits[keys[number]] = functools.partial(_fit_rows, formula, problem.sample.frame, complete[number], options, max_steps)
+    return [(alike, [keys[number] for number in alike.groups]) for alike in found]
+
+
+def _fit_rows(formula: str, frame: pd.DataFrame, rows: np.ndarray, options: dict[str, Any], max_steps: int) -> Fit:
+    return Fit.of(lambda: estimate_problem(prepare(formula, frame.iloc[rows], **options), None, None, max_steps))
 
 
 def _available_in(available: Any, labels: pd.Index, rows: np.ndarray) -> Any:

@@ -24,6 +24,13 @@ def cautions(setup: Setup, vcov: Any) -> Iterator[str]:
     yield from _following_depth(setup)
 
 
+def rests_on_few(shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """How many units count, given their shares of a variance on the last axis; and whether that is few."""
+    with np.errstate(invalid="ignore"):
+        counts = shares.sum(axis=-1) ** 2 / np.sum(shares**2, axis=-1)
+    return counts, counts < min(FEW, shares.shape[-1] / 5)
+
+
 def _resting_on_few(setup: Setup, vcov: Any) -> Iterator[str]:
     """Name the coefficients whose variance comes from a few rows or clusters: the worst of each term."""
     sample, design = setup.sample, setup.spec.design
@@ -38,7 +45,7 @@ def _resting_on_few(setup: Setup, vcov: Any) -> Iterator[str]:
         return
     to_raw = setup.sides["x"].to_raw
     shares = by_unit((to_raw / np.abs(to_raw).max(axis=1, keepdims=True) @ x) ** 2 * weights)
-    counts = shares.sum(axis=1) ** 2 / np.sum(shares**2, axis=1)
+    counts, few = rests_on_few(shares)
     # Everyone knows that a unit's own dummy rests on that unit.
     dummies = [
         label
@@ -52,7 +59,7 @@ def _resting_on_few(setup: Setup, vcov: Any) -> Iterator[str]:
     )
     worst = sorted((min(columns, key=counts.__getitem__) for columns in terms if columns), key=counts.__getitem__)
     if named := [
-        f"{design.columns[c]} (about {counts[c]:.0f})" for c in worst if counts[c] < min(FEW, shares.shape[1] / 5)
+        f"{design.columns[c]} (about {counts[c]:.0f})" for c in worst if few[c]
     ]:
         kind = "rows" if sample.clusters is None else "clusters"
         consequence = f"Their errors are borrowed in part from the other {kind}, which are assumed to be as noisy."

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from jaxcoda.covariance.intervals import Estimates, interval
-from jaxcoda.covariance.linearization import MAX_DENSE
+from jaxcoda.covariance.inverses import MAX_DENSE
 from jaxcoda.design.blocks import Block
 from jaxcoda.design.compositions import coordinates
 from jaxcoda.design.factors import Composition
@@ -156,10 +156,8 @@ def long_frame(table: Table, values: Estimates) -> pd.DataFrame:
     statistic, p_value = values.p_value()
     numbers = {"estimate": values.estimate, "std_error": values.std_error, "statistic": statistic, "p_value": p_value}
     numbers |= {"conf_low": values.conf_low, "conf_high": values.conf_high}
-    names = {
-        "term": np.repeat(np.array(table.terms, object), len(table.parts)),
-        "part": list(table.parts) * len(table.terms),
-    }
+    terms, parts = np.indices(values.estimate.shape)[-2:].reshape(2, -1)
+    names = {"term": pd.Index(table.terms, dtype=str).take(terms), "part": pd.Index(table.parts, dtype=str).take(parts)}
     return pd.DataFrame(names | {name: array.ravel() for name, array in numbers.items()})
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxcoda.covariance.linearization import MAX_DENSE
+from jaxcoda.covariance.inverses import MAX_DENSE
 from jaxcoda.covariance.textbook import NeweyWest
 from jaxcoda.errors import DataError, listing, warn
 from jaxcoda.estimate import Estimate

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxcoda.conditioning.setup import Setup, unidentified_nests
 from jaxcoda.covariance.flips import flip_test, merged
+from jaxcoda.covariance.hessians import linearize
 from jaxcoda.covariance.linearization import Linearization
 from jaxcoda.covariance.robust import Robust
 from jaxcoda.covariance.textbook import NeweyWest
@@ -155,7 +156,7 @@ def _nested(model: Any, within: np.ndarray, carries: dict[str, np.ndarray], lamb
 def _linearized(setup: Setup) -> Linearization:
     """At the template. Away from its optimum, a nonlinear link's observed Hessian can be indefinite."""
     expected = not setup.template.link.linear
-    return Linearization(setup.loss, setup.template, setup.rows, setup.sample.n, setup.columns, expected)
+    return linearize(setup.loss, setup.template, setup.rows, setup.sample.n, expected)
 
 
 def _held(model: Model, lambdas: np.ndarray) -> Model:

@@ -15,7 +15,7 @@ from jaxcoda.covariance.hessians import MAX_VALUES, linearize
 from jaxcoda.covariance.incidental import bias_slopes
 from jaxcoda.covariance.leverage import is_nested
 from jaxcoda.covariance.linearization import Linearization
-from jaxcoda.covariance.record import Covariance
+from jaxcoda.covariance.record import Covariance, LevelNoise
 from jaxcoda.covariance.robust import Robust, Stack
 from jaxcoda.covariance.textbook import NeweyWest
 from jaxcoda.design.specification import Sample, Specification
@@ -98,8 +98,7 @@ class Solved:
             levels = each[0].level_noise(own=draws is None) if each else ()
             direct = len(stack.influences) < linear.size and not levels
             basis = self.to_raw(stack.influences if direct else linear.basis)
-        further = basis.shape[1] - count(self.model)  # raw columns may outnumber whitened ones, or the reverse
-        levels = tuple(noise._replace(start=noise.start + further) for noise in levels)
+        levels = tuple(raw for noise in levels for raw in self._raw_noise(noise, basis.shape[1]))
         return Covariance(basis, None if direct else stack.influences, stack.rank, df, stack.freedoms, levels, draws)
 
     def to_raw(self, vectors: Float[np.ndarray, "R P"]) -> Float[np.ndarray, "R raw"]:
@@ -133,11 +132,22 @@ class Solved:
         warn_of_failures(failed, replicates, "bootstrap replicates")
         return self.to_raw(vectors)
 
+    def _raw_noise(self, noise: LevelNoise, size: int) -> list[LevelNoise]:
+        """The noise of absorbed effects in the `size` raw parameters, where a folded factor's are coefficients."""
+        fold, dense, whitened = self.setup.fold, self.model.dense, count(self.model)
+        if fold is None:
+            return [noise._replace(start=noise.start + size - whitened)]
+        roots = (dense.from_full(a[-len(fold.columns) :].mT).coef.mT for a in noise[1:])
+        found = [LevelNoise(fold.columns.start * dense.coef.shape[1], *roots)]
+        if fold.intercept is not None:  # the first level moves the intercept and every dummy's coefficient
+            found.append(LevelNoise(0, *(self.to_raw(noise.together(a[:1], whitened)).T[None] for a in noise[1:])))
+        return found
+
     @property
     def _factors(self) -> list[np.ndarray]:
         """The rows' level numbers in each factor that is absorbed, or is a term by itself."""
         setup = self.setup
-        terms = setup.spec.design.main_factors(setup.sample.frame)
+        terms = setup.spec.design.main_factors(setup.sample.frame, without=setup.factors.labels)
         return [*setup.factors.codes[:, : setup.sample.n], *(codes for _, codes in terms)]
 
     def _textbook(self, linear: Linearization, vcov: Any, ways: list[Any], df: int, n: int) -> np.ndarray:

@@ -91,8 +91,8 @@ def test_an_error_names_the_blanks_that_took_most_rows():
 
 
 def test_a_design_is_counted_before_it_is_built(monkeypatch):
-    def limit(columns, parts):
-        raise DataError(f"{columns} for {parts}")
+    def limit(design, rows, parts):
+        raise DataError(f"{len(design.spans[0])} for {parts}")
 
     monkeypatch.delattr(Design, "matrix")
     with pytest.raises(DataError, match="72 for 2"):

@@ -67,7 +67,7 @@ def same(data):
             lambda d: d.loc[d.index.repeat(60)].assign(id=[f"r{i}" for i in range(2340)]),
             f"{LAKE} + id",
             {},
-            "limit is 2,000",
+            "limit is 5,000",
         ),
         (same, "sand + clay ~ log(dept)", {}, "Did you mean 'depth'"),
         (same, "sand + clay ~ center", {}, "Unknown column 'center'"),

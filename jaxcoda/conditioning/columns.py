@@ -1,10 +1,12 @@
 """Making designs orthonormal, and refusing those that cannot determine their coefficients."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
+from jaxcoda.conditioning.folding import largest_factor
 from jaxcoda.conditioning.projection import Factors, Projection, distinct_rows
 from jaxcoda.conditioning.whitening import whiten
 from jaxcoda.design.matrix import Design
@@ -18,8 +20,17 @@ MAX_COLUMNS = 2500
 MAX_CURVATURE = 250_000_000
 """The most parts x columns^2 of an unpenalized fit: 2 GB."""
 
+MAX_DUMMIES = 100_000_000
+"""The most rows x columns of a design in which the dummies of one factor do not count against those limits."""
+
 ABSORBED = 1e-8
 """A column of which less than this fraction is left by other terms is taken to be a combination of them."""
+
+
+def check_design(design: Design, n: int, D: int) -> None:
+    """Refuse a design that is too large even if its largest factor can be absorbed, before it is built."""
+    k = len(design.spans[-1])
+    check_size(k - len(largest_factor(design)[1]) * (n * k <= MAX_DUMMIES), D)
 
 
 def check_size(k: int, D: int) -> None:
@@ -40,10 +51,13 @@ class Side(NamedTuple):
     effects: Float[np.ndarray, "k L"]
 
 
-def whiten_side(x: np.ndarray, design: Design, span: range, weights: np.ndarray, factors: Factors | None) -> Side:
-    """Whiten the columns `span` of a design, which are overwritten. A side without columns gets one of zeros."""
-    x, n = x[span.start : span.stop], np.count_nonzero(weights)
-    basis, names = design.basis(span), np.array(design.columns[span.start : span.stop], object)
+def whiten_side(
+    x: np.ndarray, design: Design, span: range, weights: np.ndarray, factors: Factors | None, without: Sequence[int] = ()
+) -> Side:
+    """Whiten the columns `span` of a design. They are overwritten, unless some are left out. None leaves one of zeros."""
+    kept = np.setdiff1d(np.arange(len(span)), without)
+    x, n = x[kept] if without else x[span.start : span.stop], np.count_nonzero(weights)
+    basis, names = design.basis(span, without), np.array(design.columns[span.start : span.stop], object)[kept]
     sizes = () if factors is None else factors.sizes
     if n <= basis.shape[1] + max(sizes, default=0):
         levels = f" and {max(sizes):,} absorbed levels" if sizes else ""
@@ -52,16 +66,18 @@ def whiten_side(x: np.ndarray, design: Design, span: range, weights: np.ndarray,
             "needs more rows than columns. Use fewer terms or levels, or a penalty such as penalty=Lasso(0.01)."
         )
     if not len(x):
-        return Side(np.zeros((1, len(weights))), np.zeros((0, 1)), np.zeros((1, sum(sizes))))
-    intercept = span.start in design.terms.get("Intercept", ()) and x[0, 0] == 1
+        return Side(np.zeros((1, len(weights))), np.zeros((len(span), 1)), np.zeros((1, sum(sizes))))
+    intercept = not without and span.start in design.terms.get("Intercept", ()) and x[0, 0] == 1
     sample, effects = x[:, : min(n, 1000)].copy(), np.zeros((len(x), 0))
     if factors is not None and sizes:
-        effects = _demean(x, names, np.abs(basis).max(axis=1) == 1, design, weights, factors)
+        effects = _demean(x, names, np.abs(basis).max(axis=1) == 1, weights, factors)
     whitening = whiten(x, weights, basis, intercept)
     if whitening.collinear:
         involved = np.abs(whitening.null) > 1e-5 * np.abs(whitening.null).max()
-        raise _collinear(names[involved], sample[involved], [factor.label for factor in design.absorbed if sizes])
-    return Side(x[: basis.shape[1]], whitening.to_raw, whitening.to_raw.T @ effects)
+        raise _collinear(names[involved], sample[involved], () if factors is None else factors.labels)
+    to_raw = np.zeros((len(span), basis.shape[1]))
+    to_raw[kept] = whitening.to_raw
+    return Side(x[: basis.shape[1]], to_raw, whitening.to_raw.T @ effects)
 
 
 class PartColumns(NamedTuple):
@@ -86,7 +102,7 @@ def partial_by_part(rows: Rows, names: list[str], shared: int, design: Design, f
     before, after = (np.sqrt(np.einsum("qdn,qdn,dn->qd", a, a, weights)) for a in (cells / top, left / top))
     before[:shared], after[:shared] = before[:shared].max(1, keepdims=True), after[:shared].max(1, keepdims=True)
     others = f"the row-level terms{' and the effects of ' * bool(factors.sizes)}"
-    others += listing(factor.label for factor in design.absorbed)
+    others += listing(factors.labels)
     for name, lost in zip(names[shared:], after[shared:] < ABSORBED * before[shared:], strict=True):
         if lost.any():
             raise DataError(
@@ -106,27 +122,27 @@ def partial_by_part(rows: Rows, names: list[str], shared: int, design: Design, f
     return PartColumns(left, scale, coef, effects)
 
 
-def _demean(x: np.ndarray, names: Any, alone: np.ndarray, design: Design, weights: Any, factors: Factors) -> np.ndarray:
+def _demean(x: np.ndarray, names: Any, alone: np.ndarray, weights: Any, factors: Factors) -> np.ndarray:
     """Take the factors' effects out of `x`, and name each column that stands `alone` and has nothing left."""
 
     def is_lost(raw: np.ndarray, left: np.ndarray) -> np.ndarray:
         return np.abs(left).max(axis=1) <= ABSORBED * np.ptp(raw, axis=1) + 1e-13 * np.abs(raw).max(axis=1)
 
     left, effects = factors.demean(x, weights)
-    lost, labels = is_lost(x, left), [factor.label for factor in design.absorbed]
+    lost, labels = is_lost(x, left), factors.labels
     if (named := lost & alone).any():
         each = [is_lost(x[named], factors.only(f).demean(x[named], weights)[0]) for f in range(len(labels))]
         culprits = [labels[by.argmax()] if by.any() else " and ".join(labels) for by in np.transpose(each)]
         pairs = (f"{name} (by {culprit})" for name, culprit in zip(names[named], culprits, strict=True))
         raise DataError(
-            f"These terms do not vary apart from the absorbed effects, which take their place: {listing(pairs)}. "
+            f"These terms do not vary apart from the effects of a factor, which take their place: {listing(pairs)}. "
             "Leave them out. For a difference in differences, write the interaction alone: 'treated:after'."
         )
     x[:] = np.where(lost[:, None], 0, left)
     return effects
 
 
-def _collinear(names: np.ndarray, sample: np.ndarray, absorbed: list[str]) -> DataError:
+def _collinear(names: np.ndarray, sample: np.ndarray, absorbed: Sequence[str]) -> DataError:
     if absorbed:
         return DataError(
             f"These columns are collinear, given the effects of {listing(absorbed)}: {listing(names, 12)}. Drop one "

@@ -15,6 +15,7 @@ class Factors:
 
     codes: Int[np.ndarray, "F n"]
     sizes: tuple[int, ...]
+    labels: tuple[str, ...] = ()
 
     def split(self, effects: Float[np.ndarray, "... L"]) -> list[np.ndarray]:
         return np.split(effects, np.cumsum(self.sizes), axis=-1)[:-1]

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxcoda.conditioning.columns import PartColumns, Side, partial_by_part, whiten_side
+from jaxcoda.conditioning.columns import PartColumns, Side, check_size, partial_by_part, whiten_side
+from jaxcoda.conditioning.folding import Fold, find_fold
 from jaxcoda.conditioning.pinning import Gaps, Pinned
 from jaxcoda.conditioning.projection import Factors
 from jaxcoda.curvature.objective import DENSE_LIMIT
@@ -35,6 +36,7 @@ class Setup:
         factors: The absorbed factors.
         by_part: How the by-part columns were conditioned.
         offered: `rows.available` before any part was pinned.
+        fold: The factor among the terms that is absorbed as well, if there is one.
         pinned: The pins, if a level lacks a part.
     """
 
@@ -47,12 +49,13 @@ class Setup:
     factors: Factors
     by_part: PartColumns | None
     offered: np.ndarray | None
+    fold: Fold | None = None
     pinned: Pinned | None = None
 
     @property
     def columns(self) -> int:
         """How many independent row-level columns the mean has."""
-        return min(self.sides["x"].to_raw.shape)
+        return int(self.sides["x"].to_raw.any(axis=0).sum())
 
     @property
     def absorbed(self) -> int:
@@ -71,6 +74,12 @@ class Setup:
 
     def replace(self, **changes: Any) -> "Setup":
         return dataclasses.replace(self, **changes)
+
+    def unfolded(self) -> "Setup":
+        """The setup in which every term has columns."""
+        if self.fold is None:
+            return self
+        return set_up(dataclasses.replace(self.fold.problem, x=self.fold.problem.x.copy()))
 
     def with_pins(self, gaps: Gaps | None) -> "Setup":
         """The setup with the pins that its design allows."""
@@ -117,6 +126,9 @@ class Setup:
         for name, _, predictor in model.replace(dense=dense).predictors():
             if isinstance(predictor, Dense):
                 changes[name] = predictor.replace(coef=self.sides[predictor.source].to_raw @ predictor.coef)
+        if self.fold is not None:
+            self.fold.place(dense.from_full(changes["absorbed"].effects[0]).coef, changes["dense"].coef)
+            changes["absorbed"] = None
         return model.replace(**changes, pins=self._pins())
 
     def _pins(self) -> Pins | None:
@@ -155,21 +167,29 @@ def by_part_template(spec: Specification) -> ByPart | None:
     )
 
 
-def set_up(problem: Problem) -> Setup:
-    """Condition a problem for an unpenalized fit. Its arrays are overwritten."""
+def set_up(problem: Problem, may_fold: bool = False) -> Setup:
+    """Condition a problem for an unpenalized fit. Its design is overwritten, unless a factor is folded."""
     spec, design, rows = problem.spec, problem.spec.design, arrange(problem)
-    loss, link, sizes = spec.family.loss, spec.family.link, tuple(len(factor.levels) for factor in design.absorbed)
-    if sizes and not (loss.smooth and link.linear):
+    loss, link, labels = spec.family.loss, spec.family.link, tuple(factor.label for factor in design.absorbed)
+    if labels and not (loss.smooth and link.linear):
         raise DataError(
-            f"Absorbed effects need a smooth method without nests. Write the factor as a term, C({design.absorbed[0].label}), "
-            "or use another method, such as 'kl'."
+            f"Absorbed effects need a smooth method without nests. Write the factor as a term, C({labels[0]}), or use "
+            "another method, such as 'kl'."
         )
-    factors = Factors(np.zeros((0, len(rows.weights)), int) if rows.levels is None else rows.levels, sizes)
-    sides = {"x": whiten_side(rows.x, design, design.spans[0], rows.weights, factors)}
+    codes = np.zeros((0, len(rows.weights)), int) if rows.levels is None else rows.levels
+    factors = Factors(codes, tuple(len(factor.levels) for factor in design.absorbed), labels)
+    gaps = Gaps.find(design, problem.sample.frame, rows, factors) if link.linear and len(rows.y) > 1 else None
+    fold = find_fold(problem) if may_fold and gaps is None else None
+    if fold is not None:
+        factors = Factors(fold.codes[None], (fold.levels,), (fold.term,))
+        rows = rows.replace(levels=factors.codes)
+    replaced = [] if fold is None else fold.replaced
+    check_size(len(design.spans[0]) - len(replaced), len(rows.y))
+    sides = {"x": whiten_side(rows.x, design, design.spans[0], rows.weights, factors, replaced)}
     if len(design.spans) > 1:
         sides["between"] = whiten_side(rows.x, design, design.spans[1], rows.weights, None)
     if spec.precision is not None:
-        sides["dispersion"] = whiten_side(rows.dispersion, spec.precision, spec.precision.spans[0], rows.weights, None)
+        sides["dispersion"] = whiten_side(rows.dispersion.copy(), spec.precision, spec.precision.spans[0], rows.weights, None)
     rows = rows.replace(**{name: side.x for name, side in sides.items()})
     own, columns = by_part_template(spec), None
     if own is not None:
@@ -177,19 +197,9 @@ def set_up(problem: Problem) -> Setup:
         columns = partial_by_part(rows, names, len(own.shared), design, factors)
         rows = rows.replace(by_part=columns.cells if link.linear else rows.by_part / columns.scale[:, None, None])
     loss.check(rows)
-    gaps = Gaps.find(design, problem.sample.frame, rows, factors) if link.linear and len(rows.y) > 1 else None
     rows = rows.replace(available=loss.offered(rows))
-    setup = Setup(
-        spec,
-        problem.sample,
-        loss,
-        rows,
-        template(loss, link, rows, own, sizes),
-        sides,
-        factors,
-        columns,
-        rows.available,
-    )
+    model = template(loss, link, rows, own, factors.sizes)
+    setup = Setup(spec, problem.sample, loss, rows, model, sides, factors, columns, rows.available, fold)
     if not link.linear:
         _check_nested(setup)
     return setup if gaps is None else setup.with_pins(gaps)

@@ -69,12 +69,12 @@ def evaluate(
         return blocks[0] if callable(then) else joined(blocks, -1)
 
     if weights is None:
-        directions, pieces = covariance and covariance.directions, []
+        directions, pieces = covariance and covariance.directions(apart=model.dense.coef.size if covariance.levels else 0), []
         copies = 1 + sum(len(vectors) for vectors in (directions, draws) if vectors is not None)
         for held, chunk in chunks(inputs, max(given * min(copies, 8), outputs * len(members) * copies)):
             values, changes, drawn = each(partial(_by_row, model, chunk, directions, draws))
             kept = np.s_[:, : held.stop - held.start]
-            changes = covariance and covariance.completed(changes[kept])
+            changes = covariance and changes[kept]
             pieces.append(finish(values[kept[1]], changes, None if drawn is None else drawn[kept]))
         return joined(pieces, 0)
     size = count(model)

@@ -40,29 +40,39 @@ def size_limit(loss: Loss, model: Model, n: int) -> str | None:
     return f"Past {MAX_DENSE:,} parameters, rows x parameters is limited to {MAX_VALUES:,}; this fit has {size:,}."
 
 
-def linearize(loss: Loss, model: Model, rows: Rows, n: int, expected: bool = False) -> Linearization:
-    """At the first `n` rows. The `expected` Hessian, of a response equal to its fitted value, is never indefinite."""
-    more: dict[str, Any]
+def linearize(loss: Loss, model: Model, rows: Rows, n: int, null: bool = False) -> Linearization:
+    """At the first `n` rows.
+
+    At a `null` model, the observed Hessian can be indefinite. It is then that of a response equal to its fitted value
+    (but for counts, which would be rounded), with the loss's own parameters held.
+    """
+    size, more = count(model) - count(model.absorbed), dict[str, Any]()
+    free, curved = np.arange(count(model)) < size, None
+    if null and not loss.quadratic:
+        free[size - count(model.dispersion) :] = False
+        curved = None if loss.reads_totals else np.exp(model.fitted(rows))
+    y = rows.y if curved is None else curved
     if model.absorbed is not None:
-        read, adjoints = np.flatnonzero(flatten(_read(model, rows))), np.zeros((count(model) - count(model.absorbed), count(model)))
-        cells, curvature, found, sound = _adjoints(loss, model, rows, np.resize(read, max(len(read), 1)))
+        read, adjoints = np.flatnonzero(free[:size] & (flatten(_read(model, rows)) > 0)), np.zeros((size, len(free)))
+        free[size:] = True
+        cells, curvature, found, sound = _adjoints(loss, model, rows, y, free, np.resize(read, max(len(read), 1)))
         if not sound[: len(read)].all():
             raise DataError("The rows do not determine every coefficient beside the absorbed effects. Use fewer terms.")
         adjoints[read] = found[: len(read)]
         more = {"adjoints": adjoints, "curvature": np.abs(curvature[:, :n])}
     elif _is_wide(loss, model, rows, n):
         cells, expansion, border = _expansion(loss, model, rows)
+        expansion, border = (expansion, border) if curved is None else _expansion(loss, model, rows.replace(y=y))[1:]
+        border = None if border is None else border * free * free[-len(border) :, None]
         more = {"solve": by_woodbury(model.dense, rows.x[:, :n], jax.tree.map(lambda a: a[:, :n], expansion), border)}
     else:
         wide, wide_rows = widened(model, rows)
         cells, hessian = _dense_on_host(loss, wide, wide_rows)
-        if expected:
-            hessian = _dense_on_host(loss, wide, wide_rows.replace(y=model.link.mean(cells[0])))[1]
-            of_mean = np.arange(len(hessian)) < len(hessian) - count(model.dispersion)
-            hessian = hessian * of_mean * of_mean[:, None]  # without residuals, the loss's own parameters have none
+        hessian = hessian if curved is None else _dense_on_host(loss, wide, wide_rows.replace(y=y))[1]
         kept = np.r_[: model.dense.coef.size, wide.dense.coef.size : len(hessian)]
         # A null model can leave a lambda determined by rounding error alone.
-        more = {"solve": by_elimination(hessian[np.ix_(kept, kept)], 1e-11 * expected)}
+        cutoff = 1e-11 * (null and not model.link.linear)
+        more = {"solve": by_elimination(hessian[np.ix_(kept, kept)] * free * free[:, None], cutoff)}
     fitted, dispersion, slopes = jax.tree.map(lambda a: a[:, :n], cells)
     return Linearization(loss, model, Fitted(rows.take(slice(n)), fitted, dispersion, np.nan, 0), slopes, **more)
 
@@ -134,10 +144,14 @@ def _expansion(loss: Loss, model: Model, rows: Rows) -> tuple[Any, ...]:
 
 
 @host_jit(static_argnames="loss")
-def _adjoints(loss: Loss, model: Model, rows: Rows, wanted: Array) -> tuple[Any, ...]:
-    """`_cells`; their curvature; and some rows of the inverse Hessian, with whether each could be found."""
-    objective, vector = Objective.of(loss, model, rows), flatten(model)
-    curvature = objective.derivatives(vector).curvature
-    found = jax.lax.map(lambda p: curvature.direction(-1.0 * (jnp.arange(len(vector)) == p), tol=1e-7), wanted)
+def _adjoints(loss: Loss, model: Model, rows: Rows, y: Array, free: Array, wanted: Array) -> tuple[Any, ...]:
+    """`_cells`; their curvature; and some rows of the inverse Hessian, with whether each could be found.
+
+    The Hessian is that of the response `y`, in the `free` parameters.
+    """
+    objective, vector = Objective.of(loss, model, rows.replace(y=y)), flatten(model)
+    whole: Any = objective.derivatives(vector).curvature
+    curvature = whole._replace(multiply=lambda change: free * whole.multiply(change))
+    found = jax.lax.map(lambda p: curvature.direction(-1.0 * (jnp.arange(len(vector)) == p), tol=1e-6), wanted)
     sound = (found.pivot > 0) & (found.damping == 0)
     return _cells(loss, model, rows), objective.cell_curvature(vector), found.step, sound

@@ -1,7 +1,6 @@
 """`Covariance`: the directions in which the parameters vary, and the error of anything along them."""
 
 import dataclasses
-import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -44,7 +43,9 @@ class Freedom(NamedTuple):
         squares, rest, borrowed = stack[self.units] ** 2, _squared(stack[self.rest]), _squared(stack[self.borrowed])
         total = np.maximum(squares.sum(axis=0) + rest + borrowed + variance, 1e-150)
         pooled = ((_squared(stack[self.doubt]) + doubt) / total) ** 2
-        seen = (_squared(squares) + rest**2 / self.rest_df) / total**2
+        own, fourth = squares.sum(axis=0) + rest, _squared(squares) + rest**2 / self.rest_df
+        # One contribution that dwarfs the rest gives 1 degree of freedom, and G normal ones give about 2 G / 3.
+        seen = (own / total) ** 2 / np.maximum(2 * own**2 / (fourth + 1e-300) - 1, 1)
         expected = np.zeros_like(total)
         if len(self.starts):
             probes = stack[self.probes]
@@ -57,19 +58,30 @@ class Freedom(NamedTuple):
 
 
 class LevelNoise(NamedTuple):
-    """The noise of one absorbed factor's effects, given the other parameters. Its levels are independent.
+    """Noise in runs of parameters, such as a factor's effects, that is independent from run to run.
 
     Attributes:
-        start: Where its effects begin in the parameter vector.
-        spread: The standard deviation of each level's effect on each part.
-        correlation: A root of their correlation across parts.
-        df: The degrees of freedom of a typical level's.
+        start: Where the first run begins in the parameter vector.
+        root: For each run, a root of its covariance.
+        doubt: The same, scaled as in `Freedom`.
     """
 
     start: int
-    spread: Float[np.ndarray, "L D"]
-    correlation: Float[np.ndarray, "D r"]
-    df: float
+    root: Float[np.ndarray, "L E r"]
+    doubt: Float[np.ndarray, "L E r"]
+
+    def together(self, root: np.ndarray, size: int) -> Float[np.ndarray, "r P"]:
+        """`root` or `doubt` as changes of all runs at once, which serve a quantity that reads only one."""
+        moves = np.zeros((root.shape[-1], size))
+        moves[:, self.start : self.start + root[..., 0].size] = root.reshape(-1, len(moves)).T
+        return moves
+
+    def apart(self, root: np.ndarray, size: int) -> Float[np.ndarray, "L*r P"]:
+        """The same as changes of one run at a time."""
+        (L, E, r), moves = root.shape, np.zeros((len(root), root.shape[-1], size))
+        columns = self.start + np.arange(L * E).reshape(L, 1, E)
+        np.put_along_axis(moves, columns, root.mT, axis=-1)
+        return moves.reshape(L * r, size)
 
 
 class Measured(NamedTuple):
@@ -93,7 +105,7 @@ class Covariance:
         rank: How many of the stack's first rows make a root of the covariance.
         df: The most degrees of freedom that any quantity has; for a batch of like fits, a column of them.
         freedoms: For each way of clustering, what lowers them for one quantity.
-        levels: The noise of the absorbed effects.
+        levels: The noise of the absorbed effects, given the other parameters.
         draws: Bootstrap draws of the parameters. The rest then says only how far to widen their intervals.
     """
 
@@ -108,37 +120,33 @@ class Covariance:
     def replace(self, **changes: Any) -> "Covariance":
         return dataclasses.replace(self, **changes)
 
-    @functools.cached_property
-    def directions(self) -> Float[np.ndarray, "m+ P"]:
-        """The basis, and then the noise of all levels at once, which serves a quantity that reads one row."""
-        pieces = [self.basis]
-        for start, spread, correlation, _ in self.levels:
-            moves = (spread * correlation.T[:, None]).reshape(-1, spread.size)
-            pieces.append(np.pad(moves, ((0, 0), (start, self.basis.shape[1] - start - spread.size))))
-        return np.concatenate(pieces) if self.levels else self.basis
-
-    def completed(self, varied: np.ndarray) -> np.ndarray:
-        """Changes along `directions` as `measure` takes them: any of the levels' are followed by their doubt."""
-        doubts = [np.full(noise.correlation.shape[1], noise.df**-0.25) for noise in self.levels]
-        if not doubts:
-            return varied
-        return np.concatenate([varied, (np.concatenate(doubts) * varied[len(self.basis) :].T).T])
+    def directions(self, apart: int = 0) -> Float[np.ndarray, "m+ P"]:
+        """The basis, the levels' noise, and its doubt. Levels among the first `apart` parameters are kept apart."""
+        size = self.basis.shape[1]
+        noises = [
+            (noise.apart if noise.start < apart else noise.together)(getattr(noise, name), size)
+            for name in ("root", "doubt")
+            for noise in self.levels
+        ]
+        return np.concatenate([self.basis, *noises]) if noises else self.basis
 
     def along(self, jacobian: Float[np.ndarray, "P ..."]) -> np.ndarray:
-        """The same for a quantity of any number of rows, from its Jacobian."""
+        """Changes that `measure` takes, for a quantity that reads any number of levels, from its Jacobian."""
         flat, noises, doubts = jacobian.reshape(len(jacobian), -1), [], []
-        for start, spread, correlation, df in self.levels:
-            by_level = correlation.T @ (
-                flat[start : start + spread.size].reshape(*spread.shape, -1) * spread[..., None]
-            )
-            sizes = np.sum(by_level**2, axis=(1, 2)) / (np.sum(by_level**2) or 1)
-            noises.append(np.linalg.qr(by_level.reshape(-1, flat.shape[1]), mode="r"))
-            doubts.append(noises[-1] * (sizes @ sizes / df) ** 0.25)
+        for start, root, doubt in self.levels:
+            own = flat[start : start + root[..., 0].size].reshape(*root.shape[:2], -1)
+            noise, doubted = root.mT @ own, doubt.mT @ own
+            # The doubts of independent levels add in fourth powers.
+            sizes = np.sum(doubted**2, axis=(1, 2)) / (np.sum(doubted**2) or 1)
+            noises.append(np.linalg.qr(noise.reshape(-1, flat.shape[1]), mode="r"))
+            doubts.append(np.linalg.qr(doubted.reshape(-1, flat.shape[1]), mode="r") * (sizes @ sizes) ** 0.25)
         return np.concatenate([self.basis @ flat, *noises, *doubts]).reshape(-1, *jacobian.shape[1:])
 
-    def root(self, varied: Float[np.ndarray, "m Q"]) -> Float[np.ndarray, "r Q"]:
-        """A root of the covariance of quantities that read no absorbed effect."""
-        return varied[: self.rank] if self.mix is None else self.mix[: self.rank] @ varied
+    def root(self, varied: Float[np.ndarray, "m+ Q"]) -> Float[np.ndarray, "r Q"]:
+        """A root of the covariance of quantities, from the changes that `measure` takes."""
+        m = len(self.basis)
+        first = varied[: self.rank] if self.mix is None else self.mix[: self.rank] @ varied[:m]
+        return np.concatenate([first, np.split(varied[m:], 2)[0]])
 
     def measure(self, varied: np.ndarray) -> Measured:
         """The errors of quantities, from their changes on the first axis."""

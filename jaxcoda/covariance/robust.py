@@ -84,8 +84,8 @@ class Robust:
         """The noise of the absorbed effects; without `own`, only what they borrow."""
         linear, start, found = self.linear, self.linear.size, []
         for codes in () if linear.model.absorbed is None else linear.fit.rows.levels:
-            found.append(self.pooled.of_levels(self.hat, linear.slopes.cells, linear.curvature, codes, start, own))
-            start += found[-1].spread.size
+            found += self.pooled.of_levels(self.hat, linear.slopes.cells, linear.curvature, codes, start, own)
+            start += found[-1].root[..., 0].size
         return tuple(found)
 
     def _own(self) -> tuple[np.ndarray, np.ndarray, float]:

@@ -25,7 +25,7 @@ from jaxcoda.design.formula import ALIAS
 from jaxcoda.design.frames import is_number
 from jaxcoda.errors import DataError, in_rows, listing
 
-MAX_LEVELS = 2000
+MAX_LEVELS = 5000
 """The most levels of one factor: the design is dense, and each level adds a column."""
 
 

@@ -1,7 +1,7 @@
 """A `Design`: the right side of a formula as learned on the data, which turns any rows into design columns."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -65,11 +65,11 @@ class Design:
         sides: Sequence[Sequence[Term]],
         frame: pd.DataFrame,
         offered: Offered = None,
-        limit: Callable[[int], None] | None = None,
+        limit: Callable[["Design"], None] | None = None,
     ) -> Variables:
         """Learn levels and transform states from the rows to be fitted, and return those rows' variables.
 
-        `limit` is given the number of columns of each side, and may refuse it before any column is made.
+        `limit` is given the design as each side is added, and may refuse it before any column is made.
         """
         used = (factor for terms in sides for term in terms for factor in term.factors if factor != PART)
         expressions = list(dict.fromkeys(used))
@@ -145,21 +145,22 @@ class Design:
         """The response's parts, if there are by-part variables."""
         return next((source.parts for source in self.names.by_part.values()), ())
 
-    def basis(self, span: range) -> Float[np.ndarray, "c k"]:
-        """An orthonormal basis of the coefficients that a side's columns allow: a composition's sum to zero."""
+    def basis(self, span: range, without: Collection[int] = ()) -> Float[np.ndarray, "c k"]:
+        """An orthonormal basis of the coefficients that a side's columns allow: a composition's sum to zero.
+
+        The blocks that begin at the columns `without` are left out.
+        """
 
         def own(name: str, reduced: bool) -> np.ndarray:
             size = len(self.factors[name].names(reduced))
             return helmert_basis(size) if isinstance(self.factors[name], Composition) else np.eye(size)
 
-        blocks = [block for block in self.blocks if block.columns.start in span]
+        blocks = [block for block in self.blocks if block.columns.start in span and block.columns.start not in without]
         kron: Any = np.kron
         pieces = [functools.reduce(kron, (own(*f) for f in reversed(b.factors)), np.eye(1)) for b in blocks]
-        basis, column = np.zeros((len(span), sum(piece.shape[1] for piece in pieces))), 0
-        for block, piece in zip(blocks, pieces, strict=True):
-            row = block.columns.start - span.start
-            basis[row : row + len(piece), column : column + piece.shape[1]] = piece
-            column += piece.shape[1]
+        basis, row, column = np.zeros(np.sum([(0, 0), *(piece.shape for piece in pieces)], axis=0)), 0, 0
+        for piece in pieces:
+            basis[row : (row := row + len(piece)), column : (column := column + piece.shape[1])] = piece
         return basis
 
     @functools.cached_property
@@ -183,9 +184,9 @@ class Design:
             found.append((factor.label, levels.tolist(), codes))
         return found
 
-    def main_factors(self, frame: pd.DataFrame) -> list[tuple[str, np.ndarray]]:
+    def main_factors(self, frame: pd.DataFrame, without: Collection[str] = ()) -> list[tuple[str, np.ndarray]]:
         """Each factor that is a term by itself, with the rows' level numbers."""
-        alone = {factor.label for factor in self.categorical} & set(self.terms)
+        alone = {factor.label for factor in self.categorical} & (self.terms.keys() - without)
         return [(label, codes) for label, _, codes in (self.groupings(frame) if alone else []) if label in alone]
 
     def cells(self, frame: pd.DataFrame) -> list[tuple[str, Any, np.ndarray]]:
@@ -244,7 +245,7 @@ class Design:
             )
         return amounts
 
-    def _add_side(self, terms: Sequence[Term], n: int, limit: Callable[[int], None] | None) -> None:
+    def _add_side(self, terms: Sequence[Term], n: int, limit: Callable[["Design"], None] | None) -> None:
         start, first = len(self.columns), not self.spans
         absorbed = first and any(source.kind == "absorbed" for source in self.names.sources.values())
         varying = [term for term in terms if is_by_part(term, self.factors)]
@@ -253,15 +254,15 @@ class Design:
             raise DataError("The formula has no terms on its right side. For the mean alone, write '~ 1'.")
         for block in blocks:
             check_values(f"With {block.term}, the design", block.columns.stop, n)
-        if limit is not None:
-            limit(sum(len(block.columns) for block in blocks))
         if varying:
             if not first:
                 raise DataError("A by-part term belongs in the fit's own formula, not in `between`.")
             self._add_by_part(varying, n)
         self.blocks += blocks
+        self.spans.append(range(start, blocks[-1].columns.stop if blocks else start))
+        if limit is not None:
+            limit(self)
         self.columns += [name for block in blocks for name in column_names(block, self.factors)]
-        self.spans.append(range(start, len(self.columns)))
 
     def _add_by_part(self, terms: Sequence[Term], n: int) -> None:
         blocks, own = by_part_blocks(terms, self.factors)

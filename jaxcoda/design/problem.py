@@ -66,12 +66,12 @@ def prepare(
     long: Long | None = None,
     reserved: Sequence[str] = (),
     columns: Sequence[str] | None = None,
-    limit: Callable[[int, int], None] | None = None,
+    limit: Callable[[Design, int, int], None] | None = None,
 ) -> Problem:
     """Read and check the data. The arguments are those of `fit`.
 
     A `.` in the formula also skips `reserved`. If `data` was cut from a wider table, `columns` are that table's. With
-    `long`, `data` may be pivoted already. `limit(columns, parts)` may refuse a design before it is built.
+    `long`, `data` may be pivoted already. `limit(design, rows, parts)` may refuse a design before it is built.
     """
     table = as_frame(data)
     options: dict[str, Any] = {"parts": parts, "method": method, "weights": weights, "cluster": cluster}
@@ -111,7 +111,7 @@ def prepare(
             taken=model.taken,
             long=long,
         )
-        return _encoded(model, spec, sample, None if limit is None else lambda k: limit(k, len(y)))
+        return _encoded(model, spec, sample, None if limit is None else lambda design: limit(design, *y.shape[::-1]))
 
 
 def widen(formula: str, data: Any, *, zeros: Any = None, **options: Any) -> pd.DataFrame:
@@ -139,7 +139,7 @@ def pad(values: np.ndarray, size: int, fill: Any) -> np.ndarray:
     return out
 
 
-def _encoded(model: Outline, spec: Specification, sample: Sample, limit: Callable[[int], None] | None) -> Problem:
+def _encoded(model: Outline, spec: Specification, sample: Sample, limit: Callable[[Design], None] | None) -> Problem:
     """Learn the designs of `spec` from the rows, and make their arrays."""
     design, frame, n, size = spec.design, sample.frame, sample.n, padded_size(sample.n)
     dispersion = by_part = levels = None

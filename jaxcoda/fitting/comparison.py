@@ -10,7 +10,7 @@ import pandas as pd
 from jaxcoda.batch.engine import map_members, warn_of_failures
 from jaxcoda.batch.members import HeldOut, fold_seed, working_set
 from jaxcoda.batch.simulation import Trial, true_coefficients
-from jaxcoda.conditioning.columns import check_size
+from jaxcoda.conditioning.columns import check_design, check_size
 from jaxcoda.conditioning.setup import set_up
 from jaxcoda.design.frames import as_array
 from jaxcoda.design.problem import Problem, check_options, pad, prepare
@@ -55,7 +55,7 @@ def compare_methods(
         (`kl_std_error`, `js_std_error`), and how many folds `failed` and are left out.
     """
     check_options("compare_methods", options, without="method")
-    records, reference = _named(methods), prepare(formula, data, method="kl", limit=check_size, **options)
+    records, reference = _named(methods), prepare(formula, data, method="kl", limit=check_design, **options)
     sample, size = reference.sample, reference.x.shape[1]
     numbers = assign_folds(reference.spec, sample, folds, repeats, seed)
     _check_levels_seen(reference, numbers)

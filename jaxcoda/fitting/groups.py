@@ -13,7 +13,7 @@ import pandas as pd
 from jaxcoda.batch.devices import lengthen
 from jaxcoda.batch.engine import map_members, warn_of_failures
 from jaxcoda.batch.members import OwnRows, working_set
-from jaxcoda.conditioning.columns import check_size
+from jaxcoda.conditioning.columns import check_design
 from jaxcoda.conditioning.setup import Setup, set_up
 from jaxcoda.design.frames import as_frame, as_names, missing_rows, select
 from jaxcoda.design.problem import check_options, prepare, widen
@@ -123,7 +123,7 @@ def fit_groups(
         own = {"available": _available_in(available, table.index, rows), "zeros": _zeros_in(zeros, table.index, rows)}
         try:
             with collect_notices() as notices:
-                problem = prepare(formula, table.iloc[rows], reserved=columns, limit=check_size, **own, **options)
+                problem = prepare(formula, table.iloc[rows], reserved=columns, limit=check_design, **own, **options)
                 prepared[key] = set_up(problem), choose_vcov(problem.spec, problem.sample, vcov), notices
         except DataError as error:
             failed[key] = str(error)
@@ -154,7 +154,7 @@ def _together(
         return []
     try:
         with collect_notices():  # a group that loses a row is read again by itself
-            problem = prepare(formula, table, limit=check_size, **options)
+            problem = prepare(formula, table, limit=check_design, **options)
     except DataError:
         return []
     if not is_shared(problem):

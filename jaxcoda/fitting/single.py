@@ -5,7 +5,7 @@ from typing import Any
 
 import optax
 
-from jaxcoda.conditioning.columns import check_size
+from jaxcoda.conditioning.columns import check_design
 from jaxcoda.covariance.textbook import NeweyWest
 from jaxcoda.design.compositions import Parts
 from jaxcoda.design.long import Long
@@ -79,7 +79,7 @@ def fit(
         check_penalty(penalty, vcov=vcov, cluster=cluster, optimizer=optimizer)
     reading: dict[str, Any] = {"parts": parts, "method": method, "weights": weights, "cluster": cluster, "zeros": zeros}
     reading |= {"available": available, "nests": nests, "by_part": by_part, "long": long}
-    limit = check_size if penalty is None else None
+    limit = check_design if penalty is None else None
     return Fit.of(
         lambda: estimate_problem(prepare(formula, data, limit=limit, **reading), vcov, penalty, max_steps, optimizer)
     )

@@ -125,9 +125,9 @@ class Loss(abc.ABC):
     def information(self, fit: Fitted) -> Float[np.ndarray, "D n"]:
         """On the host: how much each cell says about its logit, up to one factor.
 
-        It counts the observed share too, so that a unit that holds most of a sparse part has a high leverage for it.
+        It goes mostly by the observed share, so that a unit that holds most of a sparse part has a high leverage for it.
         """
-        return (fit.rows.y + np.exp(fit.fitted)) / 2
+        return 0.8 * fit.rows.y + 0.2 * np.exp(fit.fitted)
 
     def assumes_distribution(self, y: Float[np.ndarray, "D n"]) -> bool:
         """Whether a fit of this response has classical errors."""

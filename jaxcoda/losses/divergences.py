@@ -72,7 +72,7 @@ class Chi2(Divergence):
 
     def information(self, fit: Fitted) -> np.ndarray:
         shares = np.exp(fit.fitted)
-        return (fit.rows.y**2 / np.where(shares > 0, shares, 1) + shares) / 2
+        return 0.9 * fit.rows.y**2 / np.where(shares > 0, shares, 1) + 0.1 * shares
 
 
 @dataclass(frozen=True)

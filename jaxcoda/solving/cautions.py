@@ -39,28 +39,21 @@ def _resting_on_few(setup: Setup, vcov: Any) -> Iterator[str]:
     def by_unit(values: np.ndarray) -> np.ndarray:
         return values if sample.clusters is None else level_sums(values, units, units.max() + 1).T
 
-    if (
-        by_unit(np.einsum("kn,kn,n->n", x, x, weights)[None]).max() <= 1 / FEW
-    ):  # no unit's share can exceed its leverage
-        return
-    to_raw = setup.sides["x"].to_raw
-    shares = by_unit((to_raw / np.abs(to_raw).max(axis=1, keepdims=True) @ x) ** 2 * weights)
-    counts, few = rests_on_few(shares)
+    counts, few = np.full(len(design.spans[0]), np.inf), np.zeros(len(design.spans[0]), bool)
+    if by_unit(np.einsum("kn,kn,n->n", x, x, weights)[None]).max() > 1 / FEW:  # no share can exceed a unit's leverage
+        to_raw = setup.sides["x"].to_raw
+        counts, few = rests_on_few(by_unit((to_raw / (np.abs(to_raw).max(axis=1, keepdims=True) + 1e-300) @ x) ** 2 * weights))
+    if setup.fold is not None and sample.clusters is None:
+        sizes, own = np.bincount(setup.fold.codes[: sample.n]), setup.fold.columns
+        first = sizes[0] if len(sizes) > len(own) else np.inf  # each coefficient compares its level with the first
+        counts[own] = (1 / sizes[-len(own) :] + 1 / first) ** 2 / (sizes[-len(own) :] ** -3.0 + first**-3.0)
+        few[own] = counts[own] < FEW
     # Everyone knows that a unit's own dummy rests on that unit.
-    dummies = [
-        label
-        for label, codes in design.main_factors(sample.frame)
-        if sample.clusters is not None and is_nested(codes, units)
-    ]
-    terms = (
-        [c for c in columns if c < len(counts)]
-        for term, columns in design.terms.items()
-        if term not in (*dummies, "Intercept")
-    )
+    factors = design.main_factors(sample.frame) if few.any() and sample.clusters is not None else []
+    skipped = ["Intercept", *(label for label, codes in factors if is_nested(codes, units))]
+    terms = ([c for c in own if c < len(few) and few[c]] for term, own in design.terms.items() if term not in skipped)
     worst = sorted((min(columns, key=counts.__getitem__) for columns in terms if columns), key=counts.__getitem__)
-    if named := [
-        f"{design.columns[c]} (about {counts[c]:.0f})" for c in worst if few[c]
-    ]:
+    if named := [f"{design.columns[c]} (about {counts[c]:.0f})" for c in worst]:
         kind = "rows" if sample.clusters is None else "clusters"
         consequence = f"Their errors are borrowed in part from the other {kind}, which are assumed to be as noisy."
         if vcov not in ("robust", "bootstrap"):
@@ -89,7 +82,7 @@ def _following_depth(setup: Setup) -> Iterator[str]:
     least, rank = unexplained(np.eye(len(setup.rows.x)))
     df = rows.sum() - rank - setup.absorbed
     for term, columns in spec.design.terms.items() if df > 0 and np.ptp(logs[rows]) > 0.1 else ():
-        if term == "Intercept" or columns[-1] >= len(to_raw):
+        if term == "Intercept" or columns[-1] >= len(to_raw) or not to_raw[columns].any(axis=1).all():
             continue
         from scipy import linalg, special  # here, because they take a tenth of a second to import
 

@@ -9,7 +9,7 @@ from jaxtyping import Float
 from jaxcoda.covariance.record import Covariance, Freedom, LevelNoise
 from jaxcoda.estimate import Estimate
 from jaxcoda.model import Model
-from jaxcoda.parameters import positions, unflatten
+from jaxcoda.parameters import count, positions, unflatten
 from jaxcoda.storage.parameters import Arrays, read_vectors, write_vectors
 from jaxcoda.tables.coefficients import stacked
 
@@ -51,7 +51,7 @@ def without_rows(estimate: Estimate, covariance: Covariance) -> Covariance:
 
     freedoms: Any = ()
     if covariance.freedoms:
-        _, df, design_df, borrowed = covariance.measure(coefficients(covariance.basis))
+        _, df, design_df, borrowed = covariance.replace(levels=()).measure(coefficients(covariance.basis))
         loadings = coefficients(root) / (np.linalg.norm(coefficients(root), axis=0) + 1e-300)
         freedoms = (Interpolated(loadings.T, np.array([design_df, df, borrowed])),)
     return covariance.replace(basis=root, mix=None, rank=len(root), freedoms=freedoms)
@@ -69,10 +69,11 @@ def write_covariance(covariance: Covariance, model: Model) -> tuple[dict[str, An
             arrays[f"freedom_{i}/starts"] = freedom.starts
             spans = {name: [getattr(freedom, name).start, getattr(freedom, name).stop] for name in _SPANS}
             freedoms.append({"kind": "units", **spans, "rest_df": float(freedom.rest_df)})
+    form = {"rank": int(covariance.rank), "df": float(covariance.df), "freedoms": freedoms, "levels": []}
     for i, noise in enumerate(covariance.levels):
-        arrays |= {f"absorbed_{i}/spread": noise.spread, f"absorbed_{i}/correlation": noise.correlation}
-    form = {"rank": int(covariance.rank), "df": float(covariance.df), "freedoms": freedoms}
-    form["absorbed_df"] = [float(noise.df) for noise in covariance.levels]
+        form["levels"].append({"first": _place(model, noise.start), "count": len(noise.root), "width": noise.root.shape[1]})
+        for name in ("root", "doubt"):
+            arrays |= write_vectors(f"levels_{i}/{name}", model, noise.together(getattr(noise, name), count(model)))
     arrays |= write_vectors("basis", model, covariance.basis)
     return form, {f"covariance/{name}": array for name, array in arrays.items()}
 
@@ -88,12 +89,23 @@ def read_covariance(form: dict[str, Any], arrays: Mapping[str, np.ndarray], mode
             spans: Any = {name: slice(*entry[name]) for name in _SPANS}
             rest = {"rest_df": entry["rest_df"], "loadings": loadings, "starts": own[f"freedom_{i}/starts"]}
             freedoms.append(Freedom(**spans, **rest))
-    starts = [int(at[0, 0]) for at in positions(model).absorbed.effects] if form["absorbed_df"] else []
-    levels = tuple(
-        LevelNoise(start, own[f"absorbed_{i}/spread"], own[f"absorbed_{i}/correlation"], df)
-        for i, (start, df) in enumerate(zip(starts, form["absorbed_df"], strict=True))
-    )
+    levels = []
+    for i, entry in enumerate(form["levels"]):
+        start, shape = _start(model, **entry["first"]), (entry["count"], entry["width"], -1)
+        vectors = (read_vectors(f"levels_{i}/{name}", model, own) for name in ("root", "doubt"))
+        levels.append(LevelNoise(start, *(a[:, start : start + shape[0] * shape[1]].T.reshape(shape) for a in vectors)))
     basis = read_vectors("basis", model, own)
-    covariance = Covariance(basis, own.get("mix"), form["rank"], form["df"], tuple(freedoms), levels)
-    covariance.measure(covariance.completed(covariance.directions[:, :1]))  # pieces that do not fit together fail here
+    covariance = Covariance(basis, own.get("mix"), form["rank"], form["df"], tuple(freedoms), tuple(levels))
+    covariance.measure(covariance.directions()[:, :1])  # pieces that do not fit together fail here
     return covariance
+
+
+def _place(model: Model, start: int) -> dict[str, int]:
+    """A position in the parameter vector, as a row-level column or as an absorbed factor."""
+    if start < model.dense.coef.size:
+        return {"column": start // model.dense.coef.shape[1]}
+    return {"factor": [at[0, 0] for at in positions(model).absorbed.effects].index(start)}
+
+
+def _start(model: Model, column: int = 0, factor: int | None = None) -> int:
+    return column * model.dense.coef.shape[1] if factor is None else int(positions(model).absorbed.effects[factor][0, 0])

@@ -106,10 +106,10 @@ def stacked_limits(estimate: Estimate) -> np.ndarray:
 
 
 def variation(estimate: Estimate, read: Callable[[Any], np.ndarray]) -> np.ndarray | None:
-    """What `interval` takes, for a linear function of the coefficients."""
+    """What `interval` takes, for linear functions of the coefficients, each of one term's."""
     if (covariance := estimate.covariance) is None:
         return None
-    changes = read(unflatten(estimate.model, covariance.basis))
+    changes = read(unflatten(estimate.model, covariance.directions()))
     return (
         changes
         if covariance.draws is None
@@ -143,10 +143,11 @@ def covariance(estimate: Estimate) -> pd.DataFrame:
 def joint_root(estimate: Estimate, read: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
     """A root of the covariance of linear functions of parameter vectors. The bootstrap's is scaled to its errors."""
     spread = estimate.require_covariance()
+    changes = read(spread.directions(apart=estimate.model.dense.coef.size))
     if spread.draws is None:
-        return spread.root(read(spread.basis))
+        return spread.root(changes)
     draws = read(spread.draws)
-    error = interval(draws[0], np.concatenate([draws, read(spread.basis)]), spread, 0.95).std_error
+    error = interval(draws[0], np.concatenate([draws, changes]), spread, 0.95).std_error
     draws -= draws.mean(axis=0)
     return draws * (error / np.maximum(np.linalg.norm(draws, axis=0), 1e-300))
 

@@ -74,7 +74,8 @@ class Null:
 def without(estimate: Estimate, chosen: Chosen) -> Null:
     """Refit with the whitened columns that carry the chosen ones set to zero, so that nothing compiles anew."""
     solved = estimate.require_solved()
-    whole, carries = _isolated(solved.setup, chosen.columns)
+    folded = (fold := solved.setup.fold) is not None and not set(fold.replaced).isdisjoint(chosen.columns)
+    whole, carries = _isolated(solved.setup.unfolded() if folded else solved.setup, chosen.columns)
     rows, columns, own = whole.rows, whole.by_part, whole.template.by_part
     dropped = np.zeros(0, bool) if own is None else np.isin(own.order, chosen.by_part)
     rows = rows.replace(**{name: getattr(rows, name) * ~carried[:, None] for name, carried in carries.items()})
@@ -134,7 +135,10 @@ def _isolated(setup: Setup, columns: list[int]) -> tuple[Setup, dict[str, np.nda
         if chosen:
             own = setup.sides[name].to_raw[chosen]
             rotation = np.linalg.svd(own / np.abs(own).max(axis=1, keepdims=True))[2]
-            rank = np.linalg.matrix_rank(setup.spec.design.basis(span)[chosen])
+            blocks = [block.columns for block in setup.spec.design.blocks if block.columns.start in span]
+            others = [block.start for block in blocks if set(block).isdisjoint(columns)]
+            among = [i for block in blocks if block.start not in others for i in block]
+            rank = np.linalg.matrix_rank(setup.spec.design.basis(span, others)[np.isin(among, columns)])
         carries[name] = np.arange(len(x)) < rank
         rows = rows.replace(**{name: rotation @ x})
         if name == "x" and setup.by_part is not None and setup.template.link.linear:
@@ -154,9 +158,7 @@ def _nested(model: Any, within: np.ndarray, carries: dict[str, np.ndarray], lamb
 
 
 def _linearized(setup: Setup) -> Linearization:
-    """At the template. Away from its optimum, a nonlinear link's observed Hessian can be indefinite."""
-    expected = not setup.template.link.linear
-    return linearize(setup.loss, setup.template, setup.rows, setup.sample.n, expected)
+    return linearize(setup.loss, setup.template, setup.rows, setup.sample.n, null=True)
 
 
 def _held(model: Model, lambdas: np.ndarray) -> Model:

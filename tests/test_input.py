@@ -64,7 +64,7 @@ def same(data):
         ),
         (lambda d: pd.concat([d, d.depth], axis=1), LAKE, {}, "more than one column called 'depth'"),
         (
-            lambda d: d.loc[d.index.repeat(60)].assign(id=[f"r{i}" for i in range(2340)]),
+            lambda d: d.loc[d.index.repeat(130)].assign(id=[f"r{i}" for i in range(5070)]),
             f"{LAKE} + id",
             {},
             "limit is 5,000",
@@ -84,7 +84,6 @@ def same(data):
         (same, "sand ~ depth", {"method": "js"}, r"I\(1 - sand\)"),
         (same, LAKE, {"vcov": "classical"}, "no classical errors"),
         (same, LAKE, {"method": "tv", "vcov": "HC1"}, "bootstrap"),
-        (same, LAKE, {"method": "logratio", "available": "nonzero"}, "takes no `available`"),
         (same, LAKE, {"max_steps": 0}, "max_steps"),
         (lambda d: d.to_numpy(), LAKE, {}, "fit_batch"),
     ],

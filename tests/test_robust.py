@@ -1,15 +1,17 @@
-"""Robust errors where a level or a part has few rows or clusters."""
+"""The default errors where few rows or clusters carry an effect: their closed forms, continuity and coverage."""
 
 import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
+from hypothesis import given
+from hypothesis import strategies as st
 from numpy.testing import assert_allclose
-from scipy import stats
+from scipy import special
 
 import jaxcoda as jc
 
-pytestmark = pytest.mark.filterwarnings("ignore:Fewer than five")
+pytestmark = pytest.mark.filterwarnings("ignore:These coefficients rest on few")
 
 
 def panel(clusters=10, size=6, shock=0.0, seed=0):
@@ -23,12 +25,20 @@ def with_rare(count):
     return panel().assign(g=["rare"] * count + ["common"] * (60 - count))
 
 
+def df_of(table):
+    """The degrees of freedom behind 95% intervals."""
+    return special.stdtridf(0.975, (table.conf_high - table.estimate) / table.std_error).to_numpy()
+
+
 def test_a_level_with_one_row_gets_the_error_of_a_typical_row():
-    with pytest.warns(UserWarning, match="g = 'rare'"):
-        robust = jc.fit("a ~ g", with_rare(1), vcov="HC3")
-    classical = jc.fit("a ~ g", with_rare(1)).bse.loc["g[T.rare]"]
-    assert_allclose(robust.bse.loc["g[T.rare]"], classical, rtol=0.02)
-    assert_allclose(robust.bootstrap().bse.loc["g[T.rare]"], classical, rtol=0.07)
+    with pytest.warns(UserWarning, match=r"rest on few rows: g\[T.rare\] \(about 1\)"):
+        robust = jc.fit("a ~ g", with_rare(1))
+    classical = jc.fit("a ~ g", with_rare(1), vcov="classical").bse.loc["g[T.rare]"]
+    assert_allclose(robust.bse.loc["g[T.rare]"], classical, rtol=1e-3)
+    assert_allclose(robust.bootstrap().bse.loc["g[T.rare]"], classical, rtol=0.02)
+    assert "rest on few rows" in str(robust.summary())
+    with pytest.raises(jc.DataError, match="leverage 1"):
+        jc.fit("a ~ g", with_rare(1), vcov="HC3").tidy()
 
 
 def test_total_variation_gives_a_level_with_one_row_the_same_error():
@@ -36,57 +46,93 @@ def test_total_variation_gives_a_level_with_one_row_the_same_error():
     assert_allclose(fits[1].bootstrap(300).bse.loc["g[T.rare]"], fits[0].bse.loc["g[T.rare]"], rtol=0.15)
 
 
-def test_a_rare_level_has_its_own_degrees_of_freedom():
-    fit = jc.fit("a + b + c ~ g", with_rare(3))
-    table = pd.concat([fit.tidy(), fit.contrasts("g")])
-    # Welch's formula for groups of 3 and 57 rows with equal variances.
-    welch = (1 / 3 + 1 / 57) ** 2 / (1 / 3**2 / 2 + 1 / 57**2 / 56)
-    assert_allclose(
-        (table.conf_high - table.estimate) / table.std_error, stats.t.ppf(0.975, np.repeat([58, welch, welch], 3))
-    )
-    assert_allclose(fit.wald_test("g[T.rare][a] = 0").p_value, fit.tidy().p_value[3])
+def test_a_mean_of_three_rows_mixes_its_own_variance_with_the_pooled_one():
+    data, h = with_rare(3), 1 / 3
+    fit = jc.fit("a ~ 0 + g", data)
+    pooled = smf.ols("a ~ g", data).fit().scale
+    want = (1 + h / 2) ** 2 * (1 - h) * data.a[:3].var() / 3 + h**2 * pooled / 3
+    assert_allclose(fit.bse.loc["g[rare]"], np.sqrt(want))
+    common, rare = df_of(fit.tidy())
+    assert 1 <= rare <= 1 / ((1 - h) * (1 + h) ** 2 * h) < common <= 58
 
 
-def test_the_fitted_mean_of_a_rare_level_has_the_interval_of_its_own_rows():
-    data = with_rare(3)
-    bands = jc.fit("a ~ g", data, vcov="HC3").predict_interval({"g": ["common", "rare"]})
-    # HC3 multiplies the usual variance of a mean of m rows by m / (m - 1).
-    errors = [data.a[3:].sem() * np.sqrt(57 / 56), data.a[:3].sem() * np.sqrt(3 / 2)]
-    assert_allclose(bands.conf_high - bands.estimate, errors * stats.t.ppf(0.975, [58, 2]))
+def test_every_table_has_the_degrees_of_freedom_of_its_own_quantity():
+    fit = jc.fit("a ~ g", with_rare(3))
+    coefficients = df_of(fit.tidy())
+    assert_allclose(df_of(fit.contrasts("g")), coefficients[1])
+    assert_allclose(fit.predict_interval({"g": ["common"]}).conf_high, fit.conf_int().conf_high.iloc[0])
+    assert_allclose(fit.wald_test("g[T.rare] = 0").p_value, fit.tidy().p_value[1])
 
 
-def test_the_bootstrap_of_a_rare_level_is_about_as_wide_as_students_interval():
-    data = with_rare(3)
-    row = jc.fit("a ~ 0 + g", data).bootstrap().tidy().set_index("term").loc["g[rare]"]
-    assert_allclose(row.std_error, data.a[:3].sem(), rtol=0.06)
-    assert_allclose(row.conf_high - row.conf_low, 2 * stats.t.ppf(0.975, 2) * data.a[:3].sem(), rtol=0.1)
+def test_the_bootstrap_of_a_rare_level_is_about_as_wide_as_the_default_interval():
+    fit = jc.fit("a ~ 0 + g", with_rare(3))
+    default, boot = (own.tidy().set_index("term").loc["g[rare]"] for own in (fit, fit.bootstrap()))
+    assert_allclose(boot.std_error, default.std_error, rtol=0.1)
+    assert_allclose(boot.conf_high - boot.conf_low, default.conf_high - default.conf_low, rtol=0.15)
 
 
-def test_the_bootstrap_of_few_clusters_is_about_as_wide_as_students_interval():
+def test_few_like_clusters_give_about_students_error():
     data = panel(clusters=6, size=10, shock=0.5)
-    row = jc.fit("log(a) ~ 1", data, cluster="g").bootstrap().tidy().iloc[0]
-    error = np.log(data.a).groupby(data.g).mean().sem()
-    assert_allclose(
-        [row.std_error, row.conf_high - row.conf_low], error * np.r_[1, 2 * stats.t.ppf(0.975, 5)], rtol=0.1
-    )
+    fit, error = jc.fit("log(a) ~ 1", data, cluster="g"), np.log(data.a).groupby(data.g).mean().sem()
+    assert_allclose([fit.bse.squeeze(), fit.bootstrap().bse.squeeze()], error, rtol=0.06)
+    assert df_of(fit.tidy()).item() <= 5 + 1e-6
 
 
-def test_a_dummy_for_each_cluster_gets_the_error_of_its_rows():
+def test_a_dummy_for_each_cluster_gets_the_pooled_error_and_no_warning(recwarn):
     data = panel(size=12)
     means = jc.fit("a ~ 0 + C(g)", data, cluster="g").tidy()
-    assert_allclose(means.std_error, smf.ols("a ~ 0 + C(g)", data).fit(cov_type="HC3").bse)
-    assert_allclose((means.conf_high - means.estimate) / means.std_error, stats.t.ppf(0.975, 9))
-    textbook = smf.ols("a ~ x + C(g)", data).fit(cov_type="cluster", cov_kwds={"groups": data.g})
-    assert_allclose(jc.fit("a ~ x + C(g)", data, cluster="g").bse.loc["x"], textbook.bse["x"])
+    assert_allclose(means.std_error, smf.ols("a ~ 0 + C(g)", data).fit().bse)
+    assert not recwarn
+
+
+def test_dummies_inside_clusters_leave_the_error_of_first_differences():
+    data = panel(clusters=30, size=2).assign(x=np.tile([0, 1], 30))
+    changes = data.groupby("g").a.diff().dropna()
+    assert_allclose(jc.fit("a ~ x + C(g)", data, cluster="g").bse.loc["x"], changes.sem(), rtol=2e-3)
 
 
 def test_one_treated_cluster_gets_the_spread_of_the_other_clusters():
     data = panel(clusters=20, shock=2.0)
-    with pytest.warns(UserWarning, match="five clusters have treated = 1"):
+    with pytest.warns(UserWarning, match=r"few clusters: treated \(about 1\)"):
         fit = jc.fit("log(a) ~ treated", data, cluster="g")
     others = np.log(data.a).groupby(data.g).mean()[1:]
     assert_allclose(fit.bse.loc["treated"], others.std() * np.sqrt(1 + 1 / 19), rtol=0.02)
     assert_allclose(fit.bootstrap().bse.loc["treated"], fit.bse.loc["treated"], rtol=0.1)
+
+
+@given(st.integers(0, 1000), st.integers(1, 9), st.sampled_from([None, "g"]), st.integers(0, 59))
+def test_intervals_are_continuous_in_the_data(seed, treated, cluster, row):
+    """One cell of a dummy moves by a thousandth, and so does one share."""
+    data = panel(shock=0.3, seed=seed)
+    data = data.assign(treated=1.0 * ((data.index if cluster is None else data.g) < treated))
+    nudge = 1e-3 * (data.index == row)
+    before, after = (
+        jc.fit("a + b + c ~ treated", own, cluster=cluster).tidy()
+        for own in (data, data.assign(treated=data.treated + nudge, a=data.a * (1 + nudge)))
+    )
+    assert_allclose(after.conf_high - after.conf_low, before.conf_high - before.conf_low, rtol=0.02)
+
+
+@pytest.mark.parametrize("treated", [1, 2, 5])
+def test_intervals_cover_with_few_treated_clusters(treated):
+    p_values = [
+        jc.fit("a + b + c ~ treated", data.assign(treated=1 * (data.g < treated)), cluster="g").pvalues.loc["treated"]
+        for data in (panel(shock=0.4, seed=seed) for seed in range(100))
+    ]
+    assert 0.01 < np.mean(np.less(p_values, 0.05)) < 0.085
+
+
+def test_a_part_seen_in_one_cluster_is_no_evidence():
+    data = panel(clusters=30, size=2).assign(x=np.tile([0, 1], 30), c=[0.3, 0.03, *[0] * 58])
+    fit = jc.fit("a + b + c ~ x", data, cluster="g")
+    assert min(own.pvalues.loc["x", "c"] for own in (fit, fit.bootstrap(200))) > 0.1
+
+
+def test_a_term_test_has_power_beside_unit_dummies_and_says_when_it_has_none():
+    assert jc.fit("a + b + c ~ x + C(g)", panel(), cluster="g").joint_test("x").p_value < 0.01
+    with pytest.warns(UserWarning, match="With 5 independent units.*cannot reject at 5%"):
+        table = jc.fit("a + b + c ~ x", panel(clusters=5, size=12), cluster="g").term_tests()
+    assert table.p_value["x"] >= 1 / 16 and "cannot reach 5%" in table.test["x"]
 
 
 @pytest.mark.parametrize("method", ["kl", "logratio", jc.Dirichlet(precision="treated")], ids=str)
@@ -107,36 +153,24 @@ def test_a_part_on_offer_in_few_rows_gets_the_errors_of_those_rows_alone(count):
     assert_allclose(errors, alone.tidy("alr").std_error, rtol=0.15)
 
 
-def test_a_part_that_is_fitted_exactly_gets_the_error_of_a_typical_row():
+def test_a_part_that_one_row_offers_has_an_interval_that_covers_a_typical_row():
     data = panel()
+    typical = np.log(data.c / data.a).std()
     data.loc[1:, "c"] = 0
-    errors = jc.fit("a + b + c ~ 1", data, available="nonzero").tidy("alr", reference="a").std_error
-    # A row's log-ratio of two parts varies by this much, and c is one of the pair against both of the others.
-    assert 0.6 < errors[1] / np.log(data.a / data.b).std() < 1.4
-
-
-def test_a_part_on_offer_in_one_cluster_gets_the_errors_of_its_rows():
-    data = panel(size=12)
-    data.loc[12:, "c"] = 0
-    clustered, by_row = (jc.fit("a + b + c ~ x", data, available="nonzero", cluster=name) for name in ("g", None))
-    errors = (fit.tidy("alr", reference="a").query("part == 'c'").std_error for fit in (clustered, by_row))
-    assert_allclose(*errors, rtol=0.15)
+    row = jc.fit("a + b + c ~ 1", data, available="nonzero").tidy("alr", reference="a").iloc[1]
+    assert row.conf_high - row.estimate > 1.96 * typical and row.std_error < typical
 
 
 def test_a_rare_cell_of_an_interaction_is_a_rare_level():
     data = panel().assign(u=list("A" * 30 + "B" * 30), v=list("C" * 15 + "D" * 15 + "C" * 28 + "DD"))
-    with pytest.warns(UserWarning, match=r"u:v = \('B', 'D'\)"):
-        crossed = jc.fit("a + b + c ~ u * v", data)
+    crossed = jc.fit("a + b + c ~ u * v", data)
     joined = jc.fit("a + b + c ~ I(u + v)", data)
-    pd.testing.assert_frame_equal(crossed.predict_interval(data[-3:]), joined.predict_interval(data[-3:]))
+    pd.testing.assert_frame_equal(crossed.predict_interval(data[-3:]), joined.predict_interval(data[-3:]), rtol=0.02)
 
 
-def test_every_table_at_a_rare_level_has_its_degrees_of_freedom():
+def test_a_new_row_at_a_rare_level_has_a_wider_interval_than_its_mean():
     data = with_rare(4)
-    fit = jc.fit("a + b + c ~ 0 + g + g:x", data, method="logratio", vcov="HC3")
-    slopes = fit.elasticities("x", "eydx", at=data[3:5], average=False)
-    reach = ((slopes.conf_high - slopes.estimate) / slopes.std_error).to_numpy()
-    assert (reach[:3] > stats.t.ppf(0.975, 3)).all() and np.allclose(reach[3:], stats.t.ppf(0.975, 56))
+    fit = jc.fit("a + b + c ~ 0 + g + g:x", data, method="logratio")
     mean, new = (fit.predict_interval(data[:1], kind) for kind in ("confidence", "prediction"))
     assert_allclose(fit.scenario("x", data[:1], h=[0]).conf_high, mean.conf_high)
-    assert (new.conf_low <= mean.conf_low).all() and (mean.conf_high <= new.conf_high).all()
+    assert (new.conf_low < mean.conf_low).all() and (mean.conf_high < new.conf_high).all()

@@ -1,0 +1,116 @@
+"""Pinned parts, the Dirichlet-multinomial, and which parts changed."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from samples import close, simulated
+from scipy import optimize, special, stats
+
+import jaxcoda as jc
+
+pytestmark = pytest.mark.filterwarnings("ignore:A part that is zero")
+ABC = list("abc")
+GAP = simulated(60).assign(g=np.repeat(["north", "south", "west"], 20), c=lambda d: d.c * (d.g != "south"))
+
+
+def counts(phi=20.0, seed=0):
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=60)
+    mean = special.softmax(np.outer(x, [0.5, 0, -0.5]) + np.array([0, 1, -1]), axis=1)
+    shares = close(rng.gamma(phi * mean)) if np.isfinite(phi) else mean
+    return pd.DataFrame(rng.multinomial(rng.integers(20, 200, 60), shares), columns=ABC).assign(x=x)
+
+
+@pytest.mark.parametrize("method", ["kl", "js", "tv", "zadr"])
+def test_a_part_that_a_level_lacks_is_the_limit_of_the_fit(method):
+    with pytest.warns(UserWarning, match="'c' where g = 'south'"):
+        fit = jc.fit("a + b + c ~ g + x", GAP, method=method)
+    assert (fit.predict(GAP).c[GAP.g == "south"] == 0).all() and (fit.fittedvalues.c[GAP.g != "south"] > 0).all()
+    assert fit.params.loc["g[T.south]", "c"] == -np.inf
+    assert_allclose(fit.params.loc["g[T.south]", ["a", "b"]].sum(), 0, atol=1e-12)
+    if method in ("kl", "js"):  # a trace of the part gives a finite fit next to it
+        near = jc.fit("a + b + c ~ g + x", GAP.assign(c=GAP.c + 1e-10), method=method, vcov="HC0")
+        textbook = jc.fit("a + b + c ~ g + x", GAP, method=method, vcov="HC0")
+        assert_allclose(fit.fittedvalues, near.fittedvalues, atol=1e-7)
+        assert_allclose(textbook.bse.loc["x"], near.bse.loc["x"], rtol=1e-5)
+
+
+def test_limits_are_infinite_or_undetermined():
+    base = jc.fit("a + b + c ~ C(g, Treatment('south'))", GAP).params.c
+    assert base.tolist() == [-np.inf, np.inf, np.inf]
+    crossed = jc.fit("a + b + c ~ g * x", GAP).tidy().query("part == 'c'").set_index("term")
+    assert np.isnan(crossed.estimate["g[T.south]:x"]) and crossed.std_error.isna().sum() == 2
+    offered = jc.fit("a + b + c ~ g", GAP, available="nonzero", method="logratio")
+    assert np.isnan(offered.params.loc["g[T.south]", "c"]) and "never on offer" in str(offered.summary())
+
+
+def test_a_pinned_part_counts_as_evidence():
+    fit = jc.fit("a + b + c ~ g + x", GAP)
+    assert fit.joint_test("g").p_value < 0.001
+    table = fit.changed_parts("g[T.south]").set_index("part")
+    assert table.estimate["c"] == -np.inf and table.q_value["c"] < 0.001
+    with pytest.raises(jc.DataError, match="finite coefficients"):
+        fit.wald_test("g[T.south][c] = 0")
+    assert np.isfinite(fit.bootstrap(50).elasticities("x", "eydx").std_error).all()
+
+
+def test_a_part_that_an_absorbed_level_lacks():
+    absorbed, dummies = (jc.fit(f"a + b + c ~ x {g}", GAP, vcov="HC0") for g in ("| g", "+ g"))
+    assert_allclose(absorbed.predict(GAP), dummies.predict(GAP), atol=1e-9)
+    assert_allclose(absorbed.bse.loc["x"], dummies.bse.loc["x"], rtol=1e-5)
+    assert absorbed.absorbed["g"].loc["south", "c"] == -np.inf
+
+
+def test_the_dirichlet_multinomial_is_scipys():
+    data = counts()
+    fit, y = jc.fit("a + b + c ~ x", data, method="dirichlet_multinomial"), data[ABC].to_numpy()
+
+    def loss(v):
+        mean = special.softmax(np.c_[v[:2] + np.outer(data.x, v[2:4]), np.zeros(60)], axis=1)
+        return -stats.dirichlet_multinomial.logpmf(y, np.exp(v[4]) * mean, y.sum(axis=1)).sum()
+
+    want = optimize.minimize(loss, np.zeros(5))
+    assert_allclose([fit.llf, fit.aic], [-want.fun, 2 * want.fun + 10], rtol=1e-9)
+    assert_allclose(fit.precision, np.exp(want.x[4]), rtol=1e-4)
+    new = counts(seed=1)
+    bounds, shares = fit.predict_interval(new, "prediction", 0.8), close(new[ABC]).ravel()
+    assert 0.7 < np.mean((bounds.conf_low <= shares) & (shares <= bounds.conf_high)) < 0.9
+    with pytest.raises(jc.DataError, match="whole numbers"):
+        jc.fit("a + b + c ~ x", data / 2, method="dirichlet_multinomial")
+
+
+def test_counts_without_overdispersion_are_multinomial():
+    data = counts()
+    data[ABC] = np.round(100 * special.softmax(np.outer(data.x, [0.5, 0, -0.5]), axis=1))
+    with pytest.warns(UserWarning, match="precision is infinite"):
+        fit = jc.fit("a + b + c ~ x", data, method="dirichlet_multinomial")
+    totals = data[ABC].sum(axis=1)
+    assert fit.precision == np.inf and fit.method.name == "multinomial"
+    assert_allclose(fit.params, jc.fit("a + b + c ~ x", data.assign(n=totals), weights="n").params, atol=1e-9)
+    assert_allclose(fit.llf, stats.multinomial.logpmf(data[ABC].to_numpy(), totals, fit.fittedvalues.to_numpy()).sum())
+
+
+def test_one_bloom_changes_one_part():
+    rng, group = np.random.default_rng(1), np.arange(60) % 2
+    data = pd.DataFrame(np.exp(0.3 * rng.normal(size=(60, 9)) + np.outer(group, [3] + [0] * 8))).add_prefix("p")
+    fit = jc.fit("y ~ group", data.assign(group=group), parts={"y": "p*"}, method="logratio")
+    table, slopes = fit.changed_parts("group").set_index("part"), fit.params.loc["group"]
+    assert_allclose(table.estimate, slopes - slopes.median(), atol=1e-12)
+    assert_allclose(table.q_value, stats.false_discovery_control(table.p_value))
+    assert table.index[table.q_value < 0.01].tolist() == ["p0"]
+    columns = ["estimate", "std_error", "p_value"]
+    assert_allclose(fit.changed_parts("group", "clr")[columns], fit.tidy().query("term == 'group'")[columns])
+    assert_allclose(fit.changed_parts("group", ["p8"])[columns][:-1], fit.tidy("alr").query("term == 'group'")[columns])
+    with pytest.raises(jc.DataError, match="Did you mean 'median'"):
+        fit.changed_parts("group", "medain")
+
+
+def test_a_replaced_share_that_follows_a_term_is_named():
+    rng, group = np.random.default_rng(0), np.arange(60) % 2
+    reads = rng.multinomial(np.where(group, 500, 100), [0.5, 0.497, 0.003])
+    data, rule = pd.DataFrame(reads, columns=ABC).assign(group=group, x=rng.normal(size=60)), jc.ZeroReplacement(value=0.5)
+    with pytest.warns(UserWarning, match="^group: .*'kl' and 'dirichlet_multinomial'") as caught:
+        fit = jc.fit("a + b + c ~ group + x", data, method="logratio", zeros=rule)
+    assert len(caught) == 1 and "group (see below)" in str(fit.summary())
+    assert not jc.fit("a + b + c ~ x", data, method="logratio", zeros=rule).summary().notes

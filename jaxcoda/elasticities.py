@@ -39,5 +39,6 @@ def jacobian(
         value, aux = result if has_aux else (result, None)
         return jnp.log(value) if log else value, aux
 
-    slopes, aux = jax.jacfwd(after, has_aux=True)(jnp.zeros(x.shape if path is None else (), x.dtype))
+    with jax.default_matmul_precision("highest"):
+        slopes, aux = jax.jacfwd(after, has_aux=True)(jnp.zeros(x.shape if path is None else (), x.dtype))
     return (slopes, aux) if has_aux else slopes

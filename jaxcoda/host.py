@@ -12,14 +12,21 @@ import jax
 import numpy as np
 
 from jaxcoda.rows import padded_size, platform
+from jaxcoda.special import array_settings
 
-SMALL = 1 << 14
+SMALL = 1 << 15
 """Up to this many input values, a program runs for far less time than it takes to optimize it."""
 
 MEDIUM = 1 << 17
-"""Up to this many, a program that runs a twentieth slower is worth a second less of compiling."""
+"""Up to this many, a program that runs a tenth slower is worth a second less of compiling."""
 
-_QUICK: dict[str, Any] = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 2}
+# Left to take reductions too, YNNPACK makes some of them twenty times slower.
+_ANY: dict[str, Any] = {
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+    "xla_cpu_prefer_vector_width": 512,
+}
+_MEDIUM: dict[str, Any] = {"xla_cpu_use_fusion_emitters": False, "xla_cpu_parallel_codegen_split_count": 2}
+_SMALL: dict[str, Any] = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
 
 MAX_PROGRAMS = 48
 """How many compiled programs are kept. Each holds several megabytes, and some hundred memory maps."""
@@ -31,28 +38,26 @@ _lock = threading.Lock()
 @contextlib.contextmanager
 def own_settings() -> Iterator[None]:
     """JAX as the table layer needs it, in this thread, whatever the caller has set."""
-    with (
-        jax.enable_x64(True),
-        jax.numpy_rank_promotion("allow"),
-        jax.numpy_dtype_promotion("standard"),
-        jax.set_mesh(None),
-    ):
+    with jax.enable_x64(True), array_settings(), jax.set_mesh(None):
         yield
 
 
-def host_jit(fn: Callable[..., Any] | None = None, *, static_argnames: str | Sequence[str] = ()) -> Any:
+def host_jit(
+    fn: Callable[..., Any] | None = None, *, static_argnames: str | Sequence[str] = (), iterative: bool = False
+) -> Any:
     """Like `jax.jit`, for a function that the host calls on NumPy arrays, and that returns NumPy arrays.
 
-    It runs under `own_settings`. On small inputs it is compiled without the slow optimizations.
+    It runs under `own_settings`. On small inputs it is compiled without the slow optimizations. An `iterative`
+    function reads its inputs many times, so it gets all of them from a smaller size.
     """
     if fn is None:
-        return functools.partial(host_jit, static_argnames=static_argnames)
+        return functools.partial(host_jit, static_argnames=static_argnames, iterative=iterative)
 
     @functools.wraps(fn)
     def call(*args: Any, **kwargs: Any) -> Any:
         size = sum(getattr(leaf, "size", 0) for leaf in jax.tree.leaves((args, kwargs)))
         with own_settings():
-            options = compiler_options(size <= SMALL, size <= MEDIUM)
+            options = compiler_options(size <= SMALL, size <= MEDIUM and not iterative)
             run = program(fn, (args, kwargs), lambda: fn, static_argnames=static_argnames, compiler_options=options)
             return jax.tree.map(np.asarray, run(*args, **kwargs))
 
@@ -74,21 +79,21 @@ def program(name: Hashable, arguments: Any, make: Callable[[], Callable[..., Any
 
 
 def compiler_options(small: bool, medium: bool = False) -> dict[str, Any]:
-    """XLA's options on a CPU. A medium job's cut compiling by a third, and a small job's by up to three quarters."""
-    return _cpu_options(small) if (small or medium) and platform() == "cpu" else {}
+    """XLA's options on a CPU. A medium job's halve the time to compile, and a small job's cut it by three quarters."""
+    if platform() != "cpu":
+        return {}
+    wanted = _ANY | (_MEDIUM if small or medium else {}) | (_SMALL if small else {})
+    return dict(_known(tuple(wanted.items())))
 
 
 @functools.cache
-def _cpu_options(small: bool) -> dict[str, Any]:
-    base = _QUICK if small else {}
-    # XLA drops options between releases, and refuses one that it does not know.
-    for options in (base | {"xla_cpu_use_fusion_emitters": False}, base):
-        try:
-            jax.jit(lambda: None).lower().compile(options)
-        except jax.errors.JaxRuntimeError:
-            continue
-        return options
-    return {}
+def _known(options: tuple[tuple[str, Any], ...]) -> tuple[tuple[str, Any], ...]:
+    """XLA drops options between releases, and refuses one that it does not know."""
+    try:
+        jax.jit(lambda: None).lower().compile(dict(options))
+    except jax.errors.JaxRuntimeError:
+        return tuple(option for option in options if len(options) > 1 and _known((option,)))
+    return options
 
 
 def chunks(rows: Any, width: int) -> Iterator[tuple[slice, Any]]:

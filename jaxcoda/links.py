@@ -108,7 +108,7 @@ class Nested(Link):
             logits = logits + eta.utility / slopes[self.numbers]
         member = membership(self.nests).T.reshape(len(logits), -1, *[1] * (logits.ndim - 1))
         offered = member if available is None else member & available[:, None]
-        alive = offered.any(axis=0)
+        alive: Values = offered.any(axis=0)
         # A nest with nothing on offer gets a finite stand-in, which keeps NaN out of the gradient.
         inclusive = softmax(logits[:, None], offered | ~alive[None])[2]
         inside = xp.where(offered.any(axis=1), logits - inclusive[self.numbers], -xp.inf)

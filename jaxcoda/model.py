@@ -8,7 +8,7 @@ import equinox as eqx
 from jaxtyping import Bool, Float
 
 from jaxcoda.links import Eta, Link
-from jaxcoda.parameters import Fixed
+from jaxcoda.parameters import Fixed, Record
 from jaxcoda.predictors import Absorbed, ByPart, Constant, Dense, Predictor
 from jaxcoda.rows import Rows
 from jaxcoda.special import Values, namespace
@@ -48,7 +48,7 @@ class Pins(eqx.Module):
         return pinned
 
 
-class Model(eqx.Module):
+class Model(Record):
     """A fitted model, or the template of one. Its parameters are in the order of its fields.
 
     Attributes:
@@ -70,9 +70,6 @@ class Model(eqx.Module):
     dispersion: Dense | Constant | None = None
     absorbed: Absorbed | None = None
     pins: Pins | None = None
-
-    def replace(self, **changes: Any) -> Self:
-        return dataclasses.replace(self, **changes)
 
     def predictors(self) -> Iterator[tuple[str, str, Predictor]]:
         """Each predictor, after its own name and that of the field of `Eta` that it feeds."""

@@ -14,7 +14,7 @@ from jaxcoda.losses import Loss
 from jaxcoda.model import Model
 from jaxcoda.predictors import Absorbed, ByPart, Constant, Dense
 from jaxcoda.rows import Rows
-from jaxcoda.special import centered
+from jaxcoda.special import array_settings, centered
 
 
 class LogitShares(eqx.Module):
@@ -66,7 +66,7 @@ class LogitShares(eqx.Module):
         """Log shares of one row, given as `x` or as the pair `(x, available)`. An unavailable part gets -inf."""
         if isinstance(x, tuple):
             return self(*x)
-        with jax.default_matmul_precision("highest"):
+        with array_settings():
             return self.model(jnp.asarray(x).T, None if available is None else jnp.asarray(available).T).T
 
 
@@ -107,7 +107,7 @@ class NestedLogitShares(eqx.Module):
         link = Nested(self.nests)
         slopes = self.dissimilarity if self.dissimilarity.size else jnp.ones(len(link.branching), self.within.dtype)
         rows = Rows(jnp.asarray(x[: len(self.within)]), None, None, available, between=x[-len(self.between) :])
-        with jax.default_matmul_precision("highest"):
+        with array_settings():
             return nested_model(link, self.within, self.between, slopes, "between").fitted(rows)
 
 
@@ -131,7 +131,7 @@ def as_module(model: Model) -> Any:
     """A fitted model as one of the modules here, or itself if it has terms that they lack."""
     if not model.plain:
         return model
-    if model.between is not None:
+    if isinstance(model.link, Nested) and model.between and model.dissimilarity:
         return NestedLogitShares(model.dense.coef, model.between.coef, model.dissimilarity.value, model.link.nests)
     slots = model.dense.slots
     return Linear(model.dense.coef) if slots is None else LogitShares(model.dense.coef, np.asarray(slots.argmax()))

@@ -1,12 +1,30 @@
 """Any pytree of parameters as one vector, and back."""
 
-from typing import Any
+import math
+from typing import Any, Self
 
 import equinox as eqx
 import jax
 import numpy as np
 
 from jaxcoda.special import Values, namespace
+
+
+class Record(eqx.Module):
+    """A module that is cheap to use on the host, where equinox's checks would take a third of a small fit's time.
+
+    Its bound methods are plain ones, and not pytrees.
+    """
+
+    __getattribute__ = object.__getattribute__
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with other values in some fields."""
+        if unknown := changes.keys() - self.__dataclass_fields__.keys():
+            raise TypeError(f"{type(self).__name__} has no field {min(unknown)!r}.")
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self), **changes)
+        return copy
 
 
 class Fixed(eqx.Module):
@@ -18,8 +36,18 @@ class Fixed(eqx.Module):
 def flatten(params: Any, leading: int = 0) -> Any:
     """The floating-point leaves as one vector, after any `leading` axes. NumPy leaves compile nothing."""
     leaves = [leaf for leaf in jax.tree.leaves(params, is_leaf=_is_fixed) if eqx.is_inexact_array(leaf)]
-    pieces = [leaf.reshape(*leaf.shape[:leading], int(np.prod(leaf.shape[leading:]))) for leaf in leaves]
-    return namespace(*pieces).concatenate(pieces, axis=-1) if pieces else np.zeros(0)
+    pieces = [leaf.reshape(*leaf.shape[:leading], math.prod(leaf.shape[leading:])) for leaf in leaves]
+    if not pieces:
+        return np.zeros(0)
+    xp, size = namespace(*pieces), sum(piece.shape[-1] for piece in pieces)
+    if xp is np or len(pieces) == 1 or size < 1 << 12:
+        return xp.concatenate(pieces, axis=-1)
+    # On a CPU, XLA's fused concatenation of long vectors is fifty times slower than writing them into place.
+    vector, start = xp.zeros((*pieces[0].shape[:-1], size), xp.result_type(*pieces)), 0
+    for piece in pieces:
+        vector = jax.lax.dynamic_update_slice_in_dim(vector, piece.astype(vector.dtype), start, -1)
+        start += piece.shape[-1]
+    return vector
 
 
 def unflatten(like: Any, vector: Any) -> Any:

@@ -5,7 +5,6 @@ They take NumPy or JAX arrays, and keep their kind.
 """
 
 import abc
-import dataclasses
 from typing import Any, Self
 
 import equinox as eqx
@@ -13,18 +12,15 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxcoda.parameters import Fixed
+from jaxcoda.parameters import Fixed, Record
 from jaxcoda.rows import Rows
 from jaxcoda.special import Values, namespace
 
 Cells = Float[Values, "E n"]
 
 
-class Predictor(eqx.Module):
+class Predictor(Record):
     """Its coefficients are its floating-point fields."""
-
-    def replace(self, **changes: Any) -> Self:
-        return dataclasses.replace(self, **changes)
 
     @abc.abstractmethod
     def __call__(self, rows: Rows) -> Cells:
@@ -67,10 +63,9 @@ class Dense(Predictor):
         """The same predictor with one part held at zero. It may be traced, so that changing it compiles nothing."""
         xp, d = namespace(reference), self.coef.shape[-1]
         parts = xp.arange(d + 1)
-        slots = xp.where(parts == reference, d, parts - (parts > reference))
-        return self.replace(
-            coef=self.coef if coef is None else coef, free=parts[:d] + (parts[:d] >= reference), slots=slots
-        )
+        slots = xp.where(parts == reference, d, xp.where(parts > reference, parts - 1, parts))
+        free = xp.where(parts[:d] >= reference, parts[1:], parts[:d])
+        return self.replace(coef=self.coef if coef is None else coef, free=free, slots=slots)
 
     @property
     def full(self) -> Float[Values, "... k E"]:
@@ -149,7 +144,8 @@ class Absorbed(Predictor):
 
     def __call__(self, rows: Rows) -> Cells:
         xp = namespace(rows.levels, *self.effects)
-        return sum(xp.take(a, codes, 0, mode="clip") for a, codes in zip(self.effects, rows.levels, strict=True)).T
+        first, *others = (xp.take(a, codes, 0, mode="clip") for a, codes in zip(self.effects, rows.levels, strict=True))
+        return sum(others, first).T
 
     def backward(self, rows: Rows, slopes: Cells) -> Self:
         pairs = zip(self.effects, rows.levels, strict=True)

@@ -1,6 +1,5 @@
 """The data as the solver holds it, and sums over its rows in cache-sized blocks and across devices."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -10,14 +9,15 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Bool, Float, Int
 
-from jaxcoda.special import Values
+from jaxcoda.parameters import Record
+from jaxcoda.special import MaybeNone, Values
 
 AXIS = "devices"
 BLOCK_VALUES = 1 << 20
 """How many intermediate values one block may hold on a CPU. An accelerator takes 64 times as many."""
 
 
-class Rows(eqx.Module):
+class Rows(Record):
     """One data set, with rows on the last axis so that elementwise work runs along contiguous memory.
 
     Attributes:
@@ -37,15 +37,12 @@ class Rows(eqx.Module):
     y: Float[Values, "D n"]
     weights: Float[Values, " n"]
     available: Bool[Values, "D n"] | None = None
-    totals: Float[Values, " n"] | None = None
-    by_part: Float[Values, "q D n"] | None = None
-    levels: Int[Values, "F n"] | None = None
+    totals: Float[Values, " n"] | MaybeNone = None
+    by_part: Float[Values, "q D n"] | MaybeNone = None
+    levels: Int[Values, "F n"] | MaybeNone = None
     between: Float[Values, "b n"] | None = None
     dispersion: Float[Values, "r n"] | None = None
     mesh: Mesh | None = eqx.field(default=None, static=True)
-
-    def replace(self, **changes: Any) -> Self:
-        return dataclasses.replace(self, **changes)
 
     @property
     def cell_weights(self) -> Any:
@@ -57,9 +54,14 @@ class Rows(eqx.Module):
         return jax.tree.map(lambda leaf: leaf[..., rows], self.replace(mesh=None))
 
 
+def chosen_device() -> Any:
+    """The device, or the kind of device, that `jax.default_device` has set in this thread; or `None`."""
+    return jax.default_device.value
+
+
 def platform() -> str:
     """The kind of device on which programs run: that of any `jax.default_device`, or else JAX's first choice."""
-    device = jax.config.jax_default_device
+    device = chosen_device()
     return jax.default_backend() if device is None else getattr(device, "platform", device)
 
 

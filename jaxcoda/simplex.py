@@ -16,6 +16,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxcoda.errors import DataError
+from jaxcoda.special import array_settings, centered, softmax
 
 Space = Literal["clr", "alr", "ilr"]
 P = ParamSpec("P")
@@ -34,7 +35,7 @@ def _on_arrays(fn: Callable[P, T]) -> Callable[P, T]:
                     f"simplex.{fn.__name__} goes by position, and would drop the labels of `{name}`. Give an array in "
                     "the parts' order, or use the functions for tables: jaxcoda.balances, ilr, clr, alr and closure."
                 )
-        with jax.default_matmul_precision("highest"):
+        with array_settings():
             return fn(*args, **kwargs)
 
     return call
@@ -55,14 +56,14 @@ def closure(x: Float[Array, "... D"]) -> Float[Array, "... D"]:
 @jax.jit
 def perturb(x: Float[Array, "... D"], y: Float[Array, "... D"]) -> Float[Array, "... D"]:
     """The simplex's addition: closure(x y)."""
-    return closure(jnp.multiply(*jnp.broadcast_arrays(x, y)))
+    return closure(x * y)
 
 
 @_on_arrays
 @jax.jit
 def difference(x: Float[Array, "... D"], y: Float[Array, "... D"]) -> Float[Array, "... D"]:
     """The simplex's subtraction: closure(x / y)."""
-    return closure(jnp.divide(*jnp.broadcast_arrays(x, y)))
+    return closure(x / y)
 
 
 @_on_arrays
@@ -76,7 +77,7 @@ def power(x: Float[Array, "... D"], a: Float[Array, "..."] | float) -> Float[Arr
 @jax.jit
 def inner(x: Float[Array, "... D"], y: Float[Array, "... D"]) -> Float[Array, "..."]:
     """Aitchison's inner product: clr(x) . clr(y)."""
-    return jnp.sum(jnp.multiply(*jnp.broadcast_arrays(clr(x), clr(y))), axis=-1)
+    return jnp.sum(clr(x) * clr(y), axis=-1)
 
 
 @_on_arrays
@@ -90,22 +91,21 @@ def norm(x: Float[Array, "... D"]) -> Float[Array, "..."]:
 @jax.jit
 def distance(x: Float[Array, "... D"], y: Float[Array, "... D"]) -> Float[Array, "..."]:
     """Aitchison's distance: the length of clr(x) - clr(y)."""
-    return _length(jnp.subtract(*jnp.broadcast_arrays(clr(x), clr(y))))
+    return _length(clr(x) - clr(y))
 
 
 @_on_arrays
 @jax.jit
 def clr(x: Float[Array, "... D"]) -> Float[Array, "... D"]:
     """Centered log-ratios: log x less its mean over the parts."""
-    logs = jnp.log(x)
-    return logs - jnp.mean(logs, axis=-1, keepdims=True)
+    return centered(jnp.log(x), axis=-1)
 
 
 @_on_arrays
 @jax.jit
 def clr_inv(z: Float[Array, "... D"]) -> Float[Array, "... D"]:
     """The composition with centered log-ratios `z`: the softmax."""
-    return jax.nn.softmax(z * 1.0, axis=-1)
+    return softmax(z * 1.0, axis=-1)[1]
 
 
 @_on_arrays
@@ -189,7 +189,7 @@ def center(x: Float[Array, "... n D"]) -> Float[Array, "... D"]:
 @jax.jit
 def variation(x: Float[Array, "... n D"]) -> Float[Array, "... D D"]:
     """The sample variance (divisor n - 1) of every log-ratio log(x_i / x_j)."""
-    z = clr(x) - jnp.mean(clr(x), axis=-2, keepdims=True)
+    z = centered(clr(x), axis=-2)
     covariance = z.mT @ z / (x.shape[-2] - 1)
     variance = jnp.diagonal(covariance, axis1=-2, axis2=-1)
     return variance[..., :, None] + variance[..., None, :] - 2 * covariance
@@ -213,7 +213,7 @@ def vertex(D: int, m: int) -> Float[Array, " D"]:
 @jax.jit
 def path(x: Float[Array, "... D"], u: Float[Array, "... D"], h: Float[Array, "..."] | float) -> Float[Array, "... D"]:
     """The point `h` steps from `x` in direction `u`: closure(x u^h), Dargel and Thomas-Agnan's (11)."""
-    return clr_inv(jnp.add(*jnp.broadcast_arrays(jnp.log(x), _scaled_logs(u, h))))
+    return clr_inv(jnp.log(x) + _scaled_logs(u, h))
 
 
 @_on_arrays
@@ -280,7 +280,7 @@ def _position(index: int, D: int) -> int:
 
 
 def _scaled_logs(x: Float[Array, "... D"], a: Float[Array, "..."] | float) -> Float[Array, "... D"]:
-    return jnp.multiply(*jnp.broadcast_arrays(jnp.asarray(a)[..., None], jnp.log(x)))
+    return jnp.asarray(a)[..., None] * jnp.log(x)
 
 
 def _length(z: Float[Array, "... D"]) -> Float[Array, "..."]:

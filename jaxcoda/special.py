@@ -4,7 +4,9 @@ Each gamma function shifts a small argument up by 8 and applies the asymptotic s
 6.3.18, 6.4.12). All three share their two logarithms once XLA has merged common expressions.
 """
 
+import contextlib
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -15,7 +17,21 @@ from jaxtyping import Array
 Values = Any
 """A JAX or a NumPy array. Code that takes either serves compiled programs, and the host without compiling."""
 
+MaybeNone = Any
+"""As in typeshed: `None` unless the model has the term that reads it, so that its reader need not check."""
+
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)
+
+
+@contextlib.contextmanager
+def array_settings() -> Iterator[None]:
+    """JAX as the array layer needs it. That follows the caller's precision, but not a GPU's lower one for products."""
+    with (
+        jax.default_matmul_precision("highest"),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+    ):
+        yield
 
 
 def namespace(*arrays: Any) -> Any:

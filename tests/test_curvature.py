@@ -1,5 +1,7 @@
 """The fused kernel, conjugate gradients and Woodbury's identity, each against plain autodiff of the row losses."""
 
+import contextlib
+
 import jax
 import numpy as np
 import pandas as pd
@@ -10,12 +12,14 @@ from samples import close
 import jaxcoda as jc
 from jaxcoda import rows as rows_module
 from jaxcoda.covariance import linearization
+from jaxcoda.curvature import linear
 from jaxcoda.curvature.objective import Objective, differentiate
+from jaxcoda.estimation import search
 from jaxcoda.host import host_jit
 from jaxcoda.links import Softmax
 from jaxcoda.losses import METHODS
 from jaxcoda.models import template
-from jaxcoda.parameters import count
+from jaxcoda.parameters import count, flatten
 from jaxcoda.predictors import ByPart
 from jaxcoda.rows import Rows
 
@@ -35,10 +39,18 @@ def random_problem(name, k, D, n=70):
 
 @pytest.mark.parametrize(
     ("name", "k", "D"),
-    [("js", 3, 4), ("hellinger", 2, 30), ("logratio", 3, 4), ("dirichlet", 3, 4), ("dirichlet_multinomial", 3, 4)],
+    [
+        ("js", 3, 4),
+        ("hellinger", 2, 30),
+        ("kl", 40, 3),
+        ("chi2", 12, 25),
+        ("logratio", 3, 4),
+        ("dirichlet", 3, 4),
+        ("dirichlet_multinomial", 3, 4),
+    ],
 )
 def test_the_fused_kernel_equals_autodiff(name, k, D):
-    """The shapes cover both products that form the Hessian."""
+    """The shapes cover each product that forms the Hessian."""
     loss, model, rows, vector = random_problem(name, k, D)
 
     @host_jit
@@ -74,7 +86,9 @@ def wide():
 
 def test_many_parts_are_fitted_without_a_hessian(wide):
     fit = jc.fit("y ~ x + group", wide, parts={"y": "p*"})
-    gaps = np.c_[np.ones(40), wide.x, wide.group].T @ (close(wide.filter(like="p")[fit.params.columns]) - fit.fittedvalues)
+    gaps = np.c_[np.ones(40), wide.x, wide.group].T @ (
+        close(wide.filter(like="p")[fit.params.columns]) - fit.fittedvalues
+    )
     assert_allclose(gaps / 40, 0, atol=1e-11)
 
 
@@ -86,3 +100,41 @@ def test_errors_of_many_parts_equal_those_of_the_dense_hessian(monkeypatch, wide
     monkeypatch.setattr(linearization, "MANY_PARTS", 1000)
     dense = jc.fit("y ~ x + group", data, parts={"y": "p*"}, method=method).tidy()
     pd.testing.assert_frame_equal(structured, dense, rtol=1e-7)
+
+
+@pytest.mark.parametrize("order", [linear.TINY, linear.TINY + 1])
+def test_batched_factorizations_equal_numpys(x64, order):
+    a, right = np.random.default_rng(0).normal(size=(2, 3, order, 2 * order))
+    matrices = a @ a.mT
+    matrices[2, 1, 1] = -1
+    factors = np.asarray(jax.vmap(linear.cholesky)(np.tril(matrices)))
+    assert np.isnan(factors[2, -1, -1])
+    assert_allclose(factors[:2], np.linalg.cholesky(matrices[:2]), atol=1e-12)
+    assert_allclose(
+        jax.vmap(linear.cholesky_solve)(factors, right)[:2], np.linalg.solve(matrices, right)[:2], atol=1e-12
+    )
+    assert_allclose(jax.vmap(linear.lower_inverse)(factors)[:2], np.linalg.inv(factors[:2]), atol=1e-12)
+
+
+def test_long_vectors_are_flattened_in_order():
+    leaves = [np.arange(6.0).reshape(2, 3), np.arange(10_000.0).reshape(2, 50, 100), np.ones((2, 1))]
+    assert_allclose(jax.jit(flatten, static_argnums=1)(leaves, 1), np.hstack([a.reshape(2, -1) for a in leaves]))
+
+
+@pytest.mark.parametrize(
+    ("case", "attempts"), [("ordinary", 1), ("weak direction", 2), ("tiny part", 2), ("separated", 2)]
+)
+def test_float32_hessians_change_no_result(monkeypatch, case, attempts):
+    rng = np.random.default_rng(0)
+    x = np.c_[np.arange(60) % 2, rng.normal(size=60)]
+    y = rng.lognormal(size=(60, 3)) * [5, 1, 1]
+    y[:, 2] *= {"ordinary": 1, "weak direction": 1e-7 ** x[:, 0], "tiny part": 1e-45, "separated": x[:, 0]}[case]
+    solve, losses = search._estimate, []
+    with pytest.warns(UserWarning, match="failed") if case == "separated" else contextlib.nullcontext():
+        want = jc.fit_batch(y, x)
+        monkeypatch.setattr(search, "QUICK_FROM", 0)
+        monkeypatch.setattr(search, "_estimate", lambda loss, *a, **k: losses.append(loss) or solve(loss, *a, **k))
+        got = jc.fit_batch(y, x)
+    assert len(losses) == attempts and got.converged == want.converged == (case != "separated")
+    assert_allclose(got.params, want.params, atol=1e-10)
+    assert_allclose(got.objective, want.objective, rtol=1e-12)

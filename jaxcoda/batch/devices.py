@@ -7,7 +7,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxcoda.host import own_settings
-from jaxcoda.rows import AXIS, Rows, row_spec
+from jaxcoda.rows import AXIS, Rows, chosen_device, row_spec
 
 SPREAD_FROM = 1 << 18
 """From this many cells (rows x parts) a single fit is spread over the devices."""
@@ -15,7 +15,7 @@ SPREAD_FROM = 1 << 18
 
 def device_mesh() -> Mesh | None:
     """All devices in a line, or `None` if there is only one, or the caller has chosen one."""
-    alone = jax.device_count() == 1 or jax.config.jax_default_device is not None
+    alone = jax.device_count() == 1 or chosen_device() is not None
     return None if alone else Mesh(np.array(jax.devices()), (AXIS,))
 
 

@@ -19,7 +19,7 @@ from jax.sharding import Mesh, PartitionSpec
 from jaxcoda.batch.devices import device_mesh, place
 from jaxcoda.errors import warn
 from jaxcoda.host import compiler_options, own_settings, program
-from jaxcoda.rows import AXIS, platform
+from jaxcoda.rows import AXIS, chosen_device, platform
 
 Member = Callable[[Any, Any], Any]
 """A hashable function of (what all members share, what is one member's own), which returns a pytree of arrays."""
@@ -93,7 +93,8 @@ def map_members(
 
     shared, starts, dispatching = place(shared, mesh), range(0, count, size), threading.Lock()
     small = mesh is None and count * working_set <= CHUNK_VALUES // 8
-    form, options, device = (member, plan.batch, mesh, small), compiler_options(small), jax.config.jax_default_device
+    medium = mesh is None and count * working_set <= 4 * CHUNK_VALUES
+    form, options, device = (member, plan.batch, mesh, small, medium), compiler_options(small, medium), chosen_device()
     # XLA runs small operations on one core, so each core gets a chunk. Collectives must stay in order.
     workers = _cores() if mesh is None and platform() == "cpu" and working_set < CHUNK_VALUES else 1
     pool, pending, pieces = ThreadPoolExecutor(workers), collections.deque[Future](), []

@@ -14,6 +14,7 @@ from jaxcoda.links import Softmax
 from jaxcoda.losses import Loss
 from jaxcoda.models import template
 from jaxcoda.rows import Rows
+from jaxcoda.special import softmax
 
 
 def true_coefficients(seed: int, parts: int, covariates: int) -> Float[np.ndarray, "k D-1"]:
@@ -39,7 +40,7 @@ def simulate(key: Array, truth: Float[Array, "k D-1"], n: int, zeros: Any, outli
     order = jax.random.uniform(second, (d + 1, n // 4))
     lost = jnp.sum(order[:, None] > order, axis=1) < math.ceil(0.4 * (d + 1)) - 1
     lost = zeros & jnp.pad(lost, ((0, 0), (0, n - n // 4)))
-    y = jax.nn.softmax(jnp.where(lost, -jnp.inf, jnp.concatenate([jnp.zeros((1, n)), alr])), axis=0)
+    y = softmax(jnp.concatenate([jnp.zeros((1, n)), alr]), ~lost)[1]
     return Rows(x, y, jnp.ones(n))
 
 

@@ -73,5 +73,5 @@ def whiten(
 
 
 def _blocks(x: np.ndarray) -> Iterator[slice]:
-    step = max(4 * x.shape[-2], (1 << 17) // x.shape[-2])
+    step = max(4 * x.shape[-2], (1 << 15) // x.shape[-2])
     return (slice(start, start + step) for start in range(0, x.shape[-1], step))

@@ -27,7 +27,9 @@ def part_grams(x: Float[Array, "k n"], weights: Float[Array, "D n"], mesh: Any =
     return row_sum(block, None, (x, weights), k * min(k, D) + D, mesh)
 
 
-def preconditioner(model: Model, rows: Rows, weights: Float[Array, "D n"], corner: Array) -> Callable[[Array], Array]:
+def preconditioner(
+    model: Model, rows: Rows, weights: Float[Array, "D n"], corner: Array | None
+) -> Callable[[Array], Array]:
     """An approximate inverse Hessian, from the curvature `weights` of each cell and `corner` of the dispersion."""
     scales: dict[str, Any] = {}
     if (by_part := model.by_part) is not None:
@@ -35,7 +37,7 @@ def preconditioner(model: Model, rows: Rows, weights: Float[Array, "D n"], corne
         means = jnp.sum(shared * weights[None], 1, keepdims=True) * _reciprocal(jnp.sum(weights, 0))[None, None]
         sums = jnp.sum((shared - means) ** 2 * weights[None], (1, 2)), jnp.sum(each**2 * weights[None], 2)
         scales["by_part"] = jax.tree.map(_reciprocal, sums)
-    if model.dispersion is not None:
+    if model.dispersion is not None and corner is not None:
         scales["dispersion"] = jnp.full(flatten(model.dispersion).shape, _reciprocal(jnp.abs(jnp.sum(corner))))
     if model.absorbed is not None:
         pairs = zip(model.absorbed.effects, rows.levels, strict=True)
@@ -45,7 +47,7 @@ def preconditioner(model: Model, rows: Rows, weights: Float[Array, "D n"], corne
 
     def apply(vector: Array) -> Array:
         first = dense(unflatten(model.dense, vector[:size]).coef).ravel()
-        return jnp.concatenate([first, others * vector[size:]]) if scales else first
+        return flatten((first, others * vector[size:])) if scales else first
 
     return apply
 

@@ -18,33 +18,41 @@ class Packed(NamedTuple):
     """Sums over rows, from which `unpack` makes the Hessian.
 
     Attributes:
-        outer: The dense predictor's block of left right', in the form that `_cheapest` chooses.
-        diagonal: Its block of the diagonal.
+        outer: The dense predictor's block of the Hessian, in the form that `_cheapest` chooses.
+        diagonal: What `outer` lacks of the expansion's diagonal.
         border: The Hessian's rows for all the other predictors, or `None` if there are none.
     """
 
     gradient: Float[Array, " P"]
     outer: Array | None
-    diagonal: Array
+    diagonal: Array | None
     border: Float[Array, "b P"] | None
 
 
 def pack(model: Model, rows: Rows, expansion: Expansion) -> Packed:
-    x, border = rows.x, border_rows(model, rows, expansion)
+    """The dense predictor's products are in the precision of the expansion's curvature."""
     gradient = flatten(model.backward(rows, expansion.gradient))
-    diagonal = model.dense.pick(expansion.diagonal)
-    if expansion.left is None:
-        return Packed(gradient, None, _kron(x, diagonal) @ x.T, border)
-    left, right = model.dense.pick(expansion.left), model.dense.pick(expansion.right)
+    outer, diagonal = _products(model.dense, rows.x.astype(expansion.diagonal.dtype), expansion)
+    sums = Packed(gradient, outer, diagonal, border_rows(model, rows, expansion))
+    return jax.tree.map(lambda a: a.astype(gradient.dtype), sums)
+
+
+def _products(dense: Dense, x: Array, expansion: Expansion) -> tuple[Array | None, Array | None]:
+    """What differs between the members of a batch stands on the left, where `vmap` need not transpose it."""
+    diagonal = dense.pick(expansion.diagonal)
+    if expansion.left is None or expansion.right is None:
+        return None, _kron(x, diagonal) @ x.T
+    left, right = dense.pick(expansion.left), dense.pick(expansion.right)
     form = _cheapest(len(x), len(left))[0]
     if form == "whole":
-        return Packed(gradient, _kron(x, left) @ _kron(x, right).T, _kron(x, diagonal) @ x.T, border)
+        return _kron(x, left) @ _kron(x, right).T, _kron(x, diagonal) @ x.T
     (a, b), (p, q) = np.triu_indices(len(left)), np.triu_indices(len(x))
     columns = _pick(x, p) * _pick(x, q)
     if form == "columns":
-        return Packed(gradient, _kron(columns, left) @ right.T, columns @ diagonal.T, border)
-    pairs = _pick(left, a) * _pick(right, b) + _pick(right, a) * _pick(left, b)
-    return Packed(gradient, columns @ pairs.T, columns @ diagonal.T, border)
+        return _kron(columns, left) @ right.T, diagonal @ columns.T
+    pairs = jnp.where((a == b)[:, None], _pick(diagonal, a), 0)
+    pairs -= _pick(left, a) * _pick(right, b) + _pick(right, a) * _pick(left, b)
+    return (pairs @ columns.T if form == "both" else _kron(pairs, x) @ x.T), None
 
 
 def border_rows(model: Model, rows: Rows, expansion: Expansion) -> Float[Array, "b P"] | None:
@@ -54,21 +62,22 @@ def border_rows(model: Model, rows: Rows, expansion: Expansion) -> Float[Array, 
     def row(unit: Array) -> Array:
         return flatten(model.backward(rows, expansion.multiply(unflatten(rest, unit).eta(rows))))
 
-    return jax.vmap(row)(np.eye(count(rest), dtype=rows.x.dtype)) if count(rest) else None
+    return jax.vmap(row)(jnp.eye(count(rest), dtype=rows.x.dtype)) if count(rest) else None
 
 
 def unpack(model: Model, packed: Packed) -> Float[Array, "P P"]:
     (k, d), outer, diagonal = model.dense.coef.shape, packed.outer, packed.diagonal
-    form, eye = _cheapest(k, d)[0], np.eye(d, dtype=diagonal.dtype)
-    if outer is None or form == "whole":
+    form, eye = _cheapest(k, d)[0], np.eye(d, dtype=packed.gradient.dtype)
+    if diagonal is None:
+        assert outer is not None
+        blocks = _pick(outer.T, _pair_numbers(k)).T if form == "both" else outer.reshape(-1, k * k)
+        hessian = _pick(blocks, _pair_numbers(d)).reshape(d, d, k, k).transpose(2, 0, 3, 1).reshape(k * d, k * d)
+    elif outer is None or form == "whole":
         hessian = (diagonal.reshape(k, d, k, 1) * eye[None, :, None, :]).reshape(k * d, k * d)
         hessian = hessian if outer is None else hessian - outer - outer.T
     else:
-        if form == "columns":
-            outer = outer.reshape(-1, d, d) + outer.reshape(-1, d, d).mT
-        else:
-            outer = _pick(outer.T, _pair_numbers(d)).T.reshape(-1, d, d)
-        blocks = _pick(diagonal[..., None] * eye[None] - outer, _pair_numbers(k))
+        outer = outer.reshape(-1, d, d)
+        blocks = _pick(diagonal.T[..., None] * eye[None] - outer - outer.mT, _pair_numbers(k))
         hessian = blocks.reshape(k, k, d, d).transpose(0, 2, 1, 3).reshape(k * d, k * d)
     if packed.border is None:
         return hessian
@@ -77,7 +86,7 @@ def unpack(model: Model, packed: Packed) -> Float[Array, "P P"]:
 
 def anchor(dense: Dense, change: Float[Array, " P"]) -> Float[Array, " P"]:
     """Curvature along the coefficients that no row determines, times a change. It alters no other step."""
-    if dense.unidentified is None:
+    if dense.unidentified is None or dense.slots is None:
         return jnp.zeros_like(change)
     blocks, coef = jnp.asarray(dense.unidentified.value), change[: dense.coef.size].reshape(dense.coef.shape)
     own = jnp.einsum("jab,bj->aj", blocks[dense.free], coef) + (blocks[dense.slots.argmax()] @ coef.mean(1))[:, None]
@@ -93,12 +102,13 @@ def row_width(model: Model) -> int:
 def _cheapest(k: int, d: int) -> tuple[str, int]:
     """The cheapest way to form the Hessian as a matrix product, and how many values it writes for each row.
 
-    It can use its symmetry in the "columns", in "both" columns and parts, or neither ("whole"). Each symmetry halves
+    It can use its symmetry in the "columns", in the "parts", in "both", or in neither ("whole"). Each symmetry halves
     the arithmetic, but writes out the pairs; and writing one value costs about as much as 25 multiply-adds.
     """
     parts, columns = d * (d + 1) // 2, k * (k + 1) // 2
     forms = {
         "both": (parts + columns, parts * columns),
+        "parts": (parts * (k + 1), parts * k * k),
         "columns": (columns * (d + 1), columns * d * d),
         "whole": (3 * d * k, (d * k) ** 2),
     }

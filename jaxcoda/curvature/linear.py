@@ -14,29 +14,61 @@ from jaxtyping import Array, Float
 
 from jaxcoda.rows import platform
 
-
-def _one_at_a_time(fn: Callable[..., Array]) -> Callable[..., Array]:
-    sequential = jax.custom_batching.sequential_vmap(fn)
-
-    @functools.wraps(fn)
-    def call(*arrays: Any) -> Array:
-        return (sequential if platform() == "cpu" else fn)(*arrays)
-
-    return call
+TINY = 10
+"""Up to this order, a batch is faster in a few vectorized steps than in one LAPACK call for each matrix."""
 
 
-@_one_at_a_time
+def _batched_as(vectorized: Callable[..., Array]) -> Callable[[Callable[..., Array]], Callable[..., Array]]:
+    """On a CPU, a batch of the decorated function runs one matrix after another, or if they are tiny as `vectorized`."""
+
+    def decorate(fn: Callable[..., Array]) -> Callable[..., Array]:
+        sequential, tiny = jax.custom_batching.sequential_vmap(fn), jax.custom_batching.custom_vmap(fn)
+
+        @tiny.def_vmap
+        def together(_: int, batched: list[bool], *arrays: Array) -> tuple[Array, bool]:
+            return jax.vmap(vectorized, [0 if flag else None for flag in batched])(*arrays), True
+
+        @functools.wraps(fn)
+        def call(*arrays: Any) -> Array:
+            return (fn if platform() != "cpu" else tiny if len(arrays[0]) <= TINY else sequential)(*arrays)
+
+        return call
+
+    return decorate
+
+
+def _eliminate(matrix: Array) -> Array:
+    """Cholesky's factor, column by column, in plain array operations."""
+
+    def column(rest: Array, j: Array) -> tuple[Array, Array]:
+        pivot = jnp.where(rest[j, j] > 0, rest[j, j], jnp.nan)
+        found = jnp.where(jnp.arange(len(rest)) >= j, rest[:, j], 0) / jnp.sqrt(pivot)
+        return rest - jnp.outer(found, found), found
+
+    return jax.lax.scan(column, matrix, jnp.arange(len(matrix)))[1].T
+
+
+def _substitute(triangle: Array, right: Array, upper: bool = False) -> Array:
+    def entry(rest: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
+        j, column = step
+        found = rest[j] / column[j]
+        return rest - jnp.expand_dims(column, range(1, rest.ndim)) * found[None], found
+
+    return jax.lax.scan(entry, right, (jnp.arange(len(right)), triangle.T), reverse=upper)[1]
+
+
+@_batched_as(_eliminate)
 def cholesky(matrix: Float[Array, "k k"]) -> Float[Array, "k k"]:
-    """The lower factor, from the lower triangle; NaN if the matrix is not positive definite."""
+    """The lower factor, from the lower triangle. Its last pivot is NaN if the matrix is not positive definite."""
     return jax.lax.linalg.cholesky(matrix, symmetrize_input=False)
 
 
-@_one_at_a_time
+@_batched_as(lambda factor, right: _substitute(factor.T, _substitute(factor, right), upper=True))
 def cholesky_solve(factor: Float[Array, "k k"], right: Float[Array, "k ..."]) -> Float[Array, "k ..."]:
     return jax.scipy.linalg.cho_solve((factor, True), right)
 
 
-@_one_at_a_time
+@_batched_as(lambda factor: _substitute(factor, jnp.eye(len(factor), dtype=factor.dtype)))
 def lower_inverse(factor: Float[Array, "k k"]) -> Float[Array, "k k"]:
     return jax.scipy.linalg.solve_triangular(factor, jnp.eye(len(factor), dtype=factor.dtype), lower=True)
 
@@ -49,9 +81,4 @@ def gram_factor(x: Float[Array, "k n"], weights: Float[Array, " n"]) -> Float[Ar
 
 def log_determinant(matrix: Float[Array, "k k"]) -> Float[Array, ""]:
     """Of a positive definite matrix, by elimination without LAPACK, so that its derivatives need none either."""
-
-    def eliminate(rest: Array, unit: Array) -> tuple[Array, Array]:
-        column = rest @ unit
-        return rest - jnp.outer(column, column) / (column @ unit), jnp.log(column @ unit)
-
-    return jnp.sum(jax.lax.scan(eliminate, matrix, jnp.eye(len(matrix), dtype=matrix.dtype))[1])
+    return 2 * jnp.sum(jnp.log(jnp.diagonal(_eliminate(matrix))))

@@ -75,7 +75,14 @@ class Implicit(NamedTuple):
         def unsolved(state: tuple[Array, ...]) -> Array:
             return (state[3] > target) & (state[5] < MAX_ITERATIONS) & wanted
 
-        start = (jnp.zeros_like(gradient), -gradient, first, size, jnp.array(False), jnp.zeros((), jnp.int32))
+        start: tuple[Array, ...] = (
+            jnp.zeros_like(gradient),
+            -gradient,
+            first,
+            size,
+            jnp.array(False),
+            jnp.zeros((), jnp.int32),
+        )
         step, _, _, _, negative, rounds = jax.lax.while_loop(unsolved, iterate, start)
         return Direction(step + 0 * size, negative.astype(step.dtype), (rounds < MAX_ITERATIONS).astype(step.dtype))
 

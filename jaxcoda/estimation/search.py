@@ -1,6 +1,6 @@
 """`estimate`: one fit of any loss and model, as a traceable function of the rows."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,16 +9,17 @@ import optax
 from jaxtyping import Array, Float
 
 from jaxcoda.curvature.linear import cholesky, gram_factor, lower_inverse
-from jaxcoda.curvature.objective import Objective
+from jaxcoda.curvature.objective import Objective, is_implicit
 from jaxcoda.estimation import nested
 from jaxcoda.estimation.starts import is_tall, start
 from jaxcoda.host import host_jit
-from jaxcoda.losses import Loss
+from jaxcoda.losses import KL, Loss
+from jaxcoda.losses.divergences import QuickKL
 from jaxcoda.model import Model
 from jaxcoda.optim.loop import Solution, Status, verdict
 from jaxcoda.optim.newton import lazy_newton, newton
 from jaxcoda.optim.solvers import descend
-from jaxcoda.parameters import flatten
+from jaxcoda.parameters import flatten, unflatten
 from jaxcoda.rows import Rows
 
 MAX_STEPS = 300
@@ -30,8 +31,20 @@ MAX_GRADIENT_STEPS = 20_000
 WIDEN_UP_TO = 1_000_000
 """The most rows x columns x parts^2 at which compiling outweighs the arithmetic of a few more columns."""
 
+QUICK_FROM = 4_000_000
+"""From this many rows x parameters^2, KL first tries Hessians in float32."""
+
 MAX_TRIMS = 3
 """How many layers of outlying covariates a bounded loss starts without."""
+
+RESTARTS = ((True, 3.0), (False, 4.0), (False, 0.0), (True, 2.0))
+"""Further starts for total variation: whether each is a multiple of the best end so far or of KL's, and which multiple.
+
+KL's fit is flatter than the minima that it misses, which pass through some rows and give up on others.
+"""
+
+RESTART_UP_TO = 500
+"""The most rows for which they are tried. With more, the kinks average out."""
 
 
 def estimate(loss: Loss, model: Model, rows: Rows, max_steps: Any = MAX_STEPS, warm: bool = False) -> Solution:
@@ -49,12 +62,21 @@ def estimate(loss: Loss, model: Model, rows: Rows, max_steps: Any = MAX_STEPS, w
 
 def estimate_on_host(loss: Loss, model: Model, rows: Rows, max_steps: int = MAX_STEPS, warm: bool = False) -> Solution:
     """`estimate` from and to NumPy."""
-    end = _estimate(loss, *widened(model, rows), np.asarray(max_steps), warm=warm)
+    problem = (*widened(model, rows), np.asarray(max_steps))
+    end = _estimate(QuickKL(), *problem, warm=warm) if _suits_float32(loss, model, rows) else None
+    if end is None or not end.converged:
+        end = _estimate(loss, *problem, warm=warm)
     dense = end.model.dense.replace(coef=end.model.dense.coef[: len(rows.x)], unidentified=model.dense.unidentified)
     return end._replace(model=end.model.replace(dense=dense))
 
 
-_estimate = host_jit(estimate, static_argnames=("loss", "warm"))
+_estimate = host_jit(estimate, static_argnames=("loss", "warm"), iterative=True)
+
+
+def _suits_float32(loss: Loss, model: Model, rows: Rows) -> bool:
+    """Whether formed Hessians are most of the work of a convex fit, whose end is right if it is well conditioned."""
+    large = len(rows.weights) * model.dense.coef.size**2 >= QUICK_FROM
+    return large and loss == KL() and model.link.linear and not is_implicit(loss, model)
 
 
 def widened(model: Model, rows: Rows) -> tuple[Model, Rows]:
@@ -82,7 +104,7 @@ def estimate_with(
     own = own._replace(model=objective.at(own.model))
     confirmed = estimate(loss, own.model, rows, warm=True)
     confirmed = confirmed._replace(steps=own.steps + confirmed.steps)
-    return jax.tree.map(lambda a, b: jnp.where(own.converged, a, b), confirmed, own)
+    return _choose(own.converged, confirmed, own)
 
 
 def holding_cells(y: Any, shares: Any, weights: Any) -> Any:
@@ -93,8 +115,11 @@ def holding_cells(y: Any, shares: Any, weights: Any) -> Any:
 def _descend(loss: Loss, model: Model, rows: Rows, max_steps: Any) -> Solution:
     objective = Objective.of(loss, model, rows)
     if loss.smooth:
-        step = lazy_newton() if is_tall(rows) and not objective.implicit else newton(strict=True)
+        lazy = is_tall(rows) and not objective.implicit
+        step = lazy_newton(loss.least_pivot) if lazy else newton(strict=True, least_pivot=loss.least_pivot)
         end = descend(objective, flatten(model), max_steps, optimizer=step)
+        if loss.least_pivot:  # the curvature of a part this small may have underflowed
+            end = end._replace(status=jnp.where(jnp.min(rows.y @ rows.weights) > 1e-12, end.status, int(Status.FLAT)))
     else:
         end = descend(objective, flatten(model), max_steps, tol=loss.width)  # type: ignore[attr-defined]
         end = end._replace(status=jnp.where(_is_held(objective, end.model), end.status, Status.FLAT).astype(jnp.int32))
@@ -109,7 +134,7 @@ def _one_step(loss: Loss, model: Model, rows: Rows) -> Solution:
         _, gradient, curvature = objective.derivatives(vector)
         direction = curvature.direction(gradient, tol=1e-11)
         vector, pivot = vector + direction.step, jnp.minimum(pivot, direction.pivot)
-    status = jnp.where(pivot > 1e-12, verdict(jnp.isfinite(jnp.sum(vector)), jnp.nan), Status.FLAT)
+    status = jnp.where(pivot > 1e-12, verdict(jnp.isfinite(jnp.sum(vector)), jnp.array(jnp.nan)), Status.FLAT)
     return Solution(
         objective.at(vector), objective.expand(vector)[0], status.astype(jnp.int32), jnp.ones((), jnp.int32)
     )
@@ -128,25 +153,47 @@ def _is_held(objective: Objective, vector: Array) -> Array:
     return jnp.all(jnp.diagonal(cholesky(gram + jnp.diag(jnp.pad(unread, (0, len(gram) - len(unread)))))) > 1e-6)
 
 
+class _Search(NamedTuple):
+    """The best end so far; the weights of the next KL start, and whether they are new; and the solves of each kind."""
+
+    best: Solution
+    weights: Float[Array, " n"]
+    fresh: Array
+    trims: Array
+    restarts: Array
+
+
 def _best_of_several(loss: Loss, model: Model, rows: Rows, max_steps: Any) -> Solution:
     """The best of the solves that start from KL on all rows, and then without each layer of outlying covariates.
 
-    Most designs have no such layer, and are solved once. The loop holds the solver once too, so nothing more is compiled.
+    Most designs have no such layer, and are solved once. A loss with kinks then tries `RESTARTS` on a small table.
+    The loop holds the solver once, so nothing more is compiled.
     """
+    restarts = 0 if loss.smooth else len(RESTARTS) * (jnp.sum(rows.weights > 0) <= RESTART_UP_TO)
+    from_kl = jax.jit(lambda weights: start(loss, model, rows.replace(weights=weights)))
 
-    @jax.jit
-    def attempt(weights: Array) -> Solution:
-        return _descend(loss, start(loss, model, rows.replace(weights=weights)), rows, max_steps)
+    def improve(state: _Search) -> _Search:
+        best, fresh = state.best, state.fresh
+        first = from_kl(jnp.where(fresh, state.weights, rows.weights))
+        if not loss.smooth:
+            of_best, multiple = jnp.array(RESTARTS)[state.restarts]
+            first = _choose(~fresh & (of_best > 0), best.model, first)
+            first = unflatten(first, jnp.where(fresh, 1, multiple) * flatten(first))
+        end = _descend(loss, first, rows, max_steps)
+        lower = end.objective < best.objective * (1 - jnp.where(fresh, 1e-9, 1e-5))
+        better = (state.trims == 0) | (end.converged & (lower | (fresh & ~best.converged)))
+        weights, matters = _trim(rows.x, state.weights)
+        again = fresh & matters & (state.trims < MAX_TRIMS)
+        return _Search(_choose(better, end, best), weights, again, state.trims + fresh, state.restarts + ~fresh)
 
-    def improve(state: tuple[Any, ...]) -> tuple[Any, ...]:
-        best, weights, _, count = state
-        end = attempt(weights)
-        better = (count == 0) | (end.converged & (~best.converged | (end.objective < best.objective * (1 - 1e-9))))
-        return jax.tree.map(lambda a, b: jnp.where(better, a, b), end, best), *_trim(rows.x, weights), count + 1
+    zero = jnp.zeros((), jnp.int32)
+    blank = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), jax.eval_shape(from_kl, rows.weights))
+    state = _Search(Solution(blank, jnp.zeros(()), zero, zero), jnp.asarray(rows.weights), jnp.array(True), zero, zero)
+    return jax.lax.while_loop(lambda state: state.fresh | (state.restarts < restarts), improve, state).best
 
-    blank = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), jax.eval_shape(attempt, rows.weights))
-    first = (blank, jnp.asarray(rows.weights), jnp.array(True), jnp.zeros((), int))
-    return jax.lax.while_loop(lambda state: state[2] & (state[3] <= MAX_TRIMS), improve, first)[0]
+
+def _choose(condition: Array, chosen: Any, otherwise: Any) -> Any:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)
 
 
 def _trim(x: Float[Array, "k n"], weights: Array) -> tuple[Array, Array]:

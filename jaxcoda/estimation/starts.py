@@ -30,7 +30,7 @@ def start(loss: Loss, model: Model, rows: Rows) -> Model:
     if loss.quadratic:
         mean = _least_squares(loss.residuals(rows, 0.0), mean, rows)  # type: ignore[attr-defined]
     else:
-        mean = _kl_start(mean, rows) if loss == KL() else rough_kl(mean, rows)
+        mean = _kl_start(loss, mean, rows) if isinstance(loss, KL) else rough_kl(mean, rows)
     return with_dispersion(loss, mean.replace(dispersion=model.dispersion), rows)
 
 
@@ -44,7 +44,7 @@ def with_dispersion(loss: Loss, model: Model, rows: Rows) -> Model:
 
 def rough_kl(model: Model, rows: Rows) -> Model:
     """The KL fit to about one digit, which is as close as another loss's optimum lies to it."""
-    first = _kl_start(model, rows)
+    first = _kl_start(KL(), model, rows)
     objective = Objective.of(KL(), first, rows)
     return objective.at(descend(objective, flatten(first), 30, optimizer=newton(0.1)).model)
 
@@ -59,7 +59,7 @@ def _least_squares(targets: Array, model: Model, rows: Rows) -> Model:
     return _at_level_means(model.replace(dense=dense), rows, targets, jnp.asarray)
 
 
-def _kl_start(model: Model, rows: Rows) -> Model:
+def _kl_start(loss: KL, model: Model, rows: Rows) -> Model:
     """KL's Newton step from the mean shares, which for a whitened design needs no Hessian.
 
     The largest part is the reference, which keeps the Hessian well scaled. For many rows it is a fit to every 13th,
@@ -77,8 +77,8 @@ def _kl_start(model: Model, rows: Rows) -> Model:
     if not is_tall(rows) or rows.mesh is not None or model.absorbed is not None:
         return cold
     sample = rows.take(slice(None, len(rows.weights) // 1664 * 1664, 13))
-    objective = Objective.of(KL(), cold, sample.replace(weights=sample.weights / jnp.sum(sample.weights)))
-    warm = descend(objective, flatten(cold), 10, optimizer=newton(1e-2, strict=True))
+    objective = Objective.of(loss, cold, sample.replace(weights=sample.weights / jnp.sum(sample.weights)))
+    warm = descend(objective, flatten(cold), 10, optimizer=newton(1e-2, strict=True, least_pivot=loss.least_pivot))
     return objective.at(jnp.where(warm.converged, warm.model, flatten(cold)))
 
 

@@ -14,7 +14,7 @@ from jaxcoda.links import Eta, Link
 from jaxcoda.losses.expansion import Cells, Expansion
 from jaxcoda.predictors import Constant, Dense
 from jaxcoda.rows import Rows
-from jaxcoda.special import softmax
+from jaxcoda.special import MaybeNone, softmax
 
 MAX_LOG_PRECISION = float(np.log(1e9))
 """A precision beyond this counts as unbounded."""
@@ -28,7 +28,7 @@ class Fitted(NamedTuple):
 
     rows: Rows
     fitted: Float[np.ndarray, "D n"]
-    dispersion: Float[np.ndarray, "e n"] | None
+    dispersion: Float[np.ndarray, "e n"] | MaybeNone
     objective: float
     columns: int
 
@@ -54,6 +54,8 @@ class Loss(abc.ABC):
     """Whether it assumes a distribution, and so has classical errors."""
     needs_positive: ClassVar[bool] = False
     """Whether it takes the logarithm of the response."""
+    least_pivot: ClassVar[float] = 0.0
+    """The smallest pivot of its equilibrated Hessian that can be trusted. A solve that meets a smaller one gives up."""
 
     @property
     @abc.abstractmethod

@@ -14,7 +14,7 @@ from jaxcoda.errors import DataError
 from jaxcoda.host import host_jit
 from jaxcoda.losses import functions
 from jaxcoda.losses.base import Fitted, Loss
-from jaxcoda.losses.expansion import Cells, Expansion, elementwise, through_softmax, weighted_cells
+from jaxcoda.losses.expansion import Cells, Expansion, Spread, elementwise, through_softmax, weighted_cells
 from jaxcoda.rows import Rows
 from jaxcoda.special import softmax
 
@@ -29,7 +29,7 @@ class Divergence(Loss):
     def cell(self, y: Array, log_m: Array) -> Array:
         raise NotImplementedError
 
-    def row_loss(self, row: Rows, fitted: Array, dispersion: None) -> Array:
+    def row_loss(self, row: Rows, fitted: Array, dispersion: Any) -> Array:
         return functions.sum_cells(self.cell, row.y, fitted)
 
     def expand(self, rows: Rows, logits: Cells, dispersion: Any) -> tuple[Array, Expansion]:
@@ -44,12 +44,38 @@ class KL(Divergence):
     bounded = False
     cell = staticmethod(functions.kl_cell)
 
+    def expand(self, rows: Rows, logits: Cells, dispersion: Any) -> tuple[Array, Expansion]:
+        """With u the weighted response and U its row sum, the gradient is U m - u and the Hessian U (diag(m) - m m')."""
+        log_shares, shares, _ = softmax(logits, rows.available)
+        observed = rows.cell_weights * rows.y
+        expected = jnp.sum(observed, axis=0) * shares
+        values = jnp.where(observed == 0, 0, rows.weights * self.cell(rows.y, log_shares))
+        return jnp.sum(values), Spread(expected - observed, expected, expected / 2, shares)
+
     def assumes_distribution(self, y: Any) -> bool:
         """Where each row chose one part, the divergence is minus the log probability of the choice."""
         return bool((y.max(axis=0) == 1).all())
 
     def likelihood(self, fit: Fitted) -> tuple[float, int] | None:
         return (-fit.objective, 0) if self.assumes_distribution(fit.rows.y) else None
+
+
+@dataclass(frozen=True)
+class QuickKL(KL):
+    """KL for a first attempt at a large fit: its Hessian is in float32, and its steps leave out the constant y log y.
+
+    The gradient is exact, and so is the optimum. But such a Hessian cannot tell a weak direction from a flat one.
+    """
+
+    least_pivot: ClassVar[float] = 1e-3
+
+    def expand(self, rows: Rows, logits: Cells, dispersion: Any) -> tuple[Array, Expansion]:
+        exact, observed = super().expand(rows, logits, dispersion)[1], rows.cell_weights * rows.y
+        value = jnp.sum(observed, axis=0) @ softmax(logits, rows.available)[2] - jnp.vdot(observed, logits)
+        return value, jax.tree.map(lambda cells: cells.astype(jnp.float32), exact)._replace(slopes=exact.slopes)
+
+    def reported(self, objective: Array, rows: Rows, fitted: Cells) -> Array:
+        return objective + jnp.vdot(rows.cell_weights * rows.y, functions.safe_log(rows.y))
 
 
 @dataclass(frozen=True)

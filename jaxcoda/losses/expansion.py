@@ -50,6 +50,14 @@ class Expansion(NamedTuple):
         return Eta(product, product, dispersion=dispersion)
 
 
+class Spread(Expansion):
+    """An expansion whose Hessian is a multiple of diag(m) - m m', with m as `right`. Its products take half the work."""
+
+    def multiply(self, change: Eta) -> Eta:
+        product = self.diagonal * (change.linear - (self.right * change.linear).sum(0))
+        return Eta(product, product)
+
+
 def through_softmax(shares: Cells, first: Cells, second: Cells) -> Expansion:
     """Carry a sum over cells back to the logits, from each cell's derivatives u and v in its log share m.
 

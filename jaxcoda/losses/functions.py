@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxcoda.special import centered, log_gamma, log_gamma_exp, softmax
+from jaxcoda.special import array_settings, centered, log_gamma, log_gamma_exp, softmax
 
 Shares = Float[Array, "... D"]
 PerRow = Float[Array, "..."]
@@ -63,6 +63,7 @@ def sum_cells(cell: Cell, y: Shares, log_shares: Shares) -> PerRow:
 
 
 @jax.jit
+@array_settings()
 def kl(y: Shares, log_shares: Shares) -> PerRow:
     """Kullback-Leibler divergence: sum y log(y / m), with 0 log 0 = 0.
 
@@ -73,30 +74,35 @@ def kl(y: Shares, log_shares: Shares) -> PerRow:
 
 
 @jax.jit
+@array_settings()
 def js(y: Shares, log_shares: Shares) -> PerRow:
     """Jensen-Shannon divergence, without the factor 1/2: sum y log(2y / (y + m)) + m log(2m / (y + m))."""
     return sum_cells(js_cell, y, log_shares)
 
 
 @jax.jit
+@array_settings()
 def hellinger(y: Shares, log_shares: Shares) -> PerRow:
     """Squared Hellinger distance, without the factor 1/2: sum (sqrt y - sqrt m)^2."""
     return sum_cells(hellinger_cell, y, log_shares)
 
 
 @jax.jit
+@array_settings()
 def chi2(y: Shares, log_shares: Shares) -> PerRow:
     """Pearson's chi-squared divergence: sum (y - m)^2 / m."""
     return sum_cells(chi2_cell, y, log_shares)
 
 
 @jax.jit
+@array_settings()
 def tv(y: Shares, log_shares: Shares) -> PerRow:
     """Total variation, without the factor 1/2: sum |y - m|."""
     return sum_cells(tv_cell, y, log_shares)
 
 
 @jax.jit
+@array_settings()
 def aitchison(y: Shares, log_shares: Shares) -> PerRow:
     """Squared Aitchison distance: the squared length of clr(y) - clr(m). Needs positive `y`."""
     offered = ~(jnp.isneginf(log_shares) & (y == 0))
@@ -104,6 +110,7 @@ def aitchison(y: Shares, log_shares: Shares) -> PerRow:
 
 
 @jax.jit
+@array_settings()
 def dirichlet(y: Shares, log_shares: Shares, log_precision: PerRow | float) -> PerRow:
     """Negative log density of the Dirichlet distribution with mean m and precision phi (Alenazi's (3))."""
     log_phi = jnp.asarray(log_precision) * 1.0
@@ -111,6 +118,7 @@ def dirichlet(y: Shares, log_shares: Shares, log_precision: PerRow | float) -> P
 
 
 @jax.jit
+@array_settings()
 def zadr(y: Shares, log_shares: Shares, log_precision: PerRow | float) -> PerRow:
     """`dirichlet` on the row's non-zero parts, with m renormalized over them (Alenazi's (7)).
 
@@ -120,6 +128,7 @@ def zadr(y: Shares, log_shares: Shares, log_precision: PerRow | float) -> PerRow
 
 
 @jax.jit
+@array_settings()
 def dirichlet_multinomial(counts: Shares, log_shares: Shares, log_precision: PerRow | float) -> PerRow:
     """Negative log probability of whole `counts` with mean shares m and precision phi, given their total."""
     log_phi = jnp.asarray(log_precision) * 1.0

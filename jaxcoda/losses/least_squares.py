@@ -131,7 +131,7 @@ class LogRatio(LeastSquares):
         """Student noise on the log-ratios, whose degrees of freedom allow for the estimated covariance."""
         residuals, weights, n = self.residuals(fit.rows, fit.fitted), fit.rows.weights, len(fit.rows.weights)
         df, offered = max(n - fit.columns, 1), np.isfinite(fit.fitted) @ weights
-        root = np.linalg.qr((residuals * np.sqrt(weights / offered[:, None] * n / df)).T, mode="r")
+        root: Values = np.linalg.qr((residuals * np.sqrt(weights / offered[:, None] * n / df)).T, mode="r")
 
         rng = np.random.default_rng(0)
         noise = root.T @ rng.normal(size=(len(root), DRAWS // 2)) / np.sqrt(rng.chisquare(df, DRAWS // 2) / df)

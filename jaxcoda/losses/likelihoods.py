@@ -224,5 +224,5 @@ def _beta(fit: Fitted, shares: np.ndarray, precision: np.ndarray) -> tuple[np.nd
 def _of_counts(fit: Fitted, chances: Any, shape: tuple[int, ...], tails: Any) -> np.ndarray:
     """Quantiles of the shares of a new row whose total is that of a row fitted."""
     rng = np.random.default_rng(1)
-    totals = np.round(rng.choice(fit.rows.totals, DRAWS, p=fit.rows.weights)).astype(int)
+    totals: np.ndarray = np.round(rng.choice(fit.rows.totals, DRAWS, p=fit.rows.weights)).astype(int)
     return simulated(lambda rows: rng.binomial(totals, np.minimum(chances(rows), 1)) / totals, shape, tails)

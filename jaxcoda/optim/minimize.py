@@ -24,11 +24,13 @@ from jaxcoda.optim.stacking import stacked
 from jaxcoda.parameters import flatten, unflatten
 from jaxcoda.penalties import ElasticNet
 from jaxcoda.rows import Rows
+from jaxcoda.special import array_settings
 
 _KNOWN = {getattr(losses, name): losses.METHODS[name] for name in ("kl", "js", "hellinger", "chi2", "tv")}
 
 
 @eqx.filter_jit
+@array_settings()
 def minimize(
     model: Any,
     loss: Callable[[Any, Array], Array],
@@ -95,14 +97,8 @@ def minimize(
             value = partial(kinks.value, width=last_width(tol, dtype))
         return jax.grad(value)(vector) if form is None else form.fixed_point(vector, jax.grad(value)(vector))
 
-    # The array layer follows the caller's precision, but not the still lower one that a GPU takes for products.
-    with (
-        jax.default_matmul_precision("highest"),
-        jax.numpy_rank_promotion("allow"),
-        jax.numpy_dtype_promotion("standard"),
-    ):
-        vector, ending = jax.lax.custom_root(stationarity, flatten(model), solve, _tangent_solve, has_aux=True)
-        return Solution(unflatten(model, vector), n * objective.value(vector), *ending.astype(jnp.int32))
+    vector, ending = jax.lax.custom_root(stationarity, flatten(model), solve, _tangent_solve, has_aux=True)
+    return Solution(unflatten(model, vector), n * objective.value(vector), *ending.astype(jnp.int32))
 
 
 class _Module(eqx.Module):
@@ -129,7 +125,7 @@ class _Function(losses.Loss):
     fn: Callable[[Any, Array], Array]
     name = "function"
 
-    def row_loss(self, row: Rows, fitted: Array, dispersion: None) -> Array:
+    def row_loss(self, row: Rows, fitted: Array, dispersion: Any) -> Array:
         return self.fn(row.y, fitted)
 
 

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 from jaxcoda.curvature.operators import Direction, Implicit, Matrix
 from jaxcoda.optim.loop import Status
 from jaxcoda.parameters import flatten, unflatten
+from jaxcoda.special import array_settings
 
 
 class NewtonState(NamedTuple):
@@ -25,7 +26,9 @@ class NewtonState(NamedTuple):
     status: Array
 
 
-def newton(tol: Any = None, *, max_step: float = 4.0, strict: bool = False) -> optax.GradientTransformationExtraArgs:
+def newton(
+    tol: Any = None, *, max_step: float = 4.0, strict: bool = False, least_pivot: float = 0.0
+) -> optax.GradientTransformationExtraArgs:
     """Newton's method with damping and a step cap. Call `update(grads, state, params, value=, hessian=)`.
 
     `hessian` is the matrix for the flattened parameters. Each update is a trial: if the next call shows that it
@@ -39,6 +42,7 @@ def newton(tol: Any = None, *, max_step: float = 4.0, strict: bool = False) -> o
         max_step: The first cap on the change of any one parameter. It doubles after each success.
         strict: Report a singular Hessian at the end as `Status.FLAT`. Leave it off for a model that has
             redundant parameters.
+        least_pivot: Stop with `Status.FLAT` at any Hessian that, scaled to a unit diagonal, has a smaller pivot.
     """
 
     def init(params: Any) -> NewtonState:
@@ -47,6 +51,7 @@ def newton(tol: Any = None, *, max_step: float = 4.0, strict: bool = False) -> o
         direction = Direction(jnp.zeros_like(vector), zero, zero)
         return NewtonState(vector, zero + jnp.inf, direction, zero, zero, zero + max_step, count, count)
 
+    @array_settings()
     def update(grads: Any, state: Any, params: Any = None, *, value: Array, hessian: Any, **_: Any) -> Any:
         gradient, here = flatten(grads), flatten(params)
         eps = jnp.finfo(here.dtype).eps
@@ -77,6 +82,8 @@ def newton(tol: Any = None, *, max_step: float = 4.0, strict: bool = False) -> o
         # On the way to infinity each step gains a fixed fraction of what is left, and no step gets shorter.
         status = jnp.where(idle > 12, Status.FLAT, status)
         status = jnp.where(arrived & accepted, jnp.where(flat, Status.FLAT, Status.CONVERGED), status)
+        if least_pivot:
+            status = jnp.where(direction.pivot - direction.damping < least_pivot, Status.FLAT, status)
 
         updates = unflatten(grads, (anchor - here) + length * jnp.nan_to_num(direction.step))
         return updates, NewtonState(anchor, best, direction, decrement, length, radius, idle, status.astype(jnp.int32))
@@ -92,13 +99,13 @@ class LazyState(NamedTuple):
     stale: Array
 
 
-def lazy_newton() -> optax.GradientTransformationExtraArgs:
+def lazy_newton(least_pivot: float = 0.0) -> optax.GradientTransformationExtraArgs:
     """Strict Newton steps on a vector that keep a Hessian for as long as each step is under a tenth of the one before.
 
     With many rows the Hessian is most of a step's cost, and near the optimum it barely changes. Convergence is
     then linear, so the tolerance is tighter, and the error left stays below 1e-8.
     """
-    inner = newton(1e-14, strict=True)
+    inner = newton(1e-14, strict=True, least_pivot=least_pivot)
 
     def init(vector: Any) -> LazyState:
         return LazyState(inner.init(vector), jnp.zeros(2 * vector.shape), jnp.array(True))  # type: ignore[arg-type]

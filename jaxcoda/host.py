@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import itertools
 import math
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -31,6 +32,13 @@ _SMALL: dict[str, Any] = {"xla_backend_optimization_level": 0, "xla_cpu_parallel
 MAX_PROGRAMS = 48
 """How many compiled programs are kept. Each holds several megabytes, and some hundred memory maps."""
 
+CLEAR_EVERY = 512
+"""After this many programs have been let go, JAX's caches are cleared, the caller's own compiled functions included.
+
+JAX keeps the trace of each of its own functions for every shape that it has met, and has no narrower way to free them.
+"""
+
+_dropped = itertools.count(1)
 _programs: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
 _lock = threading.Lock()
 
@@ -74,6 +82,8 @@ def program(name: Hashable, arguments: Any, make: Callable[[], Callable[..., Any
             _programs[key] = jax.jit(functools.partial(make()), **options)
             if len(_programs) > MAX_PROGRAMS:
                 _programs.popitem(last=False)
+                if next(_dropped) % CLEAR_EVERY == 0:
+                    jax.clear_caches()
         _programs.move_to_end(key)
         return _programs[key]
 

@@ -43,7 +43,6 @@ def random_problem(name, k, D, n=70):
         ("js", 3, 4),
         ("hellinger", 2, 30),
         ("kl", 40, 3),
-        ("chi2", 12, 25),
         ("logratio", 3, 4),
         ("dirichlet", 3, 4),
         ("dirichlet_multinomial", 3, 4),

@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 from samples import close
 
-from jaxcoda import losses, optim
+from jaxcoda import fit_batch, losses, optim
 from jaxcoda.models import LogitShares
 
 RNG = np.random.default_rng(0)
@@ -74,3 +74,12 @@ def test_each_failure_has_its_status(x64):
     assert optim.minimize(START, losses.kl, X, separated).status == optim.Status.FLAT
     with pytest.raises(ValueError, match="30 rows"):
         optim.minimize(START, losses.kl, X[:5], Y)
+
+
+@pytest.mark.parametrize("order", [[0, 1, 2], [2, 0, 1]])
+def test_total_variation_finds_the_minimum_that_its_first_start_misses(order):
+    """From KL alone it stops at 9.8465. SciPy's differential evolution finds 9.795041."""
+    rng = np.random.default_rng(22)
+    x = rng.normal(size=(20, 1))
+    y = np.exp(x * [1, 0, -1] + 1.5 * rng.normal(size=(20, 3)))
+    assert_allclose(fit_batch(y[:, order], x, "tv").objective, 9.795041, rtol=1e-6)

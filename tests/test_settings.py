@@ -8,6 +8,7 @@ import subprocess
 import sys
 import weakref
 from collections import OrderedDict
+from itertools import count
 from pathlib import Path
 
 import jax
@@ -128,6 +129,16 @@ def test_programs_that_were_used_longest_ago_are_freed(monkeypatch):
         assert_allclose(double(np.ones(size)), 2)
     gc.collect()
     assert first() is None and len(jax.devices()[0].client.live_executables()) <= alive + 1
+
+
+def test_jaxs_own_caches_are_cleared_now_and_then(monkeypatch):
+    cleared = []
+    for name, value in {"_programs": OrderedDict(), "_dropped": count(1), "MAX_PROGRAMS": 2, "CLEAR_EVERY": 3}.items():
+        monkeypatch.setattr(host, name, value)
+    monkeypatch.setattr(jax, "clear_caches", lambda: cleared.append(size))
+    for size in range(1, 10):
+        host.program("form", np.ones(size), lambda: abs)
+    assert cleared == [5, 8]
 
 
 def test_the_library_leaves_the_warning_filters_alone():

@@ -86,9 +86,8 @@ def map_members(
         with own_settings(), jax.default_device(device):  # the settings belong to a thread
             mine = inputs(start)
             with dispatching:  # the call returns once the chunk is queued, and the first one compiles for all
-                result = program(form, (shared, mine), lambda: _mapped(*form[:3]), compiler_options=options)(
-                    shared, mine
-                )
+                mapped = program(form, (shared, mine), lambda: _mapped(*form[:3]), compiler_options=options)
+                result = mapped(shared, mine)
             return jax.tree.map(lambda leaf: np.asarray(leaf)[: count - start], result)
 
     shared, starts, dispatching = place(shared, mesh), range(0, count, size), threading.Lock()
@@ -98,7 +97,7 @@ def map_members(
     # XLA runs small operations on one core, so each core gets a chunk. Collectives must stay in order.
     workers = _cores() if mesh is None and platform() == "cpu" and working_set < CHUNK_VALUES else 1
     pool, pending, pieces = ThreadPoolExecutor(workers), collections.deque[Future](), []
-    bar = progress_bar(count, label) if progress else None
+    bar = progress_bar(count, label) if progress and _is_watched() else None
     try:
         for number in range(len(starts)):
             ahead = starts[number + len(pending) : number + 2 * workers]
@@ -144,8 +143,11 @@ def progress_bar(total: int, label: str) -> Any:
     """A bar that shows only on a terminal or in a notebook, in the first process, and after a second."""
     from tqdm.auto import tqdm  # here, because it probes for a notebook on import
 
-    hidden = jax.process_index() > 0 or not ("ipykernel" in sys.modules or sys.stderr.isatty())
-    return tqdm(total=total, desc=label, unit="fit", leave=False, delay=1, disable=hidden)
+    return tqdm(total=total, desc=label, unit="fit", leave=False, delay=1, disable=not _is_watched())
+
+
+def _is_watched() -> bool:
+    return jax.process_index() == 0 and ("ipykernel" in sys.modules or sys.stderr.isatty())
 
 
 def _cores() -> int:

@@ -44,8 +44,6 @@ def _products(dense: Dense, x: Array, expansion: Expansion) -> tuple[Array | Non
         return None, _kron(x, diagonal) @ x.T
     left, right = dense.pick(expansion.left), dense.pick(expansion.right)
     form = _cheapest(len(x), len(left))[0]
-    if form == "whole":
-        return _kron(x, left) @ _kron(x, right).T, _kron(x, diagonal) @ x.T
     (a, b), (p, q) = np.triu_indices(len(left)), np.triu_indices(len(x))
     columns = _pick(x, p) * _pick(x, q)
     if form == "columns":
@@ -72,9 +70,8 @@ def unpack(model: Model, packed: Packed) -> Float[Array, "P P"]:
         assert outer is not None
         blocks = _pick(outer.T, _pair_numbers(k)).T if form == "both" else outer.reshape(-1, k * k)
         hessian = _pick(blocks, _pair_numbers(d)).reshape(d, d, k, k).transpose(2, 0, 3, 1).reshape(k * d, k * d)
-    elif outer is None or form == "whole":
+    elif outer is None:
         hessian = (diagonal.reshape(k, d, k, 1) * eye[None, :, None, :]).reshape(k * d, k * d)
-        hessian = hessian if outer is None else hessian - outer - outer.T
     else:
         outer = outer.reshape(-1, d, d)
         blocks = _pick(diagonal.T[..., None] * eye[None] - outer - outer.mT, _pair_numbers(k))
@@ -102,15 +99,14 @@ def row_width(model: Model) -> int:
 def _cheapest(k: int, d: int) -> tuple[str, int]:
     """The cheapest way to form the Hessian as a matrix product, and how many values it writes for each row.
 
-    It can use its symmetry in the "columns", in the "parts", in "both", or in neither ("whole"). Each symmetry halves
-    the arithmetic, but writes out the pairs; and writing one value costs about as much as 25 multiply-adds.
+    It can use its symmetry in the "columns", in the "parts", or in "both". Each symmetry halves the arithmetic, but
+    writes out the pairs; and writing one value costs about as much as 25 multiply-adds.
     """
     parts, columns = d * (d + 1) // 2, k * (k + 1) // 2
     forms = {
         "both": (parts + columns, parts * columns),
         "parts": (parts * (k + 1), parts * k * k),
         "columns": (columns * (d + 1), columns * d * d),
-        "whole": (3 * d * k, (d * k) ** 2),
     }
     form = min(forms, key=lambda name: 25 * forms[name][0] + forms[name][1])
     return form, forms[form][0]

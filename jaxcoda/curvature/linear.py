@@ -19,7 +19,7 @@ TINY = 10
 
 
 def _batched_as(vectorized: Callable[..., Array]) -> Callable[[Callable[..., Array]], Callable[..., Array]]:
-    """On a CPU, a batch of the decorated function runs one matrix after another, or if they are tiny as `vectorized`."""
+    """On a CPU, a batch runs one matrix after another; or, if they are tiny, as `vectorized`."""
 
     def decorate(fn: Callable[..., Array]) -> Callable[..., Array]:
         sequential, tiny = jax.custom_batching.sequential_vmap(fn), jax.custom_batching.custom_vmap(fn)

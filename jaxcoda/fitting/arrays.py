@@ -146,7 +146,7 @@ def _arrays(y: Any, x: Any, weights: Any) -> tuple[np.ndarray, np.ndarray, np.nd
 
 
 def _checked(y: np.ndarray, x: np.ndarray, weights: np.ndarray, size: int, positive: bool) -> tuple[np.ndarray, ...]:
-    """The padded design, closed shares, totals and scaled weights with invalid rows made harmless, and the valid members."""
+    """The padded design, closed shares, totals and scaled weights, free of invalid rows; and the valid members."""
     n, D = y.shape[-2:]
     design, shares = empty((*x.shape[:-2], x.shape[-1] + 1, size)), empty((*y.shape[:-2], D, size))
     design[..., 0, :], design[..., 1:, n:], shares[..., n:] = 1, 0, 1

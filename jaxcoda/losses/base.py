@@ -142,7 +142,7 @@ class Loss(abc.ABC):
     def quantiles(
         self, fit: Fitted, shares: np.ndarray, precision: Any, tails: Any
     ) -> Float[np.ndarray, "2 D m"] | None:
-        """On the host: those of new rows' shares, given their fitted values; or `None` if it assumes no distribution."""
+        """On the host: those of new rows' shares, given their fitted values; `None` if it assumes no distribution."""
         return None
 
     @property

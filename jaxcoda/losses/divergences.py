@@ -45,7 +45,7 @@ class KL(Divergence):
     cell = staticmethod(functions.kl_cell)
 
     def expand(self, rows: Rows, logits: Cells, dispersion: Any) -> tuple[Array, Expansion]:
-        """With u the weighted response and U its row sum, the gradient is U m - u and the Hessian U (diag(m) - m m')."""
+        """For the weighted response u with row sum U, the gradient is U m - u and the Hessian U (diag(m) - m m')."""
         log_shares, shares, _ = softmax(logits, rows.available)
         observed = rows.cell_weights * rows.y
         expected = jnp.sum(observed, axis=0) * shares

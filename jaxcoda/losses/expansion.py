@@ -51,7 +51,7 @@ class Expansion(NamedTuple):
 
 
 class Spread(Expansion):
-    """An expansion whose Hessian is a multiple of diag(m) - m m', with m as `right`. Its products take half the work."""
+    """An expansion whose Hessian is a multiple of diag(m) - m m', with m as `right`. Products take half the work."""
 
     def multiply(self, change: Eta) -> Eta:
         product = self.diagonal * (change.linear - (self.right * change.linear).sum(0))
@@ -61,7 +61,8 @@ class Spread(Expansion):
 def through_softmax(shares: Cells, first: Cells, second: Cells) -> Expansion:
     """Carry a sum over cells back to the logits, from each cell's derivatives u and v in its log share m.
 
-    With U and V the sums over parts, the gradient is u - U m and the Hessian diag(v - U m) - v m' - m v' + (U + V) m m'.
+    With U and V the sums over parts, the gradient is u - U m, and the Hessian is
+    diag(v - U m) - v m' - m v' + (U + V) m m'.
     """
     U, V = jnp.sum(first, axis=0), jnp.sum(second, axis=0)
     return Expansion(first - U * shares, second - U * shares, second - (U + V) / 2 * shares, shares)

@@ -163,7 +163,7 @@ class DirichletMultinomial(Dirichlet):
         return jnp.full((1, len(rows.weights)), -jnp.log(jnp.maximum(divergence / freedom - sampling, sampling / 10)))
 
     def information(self, fit: Fitted) -> np.ndarray:
-        """A cell says about alpha / (1 + phi / total) where alpha is large, and little more than "present" elsewhere."""
+        """A cell says about alpha / (1 + phi / total) where alpha is large, and little but "present" elsewhere."""
         alpha, present = np.exp(fit.fitted + fit.dispersion), fit.rows.y > 0
         return alpha / (1 + np.exp(fit.dispersion) / fit.rows.totals) + present / (2 + 2 * alpha)
 

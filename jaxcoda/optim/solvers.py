@@ -31,7 +31,7 @@ def descend(
     penalty: Stacked | None = None,
     like: Any = None,
 ) -> Solution:
-    """Minimize an objective of a vector. The arguments are those of `minimize`; an optimizer sees arrays `like` these."""
+    """Minimize an objective of a vector. The arguments are `minimize`'s; an optimizer sees arrays `like` these."""
     eps, exact = jnp.finfo(start.dtype).eps, default_tolerance(start.dtype) < 1e-8
     few, many = (200, 10_000) if max_steps is None else (max_steps, max_steps)
     flat = (1e-7 if exact else 1e-4 if penalty is None else 1e-5) if tol is None else tol

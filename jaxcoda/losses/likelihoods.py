@@ -163,7 +163,7 @@ class DirichletMultinomial(Dirichlet):
         return jnp.full((1, len(rows.weights)), -jnp.log(jnp.maximum(divergence / freedom - sampling, sampling / 10)))
 
     def information(self, fit: Fitted) -> np.ndarray:
-        """A cell says about alpha / (1 + phi / total) where alpha is large, and little more than "present" elsewhere."""
+        """A cell says about alpha / (1 + phi / total) where alpha is large, and little but "present" elsewhere."""
         alpha, present = np.exp(fit.fitted + fit.dispersion), fit.rows.y > 0
         return alpha / (1 + np.exp(fit.dispersion) / fit.rows.totals) + present / (2 + 2 * alpha)
 
@@ -224,5 +224,5 @@ def _beta(fit: Fitted, shares: np.ndarray, precision: np.ndarray) -> tuple[np.nd
 def _of_counts(fit: Fitted, chances: Any, shape: tuple[int, ...], tails: Any) -> np.ndarray:
     """Quantiles of the shares of a new row whose total is that of a row fitted."""
     rng = np.random.default_rng(1)
-    totals = np.round(rng.choice(fit.rows.totals, DRAWS, p=fit.rows.weights)).astype(int)
+    totals: np.ndarray = np.round(rng.choice(fit.rows.totals, DRAWS, p=fit.rows.weights)).astype(int)
     return simulated(lambda rows: rng.binomial(totals, np.minimum(chances(rows), 1)) / totals, shape, tails)

@@ -78,22 +78,23 @@ class Standardized:
             coef[..., self.intercept] = logs - pinned[:, None]
         return coef
 
-    def raw(self, b: Float[np.ndarray, "D K"], l1_ratio: float) -> Model:
+    def raw(self, b: Float[np.ndarray, "... D K"], l1_ratio: float) -> Model:
         """The whole table's model on the covariates' own scale, with the free shifts across parts settled."""
         coef, layout, sums, k = np.array(b), self.layout, self.layout.sums, len(self.rows.x)
         if layout.symmetric and not layout.grouped and l1_ratio == 1:  # any value between the middle two parts' will do
-            untied = np.flatnonzero(~sums.any(axis=0)[:k])
-            coef[:, untied] -= np.median(coef[:, untied], axis=0)
+            untied = np.flatnonzero(~sums[:, :k].any(axis=0))
+            coef[..., untied] -= np.median(coef[..., untied], axis=-2, keepdims=True)
         for _ in range(3 * bool(len(sums))):  # what the tolerance left of each sum goes to its non-zero terms
             kept = coef != 0
             coef -= kept * ((coef @ sums.T / np.maximum((kept * sums.sum(axis=0)) @ sums.T, 1)) @ sums)
         coef /= self.scale
         if self.intercept is not None:
-            coef[:, self.intercept] += self.offset - coef[:, :k] @ self.center[0, :k] - self.center[:, k:] @ coef[0, k:]
-            coef[:, self.intercept] -= 0 if self.reference is None else coef[self.reference, self.intercept]
+            intercepts = coef[..., self.intercept]
+            intercepts += self.offset - coef[..., :k] @ self.center[0, :k] - coef[..., 0, k:] @ self.center[:, k:].T
+            intercepts -= 0 if self.reference is None else intercepts[..., [self.reference]]
         if layout.symmetric:
             free = np.flatnonzero(layout.factors[0, :k] == 0)
-            coef[:, free] = centered(coef[:, free])
+            coef[..., free] = centered(coef[..., free], axis=-2)
         model = self.members.model(coef + 0.0)  # no negative zeros
         own: Any = model.dispersion
         return model if own is None else model.replace(dispersion=own.replace(coef=self.problem.to_raw @ own.coef))
@@ -119,7 +120,7 @@ def for_penalty(problem: Problem) -> Arranged:
         names = listing(repr(spec.response.parts[j]) for j in absent)
         raise DataError(f"{names} is 0 in every row, and no penalty holds an intercept. Leave the part out.")
     to_raw = None
-    if spec.precision is not None:
+    if spec.precision is not None and rows.dispersion is not None:
         try:
             z, to_raw, _ = whiten_side(rows.dispersion, spec.precision, spec.precision.spans[0], rows.weights, None)
         except DataError:
@@ -137,8 +138,9 @@ def check_cells(problem: Arranged, members: int) -> None:
     D, k = len(problem.rows.y), len(problem.rows.x)
     if members * D * (problem.sample.n + k) > MAX_CELLS:
         raise DataError(
-            f"With {members - 1:,} folds, {D:,} parts, {problem.sample.n:,} rows and {k:,} columns, a penalized fit would not "
-            f"fit in memory: (folds + 1) x parts x (rows + columns) is limited to {MAX_CELLS:,}. Use fewer of any."
+            f"With {members - 1:,} folds, {D:,} parts, {problem.sample.n:,} rows and {k:,} columns, a penalized fit "
+            f"would not fit in memory: (folds + 1) x parts x (rows + columns) is limited to {MAX_CELLS:,}. Use fewer "
+            "of any."
         )
 
 
@@ -203,9 +205,9 @@ def standardized(problem: Arranged, weights: Float[np.ndarray, "F n"], grouped: 
 
 
 def _by_part(rows: Rows, form: Any, weights: np.ndarray, intercept: bool) -> tuple[Any, ...]:
-    """Standardized by-part columns; and for each of their coefficients, its center, its scale and each member's spread."""
+    """Standardized by-part columns; and for each of their coefficients its center, scale and spread in each member."""
     D = len(rows.y)
-    if form is None:
+    if form is None or rows.by_part is None:
         return None, np.zeros((D, 0)), np.zeros(0), np.zeros((len(weights), 0))
     s, offered = len(form.shared), np.broadcast_to(rows.cell_weights > 0, rows.y.shape)
     cells = np.concatenate([centered(rows.by_part[:s], offered, 1), rows.by_part[s:]])

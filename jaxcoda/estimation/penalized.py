@@ -57,9 +57,9 @@ class Members(eqx.Module):
         return 0.5 if self.loss.quadratic else 1.0
 
     def model(self, b: Coef, k: int | None = None) -> Model:
-        """One member's model, whose design has `k` columns."""
+        """One member's model, whose design has `k` columns. Leading axes become those of its coefficients."""
         k = len(self.rows.x) if k is None else k
-        return unflatten(self.others, b[0, k:]).replace(dense=Dense(b[:, :k].T))
+        return unflatten(self.others, b[..., 0, k:]).replace(dense=Dense(b[..., :k].mT))
 
     def slopes(self, logits: Cells, rest: Array, weights: Array) -> tuple[Array, Cells, Array]:
         """A member's loss at these row-level logits, with its gradient in them and in the other parameters."""

@@ -11,7 +11,9 @@ from jaxcoda.design.specification import Sample, Specification
 from jaxcoda.errors import DataError, check_count, in_rows
 
 
-def assign_folds(spec: Specification, sample: Sample, folds: Any, repeats: int = 1, seed: int = 0) -> Int[np.ndarray, "repeats n"]:
+def assign_folds(
+    spec: Specification, sample: Sample, folds: Any, repeats: int = 1, seed: int = 0
+) -> Int[np.ndarray, "repeats n"]:
     """Each fitted row's fold number in each repeat.
 
     `folds` is a count, for a seeded random split that keeps clusters whole, or one label for each row of the table.

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Float
 
 from jaxcoda.batch.engine import progress_bar
 from jaxcoda.batch.sweep import Sweep
@@ -17,6 +18,8 @@ from jaxcoda.errors import DataError, check_count, collect_notices, warn
 from jaxcoda.fitting.folds import assign_folds, fold_average
 from jaxcoda.front.fit import carrying_fits
 from jaxcoda.front.path import PenaltyPath
+from jaxcoda.links import Eta
+from jaxcoda.model import Model
 from jaxcoda.optim.loop import Status
 from jaxcoda.penalties import ElasticNet, named_penalty
 from jaxcoda.solving.penalized import (
@@ -79,7 +82,7 @@ def fit_path(
     ([], ['x'])
     """
     check_options("fit_path", options)
-    listed: Any = list(l1_ratio) if np.iterable(l1_ratio) and not isinstance(l1_ratio, str) else [l1_ratio]  # type: ignore[arg-type]
+    listed: Any = l1_ratio if np.iterable(l1_ratio) and not isinstance(l1_ratio, str) else [l1_ratio]
     ratios = list(dict.fromkeys(float(ElasticNet(0, ratio, grouped).l1_ratio) for ratio in listed))
     if not ratios or (len(ratios) > 1 and folds is None):
         raise DataError("`l1_ratio` needs one value; or several, and `folds` to choose among them.")
@@ -128,24 +131,16 @@ def fit_path(
             "is no finite optimum or no convergence) and are left out at every strength; see `path.failed`."
         )
     solver = functools.partial(fit_penalized, problem, max_steps=max_steps)
+    scale = _by_term(standard.members.model(np.tile(standard.scale * standard.layout.factors[0], (len(rows.y), 1))))
     paths = []
     for ratio, grid, (points, scores) in zip(ratios, grids, traces, strict=True):
-        models = [standard.raw(b, ratio) for b in points]
-        coef = np.stack([model.dense.coef for model in models])
-        own = np.stack(
-            [model.by_part.full[np.argsort(model.by_part.order)] if model.by_part else coef[0, :0] for model in models]
-        )
-        coef = np.concatenate([coef, own], axis=1)
+        coef = _by_term(standard.raw(points, ratio))
         kept = (coef != 0).any(axis=2) & (np.array(problem.spec.design.all_columns) != "Intercept")
         table = pd.DataFrame({"strength": grid[: len(points)], "nonzero": kept.sum(axis=1)})
         if len(held):
             mean, error = fold_average(scores.T[scored], scorer.sizes[scored])
             table = table.assign(mean=mean, std_error=error)[["strength", "mean", "std_error", "nonzero"]]
         facts = (ratio, bool(grouped), reference, int(np.sum(~scored)))
-        sizes = standard.members.model((standard.scale * standard.layout.factors[0]) * np.ones((len(rows.y), 1)))
-        scale = np.concatenate(
-            [sizes.dense.coef, sizes.by_part.full[np.argsort(sizes.by_part.order)] if sizes.by_part else own[0]]
-        )
         paths.append(PenaltyPath(*facts, problem.spec, table, coef, scale, points, solver))
     if len(paths) == 1:
         return paths[0]
@@ -161,18 +156,28 @@ class _Scorer:
         rows = standard.rows.take(slice(sample.n)).replace(
             y=y[:, : sample.n], weights=sample.weights, available=sample.available
         )
-        self.standard, self.folds = standard, [rows.take(positions) for positions in held]
-        self.sizes = np.array([fold.weights.sum() for fold in self.folds])
+        self.standard, self.rows = standard, rows.take(np.concatenate([np.zeros(0, int), *held]))
+        self.ends = np.cumsum([0, *map(len, held)])
+        self.sizes = np.add.reduceat(self.rows.weights, self.ends[:-1])
 
-    def __call__(self, b: np.ndarray, live: np.ndarray) -> np.ndarray:
-        scores = np.full(len(self.folds), np.nan)
-        for f in np.flatnonzero(live):
-            y, fitted = self.folds[f].y, self.standard.members.model(b[f]).fitted(self.folds[f])
-            cells = (
-                (y - fitted) ** 2 if len(y) == 1 else y * (np.log(np.where(y > 0, y, 1)) - np.where(y > 0, fitted, 0))
-            )
-            scores[f] = cells.sum(axis=0) @ self.folds[f].weights / self.sizes[f]
-        return scores
+    @np.errstate(all="ignore")  # a fold that has failed may hold anything
+    def __call__(self, b: Float[np.ndarray, "S F D K"]) -> Float[np.ndarray, "S F"]:
+        rows, model = self.rows, self.standard.members.model(b)
+        logits = np.empty((len(b), *rows.y.shape))
+        for f, own in enumerate(map(slice, self.ends[:-1], self.ends[1:])):
+            logits[..., own] = model.dense.coef[:, f].mT @ rows.x[:, own]
+            if model.by_part is not None and rows.by_part is not None:
+                logits[..., own] += np.einsum("sqd,qdn->sdn", model.by_part.full[:, f], rows.by_part[..., own])
+        y, available = rows.y[:, None], None if rows.available is None else rows.available[:, None]
+        fitted = model.link(Eta(logits.swapaxes(0, 1)), available)
+        cells = (y - fitted) ** 2 if len(y) == 1 else np.where(y > 0, y * (np.log(y) - fitted), 0)
+        return np.add.reduceat(cells.sum(axis=0) * rows.weights, self.ends[:-1], axis=1) / self.sizes
+
+
+def _by_term(model: Model) -> Float[np.ndarray, "... terms D"]:
+    """The row-level and then the by-part coefficients, in the order of the formula."""
+    own = [] if model.by_part is None else [model.by_part.full[..., np.argsort(model.by_part.order), :]]
+    return np.concatenate([model.dense.coef, *own], axis=-2)
 
 
 def _trace(sweep: Sweep, scorer: _Scorer, grid: np.ndarray, top: ElasticNet, bar: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -193,7 +198,7 @@ def _trace(sweep: Sweep, scorer: _Scorer, grid: np.ndarray, top: ElasticNet, bar
             finish_penalized(scorer.standard, sweep, status[0], penalty)
         points.append(np.array(sweep.b[0]) if sweep.live[0] else null)
         sweep.live &= status == Status.CONVERGED
-        scores.append(scorer(sweep.b[1:], sweep.live[1:]))
+        scores.append(scorer(sweep.b[None, 1:])[0])
         if bar is not None:
             bar.update()
     return np.stack(points), np.stack(scores)
@@ -201,7 +206,11 @@ def _trace(sweep: Sweep, scorer: _Scorer, grid: np.ndarray, top: ElasticNet, bar
 
 def _held_out(problem: Arranged, folds: Any, seed: int) -> list[np.ndarray]:
     """The positions of each fold's rows."""
-    numbers = np.full(problem.sample.n, -1) if folds is None else assign_folds(problem.spec, problem.sample, folds, 1, seed)[0]
+    numbers = (
+        np.full(problem.sample.n, -1)
+        if folds is None
+        else assign_folds(problem.spec, problem.sample, folds, 1, seed)[0]
+    )
     check_cells(problem, int(numbers.max()) + 2)
     return [np.flatnonzero(numbers == fold) for fold in range(numbers.max() + 1)]
 
@@ -211,8 +220,9 @@ def _observed(problem: Arranged, standard: Standardized, data: Any, options: dic
     spec = problem.spec
     if spec.response.name not in spec.replaced or not spec.family.loss.needs_positive:
         return standard.rows.y
+    options = options | {"method": "kl"}
     with collect_notices():  # dropped rows have been reported
-        plain = prepare(spec.formula, data, **options | {"method": "kl"}).sample
+        plain = prepare(spec.formula, data, **options).sample
     return plain.y[:, problem.sample.kept[plain.kept]]
 
 

@@ -90,7 +90,7 @@ def finish_penalized(standard: Standardized, sweep: Sweep, status: int, penalty:
         steps=sweep.steps,
         vcov="none",
         columns=len(rows.x),
-        parameters=np.count_nonzero(sweep.b[0]),
+        parameters=int(np.count_nonzero(sweep.b[0])),
         penalty=penalty,
         penalized=model.dense.coef,
         max_steps=sweep.max_steps,

@@ -1,7 +1,8 @@
 """Solving one penalized problem and its training folds together, at one strength after another.
 
 Every strength runs the same compiled programs. Proximal gradient steps come first, since they cost two matrix
-products for all the members. Members that they leave unsolved, and losses with kinks, take Newton steps.
+products for all the members, and one call takes them through many strengths. Members that they leave unsolved, and
+losses with kinks, take Newton steps.
 """
 
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from jaxtyping import Bool, Float
 
 from jaxcoda.curvature.objective import DENSE_LIMIT
 from jaxcoda.errors import DataError
-from jaxcoda.estimation.penalized import Members, Scales, gradient_steps, measure, newton_steps, start_others
+from jaxcoda.estimation.penalized import Leg, Members, Scales, gradient_steps, measure, newton_steps, start_others
 from jaxcoda.host import own_settings
 from jaxcoda.losses.base import MAX_LOG_PRECISION
 from jaxcoda.optim.loop import Status
@@ -20,6 +21,9 @@ from jaxcoda.optim.shrinkage import Shrinkage
 
 MAX_NEWTON_STEPS = 400
 """The most Newton steps on one working set."""
+
+LEG_WORK = 1 << 27
+"""About the most strengths x members x parts x columns x rows in one compiled call."""
 
 
 class Layout(NamedTuple):
@@ -52,62 +56,95 @@ class Sweep:
         steps: How many steps have been taken in all.
     """
 
-    def __init__(self, members: Members, layout: Layout, b: np.ndarray, max_steps: int) -> None:
-        """`b` is each member's start."""
+    def __init__(self, members: Members, layout: Layout, b: np.ndarray, max_steps: int, ahead: int = 1) -> None:
+        """`b` is each member's start, and `ahead` the most strengths that one `follow` may take."""
         self.loss, self.layout, self.max_steps, self.rows = members.loss, layout, max_steps, members.rows
         with own_settings():
             self.members = jax.device_put(members)
         self.b, self.k = b, len(members.rows.x)
-        if members.others.dispersion is not None:
-            self.b[:, 0, self.k :] = start_others(self.members, b)
+        self._ahead = max(1, min(ahead, LEG_WORK // (b.size * self.rows.y.shape[1])))
+        if members.others.dispersion is not None:  # it rescales the loss and may run away, so the host must watch it
+            self.b[:, 0, self.k :], self._ahead = start_others(self.members, b), 1
         self.pull, self.live, self.steps = np.zeros_like(b), np.ones(len(b), bool), 0
-        self._gauged: Any = None
-        self._trail: list[tuple[float, np.ndarray]] = []
+        self._gauged: tuple[np.ndarray, Scales] | None = None
+        self._earlier, self._strengths = b, np.full(2, np.nan)
         self._hard, self._cold, self._size = False, True, 0
 
     def restart(self, b: np.ndarray) -> None:
         """Go on from these coefficients, which are near a solution."""
-        self.b, self._trail, self._hard, self._cold = b, [], False, False
+        self.b, self._earlier, self._strengths, self._hard, self._cold = b, b, np.full(2, np.nan), False, False
 
-    def solve(self, strength: float, l1_ratio: float, tol: Any) -> np.ndarray:
-        """Move to this strength, and give each member's `Status`. At infinity every penalized coefficient is zero.
+    def solve(self, strength: float, l1_ratio: float, tol: float) -> np.ndarray:
+        """Move to this strength, and give each member's `Status`. At infinity every penalized coefficient is zero."""
+        return self.follow(np.array([strength]), l1_ratio, np.full((1, len(self.b)), tol))[1]
 
-        `tol` bounds the KKT residual as a fraction of a row's typical slope, for all members or for each. `FLAT` means
-        an unbounded precision.
+    def follow(
+        self, strengths: Float[np.ndarray, " S"], l1_ratio: float, tol: Float[np.ndarray, "S F"]
+    ) -> tuple[Float[np.ndarray, "s F D K"], np.ndarray]:
+        """Move through one or more of the first strengths. Give the solutions, and each member's `Status` at the last.
+
+        At the others all have converged. `FLAT` means an unbounded precision. `tol` bounds the KKT residual as a
+        fraction of a row's typical slope, and infinity leaves a member as it is.
         """
-        shrinkage, scales, start = self._shrinkage(strength, l1_ratio), self._scales(tol), self.b
-        status, used = np.where(self.live, Status.MAX_STEPS, Status.CONVERGED), 0
+        shrinkage, scales = self._shrinkage(l1_ratio, np.isinf(strengths[0])), self._scales()
+        # The slope of a smoothed kink is known to fewer digits than a derivative is.
+        tol = np.where(self.live, np.maximum(tol, 1e-6 * (not self.loss.smooth)), np.inf)
+        known = np.r_[self._strengths, np.where(np.isinf(strengths), np.nan, strengths)]
+        strengths, gaps = np.nan_to_num(known[2:]), np.diff(known)
         if self.loss.smooth:
+            with np.errstate(all="ignore"):
+                strides = np.clip(np.nan_to_num(gaps[1:] / gaps[:-1], posinf=0, neginf=0), -1, 1)
             # About what the Newton steps would cost; but once they were needed, the next strength is no easier.
-            budget = max(60, start[0].size // 4) if self._hard else max(600, 2 * start[0].size)
-            self.b = self._guess(strength)
-            used = self._descend(shrinkage, scales, status, min(budget, self.max_steps))
-            self.b = np.where((status == Status.STALLED)[:, None, None], start, self.b)
+            budget = max(60, self.b[0].size // 4) if self._hard else max(600, 2 * self.b[0].size)
+            leg = Leg(strengths, strides, tol, 1 if self._hard else min(len(strengths), self._ahead))
+            trail, status, used = self._descend(shrinkage, scales, leg, min(budget, self.max_steps))
+        else:
+            trail, status, used = np.stack([self.b] * 2), np.where(tol[0] < np.inf, Status.MAX_STEPS, Status.CONVERGED), 0
+        last = len(trail) - 2
         self._hard = bool(self._pending(status).any())
-        while self._pending(status).any() and used < self.max_steps:
-            if (working := self._working(shrinkage, self._pending(status))) is None:
-                used += self._descend(shrinkage, scales, status, self.max_steps - used)
+        if self._hard:
+            self._finish(shrinkage, scales, strengths[last], tol[last], status, self.max_steps - used)
+        status[np.isfinite(tol[last]) & self._unbounded(status)] = Status.FLAT
+        self._earlier, self._strengths, self._cold = trail[-2], known[last + 1 : last + 3], False
+        return np.concatenate([trail[1:-1], self.b[None]]), status
+
+    def _finish(
+        self, unit: Shrinkage, scales: Scales, strength: float, tol: np.ndarray, status: np.ndarray, max_steps: int
+    ) -> None:
+        """Solve the pending members by Newton steps; or if too many columns are in use, by more gradient steps."""
+        shrinkage, limit = unit.scaled(strength), self.steps + max_steps
+        own = scales._replace(tolerance=tol[:, None, None] * scales.tolerance)
+        while (chosen := self._pending(status)).any() and self.steps < limit:
+            if (working := self._working(shrinkage, chosen)) is None:
+                leg = Leg(np.array([strength]), np.zeros(1), np.where(chosen, tol, np.inf)[None], 1)
+                status[chosen] = self._descend(unit, scales, leg, limit - self.steps)[1][chosen]
                 break
-            used += self._refine(shrinkage, scales, status, working, self.max_steps - used)
+            width = 1.0 if self._cold else 1e-3 if self.loss.smooth else 1e-2
+            steps = chosen * min(limit - self.steps, MAX_NEWTON_STEPS)
+            limits = (np.asarray(self.layout.unit), np.asarray(width), steps)
+            end, pull = newton_steps(self.members, self.b, shrinkage, own, working, limits)
+            self._take(end.model, pull, chosen, end.steps)
+            status[chosen] = end.status[chosen]
             if not np.any(status == Status.RUNNING):
                 break
         status[status == Status.RUNNING] = Status.MAX_STEPS
-        status[self.live & self._unbounded(status)] = Status.FLAT
-        self.steps, self._cold = self.steps + used, False
-        self._trail = [*self._trail[-2:], (strength, self.b)] if np.isfinite(strength) else []
-        return status
 
-    def _shrinkage(self, strength: float, l1_ratio: float) -> Shrinkage:
-        factors, null = self.layout.factors[:, None], np.isinf(strength)
-        l1, l2 = (0.0, 0.0) if null else (strength * l1_ratio, strength * (1 - l1_ratio))
-        shifts = (self.layout.factors[0] > 0) & (l1 + l2 > 0) & self.layout.symmetric
-        shifts[self.k :] = False
-        tied: Any = np.flatnonzero(self.layout.sums.any(axis=0))
-        allowed, few = self.layout.open & ((factors == 0) | ~null), 0 < 4 * len(tied) <= len(shifts)
-        arrays: tuple[Any, Any, Any, Any, Any] = (l1 * factors, l2 * factors**2, allowed, self.layout.sums, shifts)
-        return Shrinkage(*arrays, tied if few else None, self.layout.grouped)
+    def _shrinkage(self, l1_ratio: float, null: bool) -> Shrinkage:
+        """The penalty at a strength of 1. Under `null` only the free coefficients are open."""
+        factors = self.layout.factors[:, None]
+        shifts = (self.layout.factors[0] > 0) & (np.arange(factors.shape[-1]) < self.k)
+        tied = np.flatnonzero(self.layout.sums.any(axis=0))
+        return Shrinkage(
+            l1=l1_ratio * factors,
+            l2=(1 - l1_ratio) * factors**2,
+            open=self.layout.open & ((factors == 0) | (not null)),
+            sums=self.layout.sums,
+            shifts=shifts & self.layout.symmetric if self.b.shape[1] > 1 else None,
+            tied=tied if 0 < 4 * len(tied) <= len(shifts) else None,
+            grouped=self.layout.grouped,
+        )
 
-    def _scales(self, tol: Any) -> Any:
+    def _scales(self) -> Scales:
         """The scales, measured again whenever the loss's own parameters have moved: they may multiply the loss."""
         (_, D, K), k, unit, own = self.b.shape, self.k, self.layout.unit, self.b[:, 0, self.k :]
         if self._gauged is None or np.abs(own - self._gauged[0])[self.live].max(initial=0) > 0.5:
@@ -121,21 +158,9 @@ class Sweep:
             def spread(by_part: np.ndarray, by_own: np.ndarray) -> np.ndarray:
                 return np.where(np.arange(K) < k, by_part[..., None], np.pad(by_own, ((0, 0), (k, 0)))[:, None])
 
-            self._gauged = own, spread(parts, rest), spread(slope, rest + 1e-4 * total), 1e-14 * total[:, 0] * unit**2
-        _, curvature, slope, noise = self._gauged
-        # The slope of a smoothed kink is known to fewer digits than a derivative is.
-        floor = 1e-6 * (not self.loss.smooth)
-        return Scales(curvature, np.maximum(np.reshape(tol, (-1, 1, 1)), floor) * slope, noise)
-
-    def _guess(self, strength: float) -> np.ndarray:
-        """The line through the last two solutions, stopped where a coefficient would cross zero."""
-        if len(self._trail) < 2 or self._trail[-2][0] == self._trail[-1][0]:
-            return self.b
-        (before, earlier), (last, b) = self._trail[-2:]
-        guess = b + np.clip((strength - last) / (last - before), -1, 1) * (b - earlier)
-        product = np.sum(guess * b, axis=1, keepdims=True) if self.layout.grouped else guess * b
-        crossed = (product <= 0) & (self.layout.factors[:, None] > 0) & ~self.layout.sums.any(axis=0)
-        return np.where(crossed, 0, guess)
+            noise = 1e-14 * total[:, 0] * unit**2
+            self._gauged = own, Scales(spread(parts, rest), spread(slope, rest + 1e-4 * total), noise)
+        return self._gauged[1]
 
     def _pending(self, status: np.ndarray) -> np.ndarray:
         return (status != Status.CONVERGED) & ~self._unbounded()
@@ -153,25 +178,22 @@ class Sweep:
         saturated = np.count_nonzero(self.b[..., : self.k], axis=(1, 2)) >= counted.sum(1) * (self.b.shape[1] - 1)
         return beyond | (saturated & (status != Status.CONVERGED))
 
-    def _descend(self, shrinkage: Shrinkage, scales: Scales, status: np.ndarray, max_steps: int) -> int:
-        chosen = status != Status.CONVERGED
-        end, gradient = gradient_steps(self.members, self.b, shrinkage, scales, chosen, np.asarray(max_steps))
-        return self._take(end, gradient, status, chosen)
+    def _descend(self, unit: Shrinkage, scales: Scales, leg: Leg, max_steps: int) -> tuple[np.ndarray, np.ndarray, int]:
+        """Gradient steps. Gives the solutions from the one before on, the last `Status`, and the steps, up to the limit."""
+        trail, padded = np.zeros((self._ahead + 2, *self.b.shape)), np.minimum(np.arange(self._ahead), leg.length - 1)
+        trail[:2] = self._earlier, self.b
+        leg = Leg(leg.strengths[padded], leg.strides[padded], leg.tol[padded], np.asarray(leg.length))
+        end, gradient, taken = gradient_steps(self.members, trail, unit, scales, leg, np.asarray(max_steps))
+        self.b = end.model[taken]
+        self._take(end.model[taken + 1], gradient, np.isfinite(leg.tol[taken - 1]), end.steps)
+        return end.model[1 : taken + 2], np.array(end.status), min(int(end.steps), max_steps)
 
-    def _refine(self, shrinkage: Shrinkage, scales: Scales, status: np.ndarray, working: Any, max_steps: int) -> int:
-        chosen = self._pending(status)
-        width = 1.0 if self._cold else 1e-3 if self.loss.smooth else 1e-2
-        limits = (np.asarray(self.layout.unit), np.asarray(width), chosen * min(max_steps, MAX_NEWTON_STEPS))
-        end, pull = newton_steps(self.members, self.b, shrinkage, scales, working, limits)
-        return self._take(end, pull, status, chosen)
-
-    def _take(self, end: Any, pull: np.ndarray, status: np.ndarray, chosen: np.ndarray) -> int:
+    def _take(self, b: np.ndarray, pull: np.ndarray, chosen: np.ndarray, steps: np.ndarray) -> None:
         mask = chosen[:, None, None]
-        self.b, self.pull = np.where(mask, end.model, self.b), np.where(mask, pull, self.pull)
-        status[chosen] = end.status[chosen]
-        return int(np.max(end.steps))
+        self.b, self.pull = np.where(mask, b, self.b), np.where(mask, pull, self.pull)
+        self.steps += int(np.max(steps))
 
-    def _working(self, shrinkage: Any, chosen: np.ndarray) -> np.ndarray | None:
+    def _working(self, shrinkage: Shrinkage, chosen: np.ndarray) -> np.ndarray | None:
         """Each member's columns for Newton steps: those in use, then those nearest to entering. `None` if too many."""
         (F, D, _), k = self.b.shape, self.k
         if D * k <= 200:

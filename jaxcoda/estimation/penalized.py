@@ -13,7 +13,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from jaxcoda.curvature.objective import Objective
 from jaxcoda.estimation.starts import with_dispersion
@@ -24,19 +24,39 @@ from jaxcoda.losses.expansion import Cells
 from jaxcoda.model import Model
 from jaxcoda.optim.interior import Gauge, Smoothed, interior_solver
 from jaxcoda.optim.loop import Solution, Status, solve
-from jaxcoda.optim.proximal import SCREENED, spectral, spectral_solver
+from jaxcoda.optim.proximal import spectral, spectral_solver
 from jaxcoda.optim.shrinkage import Coef, Shrinkage
 from jaxcoda.parameters import flatten, unflatten
 from jaxcoda.predictors import Dense
 from jaxcoda.rows import Rows
+from jaxcoda.special import Values
+
+SCREENED = 1 << 22
+"""From this many multiplications in a product on, it pays to gather the columns that are in use or near to entering."""
 
 
 class Scales(NamedTuple):
     """For each member: the loss's curvature and KKT tolerance by coefficient, and the rounding error of its value."""
 
-    curvature: Coef
-    tolerance: Coef
-    noise: Float[Array, " F"]
+    curvature: Float[Values, "F D K"]
+    tolerance: Float[Values, "F D K"]
+    noise: Float[Values, " F"]
+
+
+class Leg(NamedTuple):
+    """Strengths to solve in a row.
+
+    Attributes:
+        strengths: What multiplies the penalty.
+        strides: How far each start lies along the line through the two solutions before it, in units of their distance.
+        tol: For each member, what multiplies its `Scales.tolerance`. Infinity leaves the member as it is.
+        length: How many of the strengths are wanted. The rest is padding.
+    """
+
+    strengths: Float[Values, " S"]
+    strides: Float[Values, " S"]
+    tol: Float[Values, "S F"]
+    length: Int[Values, ""]
 
 
 class Members(eqx.Module):
@@ -56,6 +76,11 @@ class Members(eqx.Module):
     def factor(self) -> float:
         return 0.5 if self.loss.quadratic else 1.0
 
+    @property
+    def screened(self) -> bool:
+        (k, n), equations = self.rows.x.shape, len(self.rows.weights) * len(self.rows.y)
+        return k >= 64 and k * n * (equations + 8) >= SCREENED  # reading the design costs as much as 8 equations
+
     def model(self, b: Coef, k: int | None = None) -> Model:
         """One member's model, whose design has `k` columns. Leading axes become those of its coefficients."""
         k = len(self.rows.x) if k is None else k
@@ -72,7 +97,7 @@ class Members(eqx.Module):
         """Every member's loss and gradient. Only the `working` columns are multiplied."""
         x = self.rows.x
         (F, D, K), (k, n) = b.shape, x.shape
-        sizes = [size for size in (K // 32, K // 8, K // 4, K // 2) if 8 <= size < k] if K >= SCREENED else []
+        sizes = [size for size in (K // 32, K // 8, K // 4, K // 2) if 8 <= size < k] if self.screened else []
         order, branch = jnp.argsort(~working[:k]), jnp.sum(jnp.sum(working[:k]) > np.array(sizes))
 
         def forward(size: int | None, coef: Array) -> Array:
@@ -139,11 +164,37 @@ def measure(members: Members, b: Coef) -> tuple[Float[Array, "F D+q"], Float[Arr
 
 @host_jit
 def gradient_steps(
-    members: Members, b: Coef, shrinkage: Shrinkage, scales: Scales, live: Array, max_steps: Array
-) -> tuple[Solution, Coef]:
-    """Solve all the `live` members together by proximal gradient steps. Gives the loss's gradient as well."""
-    end = solve(spectral_solver(members, spectral(shrinkage, *scales, live)), b, max_steps)
-    return end._replace(model=end.model.anchor, status=end.model.status), end.model.gradient
+    members: Members, trail: Float[Array, "S+2 F D K"], shrinkage: Shrinkage, scales: Scales, leg: Leg, max_steps: Array
+) -> tuple[Solution, Coef, Array]:
+    """Solve all members together by proximal gradient steps, at one strength after another.
+
+    `trail` begins with the last two solutions, and the new ones are written after them. The leg is cut short after a
+    strength that leaves a member unsolved, and once `max_steps` are used in all, so that the host can be interrupted.
+
+    Returns:
+        The trail with each member's last status, the loss's last gradient, and how many strengths were taken.
+    """
+    kinked = (shrinkage.l1 + shrinkage.l2 > 0) & ~jnp.any(shrinkage.sums > 0, 0)
+
+    def advance(state: tuple[Solution, Coef, Array]) -> tuple[Solution, Coef, Array]:
+        (trail, _, _, steps), _, i = state
+        b, tol = trail[i + 1], leg.tol[i][:, None, None]
+        guess = b + leg.strides[i] * (b - trail[i])
+        product = jnp.sum(guess * b, 1, keepdims=True) if shrinkage.grouped else guess * b
+        start = jnp.where(jnp.isinf(tol), b, jnp.where(kinked & (product <= 0), 0, guess))  # the line stops at zero
+        own = scales._replace(tolerance=tol * scales.tolerance)
+        step = spectral(shrinkage.scaled(leg.strengths[i]), *own, jnp.isfinite(leg.tol[i]), members.screened)
+        end = solve(spectral_solver(members, step), start, max_steps)
+        status = end.model.status
+        trail = trail.at[i + 2].set(jnp.where(status[:, None, None] == Status.STALLED, b, end.model.anchor))
+        return Solution(trail, end.objective, status, steps + end.steps), end.model.gradient, i + 1
+
+    def going(state: tuple[Solution, Coef, Array]) -> Array:
+        end, _, i = state
+        return (i < leg.length) & jnp.all(end.converged) & (end.steps < max_steps)
+
+    status = jnp.full(len(scales.noise), Status.CONVERGED, jnp.int32)
+    return jax.lax.while_loop(going, advance, (Solution(trail, scales.noise, status, jnp.int32(0)), trail[0], 0))
 
 
 @host_jit

@@ -36,6 +36,9 @@ from jaxcoda.threads import quiet_blas
 STRENGTHS = 100
 """The length of a default path."""
 
+LEG = 25
+"""The most strengths that are solved between two returns to the host."""
+
 SMALL = 50_000
 """Up to this many rows x columns x parts, steps are cheap, and a path is solved more exactly."""
 
@@ -94,11 +97,11 @@ def fit_path(
     for own, positions in zip(weights[1:], held, strict=True):
         own[positions] = 0
     # On a path arithmetic outweighs compiling, so most of the padding goes.
-    rows = problem.rows.take(slice(size := -(-problem.sample.n // 64) * 64))
+    rows = problem.rows.take(slice(size := -(-problem.sample.n // 32) * 32))
     weights = weights[:, :size] / weights.sum(axis=1, keepdims=True)
     standard = standardized(problem._replace(rows=rows), weights, bool(grouped), reference)
 
-    sweep = start_sweep(standard, max_steps)
+    sweep = start_sweep(standard, max_steps, LEG)
     if problem.spec.response.compositional:  # a training fold without some part would give it a share of 0
         sweep.live &= np.all(weights @ rows.y.T > 0, axis=1)
     status = sweep.solve(np.inf, 1.0, EXACT)
@@ -183,25 +186,27 @@ def _by_term(model: Model) -> Float[np.ndarray, "... terms D"]:
 def _trace(sweep: Sweep, scorer: _Scorer, grid: np.ndarray, top: ElasticNet, bar: Any) -> tuple[np.ndarray, np.ndarray]:
     """The whole table's solution and the folds' scores at each strength. `top.strength` is the lasso's largest."""
     points: list[np.ndarray] = []
-    scores, null, ratio = [], sweep.b[0], top.l1_ratio
-    for strength in grid:
-        sweep.live[0] = strength * ratio < top.strength * (1 - 1e-12)
-        status = sweep.solve(strength, ratio, _tolerance(scorer.standard.problem, len(sweep.b), strength, top.strength))
-        if points and np.any(status == Status.FLAT):
+    scores, ratio = [], top.l1_ratio
+    tol = _tolerance(scorer.standard.problem, len(sweep.b), grid, top.strength)
+    tol[grid * ratio >= top.strength * (1 - 1e-12), 0] = np.inf  # there the null fit is exact
+    while (done := len(points)) < len(grid):
+        solutions, status = sweep.follow(grid[done:], ratio, tol[done:])
+        strength = grid[done + len(solutions) - 1]
+        if done and np.any(status == Status.FLAT):
             warn(
-                f"The path ends after {len(points)} of {len(grid)} strengths: at {strength:.4g} the mean reproduces "
+                f"The path ends after {done} of {len(grid)} strengths: at {strength:.4g} the mean reproduces "
                 "the shares, and the precision is unbounded."
             )
             break
         if status[0] != Status.CONVERGED:
             penalty = named_penalty(strength, ratio, top.grouped, top.reference)
             finish_penalized(scorer.standard, sweep, status[0], penalty)
-        points.append(np.array(sweep.b[0]) if sweep.live[0] else null)
         sweep.live &= status == Status.CONVERGED
-        scores.append(scorer(sweep.b[None, 1:])[0])
+        points.extend(solutions[:, 0].copy())
+        scores.append(scorer(solutions[:, 1:]))
         if bar is not None:
-            bar.update()
-    return np.stack(points), np.stack(scores)
+            bar.update(len(solutions))
+    return np.stack(points), np.concatenate(scores)
 
 
 def _held_out(problem: Arranged, folds: Any, seed: int) -> list[np.ndarray]:
@@ -250,8 +255,9 @@ def _depth(problem: Arranged) -> float:
     return 1e-4 if problem.sample.n > len(problem.rows.x) else 1e-2
 
 
-def _tolerance(problem: Arranged, members: int, strength: float, top: float) -> np.ndarray:
+def _tolerance(problem: Arranged, members: int, strengths: np.ndarray, top: float) -> Float[np.ndarray, "S F"]:
     """Each member's KKT tolerance. It falls with a strength below the default range, which it must not drown."""
     small = problem.sample.n * len(problem.rows.x) * len(problem.rows.y) <= SMALL
     base = np.where(np.arange(members) == 0, 3e-5, 1e-4) / (100 if small else 1)
-    return np.maximum(base * min(1, strength / (top * _depth(problem))), EXACT) if top > 0 else base
+    fractions = np.minimum(1, strengths / (top * _depth(problem))) if top > 0 else np.ones(len(strengths))
+    return np.maximum(np.outer(fractions, base), EXACT)

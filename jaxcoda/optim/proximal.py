@@ -12,9 +12,6 @@ from jaxcoda.optim.loop import Solver, Status
 from jaxcoda.optim.shrinkage import Coef, Multipliers, Shrinkage
 from jaxcoda.penalties import ElasticNet
 
-SCREENED = 64
-"""From this many columns on, it pays to leave out those that are far from entering."""
-
 
 class ProximalState(NamedTuple):
     """The number of updates made, which a schedule reads."""
@@ -71,12 +68,12 @@ class SpectralState(NamedTuple):
 
 
 def spectral(
-    shrinkage: Shrinkage, curvature: Coef, tolerance: Coef, noise: Array, live: Bool[Array, " F"]
+    shrinkage: Shrinkage, curvature: Coef, tolerance: Coef, noise: Array, live: Bool[Array, " F"], screen: bool = False
 ) -> optax.GradientTransformationExtraArgs:
     """Proximal gradient steps of Barzilai-Borwein length, on F problems at once. Call `update(..., value=)`.
 
     Each update is a trial, which is withdrawn and shortened if it ends above all recent values (Wright, Nowak and
-    Figueiredo, 2009). Columns far from entering are screened out, and are checked again before the end.
+    Figueiredo, 2009).
 
     Args:
         shrinkage: The penalty.
@@ -84,6 +81,7 @@ def spectral(
         tolerance: A member has converged once no entry of its KKT residual exceeds this.
         noise: The rounding error of each member's value.
         live: The members to solve. The others stay where they are.
+        screen: Leave out the columns that are far from entering, and check them again before the end.
     """
 
     def each(a: Array) -> Array:
@@ -125,7 +123,7 @@ def spectral(
         trial = jnp.where(each(moving), shrinkage.centered(trial), anchor)
 
         working = state.working
-        if len(working) >= SCREENED:
+        if screen:
             near = (anchor != 0) | (trial != 0) | (shrinkage.open & (shrinkage.size(pull) >= 0.9 * shrinkage.l1))
             working = jnp.where(whole, jnp.any(near & each(status == Status.RUNNING), (0, 1)), working)
             working |= ~jnp.any(moving) | (jnp.sum(working) > len(working) // 2)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxcoda.penalties import magnitude, shrink
+from jaxcoda.special import Values
 
 Coef = Float[Array, "... D K"]
 Multipliers = Float[Array, "... D m"]
@@ -31,16 +32,21 @@ class Shrinkage:
         grouped: Whether |b| is the Euclidean norm across parts.
     """
 
-    l1: Float[Array, "... 1 K"]
-    l2: Float[Array, "... 1 K"]
-    open: Bool[Array, "... D K"]
-    sums: Float[Array, "m K"]
-    shifts: Bool[Array, " K"] | None = None
-    tied: Int[Array, " c"] | None = None
+    l1: Float[Values, "... 1 K"]
+    l2: Float[Values, "... 1 K"]
+    open: Bool[Values, "... D K"]
+    sums: Float[Values, "m K"]
+    shifts: Bool[Values, " K"] | None = None
+    tied: Int[Values, " c"] | None = None
     grouped: bool = dataclasses.field(default=False, metadata={"static": True})
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
+
+    def scaled(self, strength: Any) -> Self:
+        """The penalty times `strength`."""
+        shifts = None if self.shifts is None else self.shifts & (strength > 0)
+        return self.replace(l1=strength * self.l1, l2=strength * self.l2, shifts=shifts)
 
     def take(self, columns: Int[Array, " c"]) -> Self:
         """The penalty on some of the columns."""

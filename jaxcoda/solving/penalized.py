@@ -63,8 +63,8 @@ def fit_penalized(problem: Arranged, penalty: ElasticNet, max_steps: int | None,
     return finish_penalized(standard, sweep, sweep.solve(strength, l1_ratio, EXACT)[0], penalty)
 
 
-def start_sweep(standard: Standardized, max_steps: int | None) -> Sweep:
-    return Sweep(standard.members, standard.layout, standard.start(), max_steps or MAX_GRADIENT_STEPS)
+def start_sweep(standard: Standardized, max_steps: int | None, ahead: int = 1) -> Sweep:
+    return Sweep(standard.members, standard.layout, standard.start(), max_steps or MAX_GRADIENT_STEPS, ahead)
 
 
 def finish_penalized(standard: Standardized, sweep: Sweep, status: int, penalty: ElasticNet) -> Estimate:

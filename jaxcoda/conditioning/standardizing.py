@@ -199,7 +199,8 @@ def standardized(problem: Arranged, weights: Float[np.ndarray, "F n"], grouped: 
     factors, free = extended(factors, spreads), extended(free)
     free[:, 0, len(x) :] = np.pad(spreads > 0, ((0, 0), (0, count(others) - len(scales))), constant_values=True)
     layout = Layout(factors, free, extended(sums), len(parts) > 1 and pinned is None, grouped and len(parts) > 1, unit)
-    members = Members(family.loss, others, rows.replace(x=x, y=y, weights=weights, by_part=cells))
+    transposed = x.T.copy() if len(x) >= 64 and x.size <= 1 << 18 else None
+    members = Members(family.loss, others, rows.replace(x=x, y=y, weights=weights, by_part=cells), transposed)
     center, scale = extended(np.tile(center, (len(y), 1)), means), extended(size * root, scales, fill=1)
     return Standardized(problem, members, layout, center, scale, offset, intercept, pinned, blocks)
 

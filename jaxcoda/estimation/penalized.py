@@ -66,11 +66,13 @@ class Members(eqx.Module):
         loss: The loss.
         others: The model without its dense predictor.
         rows: The rows, with weights for each member.
+        transposed: A row-major copy of a small design, which halves the time of the product for the gradient.
     """
 
     loss: Loss = eqx.field(static=True)
     others: Model
     rows: Rows
+    transposed: Float[Values, "n k"] | None = None
 
     @property
     def factor(self) -> float:
@@ -105,7 +107,7 @@ class Members(eqx.Module):
 
         def backward(size: int | None, slopes: Array) -> Array:
             if size is None:
-                return slopes @ x.T
+                return slopes @ (x.T if self.transposed is None else self.transposed)
             return jnp.zeros((F * D, k)).at[:, order[:size]].set(slopes @ x[order[:size]].T, unique_indices=True)
 
         def product(side: Callable[[Any, Array], Array], a: Array) -> Array:

@@ -123,7 +123,7 @@ class Sweep:
             steps = chosen * min(limit - self.steps, MAX_NEWTON_STEPS)
             limits = (np.asarray(self.layout.unit), np.asarray(width), steps)
             end, pull = newton_steps(self.members, self.b, shrinkage, own, working, limits)
-            self._take(end.model, pull, chosen, end.steps)
+            self._take(end.model, pull, chosen, end.steps.max())
             status[chosen] = end.status[chosen]
             if not np.any(status == Status.RUNNING):
                 break
@@ -179,19 +179,19 @@ class Sweep:
         return beyond | (saturated & (status != Status.CONVERGED))
 
     def _descend(self, unit: Shrinkage, scales: Scales, leg: Leg, max_steps: int) -> tuple[np.ndarray, np.ndarray, int]:
-        """Gradient steps. Gives the solutions from the one before on, the last `Status`, and the steps, up to the limit."""
+        """Gradient steps. Gives the solutions from the one before on, the last `Status`, and the steps at the last."""
         trail, padded = np.zeros((self._ahead + 2, *self.b.shape)), np.minimum(np.arange(self._ahead), leg.length - 1)
         trail[:2] = self._earlier, self.b
         leg = Leg(leg.strengths[padded], leg.strides[padded], leg.tol[padded], np.asarray(leg.length))
         end, gradient, taken = gradient_steps(self.members, trail, unit, scales, leg, np.asarray(max_steps))
         self.b = end.model[taken]
-        self._take(end.model[taken + 1], gradient, np.isfinite(leg.tol[taken - 1]), end.steps)
-        return end.model[1 : taken + 2], np.array(end.status), min(int(end.steps), max_steps)
+        self._take(end.model[taken + 1], gradient, np.isfinite(leg.tol[taken - 1]), end.steps.sum())
+        return end.model[1 : taken + 2], np.array(end.status), int(end.steps[taken - 1])
 
-    def _take(self, b: np.ndarray, pull: np.ndarray, chosen: np.ndarray, steps: np.ndarray) -> None:
+    def _take(self, b: np.ndarray, pull: np.ndarray, chosen: np.ndarray, steps: int) -> None:
         mask = chosen[:, None, None]
         self.b, self.pull = np.where(mask, b, self.b), np.where(mask, pull, self.pull)
-        self.steps += int(np.max(steps))
+        self.steps += int(steps)
 
     def _working(self, shrinkage: Shrinkage, chosen: np.ndarray) -> np.ndarray | None:
         """Each member's columns for Newton steps: those in use, then those nearest to entering. `None` if too many."""

@@ -174,7 +174,8 @@ def gradient_steps(
     strength that leaves a member unsolved, and once `max_steps` are used in all, so that the host can be interrupted.
 
     Returns:
-        The trail with each member's last status, the loss's last gradient, and how many strengths were taken.
+        The trail with each member's last status and each strength's steps; the loss's last gradient; and how many
+        strengths were taken.
     """
     kinked = (shrinkage.l1 + shrinkage.l2 > 0) & ~jnp.any(shrinkage.sums > 0, 0)
 
@@ -189,14 +190,14 @@ def gradient_steps(
         end = solve(spectral_solver(members, step), start, max_steps)
         status = end.model.status
         trail = trail.at[i + 2].set(jnp.where(status[:, None, None] == Status.STALLED, b, end.model.anchor))
-        return Solution(trail, end.objective, status, steps + end.steps), end.model.gradient, i + 1
+        return Solution(trail, end.objective, status, steps.at[i].set(end.steps)), end.model.gradient, i + 1
 
     def going(state: tuple[Solution, Coef, Array]) -> Array:
         end, _, i = state
-        return (i < leg.length) & jnp.all(end.converged) & (end.steps < max_steps)
+        return (i < leg.length) & jnp.all(end.converged) & (jnp.sum(end.steps) < max_steps)
 
-    status = jnp.full(len(scales.noise), Status.CONVERGED, jnp.int32)
-    return jax.lax.while_loop(going, advance, (Solution(trail, scales.noise, status, jnp.int32(0)), trail[0], 0))
+    status, steps = jnp.full(len(scales.noise), Status.CONVERGED, jnp.int32), jnp.zeros(len(leg.tol), jnp.int32)
+    return jax.lax.while_loop(going, advance, (Solution(trail, scales.noise, status, steps), trail[0], 0))
 
 
 @host_jit

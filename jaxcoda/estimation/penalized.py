@@ -100,7 +100,8 @@ class Members(eqx.Module):
         x = self.rows.x
         (F, D, K), (k, n) = b.shape, x.shape
         sizes = [size for size in (K // 32, K // 8, K // 4, K // 2) if 8 <= size < k] if self.screened else []
-        order, branch = jnp.argsort(~working[:k]), jnp.sum(jnp.sum(working[:k]) > np.array(sizes))
+        order = jax.lax.top_k(working[:k].astype(jnp.float32), max(sizes, default=1))[1]  # far quicker than a sort
+        branch = jnp.sum(jnp.sum(working[:k]) > np.array(sizes))
 
         def forward(size: int | None, coef: Array) -> Array:
             return coef @ x if size is None else coef[:, order[:size]] @ x[order[:size]]

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Float
 
 from jaxcoda.batch.engine import progress_bar
 from jaxcoda.batch.sweep import Sweep
@@ -17,6 +18,8 @@ from jaxcoda.errors import DataError, check_count, collect_notices, warn
 from jaxcoda.fitting.folds import assign_folds, fold_average
 from jaxcoda.front.fit import carrying_fits
 from jaxcoda.front.path import PenaltyPath
+from jaxcoda.links import Eta
+from jaxcoda.model import Model
 from jaxcoda.optim.loop import Status
 from jaxcoda.penalties import ElasticNet, named_penalty
 from jaxcoda.solving.penalized import (
@@ -32,6 +35,9 @@ from jaxcoda.threads import quiet_blas
 
 STRENGTHS = 100
 """The length of a default path."""
+
+LEG = 25
+"""The most strengths that are solved between two returns to the host."""
 
 SMALL = 50_000
 """Up to this many rows x columns x parts, steps are cheap, and a path is solved more exactly."""
@@ -79,7 +85,7 @@ def fit_path(
     ([], ['x'])
     """
     check_options("fit_path", options)
-    listed: Any = list(l1_ratio) if np.iterable(l1_ratio) and not isinstance(l1_ratio, str) else [l1_ratio]  # type: ignore[arg-type]
+    listed: Any = l1_ratio if np.iterable(l1_ratio) and not isinstance(l1_ratio, str) else [l1_ratio]
     ratios = list(dict.fromkeys(float(ElasticNet(0, ratio, grouped).l1_ratio) for ratio in listed))
     if not ratios or (len(ratios) > 1 and folds is None):
         raise DataError("`l1_ratio` needs one value; or several, and `folds` to choose among them.")
@@ -91,11 +97,11 @@ def fit_path(
     for own, positions in zip(weights[1:], held, strict=True):
         own[positions] = 0
     # On a path arithmetic outweighs compiling, so most of the padding goes.
-    rows = problem.rows.take(slice(size := -(-problem.sample.n // 64) * 64))
+    rows = problem.rows.take(slice(size := -(-problem.sample.n // 32) * 32))
     weights = weights[:, :size] / weights.sum(axis=1, keepdims=True)
     standard = standardized(problem._replace(rows=rows), weights, bool(grouped), reference)
 
-    sweep = start_sweep(standard, max_steps)
+    sweep = start_sweep(standard, max_steps, LEG)
     if problem.spec.response.compositional:  # a training fold without some part would give it a share of 0
         sweep.live &= np.all(weights @ rows.y.T > 0, axis=1)
     status = sweep.solve(np.inf, 1.0, EXACT)
@@ -128,24 +134,16 @@ def fit_path(
             "is no finite optimum or no convergence) and are left out at every strength; see `path.failed`."
         )
     solver = functools.partial(fit_penalized, problem, max_steps=max_steps)
+    scale = _by_term(standard.members.model(np.tile(standard.scale * standard.layout.factors[0], (len(rows.y), 1))))
     paths = []
     for ratio, grid, (points, scores) in zip(ratios, grids, traces, strict=True):
-        models = [standard.raw(b, ratio) for b in points]
-        coef = np.stack([model.dense.coef for model in models])
-        own = np.stack(
-            [model.by_part.full[np.argsort(model.by_part.order)] if model.by_part else coef[0, :0] for model in models]
-        )
-        coef = np.concatenate([coef, own], axis=1)
+        coef = _by_term(standard.raw(points, ratio))
         kept = (coef != 0).any(axis=2) & (np.array(problem.spec.design.all_columns) != "Intercept")
         table = pd.DataFrame({"strength": grid[: len(points)], "nonzero": kept.sum(axis=1)})
         if len(held):
             mean, error = fold_average(scores.T[scored], scorer.sizes[scored])
             table = table.assign(mean=mean, std_error=error)[["strength", "mean", "std_error", "nonzero"]]
         facts = (ratio, bool(grouped), reference, int(np.sum(~scored)))
-        sizes = standard.members.model((standard.scale * standard.layout.factors[0]) * np.ones((len(rows.y), 1)))
-        scale = np.concatenate(
-            [sizes.dense.coef, sizes.by_part.full[np.argsort(sizes.by_part.order)] if sizes.by_part else own[0]]
-        )
         paths.append(PenaltyPath(*facts, problem.spec, table, coef, scale, points, solver))
     if len(paths) == 1:
         return paths[0]
@@ -161,47 +159,63 @@ class _Scorer:
         rows = standard.rows.take(slice(sample.n)).replace(
             y=y[:, : sample.n], weights=sample.weights, available=sample.available
         )
-        self.standard, self.folds = standard, [rows.take(positions) for positions in held]
-        self.sizes = np.array([fold.weights.sum() for fold in self.folds])
+        self.standard, self.rows = standard, rows.take(np.concatenate([np.zeros(0, int), *held]))
+        self.ends = np.cumsum([0, *map(len, held)])
+        self.sizes = np.add.reduceat(self.rows.weights, self.ends[:-1])
 
-    def __call__(self, b: np.ndarray, live: np.ndarray) -> np.ndarray:
-        scores = np.full(len(self.folds), np.nan)
-        for f in np.flatnonzero(live):
-            y, fitted = self.folds[f].y, self.standard.members.model(b[f]).fitted(self.folds[f])
-            cells = (
-                (y - fitted) ** 2 if len(y) == 1 else y * (np.log(np.where(y > 0, y, 1)) - np.where(y > 0, fitted, 0))
-            )
-            scores[f] = cells.sum(axis=0) @ self.folds[f].weights / self.sizes[f]
-        return scores
+    @np.errstate(all="ignore")  # a fold that has failed may hold anything
+    def __call__(self, b: Float[np.ndarray, "S F D K"]) -> Float[np.ndarray, "S F"]:
+        rows, model = self.rows, self.standard.members.model(b)
+        logits = np.empty((len(b), *rows.y.shape))
+        for f, own in enumerate(map(slice, self.ends[:-1], self.ends[1:])):
+            logits[..., own] = model.dense.coef[:, f].mT @ rows.x[:, own]
+            if model.by_part is not None and rows.by_part is not None:
+                logits[..., own] += np.einsum("sqd,qdn->sdn", model.by_part.full[:, f], rows.by_part[..., own])
+        y, available = rows.y[:, None], None if rows.available is None else rows.available[:, None]
+        fitted = model.link(Eta(logits.swapaxes(0, 1)), available)
+        cells = (y - fitted) ** 2 if len(y) == 1 else np.where(y > 0, y * (np.log(y) - fitted), 0)
+        return np.add.reduceat(cells.sum(axis=0) * rows.weights, self.ends[:-1], axis=1) / self.sizes
+
+
+def _by_term(model: Model) -> Float[np.ndarray, "... terms D"]:
+    """The row-level and then the by-part coefficients, in the order of the formula."""
+    own = [] if model.by_part is None else [model.by_part.full[..., np.argsort(model.by_part.order), :]]
+    return np.concatenate([model.dense.coef, *own], axis=-2)
 
 
 def _trace(sweep: Sweep, scorer: _Scorer, grid: np.ndarray, top: ElasticNet, bar: Any) -> tuple[np.ndarray, np.ndarray]:
     """The whole table's solution and the folds' scores at each strength. `top.strength` is the lasso's largest."""
     points: list[np.ndarray] = []
-    scores, null, ratio = [], sweep.b[0], top.l1_ratio
-    for strength in grid:
-        sweep.live[0] = strength * ratio < top.strength * (1 - 1e-12)
-        status = sweep.solve(strength, ratio, _tolerance(scorer.standard.problem, len(sweep.b), strength, top.strength))
-        if points and np.any(status == Status.FLAT):
+    scores, ratio = [], top.l1_ratio
+    tol = _tolerance(scorer.standard.problem, len(sweep.b), grid, top.strength)
+    tol[grid * ratio >= top.strength * (1 - 1e-12), 0] = np.inf  # there the null fit is exact
+    while (done := len(points)) < len(grid):
+        solutions, status = sweep.follow(grid[done:], ratio, tol[done:])
+        strength = grid[done + len(solutions) - 1]
+        if done and np.any(status == Status.FLAT):
             warn(
-                f"The path ends after {len(points)} of {len(grid)} strengths: at {strength:.4g} the mean reproduces "
+                f"The path ends after {done} of {len(grid)} strengths: at {strength:.4g} the mean reproduces "
                 "the shares, and the precision is unbounded."
             )
             break
         if status[0] != Status.CONVERGED:
             penalty = named_penalty(strength, ratio, top.grouped, top.reference)
             finish_penalized(scorer.standard, sweep, status[0], penalty)
-        points.append(np.array(sweep.b[0]) if sweep.live[0] else null)
         sweep.live &= status == Status.CONVERGED
-        scores.append(scorer(sweep.b[1:], sweep.live[1:]))
+        points.extend(solutions[:, 0].copy())
+        scores.append(scorer(solutions[:, 1:]))
         if bar is not None:
-            bar.update()
-    return np.stack(points), np.stack(scores)
+            bar.update(len(solutions))
+    return np.stack(points), np.concatenate(scores)
 
 
 def _held_out(problem: Arranged, folds: Any, seed: int) -> list[np.ndarray]:
     """The positions of each fold's rows."""
-    numbers = np.full(problem.sample.n, -1) if folds is None else assign_folds(problem.spec, problem.sample, folds, 1, seed)[0]
+    numbers = (
+        np.full(problem.sample.n, -1)
+        if folds is None
+        else assign_folds(problem.spec, problem.sample, folds, 1, seed)[0]
+    )
     check_cells(problem, int(numbers.max()) + 2)
     return [np.flatnonzero(numbers == fold) for fold in range(numbers.max() + 1)]
 
@@ -211,8 +225,9 @@ def _observed(problem: Arranged, standard: Standardized, data: Any, options: dic
     spec = problem.spec
     if spec.response.name not in spec.replaced or not spec.family.loss.needs_positive:
         return standard.rows.y
+    options = options | {"method": "kl"}
     with collect_notices():  # dropped rows have been reported
-        plain = prepare(spec.formula, data, **options | {"method": "kl"}).sample
+        plain = prepare(spec.formula, data, **options).sample
     return plain.y[:, problem.sample.kept[plain.kept]]
 
 
@@ -240,8 +255,9 @@ def _depth(problem: Arranged) -> float:
     return 1e-4 if problem.sample.n > len(problem.rows.x) else 1e-2
 
 
-def _tolerance(problem: Arranged, members: int, strength: float, top: float) -> np.ndarray:
+def _tolerance(problem: Arranged, members: int, strengths: np.ndarray, top: float) -> Float[np.ndarray, "S F"]:
     """Each member's KKT tolerance. It falls with a strength below the default range, which it must not drown."""
     small = problem.sample.n * len(problem.rows.x) * len(problem.rows.y) <= SMALL
     base = np.where(np.arange(members) == 0, 3e-5, 1e-4) / (100 if small else 1)
-    return np.maximum(base * min(1, strength / (top * _depth(problem))), EXACT) if top > 0 else base
+    fractions = np.minimum(1, strengths / (top * _depth(problem))) if top > 0 else np.ones(len(strengths))
+    return np.maximum(np.outer(fractions, base), EXACT)

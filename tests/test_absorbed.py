@@ -43,7 +43,9 @@ def dense(monkeypatch):
 @pytest.mark.parametrize("vcov", ["classical", "HC0", "HC1"])
 def test_a_scalar_response_matches_statsmodels(vcov):
     fit = jc.fit("log(a) ~ x | unit + year", DATA, weights="w", vcov=vcov)
-    want = smf.wls("np.log(a) ~ x + C(unit) + C(year)", DATA, weights=DATA.w).fit(cov_type=vcov.replace("classical", "nonrobust"))
+    want = smf.wls("np.log(a) ~ x + C(unit) + C(year)", DATA, weights=DATA.w).fit(
+        cov_type=vcov.replace("classical", "nonrobust")
+    )
     assert_allclose(fit.tidy()[NUMBERS].iloc[0], [want.params["x"], want.bse["x"]], rtol=1e-6)
     assert_allclose([fit.llf, fit.rsquared], [want.llf, want.rsquared])
     effects = sum(table.loc[DATA[name]].to_numpy()[:, 0] for name, table in fit.absorbed.items())
@@ -53,12 +55,17 @@ def test_a_scalar_response_matches_statsmodels(vcov):
 @pytest.mark.parametrize("method", ["kl", "logratio", "dirichlet"])
 def test_absorbing_gives_what_dummies_give(dense, method):
     options = {"method": method, "weights": "w", "cluster": "unit"}
-    got, want = jc.fit("a + b + c ~ x | unit + year", DATA, **options), dense("a + b + c ~ x + C(unit) + C(year)", DATA, **options)
+    got, want = (
+        jc.fit("a + b + c ~ x | unit + year", DATA, **options),
+        dense("a + b + c ~ x + C(unit) + C(year)", DATA, **options),
+    )
     assert_allclose(got.predict(DATA), want.predict(DATA), atol=1e-8)
     assert_allclose(got.bse, want.bse.loc[["x"]], rtol=0.02)
     assert got.aic == pytest.approx(want.aic)
     assert_allclose(got.joint_test("x").statistic, want.joint_test("x").statistic, rtol=1e-4)
-    assert_allclose(got.bootstrap(20).draws[:, 0], want.bootstrap(20).draws[:, list(want.params.index).index("x")], atol=1e-6)
+    assert_allclose(
+        got.bootstrap(20).draws[:, 0], want.bootstrap(20).draws[:, list(want.params.index).index("x")], atol=1e-6
+    )
 
 
 @pytest.mark.parametrize("right", ["x + C(unit)", "0 + C(unit) + x"])
@@ -87,7 +94,9 @@ def test_more_levels_than_the_limit_on_columns():
 def test_singletons_are_counted_and_change_no_error():
     alone = DATA[:30].assign(unit=100 + np.arange(30))
     for vcov in ("robust", "HC1"):
-        fits = [jc.fit("log(a) ~ x | unit", data, cluster="unit", vcov=vcov) for data in (DATA, pd.concat([DATA, alone]))]
+        fits = [
+            jc.fit("log(a) ~ x | unit", data, cluster="unit", vcov=vcov) for data in (DATA, pd.concat([DATA, alone]))
+        ]
         assert_allclose(fits[0].conf_int(), fits[1].conf_int(), rtol=1e-3)
     assert "singletons, which add nothing: 30" in str(fits[1].summary())
 
@@ -104,7 +113,9 @@ def test_two_way_clusters():
 
 def test_effects_that_cut_across_clusters_share_their_noise(dense):
     """Each unit's taste is in every year's effect, so the mean over years is no surer than one year's."""
-    fits = [fit(f"log(a) ~ x {years}", DATA, cluster="unit") for fit, years in ((jc.fit, "| year"), (dense, "+ C(year)"))]
+    fits = [
+        fit(f"log(a) ~ x {years}", DATA, cluster="unit") for fit, years in ((jc.fit, "| year"), (dense, "+ C(year)"))
+    ]
     assert_allclose(*(fit.scenario("x", DATA, h=[0]).std_error for fit in fits), rtol=0.15)
 
 
@@ -112,6 +123,8 @@ def test_intervals_allow_for_the_bias_of_a_short_panel():
     """The slopes of 6,000 units in two periods lie many textbook errors from those of a long panel."""
     long, short = (panel(units, periods, noise=0.8) for units, periods in ((30, 400), (6000, 2)))
     truth = jc.fit("a + b + c ~ x | unit", long, method="dirichlet").params.loc["x", "a"]
-    robust, textbook = (jc.fit("a + b + c ~ x | unit", short, method="dirichlet", vcov=v).tidy().iloc[0] for v in (None, "HC1"))
+    robust, textbook = (
+        jc.fit("a + b + c ~ x | unit", short, method="dirichlet", vcov=v).tidy().iloc[0] for v in (None, "HC1")
+    )
     assert robust.conf_low < truth < textbook.conf_low - 3 * textbook.std_error
     assert robust.std_error < 2.5 * (robust.estimate - truth)

@@ -67,7 +67,9 @@ def test_bootstrap_agrees_with_the_sandwich_whatever_the_batch_size(lake, monkey
     assert_allclose(boot.draws.std(axis=0), fit.bse, rtol=0.15)
     # The percentiles move out from the estimate, by little with 39 rows.
     table, lowest = boot.tidy(level=0.9), np.quantile(boot.draws, 0.05, axis=0).ravel()
-    assert (table.conf_low < lowest).all() and (table.estimate - table.conf_low < 1.25 * (table.estimate - lowest)).all()
+    assert (table.conf_low < lowest).all() and (
+        table.estimate - table.conf_low < 1.25 * (table.estimate - lowest)
+    ).all()
     assert_allclose(boot.bias, boot.draws.mean(axis=0) - fit.params)
     monkeypatch.setattr(engine, "CPU_VALUES", 1)
     assert_allclose(fit.bootstrap(7, seed=3).draws, boot.draws[:7], atol=1e-9)

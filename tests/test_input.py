@@ -165,7 +165,9 @@ def test_design_is_formulaics(right):
     assert problem.spec.design.columns == list(want.columns)
     assert_allclose(problem.x[:, :50].T, want, atol=1e-14)
     new = data[data.x.between(-1, 1)][:4]
-    assert_allclose(problem.spec.design.matrix(problem.spec.design.variables(new), new.index).T, want.loc[new.index], atol=1e-14)
+    assert_allclose(
+        problem.spec.design.matrix(problem.spec.design.variables(new), new.index).T, want.loc[new.index], atol=1e-14
+    )
 
 
 @pytest.mark.parametrize(

@@ -68,7 +68,10 @@ def test_joint_fit_minimizes_the_log_determinant_and_tests_by_likelihood_ratio()
         gaps = gaps[:, 1:] - gaps[:, :1]
         return np.linalg.slogdet(gaps.T @ gaps)[1]
 
-    fit, best = jc.fit(FORMULA, DATA, method="logratio", nests=NESTS, vcov="classical"), optimize.minimize(log_det, TRUTH)
+    fit, best = (
+        jc.fit(FORMULA, DATA, method="logratio", nests=NESTS, vcov="classical"),
+        optimize.minimize(log_det, TRUTH),
+    )
     assert_allclose(fit.tidy().estimate, best.x, atol=1e-5)
     test = fit.iia_test()
     assert_allclose(test.statistic, 2 * (fit.llf - jc.fit(FORMULA, DATA, method="logratio").llf))

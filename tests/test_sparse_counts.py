@@ -109,7 +109,10 @@ def test_one_bloom_changes_one_part():
 def test_a_replaced_share_that_follows_a_term_is_named():
     rng, group = np.random.default_rng(0), np.arange(60) % 2
     reads = rng.multinomial(np.where(group, 500, 100), [0.5, 0.497, 0.003])
-    data, rule = pd.DataFrame(reads, columns=ABC).assign(group=group, x=rng.normal(size=60)), jc.ZeroReplacement(value=0.5)
+    data, rule = (
+        pd.DataFrame(reads, columns=ABC).assign(group=group, x=rng.normal(size=60)),
+        jc.ZeroReplacement(value=0.5),
+    )
     with pytest.warns(UserWarning, match="^group: .*'kl' and 'dirichlet_multinomial'") as caught:
         fit = jc.fit("a + b + c ~ group + x", data, method="logratio", zeros=rule)
     assert len(caught) == 1 and "group (see below)" in str(fit.summary())

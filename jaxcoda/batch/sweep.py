@@ -5,7 +5,7 @@ products for all the members, and one call takes them through many strengths. Me
 losses with kinks, take Newton steps.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -99,7 +99,11 @@ class Sweep:
             leg = Leg(strengths, strides, tol, 1 if self._hard else min(len(strengths), self._ahead))
             trail, status, used = self._descend(shrinkage, scales, leg, min(budget, self.max_steps))
         else:
-            trail, status, used = np.stack([self.b] * 2), np.where(tol[0] < np.inf, Status.MAX_STEPS, Status.CONVERGED), 0
+            trail, status, used = (
+                np.stack([self.b] * 2),
+                np.where(tol[0] < np.inf, Status.MAX_STEPS, Status.CONVERGED),
+                0,
+            )
         last = len(trail) - 2
         self._hard = bool(self._pending(status).any())
         if self._hard:

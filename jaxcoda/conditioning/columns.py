@@ -52,7 +52,12 @@ class Side(NamedTuple):
 
 
 def whiten_side(
-    x: np.ndarray, design: Design, span: range, weights: np.ndarray, factors: Factors | None, without: Sequence[int] = ()
+    x: np.ndarray,
+    design: Design,
+    span: range,
+    weights: np.ndarray,
+    factors: Factors | None,
+    without: Sequence[int] = (),
 ) -> Side:
     """Whiten the columns `span` of a design. They are overwritten, unless some are left out. None leaves one of zeros."""
     kept = np.setdiff1d(np.arange(len(span)), without)

@@ -59,5 +59,7 @@ def find_fold(problem: Problem) -> Fold | None:
     fold = Fold(term, columns, intercept, codes.astype(np.int32) - (intercept is None), problem)
     if fold.codes.min() < 0 or not np.bincount(fold.codes, minlength=fold.levels).all():
         return None
-    nested = all(is_nested(fold.codes[: sample.n], units) for units in (() if sample.clusters is None else sample.clusters))
+    nested = all(
+        is_nested(fold.codes[: sample.n], units) for units in (() if sample.clusters is None else sample.clusters)
+    )
     return fold if nested and (intercept is None or problem.x[intercept, 0] == 1) else None

@@ -189,7 +189,9 @@ def set_up(problem: Problem, may_fold: bool = False) -> Setup:
     if len(design.spans) > 1:
         sides["between"] = whiten_side(rows.x, design, design.spans[1], rows.weights, None)
     if spec.precision is not None:
-        sides["dispersion"] = whiten_side(rows.dispersion.copy(), spec.precision, spec.precision.spans[0], rows.weights, None)
+        sides["dispersion"] = whiten_side(
+            rows.dispersion.copy(), spec.precision, spec.precision.spans[0], rows.weights, None
+        )
     rows = rows.replace(**{name: side.x for name, side in sides.items()})
     own, columns = by_part_template(spec), None
     if own is not None:

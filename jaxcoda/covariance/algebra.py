@@ -21,7 +21,9 @@ def runs(n: int, width: int, least: int = 1) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, n, step))
 
 
-def part_grams(x: Float[np.ndarray, "k ... n"], weights: Float[np.ndarray, "D ... n"]) -> Float[np.ndarray, "D ... k k"]:
+def part_grams(
+    x: Float[np.ndarray, "k ... n"], weights: Float[np.ndarray, "D ... n"]
+) -> Float[np.ndarray, "D ... k k"]:
     """x diag(weights_j) x' for each part j."""
     k, grams = len(x), np.zeros((*weights.shape[:-1], len(x), len(x)))
     for rows in runs(x.shape[-1], k * min(k, len(weights)), least=k):
@@ -32,12 +34,16 @@ def part_grams(x: Float[np.ndarray, "k ... n"], weights: Float[np.ndarray, "D ..
     return grams
 
 
-def part_forms(x: Float[np.ndarray, "k ... n"], matrices: Float[np.ndarray, "D ... k k"]) -> Float[np.ndarray, "D ... n"]:
+def part_forms(
+    x: Float[np.ndarray, "k ... n"], matrices: Float[np.ndarray, "D ... k k"]
+) -> Float[np.ndarray, "D ... n"]:
     """x_i' M_j x_i for each row i and part j."""
     k, forms = len(x), np.empty((len(matrices), *x.shape[1:]))
     for rows in runs(x.shape[-1], k * min(k, len(matrices)), least=k):
         if k < len(matrices):
-            forms[..., rows] = combine(np.moveaxis(matrices.reshape(*matrices.shape[:-2], -1), 0, -2), _pairs(x[..., rows]))
+            forms[..., rows] = combine(
+                np.moveaxis(matrices.reshape(*matrices.shape[:-2], -1), 0, -2), _pairs(x[..., rows])
+            )
         else:
             forms[..., rows] = np.einsum("kd...,k...->d...", combine(matrices, x[:, None, ..., rows]), x[..., rows])
     return forms

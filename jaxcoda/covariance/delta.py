@@ -69,7 +69,10 @@ def evaluate(
         return blocks[0] if callable(then) else joined(blocks, -1)
 
     if weights is None:
-        directions, pieces = covariance and covariance.directions(apart=model.dense.coef.size if covariance.levels else 0), []
+        directions, pieces = (
+            covariance and covariance.directions(apart=model.dense.coef.size if covariance.levels else 0),
+            [],
+        )
         copies = 1 + sum(len(vectors) for vectors in (directions, draws) if vectors is not None)
         for held, chunk in chunks(inputs, max(given * min(copies, 8), outputs * len(members) * copies)):
             values, changes, drawn = each(partial(_by_row, model, chunk, directions, draws))

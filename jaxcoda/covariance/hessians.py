@@ -86,7 +86,9 @@ def linearize_batch(loss: Loss, template: Model, vectors: np.ndarray, rows: Rows
     work = working_set(loss, template, rows.weights.shape[-1])
     cells, hessians = map_members(_Member(loss), template, own, len(vectors), work)
     (fitted, dispersion, slopes), rows = jax.tree.map(lambda a: np.ascontiguousarray(a.swapaxes(0, -2)), (cells, rows))
-    return Linearization(loss, template, Fitted(rows, fitted, dispersion, np.nan, 0), slopes, by_elimination(hessians, 0))
+    return Linearization(
+        loss, template, Fitted(rows, fitted, dispersion, np.nan, 0), slopes, by_elimination(hessians, 0)
+    )
 
 
 @dataclass(frozen=True)

@@ -98,7 +98,9 @@ class Linearization:
                 sums[first : units[run].max() + 1] += membership(units[run] - first) @ scores.T
         return sums
 
-    def crossed(self, slopes: np.ndarray, scale: Any, components: np.ndarray, portions: np.ndarray, among: Any) -> Scores:
+    def crossed(
+        self, slopes: np.ndarray, scale: Any, components: np.ndarray, portions: np.ndarray, among: Any
+    ) -> Scores:
         """The score of each of some slopes under each of some components, without forming their products.
 
         Args:
@@ -124,7 +126,9 @@ class Linearization:
             return own @ self.adjoints[:, self.size - own.shape[-1] : self.size].T
         return np.concatenate([np.zeros((*own.shape[:-1], self.size - own.shape[-1])), own], axis=-1)
 
-    def _add_crossed(self, total: np.ndarray, cells: np.ndarray, components: np.ndarray, portions: Any, rows: Rows) -> None:
+    def _add_crossed(
+        self, total: np.ndarray, cells: np.ndarray, components: np.ndarray, portions: Any, rows: Rows
+    ) -> None:
         """Here a batch's axis comes second in `total`, (K, ..., r, m), and in `cells`, (K, ..., D, a)."""
         sums, portions = components @ cells, np.moveaxis(portions, 0, -2)
 
@@ -153,7 +157,9 @@ class Linearization:
             return (model.eta(rows).linear for model in self._adjoint_models)
         n = len(rows.weights)  # padded, so that few shapes compile
         etas = _pull_back_cells(self.loss, self.model, rows.take(np.arange(padded_size(n)) % n))
-        each = [self._row_scores(rows, Eta(*(a if a is None else a[j, :, :n] for a in etas))) for j in range(len(rows.y))]
+        each = [
+            self._row_scores(rows, Eta(*(a if a is None else a[j, :, :n] for a in etas))) for j in range(len(rows.y))
+        ]
         return iter(np.stack(each, axis=1))
 
     def _row_scores(self, rows: Rows, slopes: Eta) -> np.ndarray:

@@ -90,7 +90,9 @@ class Pooled:
             noise += self.common * hat.spread(hat.sums(reach))
         return hat(scale * combine(inverse_root(gram(reach, noise)), noise))
 
-    def of_levels(self, hat: Hat, slopes: Cells, curvature: Cells, codes: np.ndarray, start: int, own: bool) -> list[LevelNoise]:
+    def of_levels(
+        self, hat: Hat, slopes: Cells, curvature: Cells, codes: np.ndarray, start: int, own: bool
+    ) -> list[LevelNoise]:
         """The noise of an absorbed factor's effects, by the same rule, with a unit's share of its level as leverage.
 
         Without `own`, only what is borrowed counts. Clusters that span levels add a noise that all levels share.
@@ -103,16 +105,28 @@ class Pooled:
             cells = (slopes, mass, self.scale, self.scale**2)
             slopes, mass, scale, squares = (level_sums(a, pairs, len(homes)).T for a in cells)
             pooled = self.row * squares + self.common * scale**2
-        share, bends = mass / (level_sums(mass, homes, size).T + 1e-300).take(homes, 1), level_sums(curvature, codes, size)
+        share, bends = (
+            mass / (level_sums(mass, homes, size).T + 1e-300).take(homes, 1),
+            level_sums(curvature, codes, size),
+        )
         squares, borrowed = (1 + share) * slopes**2, level_sums(share**2 * pooled, homes, size)
         shown = level_sums(squares, homes, size) + 1e-300
-        df = np.minimum(2 / level_sums((squares / shown.T.take(homes, 1)) ** 2 + 1e-300, homes, size), 1 / level_sums(share**2 + 1e-300, homes, size)) - 1
+        df = (
+            np.minimum(
+                2 / level_sums((squares / shown.T.take(homes, 1)) ** 2 + 1e-300, homes, size),
+                1 / level_sums(share**2 + 1e-300, homes, size),
+            )
+            - 1
+        )
         doubt = (shown / (shown + borrowed)) ** 2 / np.maximum(df, 1) + (borrowed / (shown + borrowed)) ** 2 / self.df.T
         variance, found = (own * shown + borrowed) / np.maximum(bends, 1e-150) ** 2 * (bends > 0), []
         if own and hat.units is not None and not is_nested(codes, hat.units):
             excess = np.sum(hat.sums(whole) ** 2, axis=1) - np.sum(slopes**2, axis=1)
             common = np.minimum(np.maximum(excess, 0) / bends.sum(axis=0) ** 2 * size / max(size - 1, 1), variance)
-            variance, root = variance - common, (np.sqrt(common)[..., None] * self.correlation).reshape(1, common.size, -1)
+            variance, root = (
+                variance - common,
+                (np.sqrt(common)[..., None] * self.correlation).reshape(1, common.size, -1),
+            )
             found.append(LevelNoise(start, root, root * (hat.units.max() + 1) ** -0.25))
         root = np.sqrt(variance)[..., None] * self.correlation
         return [LevelNoise(start, root, root * doubt[..., None] ** 0.25), *found]

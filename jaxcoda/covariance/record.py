@@ -151,7 +151,13 @@ class Covariance:
     def measure(self, varied: np.ndarray) -> Measured:
         """The errors of quantities, from their changes on the first axis."""
         flat = varied.reshape(len(varied), *np.shape(self.df)[:-1], -1)
-        rows = max([len(flat), len(self.basis if self.mix is None else self.mix), *(f.loadings.shape[-2] for f in self.freedoms)])
+        rows = max(
+            [
+                len(flat),
+                len(self.basis if self.mix is None else self.mix),
+                *(f.loadings.shape[-2] for f in self.freedoms),
+            ]
+        )
         pieces = [self._measure(flat[..., run]) for run in runs(max(flat.shape[-1], 1), 4 * rows, least=64)]
         return Measured(*(np.concatenate(arrays, -1).reshape(varied.shape[1:]) for arrays in zip(*pieces, strict=True)))
 

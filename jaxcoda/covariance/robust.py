@@ -75,7 +75,11 @@ class Robust:
         """The square of any `bias` counts as variance that is borrowed."""
         top, rest, rest_df = self._own()
         borrowed, doubt = self._borrowed()
-        borrowed = borrowed if bias is None else np.concatenate([borrowed, self.linear.by_unit(bias, np.zeros(len(bias.cells.T), int))])
+        borrowed = (
+            borrowed
+            if bias is None
+            else np.concatenate([borrowed, self.linear.by_unit(bias, np.zeros(len(bias.cells.T), int))])
+        )
         probes, loadings, starts = self._probes()
         scores, places = stacked_rows([top, rest, borrowed, doubt, probes])
         return Stack(self.linear.solve(scores), places[2].stop, (Freedom(*places, rest_df, loadings, starts),))  # type: ignore[arg-type]
@@ -194,7 +198,9 @@ def _loadings(columns: Float[np.ndarray, "p D n"], hat: Hat) -> tuple[Float[np.n
         block[: len(own)] = own if len(own) <= len(block) else np.linalg.qr(own, mode="r")
     _, singular, directions = np.linalg.svd(blocks, full_matrices=False)
     h = np.minimum(singular**2, 1)
-    return (directions * np.sqrt(h * _kept(h))[..., None])[h > 1e-6], np.broadcast_to(notable[:, None], h.shape)[h > 1e-6]
+    return (directions * np.sqrt(h * _kept(h))[..., None])[h > 1e-6], np.broadcast_to(notable[:, None], h.shape)[
+        h > 1e-6
+    ]
 
 
 def _kept(h: np.ndarray) -> np.ndarray:

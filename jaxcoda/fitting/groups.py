@@ -71,7 +71,9 @@ class GroupFits(Mapping[Hashable, Fit]):
             pieces = [(alike.tidy(**options), keys) for alike, keys in whole]
             pieces += [(self[key].tidy(**options), [key]) for key in self if key in rest]
         position = {key: i for i, key in enumerate(self)}
-        owners = np.concatenate([np.repeat([position[key] for key in keys], len(table) // len(keys)) for table, keys in pieces])
+        owners = np.concatenate(
+            [np.repeat([position[key] for key in keys], len(table) // len(keys)) for table, keys in pieces]
+        )
         order, table = np.argsort(owners, stable=True), pd.concat([table for table, _ in pieces])
         names = [f"group_{name}" if name in table else name for name in self.by]
         keys = pd.DataFrame(list(self) if len(names) > 1 else {names[0]: list(self)}, columns=names).iloc[owners[order]]
@@ -147,7 +149,13 @@ def fit_groups(
 
 
 def _together(
-    formula: str, table: pd.DataFrame, members: dict[Hashable, np.ndarray], options: dict[str, Any], max_steps: int, progress: bool, fits: dict[Hashable, Any]
+    formula: str,
+    table: pd.DataFrame,
+    members: dict[Hashable, np.ndarray],
+    options: dict[str, Any],
+    max_steps: int,
+    progress: bool,
+    fits: dict[Hashable, Any],
 ) -> list[tuple[Alike, list[Hashable]]]:
     """Solve as whole arrays the groups that need nothing of their own, and enter in `fits` how to get each one's `Fit`."""
     if any(options.get(name) is not None for name in ("cluster", "nests", "by_part", "long")):
@@ -164,7 +172,9 @@ def _together(
     complete = {number: moved[rows] for number, rows in enumerate(members.values()) if kept[rows].all()}
     found = solve_alike(problem, complete, max_steps, progress)
     for number in (number for alike in found for number in alike.groups):
-        fits[keys[number]] = functools.partial(_fit_rows, formula, problem.sample.frame, complete[number], options, max_steps)
+        fits[keys[number]] = functools.partial(
+            _fit_rows, formula, problem.sample.frame, complete[number], options, max_steps
+        )
     return [(alike, [keys[number] for number in alike.groups]) for alike in found]
 
 

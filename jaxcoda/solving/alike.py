@@ -54,7 +54,9 @@ class Alike:
 
     @functools.cached_property
     def covariance(self) -> Covariance:
-        stack = Robust(linearize_batch(self.spec.family.loss, self.template, self.vectors, self.rows), None, None).stack()
+        stack = Robust(
+            linearize_batch(self.spec.family.loss, self.template, self.vectors, self.rows), None, None
+        ).stack()
         df = np.count_nonzero(self.rows.weights, axis=1, keepdims=True) - self.to_raw.shape[-1]
         return Covariance(flatten(self._restored(stack.influences), 1), None, stack.rank, df, stack.freedoms)
 
@@ -73,15 +75,24 @@ def is_shared(problem: Problem) -> bool:
     spec, loss = problem.spec, problem.spec.family.loss
     learned = any(isinstance(factor, Categorical) or factor.state for factor in spec.design.factors.values())
     plain = loss.smooth and not loss.reads_totals and (loss.precision_formula or "1").strip() == "1"
-    numbers = all(kind.kind in "iuf" for name, kind in problem.sample.frame.dtypes.items() if name in spec.design.names.needed())
-    return plain and numbers and not (learned or spec.design.absorbed or spec.response.one_hot) and len(problem.sample.y) < MANY_PARTS
+    numbers = all(
+        kind.kind in "iuf" for name, kind in problem.sample.frame.dtypes.items() if name in spec.design.names.needed()
+    )
+    return (
+        plain
+        and numbers
+        and not (learned or spec.design.absorbed or spec.response.one_hot)
+        and len(problem.sample.y) < MANY_PARTS
+    )
 
 
 def solve_alike(problem: Problem, members: dict[int, np.ndarray], max_steps: int, progress: bool) -> list[Alike]:
     """Solve groups, given by number with the positions of their rows. One that fails or needs a warning is left out."""
     design, sample, family = problem.spec.design, problem.sample, problem.spec.family
     basis, found = design.basis(design.spans[0]), []
-    sizes = pd.Series({number: len(rows) for number, rows in members.items() if basis.shape[1] < len(rows) <= MOST_UNITS}, dtype=int)
+    sizes = pd.Series(
+        {number: len(rows) for number, rows in members.items() if basis.shape[1] < len(rows) <= MOST_UNITS}, dtype=int
+    )
     for _, bucket in sizes.groupby(np.frexp(sizes - 1)[1]):
         real = np.arange(-(-bucket.max() // 4) * 4) < bucket.to_numpy()[:, None]
         positions = np.zeros(real.shape, int)
@@ -100,13 +111,24 @@ def solve_alike(problem: Problem, members: dict[int, np.ndarray], max_steps: int
 
         work, shared = working_set(family.loss, model, real.shape[1]), (model, None, max_steps)
         ends = map_members(OwnRows(family.loss), shared, own, len(x), work, progress=progress, label="groups")
-        shares = (whitening.to_raw / np.abs(whitening.to_raw).max(axis=-1, keepdims=True) @ rows.x) ** 2 * weights[:, None]
+        shares = (whitening.to_raw / np.abs(whitening.to_raw).max(axis=-1, keepdims=True) @ rows.x) ** 2 * weights[
+            :, None
+        ]
         kept = np.flatnonzero(ends.converged & ~whitening.collinear & ~rests_on_few(shares)[1].any(axis=1))
         if len(y[0]) > 1:  # every group gets the same reference part
             model = model.replace(dense=model.dense.with_reference(np.argmax(sample.y @ sample.weights)))
         vectors = flatten((model.dense.from_full(ends.model.dense.full), ends.model.dispersion), 1)[kept]
         if len(kept):
-            found.append(Alike(problem.spec, bucket.index.to_numpy()[kept], model, vectors, _chosen(rows, kept), whitening.to_raw[kept]))
+            found.append(
+                Alike(
+                    problem.spec,
+                    bucket.index.to_numpy()[kept],
+                    model,
+                    vectors,
+                    _chosen(rows, kept),
+                    whitening.to_raw[kept],
+                )
+            )
     return found
 
 

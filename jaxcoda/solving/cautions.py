@@ -42,7 +42,9 @@ def _resting_on_few(setup: Setup, vcov: Any) -> Iterator[str]:
     counts, few = np.full(len(design.spans[0]), np.inf), np.zeros(len(design.spans[0]), bool)
     if by_unit(np.einsum("kn,kn,n->n", x, x, weights)[None]).max() > 1 / FEW:  # no share can exceed a unit's leverage
         to_raw = setup.sides["x"].to_raw
-        counts, few = rests_on_few(by_unit((to_raw / (np.abs(to_raw).max(axis=1, keepdims=True) + 1e-300) @ x) ** 2 * weights))
+        counts, few = rests_on_few(
+            by_unit((to_raw / (np.abs(to_raw).max(axis=1, keepdims=True) + 1e-300) @ x) ** 2 * weights)
+        )
     if setup.fold is not None and sample.clusters is None:
         sizes, own = np.bincount(setup.fold.codes[: sample.n]), setup.fold.columns
         first = sizes[0] if len(sizes) > len(own) else np.inf  # each coefficient compares its level with the first

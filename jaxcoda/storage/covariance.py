@@ -71,7 +71,9 @@ def write_covariance(covariance: Covariance, model: Model) -> tuple[dict[str, An
             freedoms.append({"kind": "units", **spans, "rest_df": float(freedom.rest_df)})
     form = {"rank": int(covariance.rank), "df": float(covariance.df), "freedoms": freedoms, "levels": []}
     for i, noise in enumerate(covariance.levels):
-        form["levels"].append({"first": _place(model, noise.start), "count": len(noise.root), "width": noise.root.shape[1]})
+        form["levels"].append(
+            {"first": _place(model, noise.start), "count": len(noise.root), "width": noise.root.shape[1]}
+        )
         for name in ("root", "doubt"):
             arrays |= write_vectors(f"levels_{i}/{name}", model, noise.together(getattr(noise, name), count(model)))
     arrays |= write_vectors("basis", model, covariance.basis)
@@ -108,4 +110,6 @@ def _place(model: Model, start: int) -> dict[str, int]:
 
 
 def _start(model: Model, column: int = 0, factor: int | None = None) -> int:
-    return column * model.dense.coef.shape[1] if factor is None else int(positions(model).absorbed.effects[factor][0, 0])
+    return (
+        column * model.dense.coef.shape[1] if factor is None else int(positions(model).absorbed.effects[factor][0, 0])
+    )

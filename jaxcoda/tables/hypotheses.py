@@ -161,7 +161,9 @@ def _wald(estimate: Estimate, matrix: np.ndarray, values: np.ndarray) -> Test:
     standardize = right[:q].T / singular[:q] / scale[:, None]
     if covariance.freedoms:
         # A unit's share of q squared contrasts varies less than its share of one, by the ratio of their kurtoses.
-        _, df, design_df, _ = covariance.measure(constrained(covariance.directions(apart=estimate.model.dense.coef.size)) @ standardize)
+        _, df, design_df, _ = covariance.measure(
+            constrained(covariance.directions(apart=estimate.model.dense.coef.size)) @ standardize
+        )
         nu = max(min(max(1.5 * q / (q + 2), 1) / np.mean(1 / df), 1 / np.mean(1 / design_df)), q)
     statistic = float(np.sum((gap @ standardize) ** 2))
     # Lawley and Hotelling's trace for d responses and q / d columns. It is exact if either is 1.

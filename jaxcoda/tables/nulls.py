@@ -95,7 +95,11 @@ def without(estimate: Estimate, chosen: Chosen) -> Null:
 
     def tested(model: Model) -> list[np.ndarray]:
         dense = model.dense.full[:, carries["x"]]
-        found = [centered(dense, axis=-1) if len(rows.y) > 1 else dense] if link.linear else _nested(model, dense, carries, lambdas)
+        found = (
+            [centered(dense, axis=-1) if len(rows.y) > 1 else dense]
+            if link.linear
+            else _nested(model, dense, carries, lambdas)
+        )
         if null.loss.models_total:
             found.append(model.dispersion.coef[:, carries["x"]])
         if own is not None:

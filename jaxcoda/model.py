@@ -11,7 +11,7 @@ from jaxcoda.links import Eta, Link
 from jaxcoda.parameters import Fixed, Record
 from jaxcoda.predictors import Absorbed, ByPart, Constant, Dense, Predictor
 from jaxcoda.rows import Rows
-from jaxcoda.special import Values, namespace
+from jaxcoda.special import MaybeNone, Values, namespace
 
 _FEEDS = {
     "dense": "logits",
@@ -57,17 +57,17 @@ class Model(Record):
         by_part: The terms with one value for each part.
         between: The choice between nests.
         dissimilarity: The nests' lambdas.
-        dispersion: The loss's own parameters.
+        dispersion: The loss's own parameters, as a `Dense` or a `Constant`.
         absorbed: The effects of absorbed factors, which no table lists.
         pins: Where a share is held at 0, for rows whose `available` does not say so already.
     """
 
     link: Link = eqx.field(static=True)
     dense: Dense
-    by_part: ByPart | None = None
+    by_part: ByPart | MaybeNone = None
     between: Dense | None = None
-    dissimilarity: Constant | None = None
-    dispersion: Dense | Constant | None = None
+    dissimilarity: Constant | MaybeNone = None
+    dispersion: Any = None
     absorbed: Absorbed | None = None
     pins: Pins | None = None
 

@@ -14,7 +14,7 @@ from jaxtyping import Bool, Float, Int
 
 from jaxcoda.parameters import Fixed, Record
 from jaxcoda.rows import Rows
-from jaxcoda.special import Values, namespace
+from jaxcoda.special import MaybeNone, Values, namespace
 
 Cells = Float[Values, "E n"]
 
@@ -48,8 +48,8 @@ class Dense(Predictor):
 
     coef: Float[Values, "k d"]
     free: Int[Values, " d"] | None = None
-    slots: Int[Values, " E"] | None = None
-    unidentified: Fixed | None = None
+    slots: Int[Values, " E"] | MaybeNone = None
+    unidentified: Fixed | MaybeNone = None
     source: str = eqx.field(default="x", static=True)
 
     @classmethod

@@ -41,7 +41,7 @@ class Rows(Record):
     by_part: Float[Values, "q D n"] | MaybeNone = None
     levels: Int[Values, "F n"] | MaybeNone = None
     between: Float[Values, "b n"] | None = None
-    dispersion: Float[Values, "r n"] | None = None
+    dispersion: Float[Values, "r n"] | MaybeNone = None
     mesh: Mesh | None = eqx.field(default=None, static=True)
 
     @property

@@ -77,12 +77,12 @@ class Solved:
 
     def covariance(self, vcov: str | NeweyWest, draws: np.ndarray | None = None) -> Covariance:
         setup, n = self.setup, self.setup.sample.n
-        ways = [None] if setup.sample.clusters is None else list(setup.sample.clusters)
+        ways: list[Any] = [None] if setup.sample.clusters is None else list(setup.sample.clusters)
         if len(ways) == 2:
             ways.append(np.unique(ways[0].astype(np.int64) * n + ways[1], return_inverse=True)[1])
         counted = ~self.singletons
         sizes = [counted.sum() if units is None else np.count_nonzero(np.bincount(units[counted])) for units in ways]
-        df = max(1, n - setup.columns - setup.absorbed if ways[0] is None else min(sizes) - 1)
+        df = max(1, n - setup.columns - setup.absorbed if ways[0] is None else int(min(sizes)) - 1)
         with quiet_blas(count(self.model.replace(absorbed=None))):
             linear = linearize(setup.loss if setup.loss.smooth else KL(), self.model, setup.rows, n)
             by_part = None if setup.by_part is None else setup.by_part.cells[..., :n]
@@ -159,12 +159,12 @@ class Solved:
         if vcov == "HC3":
             return textbook.hc3(linear)
         roots = [textbook.white(linear, units) for units in ways]
-        factor = n / df if ways[0] is None else (df + 1) / df * (n - 1) / max(n - self._unnested_columns(), 1)
+        factor = n / df if ways[0] is None else (df + 1) / df * (n - 1) / max(n - self._unnested_columns(ways[:2]), 1)
         return (roots[0] if len(roots) == 1 else textbook.two_way(*roots)) * np.sqrt(factor if vcov == "HC1" else 1)
 
-    def _unnested_columns(self) -> int:
+    def _unnested_columns(self, clusters: list[np.ndarray]) -> int:
         """The columns, with those that absorbed factors stand for, less those of effects nested in the clusters."""
-        setup, clusters = self.setup, self.setup.sample.clusters
+        setup = self.setup
         absorbed = setup.factors.codes[:, : setup.sample.n]
         nested = [codes.max() for codes in self._factors if any(is_nested(codes, units) for units in clusters)]
         alone = [np.sum(np.bincount(c) == 1) for c in absorbed if not any(is_nested(c, units) for units in clusters)]

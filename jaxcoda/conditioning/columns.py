@@ -59,7 +59,7 @@ def whiten_side(
     factors: Factors | None,
     without: Sequence[int] = (),
 ) -> Side:
-    """Whiten the columns `span` of a design. They are overwritten, unless some are left out. None leaves one of zeros."""
+    """Whiten the columns `span` of a design, in place unless some are left out. If all are, one of zeros stays."""
     kept = np.setdiff1d(np.arange(len(span)), without)
     x, n = x[kept] if without else x[span.start : span.stop], np.count_nonzero(weights)
     basis, names = design.basis(span, without), np.array(design.columns[span.start : span.stop], object)[kept]

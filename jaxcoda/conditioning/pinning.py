@@ -67,7 +67,7 @@ class Gaps:
 
 @dataclass(frozen=True, eq=False)
 class Pinned:
-    """The `levels` at which a design pins parts, with the coefficients of their `indicators`; and all pinned `cells`."""
+    """The `levels` at which a design pins parts, the coefficients of their `indicators`, and all pinned `cells`."""
 
     gaps: Gaps
     levels: list[Level]

@@ -1,7 +1,7 @@
 """Weighted least squares on the host, on whitened columns and on absorbed factors, without a dummy matrix."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -45,7 +45,7 @@ class Factors:
     def _sums(self, row: np.ndarray) -> np.ndarray:
         return np.concatenate([np.bincount(c, row, size) for c, size in zip(self.codes, self.sizes, strict=True)])
 
-    def _at(self, effects: np.ndarray) -> np.ndarray:
+    def _at(self, effects: np.ndarray) -> Any:
         return sum(own.take(codes) for own, codes in zip(self.split(effects), self.codes, strict=True))
 
 

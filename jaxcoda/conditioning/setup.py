@@ -154,7 +154,7 @@ def arrange(problem: Problem) -> Rows:
         dispersion=problem.dispersion,
     )
     if (own := by_part_template(problem.spec)) is not None and np.any(np.diff(own.order) < 0):
-        rows = rows.replace(by_part=problem.by_part[own.order])
+        rows = rows.replace(by_part=rows.by_part[own.order])
     return rows
 
 
@@ -194,7 +194,7 @@ def set_up(problem: Problem, may_fold: bool = False) -> Setup:
         )
     rows = rows.replace(**{name: side.x for name, side in sides.items()})
     own, columns = by_part_template(spec), None
-    if own is not None:
+    if own is not None and design.by_part is not None:
         names = [design.by_part.columns[i] for i in own.order]
         columns = partial_by_part(rows, names, len(own.shared), design, factors)
         rows = rows.replace(by_part=columns.cells if link.linear else rows.by_part / columns.scale[:, None, None])

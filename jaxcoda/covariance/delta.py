@@ -50,7 +50,8 @@ def evaluate(
         then: A linear function of the quantity's own axes (the last ones), applied after differentiating. Given
             several, which each return one axis, their results are joined, and only one's variation is held at a time.
     """
-    members, draws = quantity if isinstance(quantity, list) else [quantity], covariance and covariance.draws
+    members = quantity if isinstance(quantity, list) else [quantity]
+    draws = None if covariance is None else covariance.draws
     row = jax.tree.map(lambda leaf: leaf[0], inputs)
     with own_settings():
         outputs = int(np.prod(jax.eval_shape(_call, members[0], model, row).shape))
@@ -69,20 +70,20 @@ def evaluate(
         return blocks[0] if callable(then) else joined(blocks, -1)
 
     if weights is None:
-        directions, pieces = (
-            covariance and covariance.directions(apart=model.dense.coef.size if covariance.levels else 0),
-            [],
-        )
+        directions, pieces = None, []
+        if covariance is not None:
+            directions = covariance.directions(apart=model.dense.coef.size if covariance.levels else 0)
         copies = 1 + sum(len(vectors) for vectors in (directions, draws) if vectors is not None)
         for held, chunk in chunks(inputs, max(given * min(copies, 8), outputs * len(members) * copies)):
             values, changes, drawn = each(partial(_by_row, model, chunk, directions, draws))
             kept = np.s_[:, : held.stop - held.start]
-            changes = covariance and changes[kept]
+            changes = None if covariance is None else changes[kept]
             pieces.append(finish(values[kept[1]], changes, None if drawn is None else drawn[kept]))
         return joined(pieces, 0)
     size = count(model)
     whole = covariance is not None and (bool(covariance.levels) or outputs * size <= LARGEST_JACOBIAN)
-    directions, copies = None if whole else covariance and covariance.basis, min(outputs, size) if whole else 1
+    directions = None if whole or covariance is None else covariance.basis
+    copies = min(outputs, size) if whole else 1
     totals: Any = None
     for held, (chunk, w) in chunks((inputs, weights), max(given * min(copies, 8), outputs * copies)):
         w = w * (np.arange(len(w)) < held.stop - held.start)

@@ -122,7 +122,7 @@ def _cells(loss: Loss, model: Model, rows: Rows) -> tuple[Array, Any, Slopes]:
     return fitted, eta.dispersion, Slopes(found.logits, found.dispersion)
 
 
-def _dense(loss: Loss, model: Model, rows: Rows) -> tuple[Any, Array]:
+def _dense(loss: Loss, model: Model, rows: Rows) -> tuple[Any, Any]:
     """`_cells`, and the derivative of the estimating equations."""
     if model.link.linear:
         return _cells(loss, model, rows), Objective(loss, model, rows, False).derivatives(flatten(model)).curvature[0]
@@ -142,7 +142,7 @@ _dense_on_host = host_jit(_dense, static_argnames="loss")
 @host_jit(static_argnames="loss")
 def _expansion(loss: Loss, model: Model, rows: Rows) -> tuple[Any, ...]:
     expansion = Objective.of(loss, model, rows).expand(flatten(model))[1]
-    return _cells(loss, model, rows), expansion._replace(slopes=None), border_rows(model, rows, expansion)
+    return _cells(loss, model, rows), expansion, border_rows(model, rows, expansion)
 
 
 @host_jit(static_argnames="loss")

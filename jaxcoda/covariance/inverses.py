@@ -7,7 +7,6 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxcoda.covariance.algebra import part_grams, runs, unit_scale
-from jaxcoda.losses.expansion import Expansion
 from jaxcoda.predictors import Dense
 
 MAX_DENSE = 5000
@@ -36,10 +35,11 @@ def by_elimination(hessian: np.ndarray, cutoff: float) -> Solve:
     return lambda scores: (scores.swapaxes(0, -2) @ inverted).swapaxes(0, -2)
 
 
-def by_woodbury(dense: Dense, x: np.ndarray, expansion: Expansion, border: np.ndarray | None) -> Solve:
+def by_woodbury(dense: Dense, x: np.ndarray, expansion: Any, border: np.ndarray | None) -> Solve:
     """The dense block is one small block for each part, less a term whose rank is at most twice the rows.
 
     It is solved with a coefficient for every part, and with curvature added along their common shift.
+    `expansion` is the loss's `Expansion`, in NumPy arrays.
     """
     (k, d), left, right = dense.coef.shape, expansion.left, expansion.right
     blocks = part_grams(x, expansion.diagonal) + (0 if dense.unidentified is None else dense.unidentified.value)

@@ -10,6 +10,7 @@ from jaxtyping import Float, Int
 
 from jaxcoda.covariance.algebra import inverse_root, membership, part_forms, part_grams
 from jaxcoda.predictors import level_sums
+from jaxcoda.special import MaybeNone
 
 Cells = Float[np.ndarray, "... n"]
 
@@ -30,12 +31,12 @@ class Hat:
     """
 
     weights: Float[np.ndarray, "D n"]
-    units: Int[np.ndarray, " n"] | None
+    units: Int[np.ndarray, " n"] | MaybeNone
     x: Float[np.ndarray, "k n"]
     inverses: Float[np.ndarray, "D k k"]
     by_part: Float[np.ndarray, "q D n"]
     shared: int = 0
-    pairs: tuple[np.ndarray, ...] = ()
+    pairs: tuple[np.ndarray | None, ...] = ()
     shares: tuple[np.ndarray, ...] = ()
     nested: Any = 0.0
 

@@ -23,6 +23,7 @@ from jaxcoda.losses.base import Fitted
 from jaxcoda.model import Model
 from jaxcoda.parameters import count, unflatten
 from jaxcoda.rows import Rows, padded_size
+from jaxcoda.special import MaybeNone, Values
 
 Scores = Float[np.ndarray, "R ... m"]
 
@@ -30,8 +31,8 @@ Scores = Float[np.ndarray, "R ... m"]
 class Slopes(NamedTuple):
     """The rows' weighted slopes: in the log shares, where they sum to zero over parts, and in the loss's own terms."""
 
-    cells: Float[np.ndarray, "D ... n"]
-    own: Float[np.ndarray, "e ... n"] | None
+    cells: Float[Values, "D ... n"]
+    own: Float[Values, "e ... n"] | MaybeNone
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,8 +54,8 @@ class Linearization:
     fit: Fitted
     slopes: Slopes
     solve: Solve = np.asarray
-    adjoints: Float[np.ndarray, "m P"] | None = None
-    curvature: Float[np.ndarray, "D n"] | None = None
+    adjoints: Float[np.ndarray, "m P"] | MaybeNone = None
+    curvature: Float[np.ndarray, "D n"] | MaybeNone = None
 
     @functools.cached_property
     def size(self) -> int:

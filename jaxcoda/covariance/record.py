@@ -33,7 +33,7 @@ class Freedom(NamedTuple):
     starts: Int[np.ndarray, " K"]
 
     def shifted(self, rows: int) -> "Freedom":
-        return Freedom(*(slice(s.start + rows, s.stop + rows) for s in self[:5]), *self[5:])  # type: ignore[attr-defined,arg-type]
+        return Freedom._make(slice(a.start + rows, a.stop + rows) if isinstance(a, slice) else a for a in self)
 
     def __call__(self, stack: np.ndarray, variance: np.ndarray, doubt: np.ndarray) -> tuple[np.ndarray, ...]:
         """1 / df by the design (Bell and McCaffrey), 1 / df by the contributions, and the variance borrowed.
@@ -50,7 +50,7 @@ class Freedom(NamedTuple):
         if len(self.starts):
             probes = stack[self.probes]
             sets = probes.reshape(-1, self.loadings.shape[-1], *probes.shape[1:])
-            shares = sum(combine(self.loadings, own) ** 2 for own in sets)
+            shares: Any = sum(combine(self.loadings, own) ** 2 for own in sets)
             shares = shares if len(self.starts) == len(shares) else np.add.reduceat(shares, self.starts)
             shares /= np.maximum(_squared(probes), 1e-150)
             expected = _squared(shares) * (1 - variance / total) ** 2
@@ -172,8 +172,8 @@ class Covariance:
         variance = _squared(stack[: self.rank]) + levels
         found = [(np.zeros_like(unit) + 1 / self.df,) * 2 + (np.zeros_like(unit),)]
         expected, seen, borrowed = np.max(found + [freedom(stack, levels, doubt) for freedom in self.freedoms], axis=0)
-        dfs = 1 / np.minimum([np.maximum(expected, seen), expected], 1)
-        return Measured(unit * np.sqrt(variance), *dfs, (borrowed + levels) / np.maximum(variance, 1e-150))
+        df, design_df = 1 / np.minimum([np.maximum(expected, seen), expected], 1)
+        return Measured(unit * np.sqrt(variance), df, design_df, (borrowed + levels) / np.maximum(variance, 1e-150))
 
 
 def _squared(rows: np.ndarray) -> np.ndarray:

@@ -64,8 +64,9 @@ class Robust:
 
         cells, own = self.linear.slopes
         cells = inflate(self.hat, cells)
+        own = None if self.own_hat is None else inflate(self.own_hat, own)
         # Slopes in log shares must sum to zero over the parts.
-        return Slopes(cells - self._portions * cells.sum(axis=0), self.own_hat and inflate(self.own_hat, own))
+        return Slopes(cells - self._portions * cells.sum(axis=0), own)
 
     @functools.cached_property
     def pooled(self) -> Pooled:
@@ -82,7 +83,7 @@ class Robust:
         )
         probes, loadings, starts = self._probes()
         scores, places = stacked_rows([top, rest, borrowed, doubt, probes])
-        return Stack(self.linear.solve(scores), places[2].stop, (Freedom(*places, rest_df, loadings, starts),))  # type: ignore[arg-type]
+        return Stack(self.linear.solve(scores), places[2].stop, (Freedom._make([*places, rest_df, loadings, starts]),))
 
     def level_noise(self, own: bool = True) -> tuple[LevelNoise, ...]:
         """The noise of the absorbed effects; without `own`, only what they borrow."""

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
@@ -41,7 +42,7 @@ def classical(linear: Linearization, df: float) -> Root:
     D, slopes = len(rows.y), np.concatenate([a for a in linear.slopes if a is not None])
     if rows.available is not None:
         slopes = slopes / np.sqrt(rows.available @ rows.weights)[:, None]
-    root = np.linalg.qr((slopes / np.sqrt(rows.weights * df)).T, mode="r")
+    root: Any = np.linalg.qr((slopes / np.sqrt(rows.weights * df)).T, mode="r")
     if model.plain and rows.available is None:  # the covariance is a Kronecker product
         moves = (np.eye(len(rows.x))[:, None, :, None] * root[:, None] / 2).reshape(-1, len(rows.x), len(slopes))
         return np.hstack([flatten(model.dense.from_full(moves[..., :D]), 1), moves[..., D:].reshape(len(moves), -1)])
@@ -56,7 +57,7 @@ def classical(linear: Linearization, df: float) -> Root:
 
 def white(linear: Linearization, units: np.ndarray | None, factors: np.ndarray | float = 1.0) -> Root:
     """The sandwich of the scores, each row's times its factor, summed within any units."""
-    slopes = Slopes(*(a if a is None else a * factors for a in linear.slopes))
+    slopes = Slopes._make(a if a is None else a * factors for a in linear.slopes)
     if (slopes.cells.shape[1] if units is None else units.max() + 1) <= linear.size:
         return linear.solve(linear.by_unit(slopes, units))
     runs = (scores for _, scores in linear.by_row(slopes)) if units is None else [linear.by_unit(slopes, units).T]

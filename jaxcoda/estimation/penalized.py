@@ -83,7 +83,7 @@ class Members(eqx.Module):
         (k, n), equations = self.rows.x.shape, len(self.rows.weights) * len(self.rows.y)
         return k >= 64 and k * n * (equations + 8) >= SCREENED  # reading the design costs as much as 8 equations
 
-    def model(self, b: Coef, k: int | None = None) -> Model:
+    def model(self, b: Float[Values, "... D K"], k: int | None = None) -> Model:
         """One member's model, whose design has `k` columns. Leading axes become those of its coefficients."""
         k = len(self.rows.x) if k is None else k
         return unflatten(self.others, b[..., 0, k:]).replace(dense=Dense(b[..., :k].mT))
@@ -198,7 +198,7 @@ def gradient_steps(
         return (i < leg.length) & jnp.all(end.converged) & (jnp.sum(end.steps) < max_steps)
 
     status, steps = jnp.full(len(scales.noise), Status.CONVERGED, jnp.int32), jnp.zeros(len(leg.tol), jnp.int32)
-    return jax.lax.while_loop(going, advance, (Solution(trail, scales.noise, status, steps), trail[0], 0))
+    return jax.lax.while_loop(going, advance, (Solution(trail, scales.noise, status, steps), trail[0], jnp.array(0)))
 
 
 @host_jit

@@ -105,9 +105,10 @@ def _check_levels_seen(problem: Problem, numbers: np.ndarray) -> None:
         for folds in numbers:
             seen = np.bincount(np.unique(codes * (folds.max() + 1) + folds) // (folds.max() + 1))
             if (seen < 2).any():
+                levels = listing(factor.levels[i] for i in np.flatnonzero(seen < 2))
                 raise DataError(
-                    f"All the rows of {factor.label} = {listing(factor.levels[i] for i in np.flatnonzero(seen < 2))} lie "
-                    "in one fold, so nothing predicts them. Give `folds` as labels that spread each level's rows."
+                    f"All the rows of {factor.label} = {levels} lie in one fold, so nothing predicts them. "
+                    "Give `folds` as labels that spread each level's rows."
                 )
 
 

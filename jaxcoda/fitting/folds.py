@@ -25,9 +25,8 @@ def assign_folds(
         units = sample.units
         count, rng = check_count("folds", folds, 2), np.random.default_rng(check_count("seed", seed, 0))
         if count > units.max() + 1:
-            raise DataError(
-                f"{count} folds need as many {'rows' if sample.clusters is None else 'clusters'}, not {units.max() + 1}."
-            )
+            kind = "rows" if sample.clusters is None else "clusters"
+            raise DataError(f"{count} folds need as many {kind}, not {units.max() + 1}.")
         return np.stack(
             [rng.permutation(units.max() + 1)[units] % count for _ in range(check_count("repeats", repeats))]
         )

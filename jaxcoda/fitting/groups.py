@@ -157,7 +157,7 @@ def _together(
     progress: bool,
     fits: dict[Hashable, Any],
 ) -> list[tuple[Alike, list[Hashable]]]:
-    """Solve as whole arrays the groups that need nothing of their own, and enter in `fits` how to get each one's `Fit`."""
+    """Solve as whole arrays the groups that need nothing of their own, and enter in `fits` how to get each `Fit`."""
     if any(options.get(name) is not None for name in ("cluster", "nests", "by_part", "long")):
         return []
     try:
@@ -213,11 +213,11 @@ def _solve(setups: dict[Hashable, Setup], max_steps: int, progress: bool) -> dic
 
         def own(numbers: np.ndarray, members: Any = members, size: int = size) -> Any:
             each = ((members[i].template, lengthen(members[i].rows, size)) for i in numbers)
-            return jax.tree.map(lambda *leaves: np.stack(leaves), *each)
+            return jax.tree.map(lambda *arrays: np.stack(arrays), *each)
 
         work, shared = working_set(loss, members[0].template, size), (None, None, max_steps)
         leaves, form = jax.tree.flatten(
             map_members(OwnRows(loss), shared, own, len(keys), work, progress=progress, label="groups")
         )
-        solutions |= {key: form.unflatten([np.asarray(leaf[i]) for leaf in leaves]) for i, key in enumerate(keys)}
+        solutions |= {key: jax.tree.unflatten(form, [np.asarray(a[i]) for a in leaves]) for i, key in enumerate(keys)}
     return solutions

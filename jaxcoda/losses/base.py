@@ -127,7 +127,7 @@ class Loss(abc.ABC):
     def information(self, fit: Fitted) -> Float[np.ndarray, "D n"]:
         """On the host: how much each cell says about its logit, up to one factor.
 
-        It goes mostly by the observed share, so that a unit that holds most of a sparse part has a high leverage for it.
+        It goes mostly by the observed share, so a unit that holds most of a sparse part has a high leverage for it.
         """
         return 0.8 * fit.rows.y + 0.2 * np.exp(fit.fitted)
 

@@ -53,9 +53,9 @@ def zero_sensitivity(estimate: Estimate, values: Iterable[float], composition: s
 def read_again(estimate: Estimate, zeros: Any) -> Problem:
     """The problem of the rows fitted, under these zero rules."""
     spec, sample = estimate.spec, estimate.require_sample()
-    offered = (
-        pd.DataFrame(sample.available.T, sample.frame.index, list(spec.response.parts)) if spec.restricted else None
-    )  # type: ignore[union-attr]
+    offered = None
+    if spec.restricted and sample.available is not None:
+        offered = pd.DataFrame(sample.available.T, sample.frame.index, list(spec.response.parts))
     by_part = (
         list(spec.by_part)
         if spec.long

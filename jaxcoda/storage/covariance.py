@@ -69,7 +69,12 @@ def write_covariance(covariance: Covariance, model: Model) -> tuple[dict[str, An
             arrays[f"freedom_{i}/starts"] = freedom.starts
             spans = {name: [getattr(freedom, name).start, getattr(freedom, name).stop] for name in _SPANS}
             freedoms.append({"kind": "units", **spans, "rest_df": float(freedom.rest_df)})
-    form = {"rank": int(covariance.rank), "df": float(covariance.df), "freedoms": freedoms, "levels": []}
+    form: dict[str, Any] = {
+        "rank": int(covariance.rank),
+        "df": float(covariance.df),
+        "freedoms": freedoms,
+        "levels": [],
+    }
     for i, noise in enumerate(covariance.levels):
         form["levels"].append(
             {"first": _place(model, noise.start), "count": len(noise.root), "width": noise.root.shape[1]}

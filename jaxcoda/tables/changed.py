@@ -66,7 +66,7 @@ def _one_column(estimate: Estimate, term: str) -> Chosen:
 def _reference(
     reference: Any, parts: Any, values: np.ndarray, error: np.ndarray, finite: np.ndarray
 ) -> tuple[Any, ...]:
-    """The weights by which the reference moves with the parts, its value, and its error beyond that of those weights."""
+    """How much the reference moves with each part, its value, and its error beyond that of those moves."""
     if not finite.any():
         raise DataError("No part has a finite coefficient for this term, so there is none to compare with.")
     if isinstance(reference, str) and reference == "median":

@@ -59,7 +59,9 @@ def main_table(estimate: Estimate) -> Table:
 def by_part_tables(estimate: Estimate) -> list[Table]:
     """One for each by-part column, without the parts that lack its variable."""
     design, own, found = estimate.spec.design, estimate.model.by_part, []
-    for block in () if design.by_part is None else design.by_part.blocks:
+    if design.by_part is None:
+        return []
+    for block in design.by_part.blocks:
         sources = [source for name, _ in block.factors for source in design.names.used(name).values()]
         columns = [source.columns for source in sources if source.kind == "by_part"]
         covered = [j for j in range(len(design.parts)) if all(names[j] is not None for names in columns)]
@@ -235,7 +237,7 @@ def _on_simplex(estimate: Estimate, table: Table, level: float) -> pd.DataFrame:
     spread, varied = estimate.covariance, variation(estimate, table.read)
     with np.errstate(invalid="ignore"):
         shares = softmax(table.read(estimate.model), finite, -1)[1]
-        if spread is not None:
+        if spread is not None and varied is not None:
             draws, moves = np.split(varied, [0 if spread.draws is None else len(spread.draws)])
             moves = shares * (moves - np.sum(shares * moves, axis=-1, keepdims=True))
             varied = np.concatenate([softmax(draws, finite, -1)[1], moves])

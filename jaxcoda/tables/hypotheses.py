@@ -156,7 +156,8 @@ def _wald(estimate: Estimate, matrix: np.ndarray, values: np.ndarray) -> Test:
     d = q if not classical else _responses(estimate, matrix, q) if estimate.spec.family.loss.quadratic else 1
     if len(singular) < q or singular[q - 1] <= 1e-14 * singular[0] or nu < d + (d < q and d > 1):
         raise DataError(
-            f"The data cannot estimate the covariance of {q} constraints. Test fewer, or use term_tests() with the default `vcov`."
+            f"The data cannot estimate the covariance of {q} constraints. "
+            "Test fewer, or use term_tests() with the default `vcov`."
         )
     standardize = right[:q].T / singular[:q] / scale[:, None]
     if covariance.freedoms:
@@ -188,7 +189,7 @@ def _on_allowed(estimate: Estimate, matrix: np.ndarray) -> np.ndarray:
     pieces, start = [], 0
     for table in coefficients.tables(estimate):
         shape = (len(table.terms), len(table.parts))
-        own, start = matrix[:, start : start + np.prod(shape)].reshape(len(matrix), *shape), start + np.prod(shape)
+        own = matrix[:, start : (start := start + shape[0] * shape[1])].reshape(len(matrix), *shape)
         with np.errstate(invalid="ignore"):
             own = centered(own, np.broadcast_to(np.equal(table.limits, 0), shape), -1) if table.relative else own
         pieces.append(

@@ -50,7 +50,7 @@ class Null:
         return [np.arange(sample.n) // (2 * vcov.lags + 1) if isinstance(vcov, NeweyWest) else None]
 
     def influences(self, units: np.ndarray | None) -> list[list[np.ndarray]]:
-        """Each unit's influence on the tested parameters: as it is, and with what the null's fit took of it restored."""
+        """Each unit's influence on the tested parameters: as it is, and with what the null's fit took restored."""
         linear, n, by_part = self.linear, self.setup.sample.n, self.setup.by_part
         robust = Robust(linear, units, by_part and by_part.cells[..., :n], self.setup.rows.take(slice(n)))
         groups, model = merged(np.arange(n) if units is None else units), linear.model.replace(absorbed=None)
@@ -58,7 +58,7 @@ class Null:
         return [self.tested(unflatten(model, linear.solve(linear.by_unit(slopes, groups)))) for slopes in both]
 
     def flip(self) -> tuple[float, float, int]:
-        """The statistic, its p-value, and the number of units. Of two ways of clustering, the weaker evidence counts."""
+        """The statistic, its p-value, and the number of units. Of two ways of clustering, the weaker counts."""
         results = []
         for units in self.ways:
             plain, inflated = self.influences(units)
@@ -82,12 +82,13 @@ def without(estimate: Estimate, chosen: Chosen) -> Null:
     if columns is not None:
         rows = rows.replace(by_part=rows.by_part * ~dropped[:, None, None])
         columns = columns._replace(cells=columns.cells * ~dropped[:, None, None])
-    null = whole.replace(rows=rows, by_part=columns).with_pins(whole.pinned and whole.pinned.gaps)
+    null = whole.replace(rows=rows, by_part=columns).with_pins(None if whole.pinned is None else whole.pinned.gaps)
     template, link = null.template, null.template.link
     # Without the term, lambda may be barely determined, and run off. Its estimate serves as well as a refitted one.
     redundant = not link.linear and len(unidentified_nests(link, rows)) > 0
     if not link.linear:
-        template = _held(template, np.ones(len(link.branching)) if redundant else solved.model.dissimilarity.value)
+        estimated = solved.model.dissimilarity.value
+        template = _held(template, np.ones_like(estimated) if redundant else estimated)
     model = _refitted(null, template, f"no {', '.join(chosen.names(estimate.spec.design))}").model
     lambdas = None if link.linear else model.dissimilarity.value
     if not (link.linear or redundant):
@@ -95,11 +96,10 @@ def without(estimate: Estimate, chosen: Chosen) -> Null:
 
     def tested(model: Model) -> list[np.ndarray]:
         dense = model.dense.full[:, carries["x"]]
-        found = (
-            [centered(dense, axis=-1) if len(rows.y) > 1 else dense]
-            if link.linear
-            else _nested(model, dense, carries, lambdas)
-        )
+        if lambdas is None:
+            found = [centered(dense, axis=-1) if len(rows.y) > 1 else dense]
+        else:
+            found = _nested(model, dense, carries, lambdas)
         if null.loss.models_total:
             found.append(model.dispersion.coef[:, carries["x"]])
         if own is not None:

@@ -78,7 +78,7 @@ def predict_interval(estimate: Estimate, newdata: Any, kind: str, level: float, 
 def precision(estimate: Estimate) -> Any:
     design, own = estimate.spec.precision, estimate.model.dispersion
     if design is None or own is None:
-        return design and np.inf
+        return None if design is None else np.inf
     if design.columns == ["Intercept"]:
         return float(np.exp(own.coef.item() * design.blocks[0].scale))
     return pd.Series(np.exp(estimate.fitted.dispersion[0]), estimate.require_sample().frame.index, name="precision")

@@ -1,4 +1,4 @@
-"""The fits whose estimates are frozen in golden.json. Run this file to freeze them again, after a change that is meant."""
+"""The fits whose estimates are frozen in golden.json. Run this file to freeze them after a change that is meant."""
 
 import json
 import warnings

@@ -28,6 +28,8 @@ nav:
   - Errors and tests: inference.md
   - Interpreting a fit: interpretation.md
   - Markets and choices: markets.md
+  - Panels: panels.md
+  - Counts and many parts: counts.md
   - Summaries, tables and reports: publishing.md
   - Zeros and nests: zeros-and-nests.md
   - Penalties: penalties.md

@@ -14,11 +14,13 @@ import jaxcoda as jc
 
 NESTS = {"first": ["a", "b"], "second": ["c", "d"]}
 ESTIMATORS = {
-    "logratio, joint": ("logratio", False),
-    "logratio, sequential": ("logratio", True),
-    "dirichlet": ("dirichlet", False),
-    "kl": ("kl", False),
-    "js": ("js", False),
+    "logratio, joint (sign flips)": ("logratio", False, None),
+    "logratio, joint, classical (likelihood ratio)": ("logratio", False, "classical"),
+    "logratio, sequential (Wald)": ("logratio", True, None),
+    "dirichlet (sign flips)": ("dirichlet", False, None),
+    "dirichlet, classical (likelihood ratio)": ("dirichlet", False, "classical"),
+    "kl (sign flips)": ("kl", False, None),
+    "js (sign flips)": ("js", False, None),
 }
 
 
@@ -34,12 +36,13 @@ def draw(seed: int, dissimilarity: float, method: str, n: int = 300) -> pd.DataF
     return pd.DataFrame(y, columns=list("abcd")).assign(x=x, z=z)
 
 
-def rejections(method: str, sequential: bool, dissimilarity: float, replicates: int) -> str:
+def rejections(method: str, sequential: bool, vcov: str | None, dissimilarity: float, replicates: int) -> str:
     p_values = []
     for seed in range(replicates):
         try:
             data = draw(seed, dissimilarity, method)
-            fit = jc.fit("a + b + c + d ~ x + z", data, method=method, nests=jc.Nests(NESTS, sequential=sequential))
+            nests = jc.Nests(NESTS, sequential=sequential)
+            fit = jc.fit("a + b + c + d ~ x + z", data, method=method, nests=nests, vcov=vcov)
             p_values.append(fit.iia_test().p_value)
         except (jc.DataError, jc.ConvergenceError):
             continue
@@ -53,7 +56,7 @@ def main() -> None:
     parser.add_argument("--write", action="store_true", help="update docs/zeros-and-nests.md")
     options = parser.parse_args()
     rows = [
-        {"Estimator": name}
+        {"Estimator (test)": name}
         | {
             f"lambda = {value:g}": rejections(*estimator, value, options.replicates // (1 if value == 1 else 5))
             for value in (1, 0.85, 0.7)

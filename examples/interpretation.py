@@ -12,8 +12,9 @@ import jaxcoda as jc
 def main(folder: Path) -> None:
     votes, budgets = jc.datasets.load("uk_1992"), jc.datasets.load("uk_budget")
     parts = {"vote": ["conservative", "labour", "libdem"], "last": "previous_*"}
-    election = jc.fit("vote ~ last + incumbent", votes, parts=parts, method="logratio")
-    labour = jc.fit("labour ~ last + incumbent", votes, parts=parts)
+    # The paper's tables have the classical errors of least squares.
+    election = jc.fit("vote ~ last + incumbent", votes, parts=parts, method="logratio", vcov="classical")
+    labour = jc.fit("labour ~ last + incumbent", votes, parts=parts, vcov="classical")
     goods = ["food", "fuel", "clothing", "alcohol", "transport", "other"]
     budget = jc.fit("goods ~ log(spending) + age + C(children)", budgets, parts={"goods": goods})
     seat, household, toward, mixed = votes.iloc[[0]], budgets.iloc[[1]], "previous_labour", [0.2, 0.3, 0.5]

@@ -10,11 +10,12 @@ FORMULA = "budget ~ log(spending) + age + children"
 
 def main() -> None:
     data, parts = jc.datasets.load("uk_budget"), {"budget": [good for nest in NESTS.values() for good in nest]}
-    zeros = jc.ZeroReplacement(value=0.001)
+    # Classical errors make `iia_test` the paper's likelihood ratio.
+    paper = {"method": "logratio", "zeros": jc.ZeroReplacement(value=0.001), "vcov": "classical"}
     fits = {
         # Without nests a zero takes its mass from the whole row; with them, from its own nest.
-        "ordinary": jc.fit(FORMULA, data, parts=parts, method="logratio", zeros=zeros),
-        "nested": jc.fit(FORMULA, data, parts=parts, method="logratio", zeros=zeros, nests=NESTS),
+        "ordinary": jc.fit(FORMULA, data, parts=parts, **paper),
+        "nested": jc.fit(FORMULA, data, parts=parts, nests=NESTS, **paper),
         "nested kl": jc.fit(FORMULA, data, parts=parts, nests=NESTS),
     }
     for name in ("nested", "nested kl"):

@@ -49,7 +49,7 @@ class Freedom(NamedTuple):
         expected = np.zeros_like(total)
         if len(self.starts):
             probes = stack[self.probes]
-            sets = probes.reshape(-1, self.loadings.shape[-1], *probes.shape[1:])
+            sets = np.split(probes, len(probes) // self.loadings.shape[-1])
             shares: Any = sum(combine(self.loadings, own) ** 2 for own in sets)
             shares = shares if len(self.starts) == len(shares) else np.add.reduceat(shares, self.starts)
             shares /= np.maximum(_squared(probes), 1e-150)

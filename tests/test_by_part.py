@@ -181,3 +181,10 @@ def test_groups_methods_and_zero_rules():
 
     table = replaced(0.5).zero_sensitivity([2.0]).query("part == '(all)'")
     assert_allclose(table.estimate, shared(replaced(2.0)).estimate)
+
+
+def test_a_by_part_variable_that_records_the_choice_is_blamed():
+    trips = jc.datasets.load("travel_mode")
+    trips["paid"] = trips.choice * trips.gcost
+    with pytest.raises(jc.DataError, match="records the outcome"):
+        jc.fit("choice ~ paid", trips, long=jc.Long("individual", "mode"), by_part=["paid"])

@@ -66,6 +66,11 @@ def _vanishing(solved: Solved, certain: bool) -> str | None:
         free = list(np.flatnonzero(((m < 1e-8 * (y @ rows.weights)[:, None]) & offered).any(axis=1)))
     if not free:
         return None
+    if solved.model.by_part is not None and len(free) == len(y):
+        return (
+            "the terms tell exactly which parts are absent, so some coefficient runs to infinity. Look for a by-part "
+            "variable that records the outcome; drop its term, or use a penalty."
+        )
     groupings, places = spec.design.groupings(frame), []
     for j in free[:6]:
         levels = [

@@ -116,6 +116,11 @@ class Estimate:
         return self.require_solved().covariance(self.vcov, draws)
 
     @functools.cached_property
+    def clr_errors(self) -> Covariance | None:
+        """See `Solved.clr_errors`."""
+        return None if self.solved is None or self.why_no_errors else self.solved.clr_errors(self.vcov)
+
+    @functools.cached_property
     def draws(self) -> Float[np.ndarray, "B P"]:
         """The bootstrap's parameter vectors; NaN for a replicate that failed."""
         if self.vcov != "bootstrap":
@@ -141,9 +146,13 @@ class Estimate:
         with np.errstate(all="ignore"):
             return self.model.fitted(rows), None if own is None else own(rows)
 
+    def require_errors(self) -> None:
+        if reason := self.why_no_errors:
+            raise DataError(reason)
+
     def require_covariance(self) -> Covariance:
-        if self.covariance is None:
-            raise DataError(self.why_no_errors)
+        self.require_errors()
+        assert self.covariance is not None
         return self.covariance
 
     def require_sample(self) -> Sample:
@@ -152,8 +161,7 @@ class Estimate:
         return self.sample
 
     def require_solved(self) -> Solved:
-        if reason := self.why_no_errors:
-            raise DataError(reason)
+        self.require_errors()
         self.require_sample()
         return self.solved or self._solved_again
 

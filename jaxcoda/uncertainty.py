@@ -9,7 +9,7 @@ from jaxtyping import Float
 from jaxcoda.batch.engine import map_members, warn_of_failures
 from jaxcoda.batch.members import Replicate, fold_seed, trimmed, working_set
 from jaxcoda.conditioning.setup import Setup
-from jaxcoda.covariance import robust, textbook
+from jaxcoda.covariance import robust, separable, textbook
 from jaxcoda.covariance.algebra import runs
 from jaxcoda.covariance.hessians import MAX_VALUES, linearize
 from jaxcoda.covariance.incidental import bias_slopes
@@ -18,6 +18,7 @@ from jaxcoda.covariance.linearization import Linearization
 from jaxcoda.covariance.record import Covariance, LevelNoise
 from jaxcoda.covariance.robust import Robust, Stack
 from jaxcoda.covariance.textbook import NeweyWest
+from jaxcoda.curvature.objective import MANY_PARTS
 from jaxcoda.design.specification import Sample, Specification
 from jaxcoda.errors import DataError, check_count, unknown
 from jaxcoda.losses import KL
@@ -100,6 +101,18 @@ class Solved:
             basis = self.to_raw(stack.influences if direct else linear.basis)
         levels = tuple(raw for noise in levels for raw in self._raw_noise(noise, basis.shape[1]))
         return Covariance(basis, None if direct else stack.influences, stack.rank, df, stack.freedoms, levels, draws)
+
+    def clr_errors(self, vcov: str | NeweyWest) -> Covariance | None:
+        """For least squares on many parts, a shorter way to the error of each clr coefficient; otherwise `None`."""
+        setup, model, n = self.setup, self.model, self.setup.sample.n
+        alike = model.plain and model.link.linear and model.dispersion is None and setup.rows.available is None
+        way = {"robust": separable.robust, "classical": separable.classical}.get(str(vcov))
+        if not (way and alike and setup.loss.quadratic and len(setup.rows.y) > MANY_PARTS) or setup.spec.cluster:
+            return None
+        with quiet_blas(len(setup.rows.y)):
+            rows = setup.rows.take(slice(n))
+            residuals = setup.loss.residuals(rows, model.dense(rows))  # type: ignore[attr-defined]
+            return way(rows, residuals, setup.sides["x"].to_raw, max(1, n - setup.columns))
 
     def to_raw(self, vectors: Float[np.ndarray, "R P"]) -> Float[np.ndarray, "R raw"]:
         """Parameter vectors of the whitened problem as those of the raw designs."""

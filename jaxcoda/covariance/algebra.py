@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import scipy.linalg
 from jaxtyping import Float
 
 
@@ -54,6 +55,16 @@ def inverse_root(grams: Float[np.ndarray, "... k k"]) -> Float[np.ndarray, "... 
     values, vectors = np.linalg.eigh(grams)
     seen = values > 1e-12 * np.abs(values[..., -1:])
     return (vectors * (seen / np.sqrt(np.where(seen, values, 1)))[..., None, :]) @ vectors.mT
+
+
+def largest_eigenpairs(matrix: Float[np.ndarray, "... m m"], count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Up to `count` eigenvalues of a symmetric matrix, the largest first, and their vectors."""
+    size = matrix.shape[-1]
+    if matrix.ndim == 2 and size > 4 * count:
+        values, vectors = scipy.linalg.eigh(matrix, subset_by_index=(size - count, size - 1), check_finite=False)
+    else:
+        values, vectors = np.linalg.eigh(matrix)
+    return values[..., ::-1][..., :count], vectors[..., ::-1][..., :count]
 
 
 def matrix_root(matrix: Float[np.ndarray, "m m"]) -> Float[np.ndarray, "r m"]:

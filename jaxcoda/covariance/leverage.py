@@ -66,6 +66,11 @@ class Hat:
         forms = part_forms(self.x, self.inverses) + sum(column**2 for column in self.by_part)
         return self.weights * forms + sum(self.shares)
 
+    @property
+    def unweighted(self) -> Float[np.ndarray, "D n"]:
+        """The squared influence of a unit slope in each cell, in the metric of the fit."""
+        return self.diagonal / (self.weights + 1e-300)
+
     @functools.cached_property
     def by_unit(self) -> Float[np.ndarray, "D G"]:
         return self.sums(self.diagonal)

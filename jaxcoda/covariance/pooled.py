@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float
 
-from jaxcoda.covariance.algebra import combine, gram, inverse_root
+from jaxcoda.covariance.algebra import combine, gram, inverse_root, largest_eigenpairs
 from jaxcoda.covariance.leverage import Cells, Hat, is_nested, pair_numbers
 from jaxcoda.covariance.record import LevelNoise
 from jaxcoda.predictors import level_sums
@@ -42,8 +42,8 @@ class Pooled:
         weights = hat.weights / _total(hat.weights)
         mean = _total(hat.weights) / _total((hat.weights > 0) * row_weights)
         scale = np.sqrt(hat.weights * np.maximum(hat.weights, mean * row_weights))
-        residuals = slopes / (scale + 1e-300)
-        squares = hat.sums(weights * residuals**2)
+        residuals = slopes * (np.sqrt(weights) / (scale + 1e-300))
+        squares = hat.sums(residuals**2)
         one, free = _total(weights**2), _total(weights * np.maximum(1 - hat.diagonal - hat.nested, 0))
         # An equation whose cells are all fitted exactly is taken to be as noisy as the typical one.
         missing, total = np.maximum(one - free, 0), _total(squares)
@@ -57,15 +57,17 @@ class Pooled:
             # One more cell as noisy as the whole keeps a part that few cells hold from seeming steady within a unit.
             row = (np.maximum(total - between, 0) + one * row) / (np.maximum(free - shown, 0) + one)
             common = np.maximum(between - row * shown, 0) / (_total(left * mass) + 0.1 * one)
-        df = np.where(total > 1e-290, 1 / _total((squares / total) ** 2), 1)
-        return cls(scale, row, common, df, residuals * np.sqrt(weights / total))
+        squares *= 1 / total
+        residuals *= total**-0.5
+        df = np.where(total > 1e-290, 1 / (np.vecdot(squares, squares)[..., None] + 1e-300), 1)
+        return cls(scale, row, common, df, residuals)
 
     @functools.cached_property
     def correlation(self) -> Float[np.ndarray, "D r"]:
         """A root of the correlation across equations, with its largest components first."""
         e, few = self.standard, len(self.standard) <= self.standard.shape[-1]
-        values, vectors = np.linalg.eigh(gram(e, e) if few else gram(e.T, e.T))
-        values, vectors = np.abs(values[..., None, ::-1][..., :MAX_RANK]), vectors[..., ::-1][..., :MAX_RANK]
+        values, vectors = largest_eigenpairs(gram(e, e) if few else gram(e.T, e.T), MAX_RANK)
+        values = np.abs(values[..., None, :])
         root = np.moveaxis(vectors * np.sqrt(values) if few else np.moveaxis(e, 0, -2) @ vectors, -2, 0)
         length = np.linalg.norm(root, axis=-1, keepdims=True)
         return np.where(length > 1e-8, root / np.maximum(length, 1e-8), np.eye(root.shape[-1])[0])

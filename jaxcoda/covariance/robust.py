@@ -95,28 +95,21 @@ class Robust:
 
     def _own(self) -> tuple[np.ndarray, np.ndarray, float]:
         """The scores of the units that matter most, a root for the others, and its degrees of freedom."""
-        linear, slopes, most = self.linear, self.inflated(), max(MOST_UNITS, self.linear.size)
-        if self.hat.traces.shape[-1] <= most:
+        linear, slopes = self.linear, self.inflated()
+        if self.hat.traces.shape[-1] <= max(MOST_UNITS, linear.size):
             return (scores := linear.by_unit(slopes, self.units)), scores[:0], 1.0
         runs: Iterable[tuple[slice, np.ndarray]] = linear.by_row(slopes)
-        sizes = slopes.cells**2 * (self.hat.diagonal / (self.hat.weights + 1e-300))
-        if self.units is not None:
+        if self.units is None:
+            apart, rest_df = largest_units(slopes.cells**2 * self.hat.unweighted, linear.size)
+        else:
             runs = [(slice(None), sums := linear.by_unit(slopes, self.units).T)]
-            sizes = sums**2
-        sizes /= sizes.sum(axis=1, keepdims=True) + 1e-300
-        largest = sizes.max(axis=0)
-        apart = largest > max(1 / MOST_UNITS, np.partition(largest, -most - 1)[-most - 1])
+            apart, rest_df = largest_units(sums**2, linear.size)
         tops, meat = [], np.zeros((linear.size, linear.size))
         for run, scores in runs:
             tops.append(scores[:, apart[run]].T)
             scores[:, apart[run]] = 0
             meat += scores @ scores.T
-        sizes = sizes[:, ~apart]
-        return (
-            np.concatenate(tops),
-            matrix_root(meat),
-            (np.sum(sizes.sum(axis=1) ** 2) + 1e-300) / (np.sum(sizes**2) + 1e-300),
-        )
+        return np.concatenate(tops), matrix_root(meat), rest_df
 
     def _borrowed(self) -> list[Scores]:
         """The scores of the borrowed noise, and of its doubt."""
@@ -164,6 +157,17 @@ class Robust:
     @property
     def _none(self) -> Scores:
         return np.zeros((0, *self.hat.weights.shape[1:-1], self.linear.size))
+
+
+def largest_units(sizes: Float[np.ndarray, "E G"], parameters: int) -> tuple[np.ndarray, float]:
+    """Which units to keep apart, by their contributions to some variances; and the others' degrees of freedom."""
+    if sizes.shape[1] <= (most := max(MOST_UNITS, parameters)):
+        return np.ones(sizes.shape[1], bool), 1.0
+    sizes = sizes / (sizes.sum(axis=1, keepdims=True) + 1e-300)
+    largest = sizes.max(axis=0)
+    apart = largest > max(1 / MOST_UNITS, np.partition(largest, -most - 1)[-most - 1])
+    sizes[:, apart] = 0
+    return apart, (np.sum(sizes.sum(axis=1) ** 2) + 1e-300) / (np.vdot(sizes, sizes) + 1e-300)
 
 
 def two_way(first: Stack, second: Stack, both: Stack) -> Stack:

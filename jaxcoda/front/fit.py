@@ -108,14 +108,14 @@ class Fit(Interpretation, Tabulated):
     def bse(self) -> pd.DataFrame:
         """The standard errors of `params`."""
         table = coefficients.main_table(self.estimate)
-        self.estimate.require_covariance()
+        self.estimate.require_errors()
         return coefficients.matrix_frame(table, coefficients.estimates(self.estimate, table).std_error)
 
     @property
     def pvalues(self) -> pd.DataFrame:
         """The two-sided p-values of `params`."""
         table = coefficients.main_table(self.estimate)
-        self.estimate.require_covariance()
+        self.estimate.require_errors()
         return coefficients.matrix_frame(table, coefficients.estimates(self.estimate, table).p_value()[1])
 
     @property
@@ -129,7 +129,7 @@ class Fit(Interpretation, Tabulated):
 
     def conf_int(self, level: float = 0.95) -> pd.DataFrame:
         """`conf_low` and `conf_high` for each (term, part): Student's t, or the bootstrap's percentiles."""
-        self.estimate.require_covariance()
+        self.estimate.require_errors()
         return self.tidy(level=level).set_index(["term", "part"])[["conf_low", "conf_high"]]
 
     def tidy(

@@ -21,11 +21,9 @@ def changed_parts(estimate: Estimate, term: str, reference: Any, adjust: Any, le
     adjust = "none" if adjust is None else adjust
     if not isinstance(adjust, str) or adjust not in ADJUSTMENTS:
         raise unknown("adjustment", adjust, ADJUSTMENTS)
-    table, covariance, chosen = (
-        coefficients.main_table(estimate),
-        estimate.require_covariance(),
-        _one_column(estimate, term),
-    )
+    table = coefficients.main_table(estimate)
+    covariance = estimate.require_covariance()
+    chosen = _one_column(estimate, term)
 
     def read(model: Any) -> np.ndarray:
         return table.read(model)[..., chosen.columns[0], :]

@@ -29,6 +29,7 @@ class Table(NamedTuple):
         limits: Where it is not 0, what stands in a coefficient's place: an infinity, or NaN.
         span: The design columns that the terms are, if they are any.
         relative: Whether each term's coefficients sum to 0 over the parts.
+        whole_clr: Whether they are all the row-level coefficients, in clr space.
     """
 
     terms: Sequence[str]
@@ -38,6 +39,7 @@ class Table(NamedTuple):
     limits: Any = 0.0
     span: range | None = None
     relative: bool = False
+    whole_clr: bool = False
 
 
 def main_table(estimate: Estimate) -> Table:
@@ -53,6 +55,7 @@ def main_table(estimate: Estimate) -> Table:
         read=lambda model: centered(model.dense.full, finite, -1),
         limits=0.0 if limits is None else limits,
         relative=True,
+        whole_clr=True,
     )
 
 
@@ -120,6 +123,8 @@ def variation(estimate: Estimate, read: Callable[[Any], np.ndarray]) -> np.ndarr
 
 
 def estimates(estimate: Estimate, table: Table, level: float = 0.95) -> Estimates:
+    if table.whole_clr and (errors := estimate.clr_errors) is not None:
+        return interval(table.read(estimate.model), errors.basis, errors, check_level(level))
     values = interval(
         table.read(estimate.model), variation(estimate, table.read), estimate.covariance, check_level(level)
     )

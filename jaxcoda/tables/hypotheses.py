@@ -39,13 +39,10 @@ class Test:
 
 
 def term_tests(estimate: Estimate) -> pd.DataFrame:
-    if reason := estimate.why_no_errors:
-        raise DataError(reason)
+    estimate.require_errors()
     terms = {term: chosen for term, chosen in formula_terms(estimate.spec.design).items() if term != "Intercept"}
-    results, columns = (
-        [_of_columns(estimate, chosen) for chosen in terms.values()],
-        ["df", "statistic", "p_value", "test"],
-    )
+    results = [_of_columns(estimate, chosen) for chosen in terms.values()]
+    columns = ["df", "statistic", "p_value", "test"]
     for note in {result.note for result in results} - {""}:
         warn(note)
     return pd.DataFrame(

@@ -28,8 +28,9 @@ def timed(call: Callable[[], Any], budget: float = 2.0) -> tuple[Any, float, flo
     start = time.perf_counter()
     result, first, repeats = call(), time.perf_counter() - start, []
     while sum(repeats) < (10 if len(repeats) < 3 else budget) and len(repeats) < 200:
+        del result  # so that the peak memory is that of one call
         start = time.perf_counter()
-        call()
+        result = call()
         repeats.append(time.perf_counter() - start)
     return result, first, statistics.median(repeats)
 

@@ -82,7 +82,8 @@ class Dense(Predictor):
         """The predictor that gives the same softmax as one with a coefficient for every part."""
         if self.slots is None:
             return self.replace(coef=full)
-        return self.replace(coef=full[..., self.free] - full[..., self.slots.argmax(), None])
+        free = namespace(full, self.free).take(full, self.free, -1, mode="clip")
+        return self.replace(coef=free - full[..., self.slots.argmax(), None])
 
     def design(self, rows: Rows) -> Float[Values, "k n"]:
         return getattr(rows, self.source)

@@ -99,11 +99,8 @@ class Sweep:
             leg = Leg(strengths, strides, tol, 1 if self._hard else min(len(strengths), self._ahead))
             trail, status, used = self._descend(shrinkage, scales, leg, min(budget, self.max_steps))
         else:
-            trail, status, used = (
-                np.stack([self.b] * 2),
-                np.where(tol[0] < np.inf, Status.MAX_STEPS, Status.CONVERGED),
-                0,
-            )
+            trail, used = np.stack([self.b] * 2), 0
+            status = np.where(tol[0] < np.inf, Status.MAX_STEPS, Status.CONVERGED)
         last = len(trail) - 2
         self._hard = bool(self._pending(status).any())
         if self._hard:

@@ -107,10 +107,8 @@ class Pooled:
             cells = (slopes, mass, self.scale, self.scale**2)
             slopes, mass, scale, squares = (level_sums(a, pairs, len(homes)).T for a in cells)
             pooled = self.row * squares + self.common * scale**2
-        share, bends = (
-            mass / (level_sums(mass, homes, size).T + 1e-300).take(homes, 1),
-            level_sums(curvature, codes, size),
-        )
+        share = mass / (level_sums(mass, homes, size).T + 1e-300).take(homes, 1)
+        bends = level_sums(curvature, codes, size)
         squares, borrowed = (1 + share) * slopes**2, level_sums(share**2 * pooled, homes, size)
         shown = level_sums(squares, homes, size) + 1e-300
         df = (
@@ -125,10 +123,8 @@ class Pooled:
         if own and hat.units is not None and not is_nested(codes, hat.units):
             excess = np.sum(hat.sums(whole) ** 2, axis=1) - np.sum(slopes**2, axis=1)
             common = np.minimum(np.maximum(excess, 0) / bends.sum(axis=0) ** 2 * size / max(size - 1, 1), variance)
-            variance, root = (
-                variance - common,
-                (np.sqrt(common)[..., None] * self.correlation).reshape(1, common.size, -1),
-            )
+            variance = variance - common
+            root = (np.sqrt(common)[..., None] * self.correlation).reshape(1, common.size, -1)
             found.append(LevelNoise(start, root, root * (hat.units.max() + 1) ** -0.25))
         root = np.sqrt(variance)[..., None] * self.correlation
         return [LevelNoise(start, root, root * doubt[..., None] ** 0.25), *found]

@@ -13,11 +13,12 @@ from jaxtyping import Array, Float
 from jaxcoda.curvature import kernel
 from jaxcoda.curvature.blocks import preconditioner
 from jaxcoda.curvature.operators import Curvature, Implicit, Matrix, Vector
+from jaxcoda.links import Eta
 from jaxcoda.losses import Loss
 from jaxcoda.losses.expansion import Cells, Expansion, through_softmax
 from jaxcoda.model import Model
 from jaxcoda.parameters import count, flatten, unflatten
-from jaxcoda.rows import Rows, row_sum
+from jaxcoda.rows import BLOCK_VALUES, Rows, row_sum
 
 DENSE_LIMIT = 2500
 """The most parameters for which a Hessian is formed."""
@@ -114,12 +115,20 @@ class Objective:
             packed = row_sum(lambda _, block: kernel.pack(model, *block), None, cells, width, rows.mesh)
             return packed.gradient, self._matrix(kernel.unpack(model, packed))
 
+        def backward(slopes: Callable[[Vector, Rows, Expansion], Eta], change: Any) -> Vector:
+            def block(change: Vector, cells: tuple[Rows, Expansion]) -> Vector:
+                return flatten(model.backward(cells[0], slopes(change, *cells)))
+
+            # Every block adds a whole vector, so it takes at least as many cells as there are parameters.
+            width = max(1, len(rows.y) * BLOCK_VALUES // max(BLOCK_VALUES, count(model)))
+            return row_sum(block, change, (rows, expansion), width, rows.mesh)
+
         def multiply(change: Vector) -> Vector:
-            product = model.backward(rows, expansion.multiply(self.at(change).eta(rows)))
-            return flatten(product) + kernel.anchor(model.dense, change)
+            product = backward(lambda change, rows, own: own.multiply(self.at(change).eta(rows)), change)
+            return product + kernel.anchor(model.dense, change)
 
         inverse = preconditioner(model, rows, jnp.abs(expansion.diagonal), expansion.corner)
-        return flatten(model.backward(rows, expansion.gradient)), Implicit(multiply, inverse)
+        return backward(lambda _, rows, own: own.gradient, None), Implicit(multiply, inverse)
 
     def from_cells(self, vector: Vector, shares: Cells, first: Cells, second: Cells) -> tuple[Vector, Curvature]:
         """The same for any sum over cells, given each cell's weighted derivatives in its log share."""

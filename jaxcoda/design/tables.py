@@ -178,10 +178,8 @@ class _Table:
 
     def give(self, values: np.ndarray, columns: Any = None) -> Any:
         """Values for the complete rows, in the form in which the table was given."""
-        out, columns = (
-            np.full((len(self.labels), values.shape[1]), np.nan),
-            self.columns if columns is None else columns,
-        )
+        columns = self.columns if columns is None else columns
+        out = np.full((len(self.labels), values.shape[1]), np.nan)
         out[self.complete] = values
         if self.shape is not None:
             return out.reshape(*self.shape[:-1], out.shape[1])

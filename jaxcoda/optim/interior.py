@@ -79,11 +79,8 @@ def interior_solver(loss: Smoothed, pack: Callable[[Coef], Array], shrinkage: Sh
     """
     (D, K), l1, sums, free = shrinkage.open.shape, shrinkage.l1, shrinkage.sums, shrinkage.open.ravel()
     eps = jnp.finfo(l1.dtype).eps
-    finest, parts, columns = (
-        eps ** (0.77 if loss.kinks is None else 0.5),
-        jnp.eye(D, dtype=l1.dtype),
-        jnp.eye(K, dtype=l1.dtype),
-    )
+    finest = eps ** (0.77 if loss.kinks is None else 0.5)
+    parts, columns = jnp.eye(D, dtype=l1.dtype), jnp.eye(K, dtype=l1.dtype)
 
     def across(a: Array) -> Array:
         return jnp.sum(a, 0, keepdims=True) if shrinkage.grouped else a

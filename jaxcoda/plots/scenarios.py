@@ -75,10 +75,8 @@ def course(request: Request, variable: Variable, h: Any, direction: Any, relativ
     else:
         position, start = moved.iloc[:, 0], np.exp(here) if logarithmic else here
     logarithmic = logarithmic and bool((seen > 0).all())
-    title, whole = (
-        f"Change in {_subject(variable)}{_heading(direction) * variable.compositional}",
-        request.response.parts,
-    )
+    whole = request.response.parts
+    title = f"Change in {_subject(variable)}{_heading(direction) * variable.compositional}"
     title += f" ({len(request.parts)} of {len(whole):,} parts shown)" * (len(request.parts) < len(whole))
     return Course(request, variable, title, table, moved, np.asarray(position), start, seen, logarithmic)
 

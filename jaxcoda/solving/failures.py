@@ -52,10 +52,8 @@ def _vanishing(solved: Solved, certain: bool) -> str | None:
         y, m, x = rows.y, np.exp(solved.model.fitted(rows)), rows.x
     if not spec.response.compositional or not np.isfinite(m).all():
         return None
-    offered, pinned = (
-        rows.cell_weights > 0,
-        np.zeros(y.shape, bool) if setup.pinned is None else setup.pinned.cells[:, : len(frame)],
-    )
+    offered = rows.cell_weights > 0
+    pinned = np.zeros(y.shape, bool) if setup.pinned is None else setup.pinned.cells[:, : len(frame)]
     lost = ~(holding_cells(y, m, rows.weights) & offered) & ~pinned
 
     def rank(cells: np.ndarray) -> int:

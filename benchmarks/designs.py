@@ -178,10 +178,10 @@ INTERVALS = {
     "unequal": clustered("30 clusters of unequal size", unequal),
     "skewed": clustered("12 clusters, a skewed covariate", partial(clusters, x=np.exp(quantiles(12)), sizes=10)),
     "two-periods": clustered("dummies nested in the clusters, two periods", two_periods, right=DUMMIES, share=0.5),
-    "sparse": Design("sparse counts of 40 parts", sparse, methods=WITH_ZEROS, share=0.25),
+    "sparse": Design("sparse counts of 40 parts", sparse, methods=WITH_ZEROS, share=0.5),
 }
 SIZES = {
-    **{f"test-{name}": as_test(INTERVALS[name]) for name in ("few-rows", "weights", "unequal")},
+    **{f"test-{name}": as_test(INTERVALS[name]) for name in ("few-rows", "weights", "unequal", "sparse")},
     "test-five-clusters": as_test(clustered("five clusters", partial(clusters, x=quantiles(5), sizes=24))),
     "test-26-parts": as_test(Design("26 parts, 75 rows", partial(rows, x=quantiles(75), parts=26))),
     "test-castle": as_test(

@@ -117,3 +117,18 @@ def test_a_replaced_share_that_follows_a_term_is_named():
         fit = jc.fit("a + b + c ~ group + x", data, method="logratio", zeros=rule)
     assert len(caught) == 1 and "group (see below)" in str(fit.summary())
     assert not jc.fit("a + b + c ~ x", data, method="logratio", zeros=rule).summary().notes
+
+
+def test_a_joint_test_keeps_its_power_among_many_rare_parts():
+    rng, group = np.random.default_rng(0), np.arange(40) % 2
+    means = np.r_[np.full(20, 200.0), np.full(130, 2.0)] * np.where(np.arange(150) < 10, 4.0 ** group[:, None], 1)
+    shapes = np.r_[np.full(20, 2.0), np.full(130, 0.03)]
+    reads = pd.DataFrame(rng.poisson(rng.gamma(shapes, means / shapes))).add_prefix("t")
+    reads = reads.loc[:, reads.any()]
+
+    def p_value(labels):
+        fit = jc.fit("y ~ group", pd.concat([reads, pd.Series(labels, name="group")], axis=1), parts={"y": "t*"})
+        return fit.term_tests().p_value.item()
+
+    assert p_value(group) < 0.01
+    assert 0.25 < np.mean([p_value(rng.permutation(group)) for _ in range(20)]) < 0.75

@@ -188,3 +188,7 @@ def test_a_by_part_variable_that_records_the_choice_is_blamed():
     trips["paid"] = trips.choice * trips.gcost
     with pytest.raises(jc.DataError, match="records the outcome"):
         jc.fit("choice ~ paid", trips, long=jc.Long("individual", "mode"), by_part=["paid"])
+
+
+def test_total_variation_tests_a_by_part_term():
+    assert fit_market(method="tv").term_tests().p_value["log(price)"] < 0.01

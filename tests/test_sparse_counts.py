@@ -8,6 +8,7 @@ from samples import close, simulated
 from scipy import optimize, special, stats
 
 import jaxcoda as jc
+from jaxcoda.tables import nulls, terms
 
 pytestmark = pytest.mark.filterwarnings("ignore:A part that is zero")
 ABC = list("abc")
@@ -132,3 +133,13 @@ def test_a_joint_test_keeps_its_power_among_many_rare_parts():
 
     assert p_value(group) < 0.01
     assert 0.25 < np.mean([p_value(rng.permutation(group)) for _ in range(20)]) < 0.75
+
+
+def test_a_null_model_keeps_the_pins_that_it_reaches_through_a_slope():
+    """Without `g`, its slope on a positive `x` still takes `c` to 0 in the south, as if it were not on offer there."""
+    data = GAP.assign(x=np.exp(GAP.x))
+    fit = jc.fit("a + b + c ~ x * g", data)
+    assert fit.term_tests().p_value.between(0, 1).all()
+    assert fit.changed_parts("g[T.south]").p_value.iloc[:2].notna().all()
+    null = nulls.without(fit.estimate, terms.choose(fit.estimate.spec.design, "g"))
+    assert (null.setup.pinned.cells[:, :60] == (data[ABC].to_numpy().T == 0)).all()

@@ -83,7 +83,10 @@ class Setup:
 
     def with_pins(self, gaps: Gaps | None) -> "Setup":
         """The setup with the pins that its design allows."""
-        pinned = None if gaps is None else gaps.pin(self.rows)
+        return self.pinning(None if gaps is None else gaps.pin(self.rows))
+
+    def pinning(self, pinned: Pinned | None) -> "Setup":
+        """The setup with these pins in place of its own."""
         if pinned is None or not pinned.cells.any():
             template = self.template.replace(dense=self.template.dense.replace(unidentified=None))
             return self.replace(rows=self.rows.replace(available=self.offered), template=template, pinned=None)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxcoda.conditioning.pinning import Pinned
 from jaxcoda.conditioning.setup import Setup, unidentified_nests
 from jaxcoda.covariance.flips import flip_test, merged
 from jaxcoda.covariance.hessians import linearize
@@ -15,11 +16,12 @@ from jaxcoda.covariance.robust import Robust
 from jaxcoda.covariance.textbook import NeweyWest
 from jaxcoda.errors import ConvergenceError
 from jaxcoda.estimate import Estimate
-from jaxcoda.estimation.search import estimate_on_host
+from jaxcoda.estimation.search import estimate_on_host, holding_cells
 from jaxcoda.model import Model
 from jaxcoda.optim.loop import Solution
 from jaxcoda.parameters import unflatten
 from jaxcoda.predictors import Constant
+from jaxcoda.rows import Rows
 from jaxcoda.special import centered
 from jaxcoda.tables.terms import Chosen
 
@@ -97,7 +99,11 @@ def without(estimate: Estimate, chosen: Chosen) -> Null:
     if not link.linear:
         estimated = solved.model.dissimilarity.value
         template = _held(template, np.ones_like(estimated) if redundant else estimated)
-    model = _refitted(null, template, f"no {', '.join(chosen.names(estimate.spec.design))}").model
+    solution = estimate_on_host(null.loss, template, null.rows)
+    if not solution.converged and whole.pinned is not None:
+        null = null.pinning(_still_vanishing(whole.pinned, null.rows, solution.model))
+        solution = estimate_on_host(null.loss, null.template, null.rows)
+    model = _reached(solution, f"no {', '.join(chosen.names(estimate.spec.design))}").model
     lambdas = None if link.linear else model.dissimilarity.value
     if not (link.linear or redundant):
         model = _released(model)
@@ -127,7 +133,8 @@ def without(estimate: Estimate, chosen: Chosen) -> Null:
 def ordinary_logit(estimate: Estimate) -> Solution:
     """A nested fit's model, refitted with every lambda at 1."""
     setup = estimate.require_solved().setup
-    return _refitted(setup, _held(setup.template, np.ones_like(setup.template.dissimilarity.value)), "lambda = 1")
+    template = _held(setup.template, np.ones_like(setup.template.dissimilarity.value))
+    return _reached(estimate_on_host(setup.loss, template, setup.rows), "lambda = 1")
 
 
 def at_ordinary_logit(estimate: Estimate) -> Null:
@@ -181,8 +188,13 @@ def _released(model: Any) -> Model:
     return model.replace(dissimilarity=model.dissimilarity.replace(held=np.array(False)))
 
 
-def _refitted(setup: Setup, template: Model, what: str) -> Solution:
-    solution = estimate_on_host(setup.loss, template, setup.rows)
+def _still_vanishing(pinned: Pinned, rows: Rows, model: Model) -> Pinned:
+    """The pins that a null model reaches by other means, such as a level's own slope on a positive covariate."""
+    lost = ~holding_cells(rows.y, np.exp(model.fitted(rows)), rows.weights)
+    return dataclasses.replace(pinned, cells=pinned.cells & lost)
+
+
+def _reached(solution: Solution, what: str) -> Solution:
     if not solution.converged:
         raise ConvergenceError(
             f"The null model ({what}) has no optimum that the solver could reach, so there is no test."

@@ -90,8 +90,8 @@ class Solved:
             adjusted = vcov in ("robust", "bootstrap")
             each = [Robust(linear, units, by_part) for units in ways[: None if adjusted else bool(setup.absorbed)]]
             if adjusted:
-                bias = bias_slopes(linear.loss, self.model, setup.rows, self._factors)
-                stacks = [way.stack(bias) for way in each]
+                biases = bias_slopes(linear.loss, self.model, setup.rows, self._factors)
+                stacks = [way.stack(biases) for way in each]
                 stack = stacks[0] if len(stacks) == 1 else robust.two_way(*stacks)
             else:
                 root = self._textbook(linear, vcov, ways, df, int(counted.sum()))

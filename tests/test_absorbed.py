@@ -128,3 +128,10 @@ def test_intervals_allow_for_the_bias_of_a_short_panel():
     )
     assert robust.conf_low < truth < textbook.conf_low - 3 * textbook.std_error
     assert robust.std_error < 2.5 * (robust.estimate - truth)
+
+
+def test_a_bounded_loss_allows_for_the_bias_of_two_periods():
+    long, short = (panel(units, periods, noise=0.8) for units, periods in ((30, 400), (6000, 2)))
+    truth = jc.fit("a + b + c ~ x | unit", long, method="hellinger").params.loc["x", "a"]
+    row = jc.fit("a + b + c ~ x | unit", short, method="hellinger").tidy().iloc[0]
+    assert row.conf_low < truth < row.estimate < row.conf_high

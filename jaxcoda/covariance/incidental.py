@@ -21,25 +21,32 @@ from jaxcoda.model import Model
 from jaxcoda.parameters import flatten
 from jaxcoda.rows import Rows
 
-MARGIN = 1.5
-"""With 2 to 5 rows to a level and noisy shares, the second order gave 0.4 to 1.4 times the bias that was simulated."""
+MARGINS = (1.4, 0.6)
+"""The factors on the two estimates, whose squares add. They are set by simulation with 2 to 5 rows to a level.
+
+The first is about right for KL, but can cancel under a bounded loss with two rows. The second is then twice the bias.
+"""
 
 
-def bias_slopes(loss: Loss, model: Model, rows: Rows, factors: Sequence[np.ndarray]) -> Slopes | None:
-    """The rows' mean slopes, given their level numbers in each factor; `None` if they are negligible.
+def bias_slopes(loss: Loss, model: Model, rows: Rows, factors: Sequence[np.ndarray]) -> list[Slopes]:
+    """Two estimates of the rows' mean slopes, given their level numbers in each factor; none if they are negligible.
+
+    A level of two rows cannot show which of them is the noisier, and the bias depends on that. So one estimate takes
+    the noise of a logit to fall with its share, as for counts, and the other takes it to be the same in every row.
 
     In standard errors, the bias grows as the root of levels over rows per level, so a factor counts where that is 1.
     """
     many = [codes for codes in factors if (codes.max() + 1) ** 2 >= len(codes)]
     if loss.quadratic or not model.link.linear or not many:
-        return None
+        return []
     n, size = len(many[0]), len(rows.weights)
-    found = _bias_slopes(loss, model, rows, np.pad(many, ((0, 0), (0, size - n))))
-    return Slopes(*jax.tree.map(lambda a: MARGIN * a[:, :n], found))
+    codes = np.pad(many, ((0, 0), (0, size - n)))
+    found = (_bias_slopes(loss, model, rows, codes, np.array(alike)) for alike in (False, True))
+    return [Slopes._make(a if a is None else m * a[:, :n] for a in own) for m, own in zip(MARGINS, found, strict=True)]
 
 
 @host_jit(static_argnames="loss")
-def _bias_slopes(loss: Loss, model: Model, rows: Rows, factors: Array) -> tuple[Array, Any]:
+def _bias_slopes(loss: Loss, model: Model, rows: Rows, factors: Array, alike: Array) -> tuple[Array, Any]:
     objective, eta = Objective.of(loss, model, rows), model.eta(rows)
     curvature, exact = jnp.abs(objective.cell_curvature(flatten(model))), rows.replace(y=jnp.exp(model.fitted(rows)))
 
@@ -51,9 +58,10 @@ def _bias_slopes(loss: Loss, model: Model, rows: Rows, factors: Array) -> tuple[
         def level_total(cells: Array) -> Array:
             return jax.ops.segment_sum(cells.T, codes, len(codes), mode="promise_in_bounds")[codes].T
 
-        # The fit has taken this share of each residual, and of each square of one. Cells that dominate are capped.
+        # The fit leaves this much of the square of each residual. Cells that dominate their level are capped.
         total = level_total(curvature) + 1e-150
-        left = 1 - jnp.minimum(curvature / total, 0.8)
+        share = curvature / total
+        left = jnp.where(alike, jnp.maximum(1 - 2 * share + level_total(share**2), 0.08), jnp.maximum(1 - share, 0.2))
         pulls = -slopes(eta.linear)[0] / total
         restored = pulls / left
 

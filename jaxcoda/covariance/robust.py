@@ -72,15 +72,12 @@ class Robust:
     def pooled(self) -> Pooled:
         return Pooled.of(self.hat, self.linear.slopes.cells, self.linear.fit.rows.weights)
 
-    def stack(self, bias: Slopes | None = None) -> Stack:
-        """The square of any `bias` counts as variance that is borrowed."""
+    def stack(self, biases: Iterable[Slopes] = ()) -> Stack:
+        """The square of each of the `biases` counts as variance that is borrowed."""
         top, rest, rest_df = self._own()
         borrowed, doubt = self._borrowed()
-        borrowed = (
-            borrowed
-            if bias is None
-            else np.concatenate([borrowed, self.linear.by_unit(bias, np.zeros(len(bias.cells.T), int))])
-        )
+        summed = (self.linear.by_unit(bias, np.zeros(len(bias.cells.T), int)) for bias in biases)
+        borrowed = np.concatenate([borrowed, *summed])
         probes, loadings, starts = self._probes()
         scores, places = stacked_rows([top, rest, borrowed, doubt, probes])
         return Stack(self.linear.solve(scores), places[2].stop, (Freedom._make([*places, rest_df, loadings, starts]),))

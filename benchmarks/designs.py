@@ -181,7 +181,8 @@ INTERVALS = {
     "sparse": Design("sparse counts of 40 parts", sparse, methods=WITH_ZEROS, share=0.5),
 }
 SIZES = {
-    **{f"test-{name}": as_test(INTERVALS[name]) for name in ("few-rows", "weights", "unequal", "sparse")},
+    **{f"test-{name}": as_test(INTERVALS[name]) for name in ("few-rows", "weights", "unequal")},
+    "test-sparse": as_test(INTERVALS["sparse"])._replace(share=2.0),
     "test-five-clusters": as_test(clustered("five clusters", partial(clusters, x=quantiles(5), sizes=24))),
     "test-26-parts": as_test(Design("26 parts, 75 rows", partial(rows, x=quantiles(75), parts=26))),
     "test-castle": as_test(

@@ -47,6 +47,7 @@ class Alike:
     rows: Rows
     to_raw: Float[np.ndarray, "B c k"]
     limits = None
+    clr_errors = None
 
     @property
     def model(self) -> Model:
@@ -54,9 +55,8 @@ class Alike:
 
     @functools.cached_property
     def covariance(self) -> Covariance:
-        stack = Robust(
-            linearize_batch(self.spec.family.loss, self.template, self.vectors, self.rows), None, None
-        ).stack()
+        linear = linearize_batch(self.spec.family.loss, self.template, self.vectors, self.rows)
+        stack = Robust(linear, None, None).stack()
         df = np.count_nonzero(self.rows.weights, axis=1, keepdims=True) - self.to_raw.shape[-1]
         return Covariance(flatten(self._restored(stack.influences), 1), None, stack.rank, df, stack.freedoms)
 
@@ -111,24 +111,15 @@ def solve_alike(problem: Problem, members: dict[int, np.ndarray], max_steps: int
 
         work, shared = working_set(family.loss, model, real.shape[1]), (model, None, max_steps)
         ends = map_members(OwnRows(family.loss), shared, own, len(x), work, progress=progress, label="groups")
-        shares = (whitening.to_raw / np.abs(whitening.to_raw).max(axis=-1, keepdims=True) @ rows.x) ** 2 * weights[
-            :, None
-        ]
+        to_raw = whitening.to_raw
+        shares = (to_raw / np.abs(to_raw).max(axis=-1, keepdims=True) @ rows.x) ** 2 * weights[:, None]
         kept = np.flatnonzero(ends.converged & ~whitening.collinear & ~rests_on_few(shares)[1].any(axis=1))
         if len(y[0]) > 1:  # every group gets the same reference part
             model = model.replace(dense=model.dense.with_reference(np.argmax(sample.y @ sample.weights)))
         vectors = flatten((model.dense.from_full(ends.model.dense.full), ends.model.dispersion), 1)[kept]
         if len(kept):
-            found.append(
-                Alike(
-                    problem.spec,
-                    bucket.index.to_numpy()[kept],
-                    model,
-                    vectors,
-                    _chosen(rows, kept),
-                    whitening.to_raw[kept],
-                )
-            )
+            groups = bucket.index.to_numpy()[kept]
+            found.append(Alike(problem.spec, groups, model, vectors, _chosen(rows, kept), to_raw[kept]))
     return found
 
 

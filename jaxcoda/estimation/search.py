@@ -31,6 +31,9 @@ MAX_GRADIENT_STEPS = 20_000
 WIDEN_UP_TO = 1_000_000
 """The most rows x columns x parts^2 at which compiling outweighs the arithmetic of a few more columns."""
 
+WIDEN_PARTS = 12
+"""With more parts than this, a few more columns would double the time of a repeated fit."""
+
 QUICK_FROM = 4_000_000
 """From this many rows x parameters^2, KL first tries Hessians in float32."""
 
@@ -83,7 +86,8 @@ def widened(model: Model, rows: Rows) -> tuple[Model, Rows]:
     """A small problem with columns of zeros up to a multiple of four, so that a further covariate compiles nothing."""
     (k, n), dense = rows.x.shape, model.dense
     readers = sum(getattr(predictor, "source", None) == "x" for _, _, predictor in model.predictors())
-    if not (extra := -k % 4) or readers > 1 or dense.unidentified is not None or n * k * len(rows.y) ** 2 > WIDEN_UP_TO:
+    cheap = len(rows.y) <= WIDEN_PARTS and n * k * len(rows.y) ** 2 <= WIDEN_UP_TO
+    if not (extra := -k % 4) or readers > 1 or dense.unidentified is not None or not cheap:
         return model, rows
     x, coef = (np.concatenate([a, np.zeros((extra, a.shape[1]))]) for a in (rows.x, dense.coef))
     return model.replace(dense=dense.replace(coef=coef)), rows.replace(x=x)

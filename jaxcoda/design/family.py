@@ -36,7 +36,7 @@ class Family:
     def formulas(self) -> dict[str, str]:
         """The right-hand sides of further designs, by name."""
         between = {} if self.nests is None or self.nests.between is None else {"between": self.nests.between}
-        return between | ({} if (precision := self.loss.precision_formula) is None else {"precision": precision})
+        return between | ({"precision": self.loss.precision} if hasattr(self.loss, "precision") else {})
 
     @property
     def labels(self) -> list[str]:

@@ -93,17 +93,21 @@ def compiler_options(small: bool, medium: bool = False) -> dict[str, Any]:
     if platform() != "cpu":
         return {}
     wanted = _ANY | (_MEDIUM if small or medium else {}) | (_SMALL if small else {})
-    return dict(_known(tuple(wanted.items())))
+    return {name: value for name, value in wanted.items() if name in _known_options()}
 
 
 @functools.cache
-def _known(options: tuple[tuple[str, Any], ...]) -> tuple[tuple[str, Any], ...]:
-    """XLA drops options between releases, and refuses one that it does not know."""
-    try:
-        jax.jit(lambda: None).lower().compile(dict(options))
-    except jax.errors.JaxRuntimeError:
-        return tuple(option for option in options if len(options) > 1 and _known((option,)))
-    return options
+def _known_options() -> frozenset[str]:
+    """XLA drops options between releases, and refuses by name one that it does not know."""
+    options = _ANY | _MEDIUM | _SMALL
+    while options:
+        try:
+            jax.jit(lambda: None).lower().compile(options)
+            break
+        except jax.errors.JaxRuntimeError as error:
+            known = {name: value for name, value in options.items() if name not in str(error)}
+            options = known if len(known) < len(options) else {}
+    return frozenset(options)
 
 
 def chunks(rows: Any, width: int) -> Iterator[tuple[slice, Any]]:

@@ -81,11 +81,7 @@ class Setup:
             return self
         return set_up(dataclasses.replace(self.fold.problem, x=self.fold.problem.x.copy()))
 
-    def with_pins(self, gaps: Gaps | None) -> "Setup":
-        """The setup with the pins that its design allows."""
-        return self.pinning(None if gaps is None else gaps.pin(self.rows))
-
-    def pinning(self, pinned: Pinned | None) -> "Setup":
+    def with_pins(self, pinned: Pinned | None) -> "Setup":
         """The setup with these pins in place of its own."""
         if pinned is None or not pinned.cells.any():
             template = self.template.replace(dense=self.template.dense.replace(unidentified=None))
@@ -207,7 +203,7 @@ def set_up(problem: Problem, may_fold: bool = False) -> Setup:
     setup = Setup(spec, problem.sample, loss, rows, model, sides, factors, columns, rows.available, fold)
     if not link.linear:
         _check_nested(setup)
-    return setup if gaps is None else setup.with_pins(gaps)
+    return setup if gaps is None else setup.with_pins(gaps.pin(rows))
 
 
 def unidentified_nests(link: Any, rows: Rows) -> np.ndarray:

@@ -141,8 +141,8 @@ _dense_on_host = host_jit(_dense, static_argnames="loss")
 
 @host_jit(static_argnames="loss")
 def _expansion(loss: Loss, model: Model, rows: Rows) -> tuple[Any, ...]:
-    expansion = Objective.of(loss, model, rows).expand(flatten(model))[1]
-    return _cells(loss, model, rows), expansion, border_rows(model, rows, expansion)
+    expansion: Any = Objective.of(loss, model, rows).expand(flatten(model))[1]
+    return _cells(loss, model, rows), expansion._replace(slopes=None), border_rows(model, rows, expansion)
 
 
 @host_jit(static_argnames="loss")

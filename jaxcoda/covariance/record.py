@@ -50,15 +50,13 @@ class Freedom(NamedTuple):
         if len(self.starts):
             probes = stack[self.probes]
             sets = np.split(probes, len(probes) // self.loadings.shape[-1])
-            shares: Any = sum(self._by_unit(combine(self.loadings, own)) for own in sets)
+            shares: Any = sum(combine(self.loadings, own) ** 2 for own in sets)
+            if len(self.starts) < len(shares):
+                sizes = np.diff(self.starts, append=len(shares))
+                shares = membership(np.repeat(np.arange(len(sizes)), sizes)) @ shares
             shares /= np.maximum(_squared(probes), 1e-150)
             expected = _squared(shares) * (1 - variance / total) ** 2
         return expected + pooled, seen + pooled, borrowed
-
-    def _by_unit(self, loaded: np.ndarray) -> np.ndarray:
-        """Each unit's sum of squares, which overwrites `loaded`."""
-        squares, sizes = np.square(loaded, out=loaded), np.diff(self.starts, append=len(loaded))
-        return squares if len(sizes) == len(squares) else membership(np.repeat(np.arange(len(sizes)), sizes)) @ squares
 
 
 class LevelNoise(NamedTuple):

@@ -92,7 +92,8 @@ def without(estimate: Estimate, chosen: Chosen) -> Null:
     if columns is not None:
         rows = rows.replace(by_part=rows.by_part * ~dropped[:, None, None])
         columns = columns._replace(cells=columns.cells * ~dropped[:, None, None])
-    null = whole.replace(rows=rows, by_part=columns).with_pins(None if whole.pinned is None else whole.pinned.gaps)
+    pinned = None if whole.pinned is None else whole.pinned.gaps.pin(rows)
+    null = whole.replace(rows=rows, by_part=columns).with_pins(pinned)
     template, link = null.template, null.template.link
     # Without the term, lambda may be barely determined, and run off. Its estimate serves as well as a refitted one.
     redundant = not link.linear and len(unidentified_nests(link, rows)) > 0
@@ -101,7 +102,7 @@ def without(estimate: Estimate, chosen: Chosen) -> Null:
         template = _held(template, np.ones_like(estimated) if redundant else estimated)
     solution = estimate_on_host(null.loss, template, null.rows)
     if not solution.converged and whole.pinned is not None:
-        null = null.pinning(_still_vanishing(whole.pinned, null.rows, solution.model))
+        null = null.with_pins(_still_vanishing(whole.pinned, null.rows, solution.model))
         solution = estimate_on_host(null.loss, null.template, null.rows)
     model = _reached(solution, f"no {', '.join(chosen.names(estimate.spec.design))}").model
     lambdas = None if link.linear else model.dissimilarity.value

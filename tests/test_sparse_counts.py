@@ -143,3 +143,17 @@ def test_a_null_model_keeps_the_pins_that_it_reaches_through_a_slope():
     assert fit.changed_parts("g[T.south]").p_value.iloc[:2].notna().all()
     null = nulls.without(fit.estimate, terms.choose(fit.estimate.spec.design, "g"))
     assert (null.setup.pinned.cells[:, :60] == (data[ABC].to_numpy().T == 0)).all()
+
+
+def test_a_level_is_not_a_change(lake):
+    data = lake.assign(bank=np.resize(["east", "west"], 39))
+    data = data.assign(east=1.0 * (data.bank == "east"), west=1.0 * (data.bank == "west"))
+    usual = jc.fit("sand + silt + clay ~ bank + depth", data)
+    with pytest.raises(jc.DataError, match="how abundant"):
+        usual.changed_parts("Intercept")
+    for right, column in (("bank + depth", "bank[west]"), ("east + west + depth", "west"), ("east + depth", "depth")):
+        fit = jc.fit(f"sand + silt + clay ~ 0 + {right}", data)
+        with pytest.raises(jc.DataError, match="how abundant"):
+            fit.changed_parts(column)
+        if column != "depth":  # these span the intercept, so that the slope is the usual one
+            assert_allclose(fit.changed_parts("depth").estimate, usual.changed_parts("depth").estimate, atol=1e-9)

@@ -58,7 +58,28 @@ def _one_column(estimate: Estimate, term: str) -> Chosen:
         )
     if len(chosen.columns) > 1:
         raise DataError(f"{term!r} has several columns. Name one: {listing(chosen.names(estimate.spec.design), 12)}.")
+    if _is_level(estimate, chosen.columns[0]):
+        raise DataError(
+            f"{term!r} measures how abundant each part is, not how it changed. Fit the formula with its intercept, "
+            "without '0 +', and name a covariate or a level other than the base."
+        )
     return chosen
+
+
+def _is_level(estimate: Estimate, column: int) -> bool:
+    """Whether its coefficient would move if one part were more abundant by the same factor in every row.
+
+    That adds a constant to the part's logarithm, so the columns that move are those that regress a constant.
+    """
+    design = estimate.spec.design
+    span = next(span for span in design.spans if column in span)
+    constants = [block.columns.start for block in design.blocks if not block.factors and block.columns.start in span]
+    if constants or design.absorbed:
+        return column in constants
+    sample = estimate.require_sample()
+    x = design.matrix(design.variables(sample.frame, sample.available), sample.frame.index)[span]
+    x /= np.abs(x).max(axis=1, keepdims=True).clip(1e-300)
+    return bool(abs(np.linalg.lstsq(x.T, np.ones(sample.n))[0][column - span.start]) > 1e-8)
 
 
 def _reference(

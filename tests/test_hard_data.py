@@ -110,3 +110,13 @@ def test_groups_take_a_dot_and_an_array_of_offers():
 def test_misuse_is_named(call, named):
     with pytest.raises(jc.DataError, match=named):
         call(simulated())
+
+
+def test_total_variation_is_refused_past_its_limit():
+    rng = np.random.default_rng(0)
+    y, x = rng.gamma(3, size=(64, 60)), rng.normal(size=(64, 45))
+    data = pd.DataFrame(y).add_prefix("y").join(pd.DataFrame(x).add_prefix("x"))
+    with pytest.raises(jc.DataError, match="at most 2,500"):
+        jc.fit("y ~ .", data, parts={"y": "y*"}, method="tv")
+    with pytest.raises(jc.DataError, match="at most 2,500"):
+        jc.fit_batch(y[None], x[None], method="tv")

@@ -9,7 +9,8 @@ import optax
 from jaxtyping import Array, Float
 
 from jaxcoda.curvature.linear import cholesky, gram_factor, lower_inverse
-from jaxcoda.curvature.objective import Objective, is_implicit
+from jaxcoda.curvature.objective import DENSE_LIMIT, Objective, is_implicit
+from jaxcoda.errors import DataError
 from jaxcoda.estimation import nested
 from jaxcoda.estimation.starts import is_tall, start
 from jaxcoda.host import host_jit
@@ -19,7 +20,7 @@ from jaxcoda.model import Model
 from jaxcoda.optim.loop import Solution, Status, verdict
 from jaxcoda.optim.newton import lazy_newton, newton
 from jaxcoda.optim.solvers import descend
-from jaxcoda.parameters import flatten, unflatten
+from jaxcoda.parameters import count, flatten, unflatten
 from jaxcoda.rows import Rows
 
 MAX_STEPS = 300
@@ -52,6 +53,8 @@ RESTART_UP_TO = 500
 
 def estimate(loss: Loss, model: Model, rows: Rows, max_steps: Any = MAX_STEPS, warm: bool = False) -> Solution:
     """Fit a template from scratch, or a `warm` model from where it is. The objective is the reported weighted mean."""
+    if not loss.smooth and count(model) > DENSE_LIMIT:
+        raise DataError(f"A {loss.name!r} fit takes at most {DENSE_LIMIT:,} for columns x parts. Use fewer, or 'js'.")
     if not model.link.linear:
         end = nested.search(loss, model, rows, max_steps, warm)
     elif loss.quadratic:

@@ -1,10 +1,10 @@
-"""Keeping OpenBLAS's threads off the cores that XLA needs."""
+"""Keeping OpenBLAS's threads off the cores that XLA needs, and the caller's threads from meeting inside pandas."""
 
 import contextlib
 import functools
 import threading
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, ParamSpec, TypeVar
 
 import scipy.linalg  # noqa: F401  (loads the LAPACK that XLA calls, so that the controller finds it)
 from threadpoolctl import ThreadpoolController
@@ -14,6 +14,22 @@ LARGE_ORDER = 600
 
 _lock = threading.Lock()
 _users: list[Any] = []
+_P, _T = ParamSpec("_P"), TypeVar("_T")
+
+FILTERS_LOCK = threading.RLock()
+"""Held around code that enters `warnings.catch_warnings`, as pandas does even to list a table's types. That swaps the
+whole process's filters, so two threads that overlap in it leave one's temporary filter in place for good."""
+
+
+def one_at_a_time(function: Callable[_P, _T]) -> Callable[_P, _T]:
+    """Run a function that works with pandas under `FILTERS_LOCK`."""
+
+    @functools.wraps(function)
+    def locked(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        with FILTERS_LOCK:
+            return function(*args, **kwargs)
+
+    return locked
 
 
 @contextlib.contextmanager

@@ -147,7 +147,9 @@ def progress_bar(total: int, label: str) -> Any:
 
 
 def _is_watched() -> bool:
-    return jax.process_index() == 0 and ("ipykernel" in sys.modules or sys.stderr.isatty())
+    """Under pythonw there is no standard error, and a server may put a bare writer or a closed file in its place."""
+    usable = hasattr(sys.stderr, "isatty") and not getattr(sys.stderr, "closed", False)
+    return usable and jax.process_index() == 0 and ("ipykernel" in sys.modules or sys.stderr.isatty())
 
 
 def _cores() -> int:

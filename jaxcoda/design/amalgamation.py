@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from jaxcoda.design.compositions import locate, resolve_parts
+from jaxcoda.design.compositions import check_whole, locate, resolve_parts
 from jaxcoda.design.frames import as_frame, as_names, missing_rows, numbers, select
 from jaxcoda.errors import DataError, listing
 
@@ -37,7 +37,9 @@ def amalgamate(frame: Any, groups: Mapping[str, Sequence[str]]) -> pd.DataFrame:
         )
     result = table.copy(deep=False)
     for columns in members.values():
-        result[columns[0]] = _amounts(table, columns).sum(axis=0)
+        amounts = _amounts(table, columns)
+        check_whole(amounts[:, ~np.isnan(amounts[0])], columns)
+        result[columns[0]] = amounts.sum(axis=0)
     firsts = {columns[0]: name for name, columns in members.items()}
     return result.drop(columns=merged.difference(list(firsts))).rename(columns=firsts)
 

@@ -11,6 +11,8 @@ from jaxtyping import Float
 
 from jaxcoda import simplex
 from jaxcoda.design.frames import as_array, number_block, select
+from jaxcoda.design.subtotals import check_disjoint
+from jaxcoda.design.units import check_alike, named_units
 from jaxcoda.errors import DataError, in_rows, listing, unknown
 
 Parts = Mapping[str, Sequence[str] | str]
@@ -70,6 +72,12 @@ def check_amounts(amounts: Float[np.ndarray, "D n"], parts: Sequence[Any], index
     if not np.isfinite(totals).all():
         raise DataError(f"The sum of {listing(parts)} overflows {in_rows(index[np.isinf(totals)])}. Use larger units.")
     return amounts
+
+
+def check_whole(amounts: Float[np.ndarray, "D n"], parts: Sequence[str], remedy: str = "") -> None:
+    """Refuse columns that do not add up to a whole: they are in different units, or one of them holds others."""
+    check_alike(named_units(tuple(parts)))
+    check_disjoint(amounts, parts, remedy)
 
 
 def check_present(amounts: Float[np.ndarray, "D n"], parts: Sequence[Any]) -> None:

@@ -9,6 +9,7 @@ from jaxtyping import Bool, Float, Int
 from pandas.api import types
 
 from jaxcoda.errors import DataError, in_rows, listing, unknown
+from jaxcoda.threads import one_at_a_time
 
 MAX_VALUES = 500_000_000
 """The most values in a design or a response: 4 GB."""
@@ -95,6 +96,7 @@ def check_values(what: str, columns: int, rows: int) -> None:
         )
 
 
+@one_at_a_time
 def missing_cells(frame: pd.DataFrame) -> Bool[np.ndarray, "columns n"]:
     """Which cells are missing. Text that is only white space counts as missing."""
     missing = frame.isna().to_numpy(bool, copy=True).T
@@ -149,7 +151,12 @@ def number_block(
 
 
 def numbers(column: pd.Series, remedy: str = "") -> np.ndarray:
-    """The column, which has no missing cell, as finite float64. Numbers that are stored as text are read."""
+    """The column as finite float64. Numbers that are stored as text are read."""
+    if column.hasnans:
+        raise DataError(
+            f"Column {column.name!r} is blank {in_rows(column.index[column.isna()])}, where a number is needed. Fill "
+            "those cells in, or drop the rows."
+        )
     if is_number(column):
         values = column.to_numpy(float)
     elif is_time(column) or is_time(column.astype(object)):

@@ -30,6 +30,7 @@ from jaxcoda.design.frames import check_values
 from jaxcoda.design.replacement import Replaced
 from jaxcoda.errors import DataError
 from jaxcoda.simplex import helmert_basis
+from jaxcoda.threads import one_at_a_time
 
 Offered = Bool[np.ndarray, "D n"] | None
 
@@ -172,6 +173,7 @@ class Design:
     def categorical(self) -> list[Categorical]:
         return [factor for factor in self.factors.values() if isinstance(factor, Categorical)]
 
+    @one_at_a_time
     def groupings(self, frame: pd.DataFrame) -> list[tuple[str, Any, np.ndarray]]:
         """The label, levels and rows' level numbers of each factor, and of each numeric term with just two values."""
         binary = [factor for factor in self.factors.values() if isinstance(factor, Numeric) and factor.two_valued]

@@ -13,7 +13,7 @@ from jaxcoda.design.absorbed import learn_absorbed
 from jaxcoda.design.availability import both, check_linked, is_nonzero, read_available, withdrawn
 from jaxcoda.design.blanks import keep_rows, naming_blanks
 from jaxcoda.design.by_part import check_differs
-from jaxcoda.design.compositions import Parts, check_present, locate, read_amounts
+from jaxcoda.design.compositions import Parts, check_present, locate
 from jaxcoda.design.expressions import Variables
 from jaxcoda.design.formula import PART
 from jaxcoda.design.frames import as_frame, missing_cells
@@ -23,9 +23,11 @@ from jaxcoda.design.outline import Outline, outline
 from jaxcoda.design.replacement import Replaced, ZeroReplacement, assign_rules
 from jaxcoda.design.response import read_response
 from jaxcoda.design.specification import Sample, Specification
+from jaxcoda.design.wholes import check_response, read_compositions
 from jaxcoda.errors import DataError, unknown
 from jaxcoda.host import empty
 from jaxcoda.rows import padded_size
+from jaxcoda.threads import one_at_a_time
 
 _OPTIONS = ("parts", "method", "weights", "cluster", "zeros", "available", "nests", "by_part", "long")
 
@@ -51,6 +53,7 @@ class Problem:
     levels: Int[np.ndarray, "F size"] | None = None
 
 
+@one_at_a_time
 def prepare(
     formula: str,
     data: Any,
@@ -87,6 +90,7 @@ def prepare(
         y = read_response(
             model.response, model.outcome, model.left, frame, None if excused is None else excused[:, kept]
         )
+        check_response(model, y)
         offered = _offered(model, available, y, frame, used.index, kept)
         replaced, response = _replacements(model, zeros, frame, y, offered, used.index, kept), model.response
         if long is not None and ((y == 0) | (y == 1)).all() and (y.sum(axis=0) == 1).all():
@@ -114,6 +118,7 @@ def prepare(
         return _encoded(model, spec, sample, None if limit is None else lambda design: limit(design, *y.shape[::-1]))
 
 
+@one_at_a_time
 def widen(formula: str, data: Any, *, zeros: Any = None, **options: Any) -> pd.DataFrame:
     """The table with one line for each row, given the arguments of `prepare`, which takes any of its rows as `data`.
 
@@ -222,11 +227,7 @@ def _replacements(
     labels: pd.Index,
     kept: np.ndarray,
 ) -> dict[str, Replaced]:
-    response, under_log = model.response.name, {}
-    for source in (*model.covariates.sources.values(), *model.nuisance.sources.values()):
-        if source.kind == "composition":
-            under_log[source.name] = read_amounts(frame, source.columns)
-            check_present(under_log[source.name], source.columns)
+    response, under_log = model.response.name, read_compositions(model, frame)
     if model.family.loss.needs_positive:
         under_log[response] = y
     for name in zeros if isinstance(zeros, Mapping) else ():

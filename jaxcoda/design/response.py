@@ -55,7 +55,7 @@ def describe_response(names: Names, terms: Sequence[Term], table: pd.DataFrame) 
         raise DataError("The response is a name from `parts`, parts joined by +, or one column or expression.")
     groups = [source for source in names.sources.values() if source.kind == "composition"]
     if groups:
-        if len(terms) > 1 or terms[0].factors[0] not in names.sources:
+        if len(terms) > 1 or _bare(terms[0]) not in names.sources:
             raise DataError(f"The composition {groups[0].name!r} must stand alone on the left of the formula.")
         return Response(groups[0].name, groups[0].columns, True, columns=groups[0].columns)
     if (name := _one_column(names, terms, marked=True)) is not None:
@@ -71,7 +71,7 @@ def describe_response(names: Names, terms: Sequence[Term], table: pd.DataFrame) 
 
 def describe_long_response(names: Names, terms: Sequence[Term], long: Long, parts: Sequence[str]) -> Response:
     """What a left side is in a long table that has these parts."""
-    name = _one_column(names, terms)
+    name = _one_column(names, [Term((_bare(term),)) for term in terms])
     if name is None or name in (*long.keys, long.part):
         raise DataError("In a long table, the left side is the one column that holds each line's amount or choice.")
     if long.outside and OUTSIDE in parts:
@@ -111,6 +111,11 @@ def read_parts(
             )
         amounts = np.vstack([amounts, np.where(rest > _ROUNDING, rest, 0)])
     return check_amounts(amounts, response.parts, frame.index)
+
+
+def _bare(term: Term) -> str:
+    """A term without an `I()` around it, which says to take the parts as they are."""
+    return re.sub(rf"^I\(({ALIAS.pattern})\)$", r"\1", ":".join(term.factors))
 
 
 def _one_column(names: Names, terms: Sequence[Term], marked: bool = False) -> str | None:

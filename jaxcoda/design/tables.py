@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from jaxcoda import simplex
-from jaxcoda.design.compositions import check_amounts, coordinates, locate
+from jaxcoda.design.compositions import check_amounts, check_whole, coordinates, locate
 from jaxcoda.design.frames import as_frame, as_names, missing_rows, numbers, select
 from jaxcoda.design.nests import nest_positions
 from jaxcoda.design.replacement import ZeroReplacement
@@ -24,13 +24,13 @@ def closure(frame: Any) -> Any:
     [0.25, 0.75]
     """
     table = _Table(frame)
-    return table.give(_run(simplex.closure, table.amounts()))
+    return table.give(_run(simplex.closure, table.amounts(whole=True)))
 
 
 def clr(frame: Any) -> Any:
     """Centered log-ratios."""
     table = _Table(frame)
-    return table.give(_run(simplex.clr, table.amounts(positive=True)))
+    return table.give(_run(simplex.clr, table.amounts(positive=True, whole=True)))
 
 
 def alr(frame: Any, reference: str | int | None = None) -> Any:
@@ -47,7 +47,7 @@ def ilr(frame: Any, basis: Any = None) -> Any:
     """
     table = _Table(frame)
     names, basis = coordinates(list(map(str, table.parts)), "ilr", None, basis)
-    return table.give(_run(simplex.ilr, table.amounts(positive=True), basis=basis), names)
+    return table.give(_run(simplex.ilr, table.amounts(positive=True, whole=True), basis=basis), names)
 
 
 def clr_inv(frame: Any) -> Any:
@@ -121,7 +121,7 @@ def replace_zeros(
         if nests is None
         else tuple(membership(list(nest_positions(nests, table.parts).values())).argmax(0).tolist())
     )
-    return table.give(rule.apply(table.amounts().T, table.parts, table.index, numbers).T)
+    return table.give(rule.apply(table.amounts(whole=method != "simple").T, table.parts, table.index, numbers).T)
 
 
 class _Table:
@@ -156,10 +156,13 @@ class _Table:
             [numbers(column, " Pass only the parts' columns.") for _, column in frame.items()], axis=1
         )
 
-    def amounts(self, positive: bool = False) -> np.ndarray:
+    def amounts(self, positive: bool = False, whole: bool = False) -> np.ndarray:
+        """The checked values. Labeled parts that are taken as a `whole` must add up to one."""
         if len(self.parts) < 2:
             raise DataError("A composition needs at least two parts.")
         check_amounts(self.values.T, self.parts, self.index)
+        if whole and self.shape is None:
+            check_whole(self.values.T, self.parts, " If they are apart all the same, pass an array.")
         if positive and not self.values.all():
             where = locate(self.values.T == 0, self.parts, self.index)
             raise DataError(f"Log-ratios need positive parts, but there are zeros: {where}. Use replace_zeros first.")

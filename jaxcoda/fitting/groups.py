@@ -18,6 +18,7 @@ from jaxcoda.conditioning.setup import Setup, set_up
 from jaxcoda.design.frames import as_frame, as_names, missing_rows, select
 from jaxcoda.design.problem import check_options, prepare, widen
 from jaxcoda.design.replacement import ZeroReplacement, assign_rules
+from jaxcoda.design.subtotals import DoubleCountingError
 from jaxcoda.errors import ConvergenceError, DataError, check_count, collect_notices, listing, warn
 from jaxcoda.estimation.search import MAX_STEPS
 from jaxcoda.front.fit import Fit
@@ -25,7 +26,7 @@ from jaxcoda.optim.loop import Solution
 from jaxcoda.solving.alike import Alike, is_shared, solve_alike
 from jaxcoda.solving.problems import estimate_problem
 from jaxcoda.solving.unpenalized import finish
-from jaxcoda.threads import quiet_blas
+from jaxcoda.threads import FILTERS_LOCK, quiet_blas
 from jaxcoda.uncertainty import choose_vcov
 
 
@@ -112,8 +113,9 @@ def fit_groups(
     notes = [f"Dropped {blank.sum():,} rows that have no {listing(columns)}."] if blank.any() else []
     prepared: dict[Hashable, tuple[Setup, Any, list[str]]] = {}
     failed: dict[Hashable, str] = {}
-    grouped = keys[~blank].groupby(columns, observed=True)
-    order, sizes = np.flatnonzero(~blank)[np.argsort(grouped.ngroup(), stable=True)], grouped.size()
+    with FILTERS_LOCK:
+        grouped = keys[~blank].groupby(columns, observed=True)
+        order, sizes = np.flatnonzero(~blank)[np.argsort(grouped.ngroup(), stable=True)], grouped.size()
     members = dict(zip(sizes.index.tolist(), np.split(order, np.cumsum(sizes.to_numpy())), strict=False))
     fits: dict[Hashable, Any] = {}
     alike = []
@@ -163,6 +165,8 @@ def _together(
     try:
         with collect_notices():  # a group that loses a row is read again by itself
             problem = prepare(formula, table, limit=check_design, **options)
+    except DoubleCountingError:
+        raise
     except DataError:
         return []
     if not is_shared(problem):

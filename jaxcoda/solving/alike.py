@@ -25,6 +25,7 @@ from jaxcoda.parameters import flatten, unflatten
 from jaxcoda.rows import Rows
 from jaxcoda.solving.cautions import rests_on_few
 from jaxcoda.tables import coefficients
+from jaxcoda.threads import one_at_a_time
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +71,7 @@ class Alike:
         return model.replace(dense=model.dense.replace(coef=self.to_raw @ model.dense.coef), dispersion=None)
 
 
+@one_at_a_time
 def is_shared(problem: Problem) -> bool:
     """Whether any of the rows would have given the same design by themselves, and it has only row-level terms."""
     spec, loss = problem.spec, problem.spec.family.loss
@@ -90,13 +92,13 @@ def solve_alike(problem: Problem, members: dict[int, np.ndarray], max_steps: int
     """Solve groups, given by number with the positions of their rows. One that fails or needs a warning is left out."""
     design, sample, family = problem.spec.design, problem.sample, problem.spec.family
     basis, found = design.basis(design.spans[0]), []
-    sizes = pd.Series(
-        {number: len(rows) for number, rows in members.items() if basis.shape[1] < len(rows) <= MOST_UNITS}, dtype=int
-    )
-    for _, bucket in sizes.groupby(np.frexp(sizes - 1)[1]):
-        real = np.arange(-(-bucket.max() // 4) * 4) < bucket.to_numpy()[:, None]
+    labels = np.array([number for number, rows in members.items() if basis.shape[1] < len(rows) <= MOST_UNITS], int)
+    sizes = np.array([len(members[number]) for number in labels.tolist()], int)
+    octaves = np.frexp(sizes - 1)[1]
+    for bucket in octaves == np.unique(octaves)[:, None]:
+        real = np.arange(-(-sizes[bucket].max() // 4) * 4) < sizes[bucket, None]
         positions = np.zeros(real.shape, int)
-        positions[real] = np.concatenate([members[number] for number in bucket.index])
+        positions[real] = np.concatenate([members[number] for number in labels[bucket].tolist()])
         positions = np.where(real, positions, positions[:, :1])
         x, y = (np.ascontiguousarray(a[:, positions].swapaxes(0, 1)) for a in (problem.x, sample.y))
         weights = sample.weights[positions] * real
@@ -112,13 +114,14 @@ def solve_alike(problem: Problem, members: dict[int, np.ndarray], max_steps: int
         work, shared = working_set(family.loss, model, real.shape[1]), (model, None, max_steps)
         ends = map_members(OwnRows(family.loss), shared, own, len(x), work, progress=progress, label="groups")
         to_raw = whitening.to_raw
-        shares = (to_raw / np.abs(to_raw).max(axis=-1, keepdims=True) @ rows.x) ** 2 * weights[:, None]
+        largest = np.abs(to_raw).max(axis=-1, keepdims=True)  # 0 for a column that is constant in a group
+        shares = (to_raw / np.where(largest > 0, largest, 1) @ rows.x) ** 2 * weights[:, None]
         kept = np.flatnonzero(ends.converged & ~whitening.collinear & ~rests_on_few(shares)[1].any(axis=1))
         if len(y[0]) > 1:  # every group gets the same reference part
             model = model.replace(dense=model.dense.with_reference(np.argmax(sample.y @ sample.weights)))
         vectors = flatten((model.dense.from_full(ends.model.dense.full), ends.model.dispersion), 1)[kept]
         if len(kept):
-            groups = bucket.index.to_numpy()[kept]
+            groups = labels[bucket][kept]
             found.append(Alike(problem.spec, groups, model, vectors, _chosen(rows, kept), to_raw[kept]))
     return found
 

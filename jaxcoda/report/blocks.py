@@ -3,6 +3,7 @@
 import base64
 import io
 import re
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ import pandas as pd
 
 from jaxcoda.errors import DataError
 from jaxcoda.tables.layout import P_VALUES, p_text, without_blank_columns
+from jaxcoda.threads import FILTERS_LOCK
 
 MAX_ROWS = 2000
 """The most rows of one table."""
@@ -19,13 +21,9 @@ MAX_ROWS = 2000
 OPEN_ROWS = 24
 """A longer table starts folded."""
 
-_SVG: Any = {
-    "svg.fonttype": "none",
-    "svg.hashsalt": "jaxcoda",
-    "font.family": ["sans-serif", "Last Resort High-Efficiency"],
-}
-"""Text stays text, so the browser finds fonts for the scripts that matplotlib's own lacks. To lay those out,
-matplotlib uses its font of last resort, which it does without a warning only if that font is named."""
+_SVG: Any = {"svg.fonttype": "none", "svg.hashsalt": "jaxcoda"}
+_NO_GLYPH = "Glyph .* missing from font|Matplotlib currently does not support .* natively"
+"""Text stays text, so the browser finds fonts for the scripts that matplotlib's own lacks and warns of."""
 
 _HEADINGS = {"std_error": "std. error", "p_value": "p-value", "conf_low": "95% low", "conf_high": "95% high"}
 _HEADINGS |= {"q_value": "q-value", "odds_ratio": "odds ratio", "ratio_low": "95% low", "ratio_high": "95% high"}
@@ -87,7 +85,9 @@ def picture(draw: Callable[[], Any], caption: str) -> Block:
         for dots in (dots for ax in figure.axes for dots in ax.collections):
             if len(dots.get_offsets()) > 200:
                 dots.set_rasterized(True)
-        figure.savefig(buffer, format="svg", dpi=110, metadata={"Date": None})
+        with FILTERS_LOCK, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", _NO_GLYPH)
+            figure.savefig(buffer, format="svg", dpi=110, metadata={"Date": None})
     svg = re.sub(r"[\x00-\x08\x0b\x0c\x0e-\x1f]", "\ufffd", buffer.getvalue())  # XML has no way to write these
     return Block("picture", base64.b64encode(svg.encode(errors="replace")).decode(), caption)
 

@@ -229,12 +229,46 @@ def test_new_rows_take_the_decimal_mark_of_the_fitted_file(data):
     deep = data.assign(depth=100 * data.depth)
     deep.to_csv("lake.csv", index=False, sep=";", decimal=",")
     arguments = ["fit", "lake.csv", LAKE, "--predict", "new.csv", "--out", "out.csv"]
-    Path("new.csv").write_text("depth,bank\n1.200,east\n2.500,west\n")
-    assert "--decimal" in refused(*arguments)
     Path("new.csv").write_text("depth\n1.200\n2.500\n")
+    assert "--decimal" in refused(*arguments)
+    Path("new.csv").write_text("depth;bank\n1.200;east\n2.500;west\n")
     run(*arguments)
     expected = jc.fit(LAKE, deep).predict(pd.DataFrame({"depth": [1200, 2500]}))
     assert_allclose(pd.read_csv("out.csv").filter(like="predicted_"), expected)
+
+
+@pytest.mark.parametrize("said", [[], ["--decimal", "point"]])
+def test_a_file_with_another_separator_is_no_evidence_of_the_decimal_mark(data, said):
+    run("fit", "lake.csv", LAKE, "--save", "a.jaxcoda", *said)
+    Path("new.csv").write_text("site;depth\nA;12,250\nB;45,125\n")
+    assert "--decimal comma for 12.25" in refused("predict", "a.jaxcoda", "new.csv")
+    assert "jaxcoda predict --decimal" in refused(
+        "fit", "lake.csv", LAKE, "--predict", "new.csv", "--out", "o.csv", *said
+    )
+    assert predicted("a.jaxcoda", "new.csv", "--decimal", "comma").depth.tolist() == [12.25, 45.125]
+
+
+def test_blank_parts_among_new_rows(data):
+    run("fit", "lake.csv", MUD, "--available", "nonzero", "--save", "a.jaxcoda")
+    Path("new.csv").write_text("depth,sand,silt,mud\n20,1,1,0\n30,1,,1\n")
+    assert "'silt' is blank in row 3" in refused("predict", "a.jaxcoda", "new.csv")
+    Path("new.csv").write_text("depth,sand,silt,mud\n20,,,\n30,,,\n")
+    expected = jc.load("a.jaxcoda").predict({"depth": [20, 30]}, available=True)
+    assert_allclose(predicted("a.jaxcoda", "new.csv").filter(like="predicted_"), expected)
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_output_that_cannot_be_written(data):
+    run("fit", "lake.csv", LAKE, "--save", "a.jaxcoda")
+    command = [sys.executable, "-m", "jaxcoda"]
+    with open("/dev/full", "w") as full:
+        done = subprocess.run([*command, "predict", "a.jaxcoda", "lake.csv"], stdout=full, stderr=subprocess.PIPE)
+    assert (done.returncode, done.stderr) == (2, b"Error: Cannot write to standard output: No space left on device.\n")
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as unread:
+        done = subprocess.run([*command, "--version"], stdout=unread, stderr=subprocess.PIPE)
+    assert (done.returncode, done.stderr) == (0, b"")
 
 
 def predicted(*arguments):

@@ -136,7 +136,8 @@ def fit(
         try:
             new = predict and read_new_rows(predict, result, facts, Options(predict_sheet, keep_totals=True), interval)
         except DataError as error:
-            raise DataError(str(error).replace("with --sheet", "with --predict-sheet")) from None
+            text = str(error).replace("with --sheet", "with --predict-sheet")
+            raise DataError(text.replace("Add --decimal", "Use --save, and give jaxcoda predict --decimal")) from None
         if bootstrap or (result.vcov == "bootstrap" and result.penalty is None):
             result = result.bootstrap(bootstrap or 1000, seed)
         unchanged = against if against in ("median", "clr") else o.split_list(against)

@@ -44,9 +44,19 @@ _IN_OPTIONS = {
 def show(text: str, error: bool = False) -> None:
     """Print text, so that no label in it can act on the terminal or fail to be encoded."""
     stream = sys.stderr if error else sys.stdout
+    if stream is None or stream.closed:
+        return
     encoding = stream.encoding or "utf-8"
     text = _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
-    print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+    try:
+        print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+    except OSError as failure:
+        with contextlib.suppress(OSError):
+            stream.close()  # or Python tries the same text again on exit
+        if isinstance(failure, BrokenPipeError) or error:  # nobody is reading, so the command's own status stands
+            return
+        show(f"Error: Cannot write to standard output: {failure.strerror}.", error=True)
+        raise typer.Exit(BAD_INPUT) from None
 
 
 def show_table(table: Any) -> None:
@@ -70,9 +80,9 @@ def messages() -> Iterator[Callable[[], list[str]]]:
 
         try:
             yield so_far
-        except (DataError, ConvergenceError) as error:
+        except (DataError, OSError, ConvergenceError) as error:
             show(f"Error: {_reworded(error)}", error=True)
-            raise typer.Exit(BAD_INPUT if isinstance(error, DataError) else NOT_CONVERGED) from None
+            raise typer.Exit(NOT_CONVERGED if isinstance(error, ConvergenceError) else BAD_INPUT) from None
         for line in so_far():
             show(f"Warning: {line}", error=True)
 

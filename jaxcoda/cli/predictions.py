@@ -16,7 +16,7 @@ from jaxcoda.errors import DataError, in_rows, listing, warn
 if TYPE_CHECKING:
     from jaxcoda.front.fit import Fit
 
-_INHERITED = ("decimal", "encoding", "missing", "below_limit")
+_INHERITED = ("encoding", "missing", "below_limit")
 
 
 def file_facts(fit: "Fit", table: Table, options: Options) -> dict[str, Any]:
@@ -24,7 +24,8 @@ def file_facts(fit: "Fit", table: Table, options: Options) -> dict[str, Any]:
     from jaxcoda.storage.estimates import how_read
 
     said = {name: getattr(options, name) for name in _INHERITED}
-    return how_read(fit.estimate) | said | {"marks": sorted(table.marks), "percent": table.percent}
+    shown = {"separator": table.separator, "decimal": options.decimal, "marks": sorted(table.marks)}
+    return how_read(fit.estimate) | said | shown | {"percent": table.percent}
 
 
 def read_new_rows(path: Path, fit: "Fit", fitted: dict[str, Any], options: Options, interval: str | None) -> Table:
@@ -51,7 +52,7 @@ def read_new_rows(path: Path, fit: "Fit", fitted: dict[str, Any], options: Optio
     inherited = {
         name: fitted[name] for name in _INHERITED if name in fitted and getattr(options, name) in (None, [], ())
     }
-    new = read_table(path, request, dataclasses.replace(options, marks=fitted.get("marks", ()), **inherited))
+    new = read_table(path, request, dataclasses.replace(options, fitted=fitted, **inherited))
     filled = [name for name in dict.fromkeys(measured) if new.frame[name].dropna().any()]
     if differing := [repr(name) for name in filled if (name in new.percent) != (name in fitted.get("percent", ()))]:
         raise DataError(
@@ -68,9 +69,10 @@ def predictions(fit: "Fit", new: Table, interval: str | None) -> pd.DataFrame:
     """
     frame, parts, available = new.frame, fit.estimate.spec.response.parts, None
     if fit.estimate.spec.restricted:
-        available = "nonzero" if set(_response(fit)) <= set(frame.columns) else True
+        names = list(_response(fit))
+        available = "nonzero" if set(names) <= set(frame.columns) and frame[names].notna().any(axis=None) else True
         if available is True:
-            warn(f"{new.source} does not have all of {listing(_response(fit))}, so every part is taken to be on offer.")
+            warn(f"{new.source} does not give all of {listing(names)}, so every part is taken to be on offer.")
     try:
         tables = {"predicted": pd.DataFrame(fit.predict(frame, available))}
         index = tables["predicted"].index

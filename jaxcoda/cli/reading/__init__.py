@@ -29,6 +29,7 @@ class Table:
         parts: The columns of each composition.
         percent: The columns whose numbers carried percent signs. 12% is read as 12.
         marks: The decimal marks by which its numbers were read.
+        separator: What separates its cells, if it is text.
         source: The file's name, with the sheet's.
         unnamed: The columns that have cells but no header, such as the row names that R and pandas write.
     """
@@ -38,6 +39,7 @@ class Table:
     parts: dict[str, list[str]]
     percent: list[str]
     marks: set[str]
+    separator: str | None
     source: str
     unnamed: pd.DataFrame
 
@@ -70,14 +72,17 @@ def _read(path: Path, request: Request, options: Options) -> Table:
     amounts = {*request.columns, *request.optional, *(name for group in groups for name in group)}
     headings = [row for number, row in grid.rows if number <= cells.index[0] or number in options.skip_rows]
     grid.rows.clear()
+    # A file with another separator was written by other rules, so its decimal mark is no evidence.
+    alike = options.fitted if options.fitted.get("separator", "") == grid.separator else {}
+    options = dataclasses.replace(options, decimal=options.decimal or alike.get("decimal"))
     shown = _read_plain(cells, [name for name in used if not request.names.get(name)], options.decimal)
     for group in groups:
         units.check_stated(group, header, headings)
     if not options.keep_totals:
         totals.check_labels(cells)
     cells, unnamed = cells.loc[:, cells.columns != ""], cells.loc[:, cells.columns == ""]
-    options = dataclasses.replace(options, marks=shown.union(options.marks))
-    frame, signs, marks = _typed(cells, used, amounts, request, options, grid.separator == "," and len(header) > 1)
+    shown, commas = shown.union(alike.get("marks", ())), grid.separator == "," and len(header) > 1
+    frame, signs, marks = _typed(cells, used, amounts, request, options, shown, commas)
     for group in groups:
         units.check_signs(frame[group], signs)
     for name in request.globs:
@@ -87,7 +92,7 @@ def _read(path: Path, request: Request, options: Options) -> Table:
     if percent := [name for name in signs if signs[name] == "%"]:
         warn(f"Percentages in {listing(map(repr, percent))} are read as shown: 12% is 12.")
     source = path.name + (f", sheet {grid.sheet}" if grid.sheet else "")
-    return Table(frame, used, parts, percent, marks, source, unnamed)
+    return Table(frame, used, parts, percent, marks, grid.separator, source, unnamed)
 
 
 def _choose_columns(header: list[str], request: Request) -> tuple[list[str], dict[str, list[str]]]:
@@ -116,7 +121,13 @@ def _read_plain(cells: pd.DataFrame, names: list[str], decimal: str | None) -> s
 
 
 def _typed(
-    cells: pd.DataFrame, used: list[str], amounts: set[str], request: Request, options: Options, commas: bool
+    cells: pd.DataFrame,
+    used: list[str],
+    amounts: set[str],
+    request: Request,
+    options: Options,
+    shown: set[str],
+    commas: bool,
 ) -> tuple[pd.DataFrame, dict[str, str], set[str]]:
     """The table with the columns in use read as numbers or labels, the signs (% or $) of numbers, and their marks."""
     frame, measured = cells.copy(deep=False), {}
@@ -141,7 +152,7 @@ def _typed(
             frame[name] = pd.Categorical(column.as_text(exact=False))
             if column.is_measured:
                 warn(f"Column {name!r} has leading zeros, so its cells are read as the levels of a factor.")
-    shown = set(options.marks).union(*(column.marks for column in measured.values()))
+    shown = shown.union(*(column.marks for column in measured.values()))
     marks = {name: column.mark(options.decimal, shown, commas) for name, column in measured.items()}
     for name, column in measured.items():
         frame[name] = column.as_numbers(marks[name])

@@ -36,7 +36,7 @@ def loose(name: str) -> str:
 
 @dataclass(frozen=True)
 class Options:
-    """What the user says about a file, where the file itself does not. `marks` are those of the file fitted."""
+    """What the user says about a file, where the file itself does not. `fitted` is what the file fitted showed."""
 
     sheet: str | None = None
     decimal: str | None = None
@@ -45,7 +45,7 @@ class Options:
     skip_rows: Collection[int] = ()
     keep_totals: bool = False
     below_limit: float | None = None
-    marks: Collection[str] = ()
+    fitted: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

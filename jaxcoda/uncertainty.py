@@ -19,6 +19,7 @@ from jaxcoda.covariance.record import Covariance, LevelNoise
 from jaxcoda.covariance.robust import Robust, Stack
 from jaxcoda.covariance.textbook import NeweyWest
 from jaxcoda.curvature.objective import MANY_PARTS
+from jaxcoda.design.long import check_time_order
 from jaxcoda.design.specification import Sample, Specification
 from jaxcoda.errors import DataError, check_count, unknown
 from jaxcoda.losses import KL
@@ -56,6 +57,8 @@ def choose_vcov(spec: Specification, sample: Sample, vcov: Any) -> str | NeweyWe
         )
     if spec.cluster and vcov not in ("robust", "HC0", "HC1", "bootstrap"):
         raise DataError(f"With `cluster`, `vcov` is 'robust' (the default), 'HC0', 'HC1' or 'bootstrap'; not {vcov!r}.")
+    if isinstance(vcov, NeweyWest) and spec.long is not None:
+        check_time_order(sample.frame.index)
     if isinstance(vcov, NeweyWest) and vcov.lags >= sample.n:
         raise DataError(f"NeweyWest needs fewer lags than the {sample.n} rows, not {vcov.lags}.")
     if vcov == "bootstrap":

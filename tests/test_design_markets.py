@@ -48,13 +48,54 @@ def columns(problem):
 
 
 @pytest.mark.parametrize(
-    "given", ["price_*", ["price_a", "price_b", "price_c"], {f"units_{b}": f"price_{b}" for b in "cab"}]
+    "given", ["price_*", ["price_c", "price_a", "price_b"], {f"units_{b}": f"price_{b}" for b in "cab"}]
 )
 def test_wide_columns_line_up_with_the_parts(given):
     problem = prepare("sales ~ log(price) + income", WIDE, by_part={"price": given}, **SALES)
     assert problem.spec.design.columns == ["Intercept", "income"]
     assert_allclose(columns(problem)["log(price)"], np.log(PRICE))
     assert (problem.by_part[..., N:] == problem.by_part[..., :1]).all()
+
+
+def test_a_list_without_names_follows_only_an_order_that_the_user_chose():
+    data = WIDE.rename(columns={"price_a": "first", "price_b": "second", "price_c": "third"})
+    own = {"price": ["first", "second", "third"]}
+    assert_allclose(columns(prepare("sales ~ price", data, by_part=own, **SALES))["price"], PRICE)
+    picks = {"pick": np.resize(BRANDS, N)}
+    with pytest.raises(DataError, match="no order to go by"):
+        prepare("pick ~ price", data.assign(**picks), by_part=own)
+    named = prepare("pick ~ price", WIDE.assign(**picks), by_part={"price": ["price_c", "price_a", "price_b"]})
+    assert_allclose(columns(named)["price"], PRICE)
+
+
+@pytest.mark.parametrize("given", ["price_*", ["price_c", "price_b", "price_a"], {b: f"price_{b}" for b in "abc"}])
+def test_an_alternative_that_nobody_chose_stays_on_offer(given):
+    data = WIDE.assign(pick=np.resize(["c", "a"], N))
+    with pytest.warns(UserWarning, match="'b' is 0 in every row"):
+        problem = prepare("pick ~ 0 + price", data, by_part={"price": given})
+    assert problem.spec.response.parts == ("a", "c", "b")
+    assert_allclose(columns(problem)["price"], PRICE[[0, 2, 1]])
+    for formula in ("pick ~ price", "pick ~ 0 + price + income", "pick ~ 0 + price:part", "pick ~ 0 + price | town"):
+        with pytest.raises(DataError, match="'b' is 0 in every row"):
+            prepare(formula, data, by_part={"price": given})
+
+
+@pytest.mark.parametrize(
+    ("terms", "outside", "levels"),
+    [
+        ("0 + shelf", True, 3),
+        ("0 + shelf", False, 2),
+        ("shelf", True, 2),
+        ("0 + town + shelf", True, 2),
+        ("0 + shelf | week", True, 2),
+        ("shelf:income", True, 3),
+        ("income + shelf:income", True, 2),
+        ("shelf + shelf:town", True, 5),
+        ("shelf:town | town", True, 4),
+    ],
+)
+def test_a_factor_loses_a_level_only_where_the_model_has_its_sum(terms, outside, levels):
+    assert len(columns(long(f"units ~ {terms}", LINES.assign(units=LINES.units / 40), outside=outside))) == levels
 
 
 def test_a_part_left_out_has_zero_after_the_transform():
@@ -137,7 +178,7 @@ def test_a_text_left_side_is_one_hot_over_the_rows_kept():
     data = WIDE.assign(pick=pd.Categorical(np.resize(["c", "a"], N), ["c", "z", "b", "a"]), code=np.arange(N) % 3)
     data.loc[0, ["pick", "income"]] = ["b", np.nan]
     with pytest.warns(UserWarning, match="Dropped 1"):
-        problem = prepare("pick ~ price + income", data, by_part={"price": "price_*"})
+        problem = prepare("pick ~ price + income", data, by_part={"price": {"a": "price_a", "c": "price_c"}})
     assert problem.spec.response.parts == ("c", "a") and problem.spec.response.one_hot
     assert_array_equal(problem.sample.y, [data.pick[1:] == "c", data.pick[1:] == "a"])
     assert_allclose(columns(problem)["price"], PRICE[[2, 0], 1:])
@@ -180,6 +221,7 @@ def changed(column, line, value):
         ({"formula": "units ~ 1 | shelf"}, "Cannot absorb shelf"),
         ({"method": Dirichlet(precision="price")}, "no by-part term"),
         ({"outside": True}, r"more than 1 in rows \(0, 0\)"),
+        ({"formula": "units ~ shelf:town", "data": LINES.assign(units=0.1), "outside": True}, "main effects"),
         ({"absent": "gone"}, "unavailable, zero"),
     ],
 )
@@ -194,6 +236,7 @@ def test_mistakes_in_a_long_table_are_named(options, message):
         (["price_a"], "maps each variable"),
         ({"price": ["price_a"]}, "each of the 3 parts"),
         ({"price": {"d": "price_a"}}, "Unknown part"),
+        ({"price": ["price_b", "price_a", "income"]}, "'price_b' stands in the place of 'units_a'"),
         ({"price": "cost_*"}, "no column for part 'units_a'"),
         ({"price": ["price_a", "price_a", "price_a"]}, "never differs"),
         ({"sales": "price_*"}, "both `parts` and `by_part`"),

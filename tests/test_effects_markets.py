@@ -12,6 +12,7 @@ from jaxcoda.effects.markets import Substitution
 GAPS = LINES[LINES.index % 7 != 3]
 OFFERED = wide(GAPS, "price").notna().to_numpy()
 BOTH = OFFERED[:, :, None] & OFFERED[:, None]
+SIZES = GAPS.groupby("market").units.sum().to_numpy()
 NESTS = {"one": ["a", "b"], "two": ["c", "d"]}
 NUMBERS = ["estimate", "std_error", "conf_low", "conf_high"]
 
@@ -42,7 +43,7 @@ def test_the_logit_s_closed_form(fit, kind):
     each = logs if kind.startswith("ey") else levels
     assert_allclose(fit.elasticities("price", kind, average=False).estimate, each[BOTH])
     assert_allclose(matrix(fit.elasticities("price", kind)), each.sum(axis=0) / BOTH.sum(axis=0))
-    want = levels.mean(axis=0) / (m.mean(axis=0)[:, None] if kind.startswith("ey") else 1)
+    want = np.average(levels, 0, SIZES) / (np.average(m, 0, SIZES)[:, None] if kind.startswith("ey") else 1)
     assert_allclose(matrix(fit.elasticities("price", kind, average="aggregate")), want)
 
 
@@ -69,11 +70,11 @@ def test_differences_cancel_the_common_term(fit):
 
 def test_steps_move_one_part_s_value(fit):
     dearer = changed(GAPS, "b", price=GAPS.price * 1.1)
-    before, after = (fit.predict(lines).where(OFFERED).mean() for lines in (GAPS, dearer))
     table = fit.scenario("price", GAPS, np.log(1.1), "b", relative=True)
-    assert_allclose(table["estimate"], after)
+    assert_allclose(table["estimate"], fit.predict(dearer).where(OFFERED).mean())
     assert_allclose(table["price"], dearer.price[dearer.brand == "b"].mean())
     table = fit.variation_table("price", GAPS, np.log(1.1), "b", relative=True)
+    before, after = (SIZES @ fit.predict(lines) / (SIZES @ OFFERED) for lines in (GAPS, dearer))
     assert_allclose(table[["initial", "new", "alpha[price]"]].T, [before, after, [10] * 4])
     assert_allclose(table["elasticity"], matrix(fit.elasticities("price", average="aggregate"))["b"])
     table = fit.scenario("price", GAPS, direction="b", common=True).query("part == 'a'")

@@ -7,22 +7,30 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from jaxcoda.design.by_part import ByPartFactor
 from jaxcoda.design.factors import Composition, Factor
 from jaxcoda.design.formula import PART, Term, codings
 from jaxcoda.errors import DataError
 
 Factors = Mapping[str, Factor]
+Codings = tuple[tuple[tuple[str, bool], ...], ...]
+"""For each block of a term, its factors and whether each loses a level."""
 INTERCEPT = Term(())
 
 
 class Block(NamedTuple):
-    """A run of design columns: the products of its factors' columns, the first factor varying fastest."""
+    """A run of design columns: the products of its factors' columns, the first factor varying fastest.
+
+    If it lacks some of those products, `kept` has the positions of the others.
+    """
 
     term: str
     factors: tuple[tuple[str, bool], ...]
     scale: float
     columns: range
+    kept: tuple[int, ...] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,28 +60,39 @@ def is_by_part(term: Term, factors: Factors) -> bool:
 def row_blocks(terms: Sequence[Term], factors: Factors, start: int, absorbed: bool) -> list[Block]:
     """The blocks of terms with one value for each row. Absorbed factors take the place of the intercept."""
     own = [term for term in terms if term.factors or not absorbed]
-    return _blocks([INTERCEPT] * absorbed + own, own, factors, start)
+    return _blocks(_codings([INTERCEPT] * absorbed + own, factors), own, factors, start)
 
 
-def by_part_blocks(terms: Sequence[Term], factors: Factors) -> tuple[list[Block], list[bool]]:
-    """The blocks of by-part terms, and whether each has a coefficient for each part.
+def by_part_blocks(terms: Sequence[Term], beside: Sequence[Term], factors: Factors) -> tuple[list[Block], set[str]]:
+    """The blocks of by-part terms, and the terms that have a coefficient for each part.
 
-    What is the same for all the parts of a row moves no share, so the terms are coded as if it were in the model.
+    What is the same for all the parts of a row moves no share, so a term that covers every part is coded as if that
+    were in the model. A factor that lacks a part, such as the outside good, sums to something that does move shares,
+    so it loses a level only to the row-level terms `beside` it, or to by-part terms that cover the same parts.
     """
-    common, ordered = [INTERCEPT], []
-    for term in sorted(terms, key=lambda term: len(set(term.factors) - {PART})):
-        shared = Term(tuple(name for name in term.factors if name != PART))
-        _check_by_part(term, shared, terms, factors)
-        common.append(Term(tuple(name for name in term.factors if not isinstance(factors.get(name), ByPartFactor))))
-        ordered += [term, shared] if PART in term.factors else [term]
-    blocks = _blocks([*dict.fromkeys(sorted(common, key=lambda t: len(t.factors))), *ordered], terms, factors, 0)
-    each = {_label(term, factors) for term in terms if PART in term.factors}
-    return blocks, [block.term in each for block in blocks]
+    covering: dict[frozenset[int], list[Term]] = {}
+    for term in sorted(terms, key=lambda term: len(_shared(term).factors)):
+        _check_by_part(term, _shared(term), terms, factors)
+        covering.setdefault(_lacking(term, factors), []).append(term)
+    coded: dict[Term, Codings] = {}
+    for lacking, own in covering.items():
+        rests = (Term(tuple(f for f in _shared(t).factors if not isinstance(factors[f], ByPartFactor))) for t in own)
+        common = [*beside] if lacking else [INTERCEPT, *rests]
+        common += [_shared(term) for term in terms if PART in term.factors and term not in own]
+        ordered = [entry for term in own for entry in (term, _shared(term))]
+        found = _codings([*sorted(common, key=lambda term: len(term.factors)), *ordered], factors)
+        coded |= {term: found[term] for term in own}
+    blocks = _blocks(coded, terms, factors, 0)
+    for block in blocks:
+        if not any(isinstance(factors[name], ByPartFactor) for name, _ in block.factors):
+            raise DataError(f"{block.term} needs its main effects here. Write * in place of : in that term.")
+    return blocks, {_label(term, factors) for term in terms if PART in term.factors}
 
 
 def column_names(block: Block, factors: Factors) -> list[str]:
     names = [factors[name].names(reduced) for name, reduced in reversed(block.factors)]
-    return [":".join(reversed(pieces)) or "Intercept" for pieces in itertools.product(*names)]
+    every = [":".join(reversed(pieces)) or "Intercept" for pieces in itertools.product(*names)]
+    return every if block.kept is None else [every[i] for i in block.kept]
 
 
 def term_columns(blocks: Iterable[Block]) -> dict[str, list[int]]:
@@ -91,13 +110,31 @@ def product(block: Block, encode: Callable[[str, bool], Any]) -> Any:
     for factor in block.factors[1:]:
         outer = encode(*factor)[:, None] * columns[None]
         columns = outer.reshape(outer.shape[0] * outer.shape[1], *outer.shape[2:])
+    columns = columns if block.kept is None else columns[np.array(block.kept)]
     return columns if block.scale == 1 else block.scale * columns
 
 
-def _blocks(coded: Sequence[Term], wanted: Sequence[Term], factors: Factors, start: int) -> list[Block]:
-    """The blocks of the `wanted` terms, in a model that has the terms `coded`."""
-    spanning = frozenset(name for term in coded for name in term.factors if name != PART and factors[name].spanning)
-    found, blocks = dict(zip(coded, codings(tuple(coded), spanning), strict=True)), []
+def _shared(term: Term) -> Term:
+    """The term with one coefficient for all the parts."""
+    return Term(tuple(name for name in term.factors if name != PART), term.scale)
+
+
+def _lacking(term: Term, factors: Factors) -> frozenset[int]:
+    """The positions of the parts for which a by-part term has no value."""
+    varying = (factor for name in term.factors if isinstance(factor := factors.get(name), ByPartFactor))
+    sources = (source for factor in varying for source in factor.cells.sources.values())
+    return frozenset(j for source in sources for j, column in enumerate(source.columns) if column is None)
+
+
+def _codings(terms: Sequence[Term], factors: Factors) -> dict[Term, Codings]:
+    """How each term of a model is coded."""
+    terms = tuple(dict.fromkeys(terms))
+    spanning = frozenset(name for term in terms for name in term.factors if name != PART and factors[name].spanning)
+    return dict(zip(terms, codings(terms, spanning), strict=True))
+
+
+def _blocks(found: Mapping[Term, Codings], wanted: Sequence[Term], factors: Factors, start: int) -> list[Block]:
+    blocks = []
     for term in wanted:
         for coding in found[term]:
             coding = tuple(entry for entry in coding if entry[0] != PART)

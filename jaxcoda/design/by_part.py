@@ -5,7 +5,6 @@ is not on offer, is left out of a mapping, or is the outside good. A factor is 0
 """
 
 import itertools
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,67 +14,12 @@ import pandas as pd
 from jaxtyping import Bool, Float
 
 from jaxcoda.design.columns import Columns
-from jaxcoda.design.compositions import locate, part_name
+from jaxcoda.design.compositions import locate
 from jaxcoda.design.expressions import Variables
 from jaxcoda.design.factors import Factor
 from jaxcoda.design.formula import Source
 from jaxcoda.design.frames import all_numbers, missing_cells, number_block, select
-from jaxcoda.errors import DataError, listing, unknown
-
-
-def wide_sources(given: Any, parts: Sequence[str], columns: Sequence[str]) -> dict[str, Source]:
-    """The variables that `by_part` declares in a wide table, each with its columns in the order of `parts`."""
-    if not isinstance(given, Mapping) or not all(isinstance(k, str) and np.iterable(v) for k, v in given.items()):
-        raise DataError(
-            "In a wide table, `by_part` maps each variable's name to its columns: by_part={'price': 'price_*'}. For a "
-            "table with a line for each row and part, add long=Long(row=..., part=...)."
-        )
-    sources, known = {}, set(columns)
-    for name, entry in given.items():
-        if isinstance(entry, str):
-            found: Any = _matched(name, entry, parts, columns)
-        elif isinstance(entry, Mapping | pd.Series):
-            by_name = {part_name(part): column for part, column in entry.items()}
-            for part in by_name.keys() - set(parts):
-                raise unknown(f"part in by_part[{name!r}]", part, parts)
-            found = map(by_name.get, parts)
-        else:
-            found = entry
-        found = tuple(None if column is None else str(column) for column in found)
-        if len(found) != len(parts) or not any(found):
-            raise DataError(
-                f"by_part[{name!r}] needs a column for each of the {len(parts):,} parts ({listing(parts)}), in that "
-                "order. To leave a part out, give a mapping from part to column."
-            )
-        for column in found:
-            if column is not None and column not in known:
-                raise unknown(f"column (in by_part[{name!r}])", column, columns)
-        sources[name] = Source("by_part", name, found, tuple(parts))
-    return sources
-
-
-def _matched(name: str, pattern: str, parts: Sequence[str], columns: Sequence[str]) -> list[str]:
-    """The column whose wildcard's text is each part's name, less any start and end that all the names share."""
-    if pattern.count("*") != 1:
-        raise DataError(f"by_part[{name!r}] is a list, a mapping, or a pattern with one *, not {pattern!r}.")
-    wildcard = re.compile("(.*)".join(map(re.escape, pattern.split("*"))), re.DOTALL)
-    by_text = {match[1]: column for column in columns if (match := wildcard.fullmatch(column))}
-    shared = (_shared_start([part[::step] for part in parts]) + 1 for step in (1, -1))
-    cuts = sorted(itertools.product(*map(range, shared)), key=sum)
-    readings = ([by_text.get(part[start : len(part) - end]) for part in parts] for start, end in cuts)
-    best: list[Any] = min(readings, key=lambda found: found.count(None))
-    if None in best:
-        lacking = [repr(part) for part, column in zip(parts, best, strict=True) if column is None]
-        raise DataError(
-            f"The pattern {pattern!r} has no column for part {listing(lacking)}: it matches "
-            f"{listing(by_text.values()) or 'nothing'}. Give by_part[{name!r}] a list in the response's order, or a "
-            "mapping from part to column, which may leave parts out."
-        )
-    return best
-
-
-def _shared_start(names: Sequence[str]) -> int:
-    return sum(1 for _ in itertools.takewhile(lambda letters: len(set(letters)) == 1, zip(*names, strict=False)))
+from jaxcoda.errors import DataError
 
 
 def read_cells(source: Source, frame: pd.DataFrame, offered: np.ndarray | None, numeric: bool) -> np.ndarray:

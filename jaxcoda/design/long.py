@@ -18,6 +18,7 @@ from jaxcoda.design.frames import (
     check_values,
     combinations,
     is_number,
+    is_time,
     missing_cells,
     missing_rows,
     number_levels,
@@ -126,6 +127,23 @@ def lines_offered(long: Long, wide: pd.DataFrame, parts: Sequence[str]) -> Bool[
             'means when you fit: Long(..., absent="unavailable") for a part that was not on offer, or absent="zero".'
         )
     return np.vstack([present, np.ones((int(long.outside), len(wide)), bool)])
+
+
+def check_time_order(rows: pd.Index) -> None:
+    """Refuse the labels of a long table's rows unless sorting them has put the rows in time order."""
+    for level in range(rows.nlevels):
+        labels = pd.Series(rows.get_level_values(level).unique())
+        if getattr(labels.dtype, "ordered", False):
+            continue
+        values = pd.Series(number_levels(labels)[1].tolist())
+        if not (is_number(values) or is_time(values)):
+            values = pd.to_datetime(values, format="ISO8601", errors="coerce", utc=True)
+        if not values.is_monotonic_increasing:
+            raise DataError(
+                f"NeweyWest needs the rows in time order, but those of a long table are sorted by {labels.name!r}, "
+                f"which gives {listing(map(repr, labels.tolist()), 3)}. Make that column dates (pd.to_datetime), "
+                "numbers or an ordered categorical."
+            )
 
 
 def _pivoted_parts(long: Long, table: pd.DataFrame) -> list[str]:

@@ -1,5 +1,6 @@
 """A `Design`: the right side of a formula as learned on the data, which turns any rows into design columns."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from jaxtyping import Bool, Float, Int
 
 from jaxcoda.design.absorbed import Absorbed
 from jaxcoda.design.blocks import (
+    INTERCEPT,
     Block,
     ByPart,
     by_part_blocks,
@@ -23,6 +25,7 @@ from jaxcoda.design.blocks import (
 from jaxcoda.design.by_part import ByPartFactor, Cells, as_column, read_cells
 from jaxcoda.design.columns import Columns
 from jaxcoda.design.compositions import locate, read_amounts
+from jaxcoda.design.empty import Nonzero, check_reached, without_empty
 from jaxcoda.design.expressions import Variables
 from jaxcoda.design.factors import Categorical, Composition, Factor, Numeric, learn_factor
 from jaxcoda.design.formula import PART, Names, Source, Term
@@ -49,6 +52,7 @@ class Design:
         spans: The columns of each right-hand side.
         by_part: The terms that have a value for each part, if there are any.
         absorbed: The absorbed factors.
+        empty: The cells of each interaction that no row fitted reaches.
     """
 
     names: Names
@@ -60,6 +64,7 @@ class Design:
     spans: list[range] = field(default_factory=list)
     by_part: ByPart | None = None
     absorbed: list[Absorbed] = field(default_factory=list)
+    empty: list[Block] = field(default_factory=list)
 
     def learn(
         self,
@@ -67,10 +72,12 @@ class Design:
         frame: pd.DataFrame,
         offered: Offered = None,
         limit: Callable[["Design"], None] | None = None,
+        penalized: bool = False,
     ) -> Variables:
         """Learn levels and transform states from the rows to be fitted, and return those rows' variables.
 
-        `limit` is given the design as each side is added, and may refuse it before any column is made.
+        `limit` is given the design as each side is added, and may refuse it before any column is made. A `penalized`
+        design keeps the columns of its empty cells, since the penalty determines their coefficients.
         """
         used = (factor for terms in sides for term in terms for factor in term.factors if factor != PART)
         expressions = list(dict.fromkeys(used))
@@ -87,7 +94,7 @@ class Design:
         for expression in expressions:
             self.factors[expression] = self._learn_factor(expression, variables, len(frame))
         for terms in sides:
-            self._add_side(terms, len(frame), limit)
+            self._add_side(terms, len(frame), limit, None if penalized else self._nonzero(variables, frame.index))
         return variables
 
     def variables(self, frame: pd.DataFrame, offered: Offered = None) -> Variables:
@@ -109,6 +116,7 @@ class Design:
 
     def matrix(self, variables: Variables, index: pd.Index, out: np.ndarray | None = None) -> Float[np.ndarray, "c n"]:
         """The columns that have one value for each row, with rows on the last axis."""
+        self.check_reached(variables, index)
         out = np.empty((len(self.columns), len(index))) if out is None else out
         encode = functools.lru_cache(4)(lambda name, reduced: self.factors[name].encode(variables, index, reduced))
         with np.errstate(over="ignore"):
@@ -131,6 +139,10 @@ class Design:
             for block in self.by_part.blocks:
                 out[block.columns.start : block.columns.stop] = product(block, encode)
         return out
+
+    def check_reached(self, variables: Variables, index: pd.Index, moving: Collection[str] = ()) -> None:
+        """Refuse rows that lie in an empty cell, or would once the variables `moving` have changed a little."""
+        check_reached(self.empty, self.factors, self._nonzero(variables, index, moving), index)
 
     def levels(self, variables: Variables, index: pd.Index) -> Int[np.ndarray, "F n"]:
         """Each row's level of each absorbed factor."""
@@ -156,9 +168,12 @@ class Design:
             size = len(self.factors[name].names(reduced))
             return helmert_basis(size) if isinstance(self.factors[name], Composition) else np.eye(size)
 
+        def allowed(block: Block) -> np.ndarray:
+            whole = functools.reduce(np.kron, (own(*factor) for factor in reversed(block.factors)), np.eye(1))
+            return whole if block.kept is None else (kept := whole[list(block.kept)])[:, kept.any(axis=0)]
+
         blocks = [block for block in self.blocks if block.columns.start in span and block.columns.start not in without]
-        kron: Any = np.kron
-        pieces = [functools.reduce(kron, (own(*f) for f in reversed(b.factors)), np.eye(1)) for b in blocks]
+        pieces = list(map(allowed, blocks))
         basis, row, column = np.zeros(np.sum([(0, 0), *(piece.shape for piece in pieces)], axis=0)), 0, 0
         for piece in pieces:
             basis[row : (row := row + len(piece)), column : (column := column + piece.shape[1])] = piece
@@ -201,6 +216,17 @@ class Design:
                 levels = [tuple(entry[1][i] for entry, i in zip(crossed, pair, strict=True)) for pair in pairs.T]
                 found[label] = (label, levels, codes.ravel())
         return list(found.values())
+
+    def _nonzero(self, variables: Variables, index: pd.Index, moving: Collection[str] = ()) -> Nonzero:
+        @functools.cache
+        def nonzero(name: str) -> np.ndarray:
+            factor = self.factors[name]
+            marks = factor.encode(variables, index, False) != 0
+            if not self.names.used(name).keys().isdisjoint(moving) and len(marks) == 1:
+                marks[:] = factor.cells.counted(variables) if isinstance(factor, ByPartFactor) else True
+            return marks if marks.ndim == 3 else marks[:, None]
+
+        return nonzero
 
     def _row_variables(self, frame: pd.DataFrame) -> dict[str, Any]:
         variables: dict[str, Any] = {}
@@ -247,11 +273,14 @@ class Design:
             )
         return amounts
 
-    def _add_side(self, terms: Sequence[Term], n: int, limit: Callable[["Design"], None] | None) -> None:
+    def _add_side(
+        self, terms: Sequence[Term], n: int, limit: Callable[["Design"], None] | None, nonzero: Nonzero | None
+    ) -> None:
         start, first = len(self.columns), not self.spans
-        absorbed = first and any(source.kind == "absorbed" for source in self.names.sources.values())
+        absorbed = {source.name for source in self.names.sources.values() if first and source.kind == "absorbed"}
         varying = [term for term in terms if is_by_part(term, self.factors)]
-        blocks = row_blocks([term for term in terms if term not in varying], self.factors, start, absorbed)
+        by_row = [term for term in terms if term not in varying]
+        blocks = row_blocks(by_row, self.factors, start, bool(absorbed))
         if not (blocks or varying or absorbed):
             raise DataError("The formula has no terms on its right side. For the mean alone, write '~ 1'.")
         for block in blocks:
@@ -259,18 +288,29 @@ class Design:
         if varying:
             if not first:
                 raise DataError("A by-part term belongs in the fit's own formula, not in `between`.")
-            self._add_by_part(varying, n)
-        self.blocks += blocks
-        self.spans.append(range(start, blocks[-1].columns.stop if blocks else start))
+            reads = {f.expression: {s.name for s in self.names.used(f.expression).values()} for f in self.categorical}
+            effects = [Term((name,)) for name, columns in reads.items() if columns <= absorbed]
+            self._add_by_part(varying, [*[INTERCEPT] * bool(absorbed), *effects, *by_row], n, nonzero)
         if limit is not None:
-            limit(self)
+            span = range(start, blocks[-1].columns.stop if blocks else start)
+            limit(dataclasses.replace(self, blocks=[*self.blocks, *blocks], spans=[*self.spans, span]))
+        self.blocks += (blocks := self._reached(blocks, nonzero))
         self.columns += [name for block in blocks for name in column_names(block, self.factors)]
+        self.spans.append(range(start, len(self.columns)))
 
-    def _add_by_part(self, terms: Sequence[Term], n: int) -> None:
-        blocks, own = by_part_blocks(terms, self.factors)
-        columns, each = [], []
-        for block, separate in zip(blocks, own, strict=True):
+    def _add_by_part(self, terms: Sequence[Term], beside: Sequence[Term], n: int, nonzero: Nonzero | None) -> None:
+        blocks, separate = by_part_blocks(terms, beside, self.factors)
+        for block in blocks:
             check_values(f"With {block.term} for every part, the design", block.columns.stop * len(self.parts), n)
-            columns += [name + ":part" * separate for name in column_names(block, self.factors)]
-            each += [separate] * len(block.columns)
+        columns, each = [], []
+        for block in (blocks := self._reached(blocks, nonzero)):
+            columns += [name + ":part" * (block.term in separate) for name in column_names(block, self.factors)]
+            each += [block.term in separate] * len(block.columns)
         self.by_part = ByPart(tuple(blocks), tuple(columns), tuple(each))
+
+    def _reached(self, blocks: list[Block], nonzero: Nonzero | None) -> list[Block]:
+        if nonzero is None:
+            return blocks
+        blocks, empty = without_empty(blocks, self.factors, nonzero)
+        self.empty += empty
+        return blocks

@@ -8,12 +8,12 @@ import numpy as np
 import pandas as pd
 
 from jaxcoda.design.absorbed import absorbed_terms
-from jaxcoda.design.by_part import wide_sources
 from jaxcoda.design.compositions import Parts
 from jaxcoda.design.family import Family, choose_family
 from jaxcoda.design.formula import Names, Source, Term, split_absorbed, split_formula
 from jaxcoda.design.frames import as_names, select
 from jaxcoda.design.long import Long, long_columns, long_parts, pivot, wide_names
+from jaxcoda.design.pairing import wide_sources, with_unchosen
 from jaxcoda.design.response import Response, describe_long_response, describe_response
 from jaxcoda.errors import DataError, unknown
 
@@ -85,7 +85,7 @@ def outline(
     outcome = Names(list(columns), parts)
     left_terms = outcome.terms(left, left=True)
     if long is None:
-        response = describe_response(outcome, left_terms, table)
+        response = with_unchosen(describe_response(outcome, left_terms, table), by_part, outcome.columns)
     else:
         response = describe_long_response(outcome, left_terms, long, long_parts(long, table))
     family = choose_family(method, response, available, nests)
@@ -133,7 +133,7 @@ def _by_part(given: Any, response: Response, long: Long | None, names: Names, pi
     if not response.compositional:
         raise DataError(f"`by_part` needs a composition on the left, and {response.name!r} is one number per row.")
     if long is None:
-        sources = wide_sources(given, response.parts, names.columns)
+        sources = wide_sources(given, response, names.columns)
     else:
         inside, sources = response.parts[: len(response.columns)], {}
         known = [name for name in names.columns if name not in (*long.keys, long.part)]

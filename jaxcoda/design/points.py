@@ -1,22 +1,26 @@
 """The rows at which a fit is evaluated: those fitted, or new ones."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float
 
 from jaxcoda.design.availability import both, is_nonzero, read_available
+from jaxcoda.design.compositions import locate
 from jaxcoda.design.expressions import Variables
-from jaxcoda.design.frames import as_frame, missing_cells, numbers, select
+from jaxcoda.design.frames import as_frame, missing_cells, number_block, numbers, select
 from jaxcoda.design.long import lines_offered, pivot, wide_names
 from jaxcoda.design.matrix import Design
 from jaxcoda.design.response import read_parts
 from jaxcoda.design.specification import Sample, Specification
 from jaxcoda.errors import DataError, in_rows
+
+Average = bool | Literal["aggregate"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +35,8 @@ class Points:
         available: Which parts are on offer, (n, D), or `None` for all.
         weights: Weights that sum to 1, for averages.
         blank: The columns whose missing values make rows incomplete.
+        sized_by: What the weights were read from: the fit's "weights", the rows' "totals", or nothing.
+        amounts: The response's amounts, if the weights are their totals.
     """
 
     design: Design
@@ -40,6 +46,8 @@ class Points:
     available: Bool[np.ndarray, "n D"] | None
     weights: Float[np.ndarray, " n"]
     blank: tuple[str, ...] = ()
+    sized_by: Literal["weights", "totals"] | None = None
+    amounts: Float[np.ndarray, "n D"] | None = None
 
     @functools.cached_property
     def variables(self) -> Variables:
@@ -66,20 +74,30 @@ class Points:
 
 
 def points(
-    spec: Specification, sample: Sample | None, data: Any = None, available: Any = None, *, weighted: bool = False
+    spec: Specification, sample: Sample | None, data: Any = None, available: Any = None, *, average: Average = False
 ) -> Points:
-    """The rows of `data`, or those fitted. With `weighted`, new rows that have the weights' column use it."""
+    """The rows of `data`, or those fitted.
+
+    For an `average`, rows count by the fit's weights if they have that column. For an "aggregate" they otherwise count
+    by the response's totals, if they have those.
+    """
+    response = spec.response
+    closed = response.one_hot or (spec.long is not None and spec.long.outside)  # every total is 1
+    by_totals = average == "aggregate" and response.compositional and not closed
     if data is None:
         if sample is None:
             raise DataError("This fit was saved without its rows. Give the rows to use, as `newdata` or `at`.")
-        complete = np.ones(sample.n, bool)
+        complete, frame = np.ones(sample.n, bool), _covariates(spec, sample.frame)
         offered = sample.available if available is None else _offered(spec, sample.frame, complete, available, sample)
-        return Points(
-            spec.design, sample.frame.index, complete, _covariates(spec, sample.frame), _rows(offered), sample.weights
-        )
+        rows = Points(spec.design, frame.index, complete, frame, _rows(offered), sample.weights)
+        if spec.weights is not None:
+            return dataclasses.replace(rows, sized_by="weights")
+        return _by_totals(rows, sample.observed * sample.totals[:, None]) if by_totals else rows
     table = as_frame(data, "newdata")
-    weighing = [spec.weights] if weighted and spec.weights is not None and spec.weights in table.columns else []
-    table = as_wide(spec, table, weighing, response=is_nonzero(available))
+    weighing = [spec.weights] if average and spec.weights is not None and spec.weights in table.columns else []
+    held = {*(response.columns or [None])} <= {*table.columns} or (spec.long is not None and response.name in table)
+    by_totals = by_totals and held and not weighing
+    table = as_wide(spec, table, weighing, response=by_totals or is_nonzero(available))
     by_row = select(table, spec.design.names.by_row())
     blank = missing_cells(by_row)
     complete, frame = ~np.asarray(blank.any(axis=0)), _covariates(spec, table)
@@ -91,7 +109,17 @@ def points(
             where = in_rows(frame.index[weights <= 0])
             raise DataError(f"The weights {spec.weights!r} are missing or not positive {where}. Drop those rows.")
     offered, names = _offered(spec, table, complete, available, None), tuple(by_row.columns[blank.any(axis=1)])
-    return Points(spec.design, table.index, complete, frame, _rows(offered), weights / (weights.sum() or 1), names)
+    rows = Points(spec.design, table.index, complete, frame, _rows(offered), weights / (weights.sum() or 1), names)
+    if by_totals and len(frame) > 1:
+        cells = select(table, response.columns)[complete]
+        if (amounts := number_block(cells, missing := missing_cells(cells))).any():
+            if (odd := (amounts < 0) | missing & (True if offered is None else offered)).any():
+                raise DataError(
+                    f"Rows count by their totals here, but {locate(odd, response.parts, frame.index)} is missing or "
+                    "negative. Fill it in, or drop the response's columns so that the rows count equally."
+                )
+            return _by_totals(rows, amounts.T)
+    return dataclasses.replace(rows, sized_by="weights") if weighing else rows
 
 
 def as_wide(spec: Specification, table: pd.DataFrame, keep: Sequence[str] = (), response: bool = False) -> pd.DataFrame:
@@ -102,6 +130,10 @@ def as_wide(spec: Specification, table: pd.DataFrame, keep: Sequence[str] = (), 
     precision = [] if spec.precision is None else [name for name in spec.precision.names.needed() if name in table]
     constant = [*names.by_row(), *precision, *keep]
     return pivot(spec.long, table, parts, names.varying(), constant, spec.response.name if response else None)
+
+
+def _by_totals(rows: Points, amounts: Float[np.ndarray, "n D"]) -> Points:
+    return dataclasses.replace(rows, weights=amounts.sum(axis=1) / amounts.sum(), sized_by="totals", amounts=amounts)
 
 
 def _covariates(spec: Specification, table: pd.DataFrame) -> pd.DataFrame:

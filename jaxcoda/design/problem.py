@@ -15,7 +15,7 @@ from jaxcoda.design.blanks import keep_rows, naming_blanks
 from jaxcoda.design.by_part import check_differs
 from jaxcoda.design.compositions import Parts, check_present, locate
 from jaxcoda.design.expressions import Variables
-from jaxcoda.design.formula import PART
+from jaxcoda.design.formula import PART, Term
 from jaxcoda.design.frames import as_frame, missing_cells
 from jaxcoda.design.long import Long, lines_offered
 from jaxcoda.design.matrix import Design
@@ -24,7 +24,7 @@ from jaxcoda.design.replacement import Replaced, ZeroReplacement, assign_rules
 from jaxcoda.design.response import read_response
 from jaxcoda.design.specification import Sample, Specification
 from jaxcoda.design.wholes import check_response, read_compositions
-from jaxcoda.errors import DataError, unknown
+from jaxcoda.errors import DataError, listing, unknown, warn
 from jaxcoda.host import empty
 from jaxcoda.rows import padded_size
 from jaxcoda.threads import one_at_a_time
@@ -70,11 +70,13 @@ def prepare(
     reserved: Sequence[str] = (),
     columns: Sequence[str] | None = None,
     limit: Callable[[Design, int, int], None] | None = None,
+    penalized: bool = False,
 ) -> Problem:
     """Read and check the data. The arguments are those of `fit`.
 
     A `.` in the formula also skips `reserved`. If `data` was cut from a wider table, `columns` are that table's. With
     `long`, `data` may be pivoted already. `limit(design, rows, parts)` may refuse a design before it is built.
+    For `penalized`, see `Design.learn`.
     """
     table = as_frame(data)
     options: dict[str, Any] = {"parts": parts, "method": method, "weights": weights, "cluster": cluster}
@@ -115,7 +117,8 @@ def prepare(
             taken=model.taken,
             long=long,
         )
-        return _encoded(model, spec, sample, None if limit is None else lambda design: limit(design, *y.shape[::-1]))
+        check = None if limit is None else lambda design: limit(design, *y.shape[::-1])
+        return _encoded(model, spec, sample, check, penalized)
 
 
 @one_at_a_time
@@ -144,11 +147,13 @@ def pad(values: np.ndarray, size: int, fill: Any) -> np.ndarray:
     return out
 
 
-def _encoded(model: Outline, spec: Specification, sample: Sample, limit: Callable[[Design], None] | None) -> Problem:
+def _encoded(
+    model: Outline, spec: Specification, sample: Sample, limit: Callable[[Design], None] | None, penalized: bool
+) -> Problem:
     """Learn the designs of `spec` from the rows, and make their arrays."""
     design, frame, n, size = spec.design, sample.frame, sample.n, padded_size(sample.n)
     dispersion = by_part = levels = None
-    variables = design.learn(model.sides, frame, sample.available, limit)
+    variables = design.learn(model.sides, frame, sample.available, limit, penalized)
     if spec.precision is not None and model.precision is not None:
         if model.nuisance.varying() or any(PART in term.factors for term in model.precision):
             raise DataError("The precision is one number for each row, so its formula takes no by-part term.")
@@ -202,7 +207,7 @@ def _offered(
 ) -> np.ndarray | None:
     parts, declared = model.response.parts, None
     if model.response.compositional:
-        check_present(y, parts)
+        _check_occurring(model, y)
     if is_nonzero(available):
         declared = y > 0
     elif available is not None and available is not True:
@@ -216,6 +221,24 @@ def _offered(
     if offered is not None:
         check_linked(offered, parts)
     return offered
+
+
+def _check_occurring(model: Outline, y: np.ndarray) -> None:
+    """A part that never occurs was still on offer. It can be fitted only if no coefficient is its own."""
+
+    def is_shared(term: Term) -> bool:
+        sources = (source for factor in term.factors for source in model.covariates.used(factor).values())
+        return PART not in term.factors and any(source.kind == "by_part" for source in sources)
+
+    if not model.covariates.varying():
+        check_present(y, model.response.parts)
+    elif absent := [repr(part) for part, own in zip(model.response.parts, y, strict=True) if not own.any()]:
+        if model.absorbed or not all(is_shared(term) for terms in model.sides for term in terms):
+            raise DataError(
+                f"Part {listing(absent)} is 0 in every row, so an intercept or a coefficient of its own has no finite "
+                "value. Leave it out of the table and of `by_part`, or use only by-part terms, as in '~ 0 + price'."
+            )
+        warn(f"Part {listing(absent)} is 0 in every row. It has by-part values, so it counts as on offer.")
 
 
 def _replacements(

@@ -7,14 +7,20 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
+from jaxcoda.design.long import OUTSIDE
 from jaxcoda.design.points import Points
 from jaxcoda.effects.averages import Groups, Subset
 from jaxcoda.effects.changes import check_finite, mean_response
+from jaxcoda.effects.derivatives import is_aggregate
 from jaxcoda.effects.rows import Request, check_grouping, group_keys, read_rows
-from jaxcoda.errors import DataError, check_level, listing
+from jaxcoda.errors import DataError, check_level, in_rows, listing, warn
 from jaxcoda.estimate import Estimate
+
+SIDES = ("before", "after")
+SIZES = (None, "totals", "weights")
+"""What rows may count by, from the last choice to the first."""
 
 
 class Mean(eqx.Module):
@@ -26,14 +32,24 @@ class Mean(eqx.Module):
 
 
 def compare(
-    estimate: Estimate, before: Any, after: Any, by: Any, difference: Any, available: Any, level: Any
+    estimate: Estimate, before: Any, after: Any, average: Any, by: Any, difference: Any, available: Any, level: Any
 ) -> pd.DataFrame:
     check_grouping(by, difference)
+    if average is not True and not is_aggregate(average):
+        raise DataError(f'`average` is True or "aggregate" in compare, not {average!r}. For each row, use `predict`.')
     offers = available if isinstance(available, tuple) and len(available) == 2 else (available, available)
     sides, keys = [], []
-    for at, offer, what in zip((before, after), offers, ("before", "after"), strict=True):
-        sides.append(rows := read_rows(estimate, at, offer, True, what))
+    for at, offer, what in zip((before, after), offers, SIDES, strict=True):
+        sides.append(rows := read_rows(estimate, at, offer, average, what))
         keys.append(pd.DataFrame(index=rows.frame.index) if by is None else group_keys(estimate, at, rows, by))
+    sides = _weighted_alike(*sides, estimate.spec.weights)
+    if (long := estimate.spec.long) is not None and long.outside and long.absent == "unavailable":
+        for i, (rows, other) in enumerate([sides, sides[::-1]]):
+            if len(rows.labels) < len(other.labels) and rows.labels.isin(other.labels).all():
+                lost = ~other.frame.index.isin(rows.labels)
+                warn(f"`{SIDES[i]}` has no line {in_rows(other.frame.index[lost])}, so all is {OUTSIDE!r} there.")
+                sides[i] = _with_empty_rows(rows, other, lost, len(estimate.spec.response.parts))
+                keys[i] = pd.concat([keys[i], keys[1 - i][lost]]).loc[sides[i].frame.index]
     kept = np.concatenate(_matched(*sides))
     later = np.repeat([False, True], [len(rows.frame) for rows in sides])[kept]
     groups = _sides_by_group(pd.concat(keys, ignore_index=True)[kept], later)
@@ -56,6 +72,51 @@ def compare(
     p_value = np.where(np.abs(values.estimate) + values.std_error <= 1e-12 * np.abs(new), 1, values.p_value()[1])
     labels = {"part": request.parts, "before": old, "after": new}
     return request.table(labels, values, p_value=p_value)
+
+
+def _weighted_alike(before: Points, after: Points, weights: str | None) -> list[Points]:
+    """Both tables weighted, or neither. Where they hold the same rows, one lends the other what it lacks."""
+    sides = [before, after]
+    if before.sized_by == after.sized_by:
+        return _same_markets(before, after)
+    i = int(SIZES.index(after.sized_by) < SIZES.index(before.sized_by))
+    rows, other = sides[i], sides[1 - i]
+    if len(rows.frame) == 1 or len(other.frame) == 1:
+        return sides
+    if not rows.labels.equals(other.labels):
+        column = f"the weights {weights!r}" if other.sized_by == "weights" else "the response's amounts"
+        raise DataError(
+            f"`{SIDES[1 - i]}` is weighted by {column}, which `{SIDES[i]}` lacks, and the two hold different rows. "
+            "Give that to both tables, or to neither."
+        )
+    sides[i] = dataclasses.replace(rows, weights=np.nan_to_num(other.spread(other.weights)[rows.complete]))
+    return sides
+
+
+def _same_markets(before: Points, after: Points) -> list[Points]:
+    """Where the tables differ in amounts only by the parts that one withdraws, a row keeps its whole total in both."""
+    sides = [before, after]
+    if before.amounts is None or after.amounts is None or not before.frame.index.equals(after.frame.index):
+        return sides
+    whole = np.maximum(before.amounts, after.amounts)
+    for rows, amounts in zip(sides, (before.amounts, after.amounts), strict=True):
+        if not np.allclose(amounts, whole if rows.available is None else whole * rows.available, atol=0):
+            return sides
+    return [dataclasses.replace(rows, weights=whole.sum(axis=1) / whole.sum()) for rows in sides]
+
+
+def _with_empty_rows(rows: Points, other: Points, lost: Bool[np.ndarray, " n"], parts: int) -> Points:
+    """`rows` with the complete rows of `other` that it has `lost`, in which only the outside good is on offer."""
+    complete = other.labels.isin(rows.frame.index.append(other.frame.index[lost]))
+    frame = pd.concat([rows.frame, other.frame[lost]])
+    order = frame.index.get_indexer(other.labels[complete])
+    available = np.ones((len(rows.frame), parts), bool) if rows.available is None else rows.available
+    available = np.concatenate([available, np.tile(np.arange(parts) == parts - 1, (lost.sum(), 1))])
+    # Each table's weights sum to 1, so the rows that both have give the ratio of their units.
+    unit = rows.weights[rows.frame.index.isin(other.frame.index)].sum()
+    unit /= other.weights[other.frame.index.isin(rows.frame.index)].sum() or 1
+    weights = np.concatenate([rows.weights, unit * other.weights[lost]])
+    return Points(rows.design, other.labels, complete, frame.iloc[order], available[order], weights[order])
 
 
 def _matched(before: Points, after: Points) -> list[np.ndarray]:

@@ -106,9 +106,10 @@ def _readers(variable: Variable) -> dict[str, bool]:
 
 
 def _separable(variable: Variable) -> bool:
-    """Whether `LevelChange` applies: no factor mixes the variable with another, and no by-part term has it."""
-    readers = _readers(variable)
-    return all(readers.values()) and not any(name in readers for b in variable.row_map.by_part for name, _ in b.factors)
+    """Whether `LevelChange` applies: no factor mixes the variable with another, and it is in no by-part term, nor in
+    one whose empty cells each level must be checked against."""
+    readers, blocks = _readers(variable), [*variable.row_map.by_part, *variable.example.design.empty]
+    return all(readers.values()) and not any(name in readers for block in blocks for name, _ in block.factors)
 
 
 def _by_factors(request: Request, variable: Variable, levels: list[Any]) -> Estimates:

@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxcoda.covariance.intervals import Estimates
 from jaxcoda.design.moves import Move
+from jaxcoda.design.points import Points
 from jaxcoda.design.tracing import RowMap
 from jaxcoda.effects.markets import Blocks, Substitution
 from jaxcoda.effects.rows import Request, names
@@ -128,6 +129,7 @@ def slopes(
     ]
     inputs = row_map.inputs(rows.design, rows.variables, rows.frame.index)
     together = variable.move(logs.sum(axis=0), relative)
+    _check_reached(rows, variable, variable.move(np.abs(logs).sum(axis=0), relative))
     matrix = variable.by_part and len(logs) > 1 and row_map.slots.aliases(together.marked) == {variable.alias}
     if matrix and request.average and not marked.any():
         whole = Substitution(row_map, together, logarithmic, aggregate)
@@ -152,6 +154,16 @@ def slopes(
     if aggregate and len(parts) == 1:
         raise DataError(f"The average of {parts[0]!r} is not positive, so it has no {kind!r}. Use another `kind`.")
     return values
+
+
+def _check_reached(rows: Points, variable: Variable, move: Move) -> None:
+    """Refuse a slope into an empty cell. A number that is 0 does not move when it is only multiplied."""
+    if rows.design.empty:
+        slots = variable.row_map.slots
+        values = slots.read(rows.variables, rows.frame.index)
+        if len(moved := np.flatnonzero((values * move.scale + move.shift).any(axis=1))):
+            rows = rows.take(moved)
+            rows.design.check_reached(rows.variables, rows.frame.index, slots.aliases(move.marked))
 
 
 def moving(request: Request, variable: Variable, direction: Any) -> Variable:

@@ -12,7 +12,7 @@ from jaxtyping import Array, Int
 
 from jaxcoda.covariance.intervals import Estimates
 from jaxcoda.design.frames import as_frame, as_names, missing_rows, select
-from jaxcoda.design.points import Points, as_wide, points
+from jaxcoda.design.points import Average, Points, as_wide, points
 from jaxcoda.design.response import Response
 from jaxcoda.effects.averages import Averages, Groups, Subset, stacked, wrapped
 from jaxcoda.effects.center import center
@@ -115,27 +115,34 @@ class Request:
 
 
 def request(
-    estimate: Estimate, at: Any, available: Any, average: Any, level: Any, by: Any = None, difference: Any = False
+    estimate: Estimate,
+    at: Any,
+    available: Any,
+    average: Any,
+    level: Any,
+    by: Any = None,
+    difference: Any = False,
+    aggregate: bool = False,
 ) -> Request:
-    """Check the arguments that every table takes."""
+    """Check the arguments that every table takes. In an `aggregate`, rows count by their size."""
     if not isinstance(average, bool | np.bool_):
-        raise DataError(f'`average` is True or False (or, for elasticities, "aggregate"), not {average!r}.')
+        raise DataError(f'`average` is True or False (or, for elasticities and compare, "aggregate"), not {average!r}.')
     check_grouping(by, difference, bool(average))
     level = None if level is None else check_level(level)
-    rows = read_rows(estimate, at, available, bool(average))
+    rows = read_rows(estimate, at, available, "aggregate" if aggregate else bool(average))
     groups = None if by is None else Groups.of(group_keys(estimate, at, rows, by))
     return Request(estimate, rows, bool(average), level, groups.less_first() if groups and difference else groups)
 
 
-def read_rows(estimate: Estimate, at: Any, available: Any, average: bool, what: str = "at") -> Points:
+def read_rows(estimate: Estimate, at: Any, available: Any, average: Average, what: str = "at") -> Points:
     """The rows that the argument called `what` stands for: a table, "center", or `None` for those fitted."""
     if at is None:
-        return fitted_rows(estimate, available)
+        return fitted_rows(estimate, available, average)
     if isinstance(at, str):
         if at != "center":
             raise DataError(f'`{what}` is a table of rows or "center", not {at!r}.')
         return center(estimate, available)
-    rows = points(estimate.spec, estimate.sample, as_frame(at, what), available, weighted=average)
+    rows = points(estimate.spec, estimate.sample, as_frame(at, what), available, average=average)
     if not len(rows.labels):
         raise DataError(f"`{what}` has no rows. Give at least one, or None for the rows fitted.")
     if not rows.complete.all():
@@ -147,6 +154,7 @@ def read_rows(estimate: Estimate, at: Any, available: Any, average: bool, what: 
             warn(f"The average leaves out {left} rows: `{what}` has {where}.")
     for factor in rows.design.factors.values():  # refuses rows that a traced map would turn into NaN
         factor.encode(rows.variables, rows.frame.index, False)
+    rows.design.check_reached(rows.variables, rows.frame.index)
     return rows
 
 

@@ -17,7 +17,7 @@ from jaxcoda.design.factors import Categorical
 from jaxcoda.design.formula import Source
 from jaxcoda.design.long import wide_names
 from jaxcoda.design.moves import Move
-from jaxcoda.design.points import Points, points
+from jaxcoda.design.points import Average, Points, points
 from jaxcoda.design.tracing import RowMap
 from jaxcoda.errors import DataError, listing, unknown
 from jaxcoda.estimate import Estimate
@@ -260,10 +260,10 @@ def check_numbers(name: str, values: Any) -> list[float]:
     return numbers
 
 
-def fitted_rows(estimate: Estimate, available: Any = None) -> Points:
+def fitted_rows(estimate: Estimate, available: Any = None, average: Average = False) -> Points:
     if estimate.sample is None:
         raise DataError(_NO_ROWS)
-    return points(estimate.spec, estimate.sample, None, available)
+    return points(estimate.spec, estimate.sample, None, available, average=average)
 
 
 def _variables(estimate: Estimate, wanted: Iterable[Source], rows: Points | None) -> list[Variable]:

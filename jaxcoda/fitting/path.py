@@ -91,7 +91,7 @@ def fit_path(
         raise DataError("`l1_ratio` needs one value; or several, and `folds` to choose among them.")
     given = None if strengths is None else _checked_strengths(strengths)
     max_steps = None if max_steps is None else check_count("max_steps", max_steps)
-    problem = for_penalty(prepare(formula, data, **options))
+    problem = for_penalty(prepare(formula, data, penalized=True, **options))
     held = _held_out(problem, folds, seed)
     weights = np.tile(problem.rows.weights, (len(held) + 1, 1))
     for own, positions in zip(weights[1:], held, strict=True):

@@ -56,8 +56,8 @@ def fit(
         zeros: A `ZeroReplacement`, or one for each composition by name. It applies only under a logarithm.
         available: A boolean frame with the response's columns, or "nonzero": which parts were on offer.
         nests: Each nest's name with its parts, or `Nests`, for a nested logit.
-        by_part: The variables with one value for each part. In a wide table, each name with its columns: a list in
-            the response's order, a glob, or a mapping from part to column. In a long table, a list of columns.
+        by_part: The variables with one value for each part. In a wide table, each name with its columns: a glob or
+            a list, matched to the parts by name, or a mapping from part to column. In a long table, a list of columns.
         long: A `Long`, if the table has one line for each row and part.
         penalty: `Lasso`, `Ridge` or `ElasticNet`. It excludes `vcov`, `cluster`, `nests` and `optimizer`.
         optimizer: Any optax optimizer, in place of the default. Where it stops, the default confirms the optimum.
@@ -78,7 +78,13 @@ def fit(
     if penalty is not None:
         check_penalty(penalty, vcov=vcov, cluster=cluster, optimizer=optimizer)
     reading: dict[str, Any] = {"parts": parts, "method": method, "weights": weights, "cluster": cluster, "zeros": zeros}
-    reading |= {"available": available, "nests": nests, "by_part": by_part, "long": long}
+    reading |= {
+        "available": available,
+        "nests": nests,
+        "by_part": by_part,
+        "long": long,
+        "penalized": penalty is not None,
+    }
     limit = check_design if penalty is None else None
     return Fit.of(
         lambda: estimate_problem(prepare(formula, data, limit=limit, **reading), vcov, penalty, max_steps, optimizer)

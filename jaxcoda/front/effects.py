@@ -48,7 +48,8 @@ class Interpretation:
                 scalar response. "eydx" and "dydx" are per unit of x, which a composition does not have.
             at: The rows at which to evaluate; by default those fitted. "center" is one typical row.
             average: True for the weighted mean of the rows' effects, or "aggregate" for the effect on their mean
-                response; the column `average` says which. False gives each row its lines, labeled in `row`.
+                response (the market share), in which rows count by the fit's weights or, without any, by their
+                totals. The column `average` says which. False gives each row its lines, labeled in `row`.
             direction: How a composition moves: toward a part, as a pair (the first at the expense of the second), or
                 along a positive vector. By default, toward each part in turn. For a by-part variable it names the
                 part whose value moves, by default each in turn: `term` moves, and `part` responds.
@@ -60,7 +61,7 @@ class Interpretation:
             level: The confidence level.
         """
         aggregate = derivatives.is_aggregate(average)
-        rows = request(self.estimate, at, available, aggregate or average, level, by, difference)
+        rows = request(self.estimate, at, available, aggregate or average, level, by, difference, aggregate)
         return derivatives.elasticities(rows, rows.variable(variable), kind, direction, normalize, aggregate)
 
     def elasticity_differences(
@@ -119,13 +120,13 @@ class Interpretation:
 
         `new` is exact, and `new_linear` is the first-order value. `elasticity` is d log y / dh (d y / dh for a scalar
         response). `units` is the change times `total`; for shares it is NaN without one. A scalar variable moves by
-        `+h`, or by a factor exp(h) if `relative`. With several rows in `at`, the table is that of their mean response,
+        `+h`, or by a factor exp(h) if `relative`. With several rows in `at`, the table is that of their "aggregate",
         as its column `average` says. A by-part variable moves for the one part that `direction` names.
 
         Then come the intervals, `percent_low` to `units_high`, and for each column of the variable `alpha[column]`:
         the percent by which the step changes that column itself.
         """
-        rows = request(self.estimate, at, available, True, level)
+        rows = request(self.estimate, at, available, True, level, aggregate=True)
         return changes.variation_table(rows, rows.variable(variable), h, direction, total, relative, normalize)
 
     def scenario(
@@ -199,6 +200,7 @@ class Interpretation:
         before: Any,
         after: Any,
         *,
+        average: bool | str = True,
         by: Any = None,
         difference: bool = False,
         available: Any = None,
@@ -208,5 +210,8 @@ class Interpretation:
 
         The two averages are in `before` and `after`, and `p_value` tests that they are equal. A part that is not on
         offer counts as 0. `available` applies to both tables, or is a tuple with one for each.
+
+        With `average="aggregate"` they are market shares, as in `elasticities`. Both tables are weighted or neither
+        is. Beside an outside good, a row that has lost all its lines is all outside.
         """
-        return comparisons.compare(self.estimate, before, after, by, difference, available, level)
+        return comparisons.compare(self.estimate, before, after, average, by, difference, available, level)

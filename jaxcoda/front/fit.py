@@ -100,21 +100,21 @@ class Fit(Interpretation, Tabulated):
 
     @property
     def params(self) -> pd.DataFrame:
-        """The coefficients in clr space, terms x parts."""
-        table = coefficients.main_table(self.estimate)
+        """The coefficients in clr space, terms x parts; or, if every term is by-part, those that all parts share."""
+        table = coefficients.params_table(self.estimate)
         return coefficients.matrix_frame(table, table.read(self.estimate.model) + table.limits)
 
     @property
     def bse(self) -> pd.DataFrame:
         """The standard errors of `params`."""
-        table = coefficients.main_table(self.estimate)
+        table = coefficients.params_table(self.estimate)
         self.estimate.require_errors()
         return coefficients.matrix_frame(table, coefficients.estimates(self.estimate, table).std_error)
 
     @property
     def pvalues(self) -> pd.DataFrame:
         """The two-sided p-values of `params`."""
-        table = coefficients.main_table(self.estimate)
+        table = coefficients.params_table(self.estimate)
         self.estimate.require_errors()
         return coefficients.matrix_frame(table, coefficients.estimates(self.estimate, table).p_value()[1])
 
@@ -269,7 +269,7 @@ class Fit(Interpretation, Tabulated):
         """The bootstrap's coefficients, replicates x terms x parts (x rows of `tidy()` if nested); NaN if it failed."""
         if self.estimate.spec.family.nests is not None:
             return coefficients.stacked(self.estimate, self.estimate.draws)
-        table = coefficients.main_table(self.estimate)
+        table = coefficients.params_table(self.estimate)
         return table.read(unflatten(self.estimate.model, self.estimate.draws)) + table.limits
 
     @property
@@ -279,7 +279,7 @@ class Fit(Interpretation, Tabulated):
         gap = np.nanmean(estimate.draws, axis=0) - flatten(estimate.model)
         if estimate.spec.family.nests is not None:
             return pd.Series(coefficients.stacked(estimate, gap[None])[0], coefficients.labels(estimate))
-        table = coefficients.main_table(estimate)
+        table = coefficients.params_table(estimate)
         return coefficients.matrix_frame(
             table, np.where(table.limits == 0, table.read(unflatten(estimate.model, gap)), np.nan)
         )

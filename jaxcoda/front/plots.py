@@ -76,9 +76,8 @@ class Plots:
 
         A by-part variable has a heat map of its own and cross effects, unless `direction` names one part.
         """
-        return intervals.elasticities(
-            *self._ask(variable, at, available, level), kind, direction, normalize, is_aggregate(average)
-        )
+        rows = request(self.fit.estimate, at, available, True, level, aggregate=is_aggregate(average))
+        return intervals.elasticities(rows, rows.variable(variable), kind, direction, normalize, is_aggregate(average))
 
     def bounds(
         self, variable: str, kind: str | None = None, at: Any = None, *, available: Any = None, level: float = 0.95

@@ -78,6 +78,7 @@ def read_again(estimate: Estimate, zeros: Any) -> Problem:
         nests=spec.family.nests,
         by_part=by_part,
         long=spec.long,
+        penalized=estimate.penalty is not None,
         reserved=spec.taken,
         columns=spec.design.names.columns,
     )

@@ -190,6 +190,7 @@ def _write_design(design: Design, plain: Plain) -> Form:
         "variables": [{"alias": alias, **entry} for alias, entry in variables.items()],
         "factors": [_write_factor(factor, design, plain) for factor in design.factors.values()],
         "blocks": [_write_block(block) for block in design.blocks],
+        "empty": [_write_block(block) for block in design.empty],
         "columns": list(design.columns),
         "sides": [[span.start, span.stop] for span in design.spans],
         "by_part": None,
@@ -218,6 +219,7 @@ def _read_design(form: Form, design: Design, plain: Plain) -> Design:
     for entry in form["factors"]:
         design.factors[entry["expression"]] = _read_factor(entry, design.names, design.reading, plain)
     design.blocks += [_read_block(entry, design) for entry in form["blocks"]]
+    design.empty += [_read_block(entry, design) for entry in form.get("empty", ())]
     design.columns += form["columns"]
     design.spans += [range(start, stop) for start, stop in form["sides"]]
     if (by_part := form["by_part"]) is not None:
@@ -231,12 +233,18 @@ def _read_design(form: Form, design: Design, plain: Plain) -> Design:
 def _write_block(block: Block) -> Form:
     factors = [{"expression": name, "reduced": bool(reduced)} for name, reduced in block.factors]
     columns = [block.columns.start, block.columns.stop]
-    return {"term": block.term, "factors": factors, "scale": block.scale, "columns": columns}
+    return {
+        "term": block.term,
+        "factors": factors,
+        "scale": block.scale,
+        "columns": columns,
+        "kept": list(block.kept or ()),
+    }
 
 
 def _read_block(form: Form, design: Design) -> Block:
     factors = tuple((design.factors[entry["expression"]].expression, entry["reduced"]) for entry in form["factors"])
-    return Block(form["term"], factors, form["scale"], range(*form["columns"]))
+    return Block(form["term"], factors, form["scale"], range(*form["columns"]), tuple(form.get("kept", ())) or None)
 
 
 def _write_factor(factor: Factor, design: Design, plain: Plain) -> Form:

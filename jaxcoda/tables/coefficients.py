@@ -59,6 +59,16 @@ def main_table(estimate: Estimate) -> Table:
     )
 
 
+def params_table(estimate: Estimate) -> Table:
+    """What `params` shows: the row-level coefficients or, in a model that has none, those that all parts share."""
+    table, by_part = main_table(estimate), estimate.spec.design.by_part
+    if table.terms or by_part is None:
+        return table
+    if any(by_part.each):
+        raise DataError("Every term of this fit is by-part, so it has no matrix of clr coefficients. See `tidy()`.")
+    return Table(by_part.columns, [SHARED], lambda model: model.by_part.shared[..., None], "by_part")
+
+
 def by_part_tables(estimate: Estimate) -> list[Table]:
     """One for each by-part column, without the parts that lack its variable."""
     design, own, found = estimate.spec.design, estimate.model.by_part, []

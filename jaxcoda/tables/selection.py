@@ -97,7 +97,8 @@ def series(design: Design) -> dict[str, Series]:
     """The terms that have a column for each of four or more numeric levels of one factor, but for its base."""
     found = {}
     for block in design.blocks:
-        if len(factors := factors_of(design, block)) != 1 or len(block.columns) != len(factors[0].levels) - 1:
+        factors = factors_of(design, block)
+        if block.kept or len(factors) != 1 or len(block.columns) != len(factors[0].levels) - 1:
             continue
         factor, levels = factors[0], np.array(factors[0].levels, object)
         if len(levels) < 4 or not all(isinstance(level, int | float) for level in levels):

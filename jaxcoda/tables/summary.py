@@ -60,6 +60,8 @@ def summarize(estimate: Estimate, measures: Measures, facts: dict[str, str], lev
     found = {"Formula": spec.formula, "Method": method_name(estimate), "Rows": facts["Rows"]}
     if "Absorbed" in facts:
         found["Absorbed"] = facts["Absorbed"]
+    if empty := spec.design.empty:
+        found["Empty cells"] = listing(f"{len(block.columns):,} of {block.term}" for block in empty) + ", left out"
     ending = "converged" if estimate.converged else "NOT converged"
     found["Objective"] = f"{estimate.objective:.8g} ({ending}; steps: {estimate.steps})"
     if measures.llf is not None:

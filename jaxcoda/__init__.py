@@ -6,6 +6,8 @@ Names are imported on first use, so that the command line can answer `--help` wi
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from jaxcoda.runtime import sources as _sources  # notes the files before any other is imported
+
 __version__ = "0.2.0"
 
 _HOMES = {

@@ -1,11 +1,9 @@
 """Calling compiled programs from the host: in float64, on padded chunks of rows, with NumPy in and out."""
 
-import collections
 import contextlib
 import functools
-import itertools
+import inspect
 import math
-import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -13,6 +11,7 @@ import jax
 import numpy as np
 
 from jaxcoda.rows import padded_size, platform
+from jaxcoda.runtime.programs import Options, Program, program
 from jaxcoda.special import array_settings
 
 SMALL = 1 << 15
@@ -29,19 +28,6 @@ _ANY: dict[str, Any] = {
 _MEDIUM: dict[str, Any] = {"xla_cpu_use_fusion_emitters": False, "xla_cpu_parallel_codegen_split_count": 2}
 _SMALL: dict[str, Any] = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
 
-MAX_PROGRAMS = 48
-"""How many compiled programs are kept. Each holds several megabytes, and some hundred memory maps."""
-
-CLEAR_EVERY = 512
-"""After this many programs have been let go, JAX's caches are cleared, the caller's own compiled functions included.
-
-JAX keeps the trace of each of its own functions for every shape that it has met, and has no narrower way to free them.
-"""
-
-_dropped = itertools.count(1)
-_programs: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
-_lock = threading.Lock()
-
 
 @contextlib.contextmanager
 def own_settings() -> Iterator[None]:
@@ -56,58 +42,58 @@ def host_jit(
     """Like `jax.jit`, for a function that the host calls on NumPy arrays, and that returns NumPy arrays.
 
     It runs under `own_settings`. On small inputs it is compiled without the slow optimizations. An `iterative`
-    function reads its inputs many times, so it gets all of them from a smaller size.
+    function reads its inputs many times, so it gets all of them from a smaller size. Its programs are kept between
+    processes, so it must read nothing that can change but its arguments.
+
+    `fn.memory_analysis(...)` gives XLA's account of the bytes that the same call would take, without running it. An
+    array may then be a `jax.ShapeDtypeStruct`.
     """
     if fn is None:
         return functools.partial(host_jit, static_argnames=static_argnames, iterative=iterative)
+    names = {static_argnames} if isinstance(static_argnames, str) else set(static_argnames)
+    static_keys = names | {i for i, name in enumerate(inspect.signature(fn).parameters) if name in names}
+
+    def prepare(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Program, list[Any]]:
+        static = tuple(item for item in (*enumerate(args), *kwargs.items()) if item[0] in static_keys)
+        leaves, structure = jax.tree.flatten(_replaced(args, kwargs, {key: None for key, _ in static}))
+        size = sum(getattr(leaf, "size", 0) for leaf in leaves)
+        options = compiler_options(size <= SMALL, size <= MEDIUM and not iterative)
+        return program(_with_static, (fn, static), leaves, structure, options), leaves
 
     @functools.wraps(fn)
     def call(*args: Any, **kwargs: Any) -> Any:
-        size = sum(getattr(leaf, "size", 0) for leaf in jax.tree.leaves((args, kwargs)))
         with own_settings():
-            options = compiler_options(size <= SMALL, size <= MEDIUM and not iterative)
-            run = program(fn, (args, kwargs), lambda: fn, static_argnames=static_argnames, compiler_options=options)
-            return jax.tree.map(np.asarray, run(*args, **kwargs))
+            run, leaves = prepare(args, kwargs)
+            return run.result.unflatten(map(np.asarray, run.compiled(*leaves)))
 
+    def memory_analysis(*args: Any, **kwargs: Any) -> Any:
+        with own_settings():
+            return prepare(args, kwargs)[0].compiled.memory_analysis()
+
+    call.memory_analysis = memory_analysis  # type: ignore[attr-defined]
     return call
 
 
-def program(name: Hashable, arguments: Any, make: Callable[[], Callable[..., Any]], **options: Any) -> Any:
-    """`jax.jit(make(), **options)` for arguments of this form. The programs that were used longest ago are let go."""
-    leaves, structure = jax.tree.flatten(arguments)
-    key = (name, platform(), structure, *(leaf.shape if hasattr(leaf, "shape") else leaf for leaf in leaves))
-    with _lock:
-        if key not in _programs:
-            # JAX keeps what it compiles for as long as the function lives, so each form gets a function of its own.
-            _programs[key] = jax.jit(functools.partial(make()), **options)
-            if len(_programs) > MAX_PROGRAMS:
-                _programs.popitem(last=False)
-                if next(_dropped) % CLEAR_EVERY == 0:
-                    jax.clear_caches()
-        _programs.move_to_end(key)
-        return _programs[key]
+def _replaced(
+    args: Sequence[Any], kwargs: dict[str, Any], by: dict[int | str, Any]
+) -> tuple[list[Any], dict[str, Any]]:
+    """The arguments, with other values at some positions and names."""
+    return [by.get(i, arg) for i, arg in enumerate(args)], {name: by.get(name, arg) for name, arg in kwargs.items()}
 
 
-def compiler_options(small: bool, medium: bool = False) -> dict[str, Any]:
+def _with_static(fn: Callable[..., Any], static: tuple[tuple[int | str, Hashable], ...]) -> Callable[..., Any]:
+    def whole(args: list[Any], kwargs: dict[str, Any]) -> Any:
+        args, kwargs = _replaced(args, kwargs, dict(static))
+        return fn(*args, **kwargs)
+
+    return whole
+
+
+def compiler_options(small: bool, medium: bool = False) -> Options:
     """XLA's options on a CPU. A medium job's halve the time to compile, and a small job's cut it by three quarters."""
     if platform() != "cpu":
         return {}
-    wanted = _ANY | (_MEDIUM if small or medium else {}) | (_SMALL if small else {})
-    return {name: value for name, value in wanted.items() if name in _known_options()}
-
-
-@functools.cache
-def _known_options() -> frozenset[str]:
-    """XLA drops options between releases, and refuses by name one that it does not know."""
-    options = _ANY | _MEDIUM | _SMALL
-    while options:
-        try:
-            jax.jit(lambda: None).lower().compile(options)
-            break
-        except jax.errors.JaxRuntimeError as error:
-            known = {name: value for name, value in options.items() if name not in str(error)}
-            options = known if len(known) < len(options) else {}
-    return frozenset(options)
+    return _ANY | (_MEDIUM if small or medium else {}) | (_SMALL if small else {})
 
 
 def chunks(rows: Any, width: int) -> Iterator[tuple[slice, Any]]:

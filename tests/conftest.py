@@ -1,5 +1,3 @@
-import os
-
 import jax
 import pytest
 from hypothesis import settings
@@ -7,9 +5,15 @@ from shown import dummies, event_study, market, rodents  # noqa: F401
 
 import jaxcoda as jc
 
-os.environ["JAXCODA_NO_CACHE"] = "1"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=10)
 settings.load_profile("seeded")
+
+
+@pytest.fixture
+def monkeypatch(monkeypatch):
+    """Patched code must neither load the programs of the real code, nor store its own for other tests."""
+    monkeypatch.setenv("JAXCODA_NO_CACHE", "1")
+    return monkeypatch
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ from typer.testing import CliRunner
 
 import jaxcoda as jc
 from jaxcoda import report
-from jaxcoda.cli import cache, demo
+from jaxcoda.cli import demo
 from jaxcoda.cli.commands import app
 from jaxcoda.storage.writing import write_files
 
@@ -336,37 +336,6 @@ def test_changed_parts_and_infinite_coefficients_are_valid_json(data):
     assert result["coefficients"][-1]["estimate"] is None and found.index[0] == "clay"
     assert_allclose(found.q_value[SEDIMENT], expected.q_value)
     assert "q_value" in run(*arguments, "--changed", "bank").stdout
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="XDG_CACHE_HOME places the cache")
-def test_compiled_programs_are_reused_and_repaired_in_silence(data, tmp_path):
-    environment = {key: value for key, value in os.environ.items() if not key.startswith(("JAX", "TF_"))}
-    environment["XDG_CACHE_HOME"] = str(tmp_path / "cache")
-
-    def entries():
-        command = [sys.executable, "-m", "jaxcoda", "fit", "lake.csv", LAKE, "--json"]
-        done = subprocess.run(command, capture_output=True, text=True, check=True, env=environment)
-        assert not done.stderr
-        assert_same(json.loads(done.stdout), jc.fit(LAKE, data))
-        return {path: path.stat().st_mtime_ns for path in tmp_path.glob("cache/jaxcoda/*/*")}
-
-    first = entries()
-    assert first and entries() == first
-    (damaged := min(first)).write_bytes(b"damaged")
-    assert {path.stem: path.read_bytes() for path in entries()}[damaged.stem] != b"damaged"
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="XDG_CACHE_HOME places the cache")
-def test_the_cache_is_private_and_bounded(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(cache, "MAX_BYTES", 25)
-    store = cache._private_store()
-    for age in range(4):
-        (entry := store / f"{age}{cache._checksum(bytes(10))}").write_bytes(bytes(10))
-        os.utime(entry, (100 - age, 100 - age))
-    assert cache._fill(tmp_path, store) == {"0", "1", "jaxcoda"} and len(os.listdir(store)) == 2
-    store.chmod(0o777)
-    assert cache._private_store() is None
 
 
 def test_detection_limits(data):

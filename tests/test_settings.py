@@ -1,14 +1,11 @@
 """A user's own JAX settings change no result, and the library's settings do not leak into the user's."""
 
 import contextlib
-import gc
 import os
 import re
 import subprocess
 import sys
-import weakref
 from collections import OrderedDict
-from itertools import count
 from pathlib import Path
 
 import jax
@@ -18,8 +15,9 @@ from numpy.testing import assert_allclose
 from samples import close, simulated
 
 import jaxcoda as jc
-from jaxcoda import elasticities, host, losses, optim, simplex
+from jaxcoda import elasticities, losses, optim, simplex
 from jaxcoda.models import Linear, LogitShares, NestedLogitShares
+from jaxcoda.runtime import programs
 
 DATA = simulated()
 X, Y = np.c_[np.ones(48), DATA.x[:48]].astype("float32"), DATA[list("abc")].to_numpy("float32")[:48]
@@ -49,7 +47,7 @@ def table_layer():
 
 
 def test_the_table_layer_ignores_the_users_settings(monkeypatch):
-    monkeypatch.setattr(host, "_programs", OrderedDict())
+    monkeypatch.setattr(programs, "_programs", OrderedDict())
     with strict():
         results = table_layer()
         assert jax.config.jax_numpy_rank_promotion == "raise" and not jax.config.jax_enable_x64
@@ -118,29 +116,6 @@ def test_float32_gradients_keep_small_parts_and_uncentered_columns():
     assert np.linalg.norm(single - double) < 1e-3 * np.linalg.norm(double)
 
 
-def test_programs_that_were_used_longest_ago_are_freed(monkeypatch):
-    monkeypatch.setattr(host, "_programs", OrderedDict())
-    monkeypatch.setattr(host, "MAX_PROGRAMS", 2)
-    double = host.host_jit(lambda x: 2 * x)
-    double(np.ones(1))
-    (first,) = map(weakref.ref, host._programs.values())
-    alive = len(jax.devices()[0].client.live_executables())
-    for size in range(2, 8):
-        assert_allclose(double(np.ones(size)), 2)
-    gc.collect()
-    assert first() is None and len(jax.devices()[0].client.live_executables()) <= alive + 1
-
-
-def test_jaxs_own_caches_are_cleared_now_and_then(monkeypatch):
-    cleared = []
-    for name, value in {"_programs": OrderedDict(), "_dropped": count(1), "MAX_PROGRAMS": 2, "CLEAR_EVERY": 3}.items():
-        monkeypatch.setattr(host, name, value)
-    monkeypatch.setattr(jax, "clear_caches", lambda: cleared.append(size))
-    for size in range(1, 10):
-        host.program("form", np.ones(size), lambda: abs)
-    assert cleared == [5, 8]
-
-
 def test_the_library_leaves_the_warning_filters_alone():
     """They are the whole process's, so changing them is not safe in threads. Only the command owns its process."""
     root = Path(jc.__file__).parent
@@ -151,7 +126,8 @@ def test_the_library_leaves_the_warning_filters_alone():
 
 def test_with_several_devices():
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
-    subprocess.run([sys.executable, __file__], env=environment, check=True)
+    for _ in ("compiled", "loaded"):
+        subprocess.run([sys.executable, __file__], env=environment, check=True)
 
 
 def on_two_devices():

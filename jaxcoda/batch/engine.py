@@ -5,7 +5,6 @@ The host sees chunks, not fits. That keeps memory flat, and lets a long run show
 
 import collections
 import functools
-import os
 import sys
 import threading
 from collections.abc import Callable
@@ -18,8 +17,10 @@ from jax.sharding import Mesh, PartitionSpec
 
 from jaxcoda.batch.devices import device_mesh, place
 from jaxcoda.errors import warn
-from jaxcoda.host import compiler_options, own_settings, program
+from jaxcoda.host import compiler_options, own_settings
 from jaxcoda.rows import AXIS, chosen_device, platform
+from jaxcoda.runtime.fingerprint import cores
+from jaxcoda.runtime.programs import program
 
 Member = Callable[[Any, Any], Any]
 """A hashable function of (what all members share, what is one member's own), which returns a pytree of arrays."""
@@ -84,18 +85,17 @@ def map_members(
 
     def run(start: int) -> Any:
         with own_settings(), jax.default_device(device):  # the settings belong to a thread
-            mine = inputs(start)
+            leaves, structure = jax.tree.flatten((shared, inputs(start)))
             with dispatching:  # the call returns once the chunk is queued, and the first one compiles for all
-                mapped = program(form, (shared, mine), lambda: _mapped(*form[:3]), compiler_options=options)
-                result = mapped(shared, mine)
+                result = program(_mapped, (member, plan.batch, mesh), leaves, structure, options)(leaves)
             return jax.tree.map(lambda leaf: np.asarray(leaf)[: count - start], result)
 
     shared, starts, dispatching = place(shared, mesh), range(0, count, size), threading.Lock()
     small = mesh is None and count * working_set <= CHUNK_VALUES // 8
     medium = mesh is None and count * working_set <= 4 * CHUNK_VALUES
-    form, options, device = (member, plan.batch, mesh, small, medium), compiler_options(small, medium), chosen_device()
+    options, device = compiler_options(small, medium), chosen_device()
     # XLA runs small operations on one core, so each core gets a chunk. Collectives must stay in order.
-    workers = _cores() if mesh is None and platform() == "cpu" and working_set < CHUNK_VALUES else 1
+    workers = cores() if mesh is None and platform() == "cpu" and working_set < CHUNK_VALUES else 1
     pool, pending, pieces = ThreadPoolExecutor(workers), collections.deque[Future](), []
     bar = progress_bar(count, label) if progress and _is_watched() else None
     try:
@@ -150,10 +150,6 @@ def _is_watched() -> bool:
     """Under pythonw there is no standard error, and a server may put a bare writer or a closed file in its place."""
     usable = hasattr(sys.stderr, "isatty") and not getattr(sys.stderr, "closed", False)
     return usable and jax.process_index() == 0 and ("ipykernel" in sys.modules or sys.stderr.isatty())
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _power_below(value: int) -> int:

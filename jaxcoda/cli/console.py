@@ -10,7 +10,6 @@ from typing import Any
 
 import typer
 
-from jaxcoda.cli.cache import reused_programs
 from jaxcoda.errors import ConvergenceError, DataError, collect_notices
 
 BAD_INPUT, NOT_CONVERGED = 2, 1
@@ -73,7 +72,7 @@ def messages() -> Iterator[Callable[[], list[str]]]:
 
     It gives a function that lists the warnings so far.
     """
-    with reused_programs(), collect_notices() as notices:
+    with collect_notices() as notices:
 
         def so_far() -> list[str]:
             return list(dict.fromkeys(map(_reworded, notices)))

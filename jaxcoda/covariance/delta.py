@@ -11,7 +11,7 @@ from jaxtyping import Array
 
 from jaxcoda.covariance.intervals import Estimates, interval, joined
 from jaxcoda.covariance.record import Covariance
-from jaxcoda.host import chunks, host_jit, own_settings
+from jaxcoda.host import chunks, host_jit
 from jaxcoda.parameters import count, flatten, unflatten
 
 Quantity = Callable[[Any, Any], Array]
@@ -53,8 +53,7 @@ def evaluate(
     members = quantity if isinstance(quantity, list) else [quantity]
     draws = None if covariance is None else covariance.draws
     row = jax.tree.map(lambda leaf: leaf[0], inputs)
-    with own_settings():
-        outputs = int(np.prod(jax.eval_shape(_call, members[0], model, row).shape))
+    outputs = int(_size(members[0], model, row))
     given = sum(np.size(leaf) for leaf in jax.tree.leaves(row))
 
     def each(run: Callable[[Quantity], Any]) -> Any:
@@ -94,9 +93,10 @@ def evaluate(
     return finish(*jax.tree.map(lambda a: a / np.where(mass > 0, mass, np.nan), (total, changes, drawn)))
 
 
-@jax.jit
-def _call(quantity: Quantity, model: Any, row: Any) -> Array:
-    return quantity(model, row)
+@host_jit
+def _size(quantity: Quantity, model: Any, row: Any) -> int:
+    """How many values a row gives. As a program, it spares later processes the tracing."""
+    return jax.eval_shape(lambda: quantity(model, row)).size
 
 
 @host_jit

@@ -263,6 +263,7 @@ def test_output_that_cannot_be_written(data):
     command = [sys.executable, "-m", "jaxcoda"]
     with open("/dev/full", "w") as full:
         done = subprocess.run([*command, "predict", "a.jaxcoda", "lake.csv"], stdout=full, stderr=subprocess.PIPE)
+        assert subprocess.run([*command, "--help"], stdout=full, stderr=full).returncode == 2
     assert (done.returncode, done.stderr) == (2, b"Error: Cannot write to standard output: No space left on device.\n")
     reader, writer = os.pipe()
     os.close(reader)

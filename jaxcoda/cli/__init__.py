@@ -4,5 +4,9 @@
 def main() -> None:
     """Run the command line."""
     from jaxcoda.cli.commands import app
+    from jaxcoda.cli.console import stop
 
-    app(prog_name="jaxcoda")
+    try:
+        app(prog_name="jaxcoda")
+    except OSError as failure:
+        stop(failure)

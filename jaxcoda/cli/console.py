@@ -6,7 +6,7 @@ import math
 import re
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn, TextIO
 
 import typer
 
@@ -50,12 +50,16 @@ def show(text: str, error: bool = False) -> None:
     try:
         print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
     except OSError as failure:
-        with contextlib.suppress(OSError):
-            stream.close()  # or Python tries the same text again on exit
-        if isinstance(failure, BrokenPipeError) or error:  # nobody is reading, so the command's own status stands
-            return
-        show(f"Error: Cannot write to standard output: {failure.strerror}.", error=True)
-        raise typer.Exit(BAD_INPUT) from None
+        if not (isinstance(failure, BrokenPipeError) or error):
+            raise OSError(f"Cannot write to standard output: {failure.strerror}") from None
+        _abandon(stream)  # nobody is reading, so the command's own status stands
+
+
+def stop(failure: OSError) -> NoReturn:
+    """End the program on an error of the system, such as a full disk."""
+    _abandon(sys.stdout)
+    show(f"Error: {failure}.", error=True)
+    sys.exit(BAD_INPUT)
 
 
 def show_table(table: Any) -> None:
@@ -79,11 +83,18 @@ def messages() -> Iterator[Callable[[], list[str]]]:
 
         try:
             yield so_far
-        except (DataError, OSError, ConvergenceError) as error:
+        except (DataError, ConvergenceError) as error:
             show(f"Error: {_reworded(error)}", error=True)
-            raise typer.Exit(NOT_CONVERGED if isinstance(error, ConvergenceError) else BAD_INPUT) from None
+            raise typer.Exit(BAD_INPUT if isinstance(error, DataError) else NOT_CONVERGED) from None
         for line in so_far():
             show(f"Warning: {line}", error=True)
+
+
+def _abandon(stream: TextIO | None) -> None:
+    """Close a stream that may have failed, or Python tries its text again on exit."""
+    if stream is not None:
+        with contextlib.suppress(OSError):
+            stream.close()
 
 
 def _reworded(message: Any) -> str:

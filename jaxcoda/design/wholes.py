@@ -9,7 +9,7 @@ from jaxcoda.design.outline import Outline
 from jaxcoda.design.subtotals import check_disjoint
 from jaxcoda.design.units import check_alike, named_units
 
-_AS_IT_IS = " If it is a part of its own all the same, put it, or the whole left side's name, in I()."
+_AS_IT_IS = " If it is a separate part all the same, write I() around it, or around the name on the left side."
 
 
 def check_response(model: Outline, y: Float[np.ndarray, "D n"]) -> None:

@@ -14,7 +14,8 @@ LARGE_ORDER = 600
 
 _lock = threading.Lock()
 _users: list[Any] = []
-_P, _T = ParamSpec("_P"), TypeVar("_T")
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 
 FILTERS_LOCK = threading.RLock()
 """Held around code that enters `warnings.catch_warnings`, as pandas does even to list a table's types. That swaps the

@@ -40,9 +40,9 @@ def check_disjoint(amounts: Amounts, parts: Sequence[str], remedy: str = "") -> 
                 "further, add ';unclassified' to its name."
             )
     if len(parts) > 2 and amounts.shape[1] >= FEWEST_ROWS:
-        for whole, held in _sums(amounts):
+        for whole, terms in _sums(amounts):
             raise DoubleCountingError(
-                f"Part {parts[whole]!r} is the sum of {listing(repr(parts[j]) for j in held)} in every row, so they "
+                f"Part {parts[whole]!r} is the sum of {listing(repr(parts[j]) for j in terms)} in every row, so they "
                 f"would be counted twice. Leave out either it or them.{remedy}"
             )
 
@@ -75,12 +75,12 @@ def _sums(amounts: Amounts) -> Iterator[tuple[int, Int[np.ndarray, " terms"]]]:
     wholes, starts, stops = _runs(running.sum(axis=1))
     inside = (starts <= wholes) & (wholes < stops)
     counts = stops - starts - inside
-    wholes, starts, stops, inside, counts = (
-        a[common[wholes] & (counts > 1)] for a in (wholes, starts, stops, inside, counts)
-    )
-    fits = agree(some[wholes] * (1 + inside[:, None]), running[stops] - running[starts], counts[:, None])
+    fits = np.flatnonzero(common[wholes] & (counts > 1))
+    for rows in (slice(FEWEST_ROWS), slice(None)):  # a few rows rule out most runs
+        whole = some[wholes[fits], rows] * (1 + inside[fits, None])
+        fits = fits[agree(whole, running[stops[fits], rows] - running[starts[fits], rows], counts[fits, None])]
     tried = [
-        (whole, np.setdiff1d(np.arange(start, stop), whole), 3 * D * D)
+        (whole, (run := np.arange(start, stop))[run != whole], 3 * D * D)
         for whole, start, stop in zip(wholes[fits], starts[fits], stops[fits], strict=True)
     ]
     if D <= SEARCHED_PARTS:
@@ -91,7 +91,7 @@ def _sums(amounts: Amounts) -> Iterator[tuple[int, Int[np.ndarray, " terms"]]]:
         tried += [(whole, np.flatnonzero(terms[whole]), D * 2**D) for whole in np.flatnonzero(fits)]
     for whole, held, ways in tried:
         if _log_chance(some[whole], some[held]) + math.log(ways) < math.log(CHANCE) and agree(
-            amounts[whole], sum(amounts[j] for j in held), len(held)
+            amounts[whole], amounts[held].sum(axis=0), len(held)
         ):
             yield whole, held
 
@@ -140,6 +140,8 @@ def _log_chance(whole: Float[np.ndarray, " n"], terms: Amounts) -> float:
     """
     total = terms.sum(axis=0)
     reach = 2 * np.abs(whole - total).max()
+    if reach >= terms.max():  # every order agrees as well
+        return 0.0
     distinct = np.unique((terms / np.where(total > 0, total, 1)).round(9), axis=1, return_index=True)[1]
     log_factorials = np.cumsum(np.log(np.arange(len(whole) + 1).clip(1)))
     found = []

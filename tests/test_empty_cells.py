@@ -37,7 +37,7 @@ def test_a_row_in_an_empty_cell_is_refused_also_after_saving(fit, tmp_path):
     fit.save(tmp_path / "fit", data=False)
     for each in (fit, jc.load(tmp_path / "fit")):
         assert_allclose(each.predict(PANEL), fit.fittedvalues)
-        with pytest.raises(jc.DataError, match=r"No row fitted lies in 'post:C\(start\)\[1\]:C\(year\)\[0\]'"):
+        with pytest.raises(jc.DataError, match=r"No row fitted lies in post:C\(start\)\[1\]:C\(year\)\[0\]"):
             each.predict(PANEL.assign(post=1))
         with pytest.raises(jc.DataError, match="No row fitted"):
             each.contrasts("post", at=PANEL)

@@ -27,6 +27,7 @@ def test_a_part_that_nobody_bought_is_in_the_denominator():
     assert_allclose(fit.params.loc["log(price)", "(all)"], slope, rtol=1e-7)
     for name, column in {"params": "estimate", "bse": "std_error", "pvalues": "p_value"}.items():
         assert_allclose(getattr(fit, name)["(all)"], shared(fit)[column])
+    assert fit.bootstrap(20).failed == 0
 
 
 def test_dummies_for_the_brands_are_their_intercepts_against_the_outside_good():

@@ -45,9 +45,9 @@ def fit_member(loss: Loss, model: Model, rows: Rows, max_steps: Any = MAX_STEPS,
     rows = rows.replace(weights=rows.weights / jnp.sum(rows.weights))
     solution = estimate(loss, model, rows, max_steps, warm)
     whole = jnp.all((rows.x**2 @ rows.weights > 0) == jnp.any(rows.x != 0, axis=1))
-    whole &= jnp.all(jnp.abs(rows.y) @ rows.weights > 0) & jnp.isfinite(
-        solution.objective + jnp.sum(flatten(solution.model))
-    )
+    unchosen = jnp.all(rows.y == 0, axis=1) & (rows.by_part is not None)  # such a part has no coefficient of its own
+    whole &= jnp.all((jnp.abs(rows.y) @ rows.weights > 0) | unchosen)
+    whole &= jnp.isfinite(solution.objective + jnp.sum(flatten(solution.model)))
     return solution._replace(status=jnp.where(whole, solution.status, Status.FLAT).astype(jnp.int32))
 
 

@@ -78,15 +78,14 @@ def by_part_blocks(terms: Sequence[Term], beside: Sequence[Term], factors: Facto
     for lacking, own in covering.items():
         rests = (Term(tuple(f for f in _shared(t).factors if not isinstance(factors[f], ByPartFactor))) for t in own)
         common = [*beside] if lacking else [INTERCEPT, *rests]
+        common += [Term((*term.factors, PART)) for term in beside]  # a row-level term has a coefficient for each part
         common += [_shared(term) for term in terms if PART in term.factors and term not in own]
         ordered = [entry for term in own for entry in (term, _shared(term))]
         found = _codings([*sorted(common, key=lambda term: len(term.factors)), *ordered], factors)
-        coded |= {term: found[term] for term in own}
-    blocks = _blocks(coded, terms, factors, 0)
-    for block in blocks:
-        if not any(isinstance(factors[name], ByPartFactor) for name, _ in block.factors):
-            raise DataError(f"{block.term} needs its main effects here. Write * in place of : in that term.")
-    return blocks, {_label(term, factors) for term in terms if PART in term.factors}
+        for term in own:
+            coded[term] = found[term]
+            _check_moves_shares(term, found[term], factors, bool(lacking))
+    return _blocks(coded, terms, factors, 0), {_label(term, factors) for term in terms if PART in term.factors}
 
 
 def column_names(block: Block, factors: Factors) -> list[str]:
@@ -160,3 +159,14 @@ def _check_by_part(term: Term, shared: Term, terms: Sequence[Term], factors: Fac
         raise DataError(f"The term {label} crosses a by-part variable with a composition. Use one of its log-ratios.")
     if PART in term.factors and any(set(other.factors) == set(shared.factors) for other in terms):
         raise DataError(f"{label} gives each part its own coefficient, so leave out {_label(shared, factors)}.")
+
+
+def _check_moves_shares(term: Term, coded: Codings, factors: Factors, lacking: bool) -> None:
+    """Refuse a coding in which some columns sum to one number for all the parts of a row."""
+    for coding in coded:
+        own = [(factors[name], reduced) for name, reduced in coding if isinstance(factors.get(name), ByPartFactor)]
+        if not own or (not lacking and all(factor.spanning and not reduced for factor, reduced in own)):
+            raise DataError(
+                f"{_label(term, factors)} needs its lower-order terms. Keep the intercept, and add each of its "
+                "variables that has one value for each row as a term of its own."
+            )

@@ -15,9 +15,8 @@ from jaxtyping import Bool, Float, Int
 
 from jaxcoda.design.blocks import Block, Factors, column_names, product
 from jaxcoda.design.by_part import ByPartFactor
-from jaxcoda.design.compositions import locate
 from jaxcoda.design.factors import Categorical, Composition, Factor
-from jaxcoda.errors import DataError
+from jaxcoda.errors import DataError, in_rows, listing
 
 Nonzero = Callable[[str], Bool[np.ndarray, "k D n"]]
 """Where a factor's columns are not 0, with no level lost. D is 1 unless it has a value for each part."""
@@ -50,10 +49,10 @@ def check_reached(empty: Sequence[Block], factors: Factors, nonzero: Nonzero, in
     """Refuse rows that lie in an empty cell."""
     for block in empty:
         if (inside := product(block, lambda name, _: nonzero(name)).any(axis=1)).any():
+            cells = listing(itertools.compress(column_names(block, factors), inside.any(axis=1)), 3)
             raise DataError(
-                f"No row fitted lies in {locate(inside, column_names(block, factors), index)}, so the fit says nothing "
-                "there. Leave those rows out; for an effect, give `at` only rows that have both values in the data, "
-                "such as the treated ones."
+                f"No row fitted lies in {cells}, so there is no prediction {in_rows(index[inside.any(axis=0)])}. Leave "
+                "those rows out. For the effect of a treatment, give `at` the treated rows."
             )
 
 

@@ -16,7 +16,7 @@ from jaxcoda.design.points import Points, points
 from jaxcoda.design.specification import Sample, Specification
 from jaxcoda.errors import DataError
 from jaxcoda.losses.base import Fitted
-from jaxcoda.model import Model
+from jaxcoda.models import Model
 from jaxcoda.penalties import ElasticNet
 from jaxcoda.rows import Rows
 from jaxcoda.uncertainty import Resampling, Solved

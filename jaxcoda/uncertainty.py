@@ -23,7 +23,7 @@ from jaxcoda.design.long import check_time_order
 from jaxcoda.design.specification import Sample, Specification
 from jaxcoda.errors import DataError, check_count, unknown
 from jaxcoda.losses import KL
-from jaxcoda.model import Model
+from jaxcoda.models import Model
 from jaxcoda.parameters import count, flatten, unflatten
 from jaxcoda.threads import quiet_blas
 

@@ -14,9 +14,8 @@ from jaxcoda.batch import engine
 from jaxcoda.batch.members import fit_member, plain_rows
 from jaxcoda.batch.simulation import simulate, true_coefficients
 from jaxcoda.curvature import linear
-from jaxcoda.links import Softmax
 from jaxcoda.losses import METHODS
-from jaxcoda.models import template
+from jaxcoda.models import Softmax, template
 
 TABLES = [simulated(seed=seed) for seed in range(3)]
 Y, X = np.stack([t[list("abc")] for t in TABLES]), np.stack([t[["x"]] for t in TABLES])

@@ -10,17 +10,15 @@ from numpy.testing import assert_allclose
 from samples import close
 
 import jaxcoda as jc
+from jaxcoda import linalg
 from jaxcoda import rows as rows_module
 from jaxcoda.covariance import hessians
-from jaxcoda.curvature import linear
 from jaxcoda.curvature.objective import Objective, differentiate
 from jaxcoda.estimation import search
 from jaxcoda.host import host_jit
-from jaxcoda.links import Softmax
 from jaxcoda.losses import METHODS
-from jaxcoda.models import template
+from jaxcoda.models import ByPart, Softmax, template
 from jaxcoda.parameters import count, flatten
-from jaxcoda.predictors import ByPart
 from jaxcoda.rows import Rows
 from jaxcoda.tables import coefficients
 
@@ -102,18 +100,18 @@ def test_errors_of_many_parts_equal_those_of_the_dense_hessian(monkeypatch, wide
     pd.testing.assert_frame_equal(structured, dense, rtol=1e-7)
 
 
-@pytest.mark.parametrize("order", [linear.TINY, linear.TINY + 1])
+@pytest.mark.parametrize("order", [linalg.TINY, linalg.TINY + 1])
 def test_batched_factorizations_equal_numpys(x64, order):
     a, right = np.random.default_rng(0).normal(size=(2, 3, order, 2 * order))
     matrices = a @ a.mT
     matrices[2, 1, 1] = -1
-    factors = np.asarray(jax.vmap(linear.cholesky)(np.tril(matrices)))
+    factors = np.asarray(jax.vmap(linalg.cholesky)(np.tril(matrices)))
     assert np.isnan(factors[2, -1, -1])
     assert_allclose(factors[:2], np.linalg.cholesky(matrices[:2]), atol=1e-12)
     assert_allclose(
-        jax.vmap(linear.cholesky_solve)(factors, right)[:2], np.linalg.solve(matrices, right)[:2], atol=1e-12
+        jax.vmap(linalg.cholesky_solve)(factors, right)[:2], np.linalg.solve(matrices, right)[:2], atol=1e-12
     )
-    assert_allclose(jax.vmap(linear.lower_inverse)(factors)[:2], np.linalg.inv(factors[:2]), atol=1e-12)
+    assert_allclose(jax.vmap(linalg.lower_inverse)(factors)[:2], np.linalg.inv(factors[:2]), atol=1e-12)
 
 
 def test_long_vectors_are_flattened_in_order():

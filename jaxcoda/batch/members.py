@@ -14,7 +14,7 @@ from jaxcoda.batch.devices import lengthen
 from jaxcoda.curvature.objective import is_implicit
 from jaxcoda.estimation.search import MAX_STEPS, estimate
 from jaxcoda.losses import Loss
-from jaxcoda.model import Model
+from jaxcoda.models import Model
 from jaxcoda.optim.loop import Solution, Status
 from jaxcoda.parameters import count, flatten
 from jaxcoda.rows import Rows

@@ -10,9 +10,8 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxcoda.batch.members import fit_member, member_key, plain_rows
-from jaxcoda.links import Softmax
 from jaxcoda.losses import Loss
-from jaxcoda.models import template
+from jaxcoda.models import Softmax, template
 from jaxcoda.rows import Rows
 from jaxcoda.special import softmax
 

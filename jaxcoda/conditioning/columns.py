@@ -1,16 +1,16 @@
 """Making designs orthonormal, and refusing those that cannot determine their coefficients."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from jaxtyping import Float
 
 from jaxcoda.conditioning.folding import largest_factor
 from jaxcoda.conditioning.projection import Factors, Projection, distinct_rows
 from jaxcoda.conditioning.whitening import whiten
 from jaxcoda.design.matrix import Design
 from jaxcoda.errors import DataError, listing
+from jaxcoda.models import PartColumns, Side
 from jaxcoda.rows import Rows
 from jaxcoda.special import centered
 
@@ -41,14 +41,6 @@ def check_size(k: int, D: int) -> None:
             f"{MAX_COLUMNS:,} columns, and {MAX_CURVATURE:,} for parts x columns^2. Use fewer, or a penalty; or absorb "
             "a factor of many levels, as in 'y ~ x | unit'."
         )
-
-
-class Side(NamedTuple):
-    """Whitened columns, the map of their coefficients to the raw columns', and what absorbed factors took of them."""
-
-    x: Float[np.ndarray, "k size"]
-    to_raw: Float[np.ndarray, "c k"]
-    effects: Float[np.ndarray, "k L"]
 
 
 def whiten_side(
@@ -83,15 +75,6 @@ def whiten_side(
     to_raw = np.zeros((len(span), basis.shape[1]))
     to_raw[kept] = whitening.to_raw
     return Side(x[: basis.shape[1]], to_raw, whitening.to_raw.T @ effects)
-
-
-class PartColumns(NamedTuple):
-    """By-part columns less what the other terms explain of them, divided by `scale`; and what those terms took."""
-
-    cells: Float[np.ndarray, "q D size"]
-    scale: Float[np.ndarray, " q"]
-    coef: Float[np.ndarray, "q D k"]
-    effects: Float[np.ndarray, "q D L"]
 
 
 def partial_by_part(rows: Rows, names: list[str], shared: int, design: Design, factors: Factors) -> PartColumns:

@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float
 from jaxcoda.conditioning.projection import Factors, Projected, Projection, distinct_rows
 from jaxcoda.design.matrix import Design
 from jaxcoda.errors import listing
-from jaxcoda.predictors import level_sums
+from jaxcoda.models import level_sums
 from jaxcoda.rows import Rows
 
 

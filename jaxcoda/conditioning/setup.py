@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxcoda.conditioning.columns import PartColumns, Side, check_size, partial_by_part, whiten_side
+from jaxcoda.conditioning.columns import check_size, partial_by_part, whiten_side
 from jaxcoda.conditioning.folding import Fold, find_fold
 from jaxcoda.conditioning.pinning import Gaps, Pinned
 from jaxcoda.conditioning.projection import Factors
@@ -15,10 +15,8 @@ from jaxcoda.design.problem import Problem, pad
 from jaxcoda.design.specification import Sample, Specification
 from jaxcoda.errors import DataError, listing
 from jaxcoda.losses import Loss
-from jaxcoda.model import Model, Pins
-from jaxcoda.models import template
+from jaxcoda.models import ByPart, Model, PartColumns, Pins, Side, template
 from jaxcoda.parameters import Fixed, count
-from jaxcoda.predictors import Absorbed, ByPart, Dense
 from jaxcoda.rows import Rows
 
 
@@ -105,30 +103,17 @@ class Setup:
         projectors = self.template.dense.unidentified.value / (self.rows.y @ self.rows.weights)[:, None, None]
         return self.pinned.limits(projectors, self.sides["x"].to_raw)
 
-    def restore(self, model: Any) -> Model:
+    def restore(self, model: Model) -> Model:
         """The parameters for the raw columns. It is linear, and they may have leading axes."""
-        changes: dict[str, Any] = {}
-        dense, taken = model.dense.replace(unidentified=None), 0.0
-        if (columns := self.by_part) is not None:
-            own, s = model.by_part, model.by_part.shared.shape[-1]
-            own = changes["by_part"] = own.replace(
-                shared=own.shared / columns.scale[:s], each=own.each / columns.scale[s:, None]
-            )
-            if model.link.linear:
-                dense = dense.from_full(dense.full - np.einsum("...qd,qdk->...kd", own.full, columns.coef))
-                taken = np.einsum("...qd,qdl->...ld", own.full, columns.effects)
-        if model.absorbed is not None:
-            effects = self.factors.split((taken + self.sides["x"].effects.T @ dense.full).mT)
-            changes["absorbed"] = Absorbed(
-                tuple(a - b.mT for a, b in zip(model.absorbed.effects, effects, strict=True))
-            )
-        for name, _, predictor in model.replace(dense=dense).predictors():
-            if isinstance(predictor, Dense):
-                changes[name] = predictor.replace(coef=self.sides[predictor.source].to_raw @ predictor.coef)
+        # Under nests the solver's by-part columns are only scaled.
+        columns = self.by_part
+        if columns is not None and not model.link.linear:
+            columns = columns._replace(coef=0 * columns.coef)
+        raw = model.restore({**self.sides, "by_part": columns})
         if self.fold is not None:
-            self.fold.place(dense.from_full(changes["absorbed"].effects[0]).coef, changes["dense"].coef)
-            changes["absorbed"] = None
-        return model.replace(**changes, pins=self._pins())
+            self.fold.place(raw.dense.from_full(raw.absorbed.effects[0]).coef, raw.dense.coef)
+            raw = raw.replace(absorbed=None)
+        return raw.replace(pins=self._pins())
 
     def _pins(self) -> Pins | None:
         if self.pinned is None:

@@ -20,8 +20,7 @@ from jaxcoda.design.specification import Sample, Specification
 from jaxcoda.errors import DataError, listing, unknown
 from jaxcoda.estimation.penalized import Members
 from jaxcoda.host import empty
-from jaxcoda.model import Model
-from jaxcoda.models import template
+from jaxcoda.models import Model, template
 from jaxcoda.parameters import count, flatten
 from jaxcoda.rows import Rows
 from jaxcoda.special import centered

@@ -17,10 +17,9 @@ from jaxcoda.curvature.objective import MANY_PARTS, Objective
 from jaxcoda.errors import DataError
 from jaxcoda.estimation.search import widened
 from jaxcoda.host import host_jit
-from jaxcoda.links import Eta
 from jaxcoda.losses import Loss
 from jaxcoda.losses.base import Fitted
-from jaxcoda.model import Model
+from jaxcoda.models import Eta, Model
 from jaxcoda.parameters import count, flatten, unflatten
 from jaxcoda.rows import Rows, row_sum
 

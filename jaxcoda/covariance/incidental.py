@@ -17,7 +17,7 @@ from jaxcoda.covariance.linearization import Slopes
 from jaxcoda.curvature.objective import Objective
 from jaxcoda.host import host_jit
 from jaxcoda.losses import Loss
-from jaxcoda.model import Model
+from jaxcoda.models import Model
 from jaxcoda.parameters import flatten
 from jaxcoda.rows import Rows
 

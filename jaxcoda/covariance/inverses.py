@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxcoda.covariance.algebra import part_grams, runs, unit_scale
-from jaxcoda.predictors import Dense
+from jaxcoda.models import Dense
 
 MAX_DENSE = 5000
 """The most parameters for which a parameters x parameters matrix is formed."""

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jaxcoda.covariance.algebra import inverse_root, membership, part_forms, part_grams
-from jaxcoda.predictors import level_sums
+from jaxcoda.models import level_sums
 from jaxcoda.special import MaybeNone
 
 Cells = Float[np.ndarray, "... n"]

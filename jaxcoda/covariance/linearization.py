@@ -17,10 +17,9 @@ from jaxcoda.covariance.algebra import membership, runs
 from jaxcoda.covariance.inverses import MAX_DENSE, Solve, inverse
 from jaxcoda.errors import DataError
 from jaxcoda.host import host_jit
-from jaxcoda.links import Eta
 from jaxcoda.losses import Loss
 from jaxcoda.losses.base import Fitted
-from jaxcoda.model import Model
+from jaxcoda.models import Eta, Model
 from jaxcoda.parameters import count, unflatten
 from jaxcoda.rows import Rows, padded_size
 from jaxcoda.special import MaybeNone, Values

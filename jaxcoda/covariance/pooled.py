@@ -9,7 +9,7 @@ from jaxtyping import Float
 from jaxcoda.covariance.algebra import combine, gram, inverse_root, largest_eigenpairs
 from jaxcoda.covariance.leverage import Cells, Hat, is_nested, pair_numbers
 from jaxcoda.covariance.record import LevelNoise
-from jaxcoda.predictors import level_sums
+from jaxcoda.models import level_sums
 
 MAX_RANK = 12
 """The most components of the correlation across parts."""

@@ -11,11 +11,9 @@ from jaxcoda.covariance.linearization import Linearization, Slopes
 from jaxcoda.covariance.pooled import Pooled
 from jaxcoda.covariance.record import Covariance, Freedom
 from jaxcoda.covariance.robust import Robust, largest_units
-from jaxcoda.links import Identity
 from jaxcoda.losses.base import Fitted
 from jaxcoda.losses.least_squares import LeastSquares
-from jaxcoda.model import Model
-from jaxcoda.predictors import Dense
+from jaxcoda.models import Dense, Identity, Model
 from jaxcoda.rows import Rows
 from jaxcoda.special import centered
 

@@ -8,9 +8,8 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxcoda.losses.expansion import Expansion
-from jaxcoda.model import Model
+from jaxcoda.models import Dense, Model
 from jaxcoda.parameters import count, flatten, unflatten
-from jaxcoda.predictors import Dense
 from jaxcoda.rows import Rows
 
 

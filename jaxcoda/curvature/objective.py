@@ -11,12 +11,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxcoda.curvature import kernel
-from jaxcoda.curvature.blocks import preconditioner
 from jaxcoda.curvature.operators import Curvature, Implicit, Matrix, Vector
-from jaxcoda.links import Eta
 from jaxcoda.losses import Loss
 from jaxcoda.losses.expansion import Cells, Expansion, through_softmax
-from jaxcoda.model import Model
+from jaxcoda.models import Eta, Model
 from jaxcoda.parameters import count, flatten, unflatten
 from jaxcoda.rows import BLOCK_VALUES, Rows, row_sum
 
@@ -94,7 +92,7 @@ class Objective:
         if self.implicit:
             (value, gradient), product = jax.linearize(jax.value_and_grad(self.value), vector)
             weights = self.shares(vector) * rows.weights[None]
-            inverse = preconditioner(self.model, rows, weights, rows.weights) if self.model.link.linear else jnp.asarray
+            inverse = self._preconditioner(weights, rows.weights) if self.model.link.linear else jnp.asarray
             curvature = Implicit(lambda change: product(change)[1] + kernel.anchor(self.model.dense, change), inverse)
             return Derivatives(value, gradient, curvature)
         if not self.fused:
@@ -127,7 +125,7 @@ class Objective:
             product = backward(lambda change, rows, own: own.multiply(self.at(change).eta(rows)), change)
             return product + kernel.anchor(model.dense, change)
 
-        inverse = preconditioner(model, rows, jnp.abs(expansion.diagonal), expansion.corner)
+        inverse = self._preconditioner(jnp.abs(expansion.diagonal), expansion.corner)
         return backward(lambda _, rows, own: own.gradient, None), Implicit(multiply, inverse)
 
     def from_cells(self, vector: Vector, shares: Cells, first: Cells, second: Cells) -> tuple[Vector, Curvature]:
@@ -144,6 +142,11 @@ class Objective:
             return differentiate(quadratic, vector)
 
         return self._summed(block, vector, (self.rows, first, second))[1:]
+
+    def _preconditioner(self, weights: Cells, corner: Array | None) -> Callable[[Vector], Vector]:
+        """From the curvature of each cell, and each row's in the dispersion, which can have either sign."""
+        own = None if corner is None else jnp.abs(jnp.sum(corner)) * self.rows.weights[None]
+        return self.model.preconditioner(self.rows, Eta(weights, weights, dispersion=own))
 
     def _summed(self, block: Callable[[Vector, Any], Derivatives], vector: Vector, cells: Any) -> Derivatives:
         per_row = sum(leaf.size // leaf.shape[-1] for leaf in jax.tree.leaves(self.rows.y))

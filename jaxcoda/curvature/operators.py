@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxcoda.curvature.linear import cholesky, cholesky_solve
+from jaxcoda.linalg import cholesky, cholesky_solve
 
 Vector = Float[Array, " P"]
 

@@ -7,9 +7,9 @@ from typing import Any
 from jaxcoda.design.nests import Nests, nest_positions
 from jaxcoda.design.response import Response
 from jaxcoda.errors import DataError
-from jaxcoda.links import Identity, Link, Nested, Softmax
 from jaxcoda.losses import Loss, find_loss
 from jaxcoda.losses.least_squares import Gaussian, LeastSquares, TwoStep
+from jaxcoda.models import Identity, Link, Nested, Softmax
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from jaxcoda.design.nests import nest_positions
 from jaxcoda.design.replacement import ZeroReplacement
 from jaxcoda.errors import DataError, listing, unknown
 from jaxcoda.host import host_jit
-from jaxcoda.links import membership
+from jaxcoda.models import membership
 from jaxcoda.rows import padded_size
 
 

@@ -8,18 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxcoda.curvature.linear import cholesky, cholesky_solve, gram_factor, log_determinant, lower_inverse
 from jaxcoda.curvature.objective import Derivatives, Objective, differentiate
 from jaxcoda.estimation.starts import regress, rough_kl, with_dispersion
-from jaxcoda.links import Softmax, membership
+from jaxcoda.linalg import cholesky, cholesky_solve, gram_factor, log_determinant, lower_inverse
 from jaxcoda.losses import Loss
 from jaxcoda.losses.least_squares import Gaussian, TwoStep
-from jaxcoda.model import Model
+from jaxcoda.models import Dense, Model, Softmax, membership
 from jaxcoda.optim.loop import Solution, Status, solve
 from jaxcoda.optim.newton import newton
 from jaxcoda.optim.solvers import newton_solver
 from jaxcoda.parameters import count, flatten, unflatten
-from jaxcoda.predictors import Dense
 from jaxcoda.rows import Rows, row_sum
 
 

@@ -21,13 +21,12 @@ from jaxcoda.host import host_jit
 from jaxcoda.losses import Loss
 from jaxcoda.losses.divergences import residual_scale
 from jaxcoda.losses.expansion import Cells
-from jaxcoda.model import Model
+from jaxcoda.models import Dense, Model
 from jaxcoda.optim.interior import Gauge, Smoothed, interior_solver
 from jaxcoda.optim.loop import Solution, Status, solve
 from jaxcoda.optim.proximal import spectral, spectral_solver
 from jaxcoda.optim.shrinkage import Coef, Shrinkage
 from jaxcoda.parameters import flatten, unflatten
-from jaxcoda.predictors import Dense
 from jaxcoda.rows import Rows
 from jaxcoda.special import Values
 

@@ -8,15 +8,15 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float
 
-from jaxcoda.curvature.linear import cholesky, gram_factor, lower_inverse
 from jaxcoda.curvature.objective import DENSE_LIMIT, Objective, is_implicit
 from jaxcoda.errors import DataError
 from jaxcoda.estimation import nested
 from jaxcoda.estimation.starts import is_tall, start
 from jaxcoda.host import host_jit
+from jaxcoda.linalg import cholesky, gram_factor, lower_inverse
 from jaxcoda.losses import KL, Loss
 from jaxcoda.losses.divergences import QuickKL
-from jaxcoda.model import Model
+from jaxcoda.models import Model
 from jaxcoda.optim.loop import Solution, Status, verdict
 from jaxcoda.optim.newton import lazy_newton, newton
 from jaxcoda.optim.solvers import descend

@@ -5,14 +5,13 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxcoda.curvature.linear import cholesky_solve, gram_factor
 from jaxcoda.curvature.objective import Objective
+from jaxcoda.linalg import cholesky_solve, gram_factor
 from jaxcoda.losses import KL, Loss
-from jaxcoda.model import Model
+from jaxcoda.models import Model, level_sums
 from jaxcoda.optim.newton import newton
 from jaxcoda.optim.solvers import descend
 from jaxcoda.parameters import flatten
-from jaxcoda.predictors import level_sums
 from jaxcoda.rows import Rows
 
 TALL = 30_000

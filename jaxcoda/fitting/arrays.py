@@ -14,10 +14,8 @@ from jaxcoda.conditioning.whitening import whiten
 from jaxcoda.errors import DataError, check_count, in_rows
 from jaxcoda.estimation.search import MAX_STEPS
 from jaxcoda.host import empty
-from jaxcoda.links import Softmax
 from jaxcoda.losses import Loss, find_loss
-from jaxcoda.model import Model
-from jaxcoda.models import template
+from jaxcoda.models import Model, Softmax, template
 from jaxcoda.rows import Rows, padded_size
 from jaxcoda.solving.unpenalized import solve
 from jaxcoda.special import centered

@@ -16,10 +16,8 @@ from jaxcoda.design.frames import as_array
 from jaxcoda.design.problem import Problem, check_options, pad, prepare
 from jaxcoda.errors import DataError, check_count, collect_notices, listing
 from jaxcoda.fitting.folds import assign_folds, fold_average
-from jaxcoda.links import Softmax
 from jaxcoda.losses import KL, Loss, find_loss
-from jaxcoda.model import Model
-from jaxcoda.predictors import Dense
+from jaxcoda.models import Dense, Model, Softmax
 
 Methods = Sequence[str | Loss] | str
 

@@ -18,8 +18,7 @@ from jaxcoda.errors import DataError, check_count, collect_notices, warn
 from jaxcoda.fitting.folds import assign_folds, fold_average
 from jaxcoda.front.fit import carrying_fits
 from jaxcoda.front.path import PenaltyPath
-from jaxcoda.links import Eta
-from jaxcoda.model import Model
+from jaxcoda.models import Eta, Model
 from jaxcoda.optim.loop import Status
 from jaxcoda.penalties import ElasticNet, named_penalty
 from jaxcoda.solving.penalized import (

@@ -10,9 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxcoda.links import Eta, Link
 from jaxcoda.losses.expansion import Cells, Expansion
-from jaxcoda.predictors import Constant, Dense
+from jaxcoda.models import Constant, Dense, Eta, Link
 from jaxcoda.rows import Rows
 from jaxcoda.special import MaybeNone, softmax
 

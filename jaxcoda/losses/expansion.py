@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxcoda.links import Eta
+from jaxcoda.models import Eta
 from jaxcoda.rows import Rows
 
 Cells = Float[Array, "D n"]

@@ -9,11 +9,10 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxcoda.errors import DataError
-from jaxcoda.links import Eta, membership
 from jaxcoda.losses import functions
 from jaxcoda.losses.base import DRAWS, Fitted, Loss, simulated
 from jaxcoda.losses.expansion import Cells, Expansion
-from jaxcoda.predictors import Constant, Dense
+from jaxcoda.models import Constant, Dense, Eta, membership
 from jaxcoda.rows import Rows
 from jaxcoda.special import Values, centered, namespace, softmax
 

@@ -13,10 +13,8 @@ from jaxtyping import Array, Float
 
 from jaxcoda import losses
 from jaxcoda.curvature.objective import DENSE_LIMIT, Objective
-from jaxcoda.links import Eta, Link
 from jaxcoda.losses.divergences import residual_scale
-from jaxcoda.model import Model
-from jaxcoda.models import Linear, LogitShares
+from jaxcoda.models import Eta, Linear, Link, LogitShares, Model
 from jaxcoda.optim.absolute import Kinks
 from jaxcoda.optim.loop import Solution
 from jaxcoda.optim.solvers import descend, last_width

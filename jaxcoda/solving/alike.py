@@ -19,8 +19,7 @@ from jaxcoda.curvature.objective import MANY_PARTS
 from jaxcoda.design.factors import Categorical
 from jaxcoda.design.problem import Problem
 from jaxcoda.design.specification import Specification
-from jaxcoda.model import Model
-from jaxcoda.models import template
+from jaxcoda.models import Model, template
 from jaxcoda.parameters import flatten, unflatten
 from jaxcoda.rows import Rows
 from jaxcoda.solving.cautions import rests_on_few

@@ -10,7 +10,7 @@ from jaxcoda.conditioning.setup import Setup
 from jaxcoda.covariance.leverage import is_nested
 from jaxcoda.design.response import read_parts
 from jaxcoda.errors import listing
-from jaxcoda.predictors import level_sums
+from jaxcoda.models import level_sums
 
 FEW = 5
 """A coefficient rests on few units if they count for less than this, and for less than a fifth of all."""

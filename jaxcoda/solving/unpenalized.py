@@ -12,7 +12,7 @@ from jaxcoda.errors import warn
 from jaxcoda.estimate import Estimate
 from jaxcoda.estimation.search import MAX_GRADIENT_STEPS, MAX_STEPS, estimate_on_host, estimate_with
 from jaxcoda.losses import Loss
-from jaxcoda.model import Model
+from jaxcoda.models import Model
 from jaxcoda.optim.loop import Solution
 from jaxcoda.rows import Rows
 from jaxcoda.solving.cautions import cautions

@@ -8,7 +8,7 @@ from jaxtyping import Float
 
 from jaxcoda.covariance.record import Covariance, Freedom, LevelNoise
 from jaxcoda.estimate import Estimate
-from jaxcoda.model import Model
+from jaxcoda.models import Model
 from jaxcoda.parameters import count, positions, unflatten
 from jaxcoda.storage.parameters import Arrays, read_vectors, write_vectors
 from jaxcoda.tables.coefficients import stacked

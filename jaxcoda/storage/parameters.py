@@ -1,20 +1,16 @@
 """A model's parameters as arrays that are named for their predictor, with a coefficient for every part."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from jaxcoda.conditioning.setup import by_part_template
 from jaxcoda.design.specification import Specification
-from jaxcoda.model import Model, Pins
-from jaxcoda.models import template
+from jaxcoda.models import Model, Pins, template
 from jaxcoda.parameters import Fixed, flatten, unflatten
-from jaxcoda.predictors import Dense
 from jaxcoda.rows import Rows
 
 Arrays = dict[str, np.ndarray]
-_FIELDS = {"dense": "row_level", "between": "between", "dissimilarity": "dissimilarity", "dispersion": "dispersion"}
 
 
 def empty_model(spec: Specification) -> Model:
@@ -30,36 +26,19 @@ def empty_model(spec: Specification) -> Model:
 
 def write_vectors(folder: str, like: Model, vectors: np.ndarray) -> Arrays:
     """Parameter vectors, which may have leading axes."""
-    model, found = unflatten(like, vectors), {}
-    for field, name in _FIELDS.items():
-        if (predictor := getattr(model, field)) is not None:
-            found[name] = predictor.full if isinstance(predictor, Dense) else predictor.value
-    if model.by_part is not None:
-        found["by_part"] = model.by_part.full[..., np.argsort(model.by_part.order), :]
-    if model.absorbed is not None:
-        found |= {f"absorbed_{i}": effects for i, effects in enumerate(model.absorbed.effects)}
-    return {f"{folder}/{name}": array for name, array in found.items()}
+    saved = (own.saved(_name(folder, role)) for role, _, own in unflatten(like, vectors).predictors())
+    return {name: array for arrays in saved for name, array in arrays.items()}
 
 
 def read_vectors(folder: str, like: Model, arrays: Mapping[str, np.ndarray]) -> np.ndarray:
     """The inverse of `write_vectors`."""
-    leading, changes = arrays[f"{folder}/row_level"].shape[:-2], dict[str, Any]()
+    leading, zeros = arrays[_name(folder, "dense")].shape[:-2], write_vectors(folder, like, flatten(like))
+    found = {name: checked(arrays, name, leading + array.shape) for name, array in zeros.items()}
+    return flatten([own.loaded(_name(folder, role), found) for role, _, own in like.predictors()], len(leading))
 
-    def read(name: str, zeros: np.ndarray) -> np.ndarray:
-        return checked(arrays, f"{folder}/{name}", leading + zeros.shape)
 
-    for field, name in _FIELDS.items():
-        if isinstance(predictor := getattr(like, field), Dense):
-            changes[field] = predictor.from_full(read(name, predictor.full))
-        elif predictor is not None:
-            changes[field] = predictor.replace(value=read(name, predictor.value))
-    if (own := like.by_part) is not None:
-        full, s = read("by_part", own.full)[..., own.order, :], len(own.shared)
-        changes["by_part"] = own.replace(shared=full[..., :s, 0], each=full[..., s:, :])
-    if like.absorbed is not None:
-        effects = tuple(read(f"absorbed_{i}", zeros) for i, zeros in enumerate(like.absorbed.effects))
-        changes["absorbed"] = like.absorbed.replace(effects=effects)
-    return flatten(like.replace(**changes), len(leading))
+def _name(folder: str, role: str) -> str:
+    return f"{folder}/{'row_level' if role == 'dense' else role}"
 
 
 def write_model(model: Model) -> Arrays:

@@ -17,10 +17,9 @@ from jaxcoda.covariance.textbook import NeweyWest
 from jaxcoda.errors import ConvergenceError
 from jaxcoda.estimate import Estimate
 from jaxcoda.estimation.search import estimate_on_host, holding_cells
-from jaxcoda.model import Model
+from jaxcoda.models import Constant, Model
 from jaxcoda.optim.loop import Solution
 from jaxcoda.parameters import unflatten
-from jaxcoda.predictors import Constant
 from jaxcoda.rows import Rows
 from jaxcoda.special import centered
 from jaxcoda.tables.terms import Chosen

@@ -1,7 +1,7 @@
 """Equinox modules that map one design row to log shares."""
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Protocol, Self
 
 import equinox as eqx
 import jax
@@ -9,12 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxcoda.links import Nested, Softmax
-from jaxcoda.losses import Loss
-from jaxcoda.model import Model
-from jaxcoda.predictors import Absorbed, ByPart, Constant, Dense
+from jaxcoda.models.absorbed import Absorbed
+from jaxcoda.models.by_part import ByPart
+from jaxcoda.models.constant import Constant
+from jaxcoda.models.dense import Dense
+from jaxcoda.models.links import Link, Nested, Softmax
+from jaxcoda.models.model import Model
 from jaxcoda.rows import Rows
-from jaxcoda.special import array_settings, centered
+from jaxcoda.special import Values, array_settings, centered
 
 
 class LogitShares(eqx.Module):
@@ -31,7 +33,7 @@ class LogitShares(eqx.Module):
     coef: Float[Array, "k D-1"]
     reference: Int[Array, ""]
 
-    def __init__(self, coef: Any, reference: Any = None) -> None:
+    def __init__(self, coef: Values, reference: Values = None) -> None:
         self.coef = coef
         self.reference = np.asarray(coef.shape[-1]) if reference is None else reference  # type: ignore[assignment]
 
@@ -46,7 +48,7 @@ class LogitShares(eqx.Module):
         return Model(Softmax(), Dense(self.coef).with_reference(self.reference % (self.coef.shape[-1] + 1)))
 
     @property
-    def others(self) -> Any:
+    def others(self) -> Int[Values, " D-1"]:
         """The positions of the parts that have coefficients."""
         return self.model.dense.free
 
@@ -66,8 +68,7 @@ class LogitShares(eqx.Module):
         """Log shares of one row, given as `x` or as the pair `(x, available)`. An unavailable part gets -inf."""
         if isinstance(x, tuple):
             return self(*x)
-        with array_settings():
-            return self.model(jnp.asarray(x).T, None if available is None else jnp.asarray(available).T).T
+        return self.model(jnp.asarray(x).T, None if available is None else jnp.asarray(available).T).T
 
 
 class NestedLogitShares(eqx.Module):
@@ -105,10 +106,10 @@ class NestedLogitShares(eqx.Module):
         if isinstance(x, tuple):
             return self(*x)
         link = Nested(self.nests)
-        slopes = self.dissimilarity if self.dissimilarity.size else jnp.ones(len(link.branching), self.within.dtype)
+        lambdas = self.dissimilarity if self.dissimilarity.size else jnp.ones(len(link.branching), self.within.dtype)
         rows = Rows(jnp.asarray(x[: len(self.within)]), None, None, available, between=x[-len(self.between) :])
         with array_settings():
-            return nested_model(link, self.within, self.between, slopes, "between").fitted(rows)
+            return nested_model(link, self.within, self.between, lambdas, "between").fitted(rows)
 
 
 class Linear(eqx.Module):
@@ -120,14 +121,14 @@ class Linear(eqx.Module):
         return jnp.matmul(x, self.coef, precision="highest")
 
 
-def nested_model(link: Nested, within: Any, between: Any, slopes: Any, source: str) -> Model:
+def nested_model(link: Nested, within: Values, between: Values, lambdas: Values, source: str) -> Model:
     """The nested logit with these coefficients. `source` is the field of `Rows` that the choice between nests reads."""
     K, D = len(link.nests), len(link.numbers)
     dense, upper = Dense.of(within, link.inner_parts, D), Dense.of(between, range(K - 1), K, source)
-    return Model(link, dense, between=upper, dissimilarity=Constant(slopes, np.array(False)))
+    return Model(link, dense, between=upper, dissimilarity=Constant(lambdas, np.array(False)))
 
 
-def as_module(model: Model) -> Any:
+def as_module(model: Model) -> eqx.Module:
     """A fitted model as one of the modules here, or itself if it has terms that they lack."""
     if not model.plain:
         return model
@@ -137,7 +138,11 @@ def as_module(model: Model) -> Any:
     return Linear(model.dense.coef) if slots is None else LogitShares(model.dense.coef, np.asarray(slots.argmax()))
 
 
-def template(loss: Loss, link: Any, rows: Rows, by_part: ByPart | None = None, sizes: tuple[int, ...] = ()) -> Model:
+class _Loss(Protocol):
+    def dispersion(self, rows: Rows) -> Dense | Constant | None: ...
+
+
+def template(loss: _Loss, link: Link, rows: Rows, by_part: ByPart | None = None, sizes: tuple[int, ...] = ()) -> Model:
     """The model at zero for whitened rows, which may have leading axes. `sizes` are the absorbed factors'."""
     k, D = rows.x.shape[-2], rows.y.shape[-2]
     if isinstance(link, Nested):

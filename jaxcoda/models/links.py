@@ -38,7 +38,7 @@ class Eta(NamedTuple):
 
 @dataclass(frozen=True)
 class Link(abc.ABC):
-    """Gives log shares, with -inf for a part that is not on offer; or a scalar response's mean as one part."""
+    """Gives log shares, with -inf for a part that is not available; or a scalar response's mean as one part."""
 
     linear: ClassVar[bool] = True
     """Whether `Eta.linear` is the fitted response up to a constant in each row, so that a loss's own kernel serves."""
@@ -107,11 +107,11 @@ class Nested(Link):
         if eta.utility is not None:
             logits = logits + eta.utility / slopes[self.numbers]
         member = membership(self.nests).T.reshape(len(logits), -1, *[1] * (logits.ndim - 1))
-        offered = member if available is None else member & available[:, None]
-        alive: Values = offered.any(axis=0)
-        # A nest with nothing on offer gets a finite stand-in, which keeps NaN out of the gradient.
-        inclusive = softmax(logits[:, None], offered | ~alive[None])[2]
-        inside = xp.where(offered.any(axis=1), logits - inclusive[self.numbers], -xp.inf)
+        present = member if available is None else member & available[:, None]
+        alive: Values = present.any(axis=0)
+        # A nest with nothing available gets a finite stand-in, which keeps NaN out of the gradient.
+        inclusive = softmax(logits[:, None], present | ~alive[None])[2]
+        inside = xp.where(present.any(axis=1), logits - inclusive[self.numbers], -xp.inf)
         return Levels(inside, softmax(eta.between + slopes * inclusive, alive)[0], inclusive)
 
     def __call__(self, eta: Eta, available: Values | None) -> Values:

@@ -54,7 +54,7 @@ def host_jit(
     static_keys = names | {i for i, name in enumerate(inspect.signature(fn).parameters) if name in names}
 
     def prepare(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Program, list[Any]]:
-        static = tuple(item for item in (*enumerate(args), *kwargs.items()) if item[0] in static_keys)
+        static: tuple[Any, ...] = tuple(item for item in (*enumerate(args), *kwargs.items()) if item[0] in static_keys)
         leaves, structure = jax.tree.flatten(_replaced(args, kwargs, {key: None for key, _ in static}))
         size = sum(getattr(leaf, "size", 0) for leaf in leaves)
         options = compiler_options(size <= SMALL, size <= MEDIUM and not iterative)

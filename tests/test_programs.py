@@ -24,7 +24,7 @@ from samples import simulated
 import jaxcoda as jc
 from jaxcoda import host, losses, simplex
 from jaxcoda.host import host_jit
-from jaxcoda.runtime import fingerprint, programs, sources, store
+from jaxcoda.runtime import fingerprint, internals, programs, sources, store
 
 X = np.array([[1.0, 2.0, 4.0]])
 clr = host_jit(simplex.clr)
@@ -93,7 +93,7 @@ def test_xlas_false_alarm_about_tuning_preferences_is_muted(compiles, folder, ca
     alarming = b",+prefer-no-gather,+".ljust(content.index(b",", start + 21) - start, b"x")
     store.write(folder, entry.stem, content[:start] + alarming + content[start + len(alarming) :])
     assert not compiles() and capfd.readouterr() == ("", "")
-    monkeypatch.setattr(programs, "_muted", contextlib.nullcontext)
+    monkeypatch.setattr(internals, "muted", contextlib.nullcontext)
     assert not compiles() and "prefer-no-gather" in capfd.readouterr().err
 
 
@@ -260,6 +260,21 @@ def test_programs_that_were_used_longest_ago_are_freed(folder, monkeypatch):
         assert_allclose(double(np.ones(size)), 2)
     gc.collect()
     assert first() is None and len(jax.devices()[0].client.live_executables()) <= alive + 1
+
+
+def test_jaxs_traces_of_its_own_functions_are_freed_and_the_users_stay_compiled(folder, monkeypatch):
+    from jax._src.interpreters.partial_eval import trace_to_jaxpr
+
+    monkeypatch.setattr(programs, "MAX_PROGRAMS", 2)
+    traces, total = [], host_jit(lambda x: jax.numpy.sum(jax.numpy.sin(x) + x))
+    own = jax.jit(lambda x: traces.append(x.shape) or jax.numpy.sin(x))
+    own(X), jax.eval_shape(own, X)
+    held = []
+    for size in range(2, 12):
+        total(np.ones(size)), gc.collect()
+        held.append(trace_to_jaxpr.cache_info().currsize)
+    own(X), jax.eval_shape(own, X)
+    assert max(held[-2:]) <= max(held[2:4]) and traces == [X.shape]
 
 
 def tour():

@@ -117,11 +117,12 @@ def test_float32_gradients_keep_small_parts_and_uncentered_columns():
 
 
 def test_the_library_leaves_the_warning_filters_alone():
-    """They are the whole process's, so changing them is not safe in threads. Only the command owns its process."""
+    """They are the whole process's, so threads may change them only in turn. Only the command owns its process."""
     root = Path(jc.__file__).parent
     sources = [path for path in root.rglob("*.py") if root / "cli" not in path.parents]
     pattern = re.compile("catch_warnings|simplefilter|filterwarnings")
-    assert sources and [path for path in sources if pattern.search(path.read_text("utf-8"))] == []
+    texts = {path: path.read_text("utf-8") for path in sources}
+    assert texts and [path for path, text in texts.items() if pattern.search(text) and "FILTERS_LOCK" not in text] == []
 
 
 def test_with_several_devices():

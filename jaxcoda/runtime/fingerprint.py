@@ -18,6 +18,7 @@ from typing import Any
 
 import jax
 
+from jaxcoda.runtime.internals import xla_options
 from jaxcoda.runtime.sources import source_digest
 
 _LIBRARIES = ("jax", "jaxlib", "equinox", "optax", "numpy", "scipy")
@@ -27,11 +28,8 @@ _VERSIONED = {"jaxcoda", *_LIBRARIES, "builtins", "collections", "copyreg", "fun
 
 def fingerprint(form: object) -> str:
     """A hash of `form`, and of the code, the settings and the machine that would compile it. See `pickled`."""
-    from jaxlib.xla_client import CompileOptions  # not public, so a jaxlib without it must cost only the cache
-
     versions = [sys.version, *(importlib.import_module(name).__version__ for name in _LIBRARIES)]
-    # XLA reads its flags once, so the options that it holds can differ from those in the environment.
-    settings = (sorted(jax.config.values.items()), os.environ.get("XLA_FLAGS"), CompileOptions().SerializeAsString())
+    settings = (sorted(jax.config.values.items()), os.environ.get("XLA_FLAGS"), xla_options())
     devices = [(device, device.device_kind, device.client.platform_version) for device in jax.devices()]
     context = (source_digest(), versions, settings, devices, _processor(), cores())
     return hashlib.sha256(repr(context).encode() + pickled(form)).hexdigest()

@@ -5,18 +5,17 @@ A program takes and gives flat lists of arrays, because JAX cannot store the tre
 
 import collections
 import contextlib
-import os
+import itertools
 import pickle
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 from jax.experimental import serialize_executable
 from jax.tree_util import PyTreeDef
 
-from jaxcoda.runtime import store
+from jaxcoda.runtime import internals, store
 from jaxcoda.runtime.fingerprint import fingerprint, pickled
 
 MAX_PROGRAMS = 48
@@ -47,7 +46,7 @@ class Form(NamedTuple):
 
 _programs: collections.OrderedDict[Hashable, list[Program]] = collections.OrderedDict()
 _lock = threading.Lock()
-_loading = threading.Lock()
+_traced = itertools.count(1)
 
 
 def program(
@@ -63,7 +62,7 @@ def program(
     classes. The programs that were used longest ago are let go.
     """
     form = Form(make, static, arguments, tuple(map(_leaf_form, leaves)), tuple(options.items()))
-    key = (form, *jax.config.values.values())
+    key = (form, internals.trace_context())
     with _lock:  # the slot is filled outside the lock, so that one thread's compiling holds up no other
         slot = _programs[key] = _programs.pop(key, [])
         if len(_programs) > MAX_PROGRAMS:
@@ -75,6 +74,9 @@ def program(
 
 def trace(form: Form, leaves: list[Any]) -> tuple[jax.stages.Traced, PyTreeDef]:
     """The flat function, and the structure of its result. JAX frees its traces along with this function."""
+    if next(_traced) % MAX_PROGRAMS == 0:
+        with contextlib.suppress(Exception):
+            internals.forget_traces()
     fn, results = form.make(*form.static), []
 
     def flat(*leaves: Any) -> list[Any]:
@@ -86,9 +88,9 @@ def trace(form: Form, leaves: list[Any]) -> tuple[jax.stages.Traced, PyTreeDef]:
         return jax.jit(flat).trace(*leaves), results[-1]
 
 
-def _leaf_form(leaf: Any) -> Hashable:
+def _leaf_form(leaf: Any) -> tuple[Any, ...]:
     if not hasattr(leaf, "dtype"):
-        return type(leaf)
+        return (type(leaf),)
     return leaf.shape, leaf.dtype, getattr(leaf, "weak_type", False), getattr(leaf, "sharding", None)
 
 
@@ -132,27 +134,13 @@ def _dump(made: Program) -> bytes:
 
 
 def _load(content: bytes) -> Program:
-    from jaxlib.lapack import prepare_lapack_call  # not public, so a jaxlib without it must cost only the cache
-
-    prepare_lapack_call("potrf_ffi", np.float64)  # lowering does this, and a call to LAPACK crashes without it
+    internals.load_lapack()
     code, devices, *skeletons = pickle.loads(content)
-    *flat, result = map(jax.tree.structure, skeletons)
-    with _muted() if b"+prefer-no-" in code else contextlib.nullcontext():
-        return Program(serialize_executable.deserialize_and_load(code, *flat, devices[0].client, devices), result)
-
-
-@contextlib.contextmanager
-def _muted() -> Iterator[None]:
-    """XLA takes some Intel processors' tuning preferences for missing instructions, and logs an error (jax #38445)."""
-    from jaxlib.utils import absl_set_min_log_level
-
-    usual = int(os.environ.get("TF_CPP_MIN_LOG_LEVEL", 0))
-    with _loading:
-        absl_set_min_log_level(3)
-        try:
-            yield
-        finally:
-            absl_set_min_log_level(usual)
+    inputs, outputs, result = map(jax.tree.structure, skeletons)
+    # XLA takes some Intel processors' tuning preferences for missing instructions, and logs an error (jax issue 38445).
+    with internals.muted() if b"+prefer-no-" in code else contextlib.nullcontext():
+        compiled = serialize_executable.deserialize_and_load(code, inputs, outputs, devices[0].client, devices)
+    return Program(compiled, result)
 
 
 @contextlib.contextmanager

@@ -97,3 +97,9 @@ def test_effects_read_columns_as_the_fit_does():
     slope = (fit.predict(at | {"x": 1 + 1e-6}) - fit.predict(at | {"x": 1 - 1e-6})).loc[0] / 2e-6
     assert_allclose(fit.elasticities("x", "dydx", at=at, level=None).estimate, slope, rtol=1e-6)
     assert slope.a > 0.01
+
+
+@pytest.mark.parametrize("right", ["x + (1|id)", "x + (x | id)", "x + (1 || id)"])
+def test_a_random_effect_is_pointed_to_clusters_and_the_bar(right):
+    with pytest.raises(jc.DataError, match=r"cluster='id'.*'y ~ x \| id'"):
+        prepare(f"y ~ {right}", pd.DataFrame({"y": [1.0, 2], "x": [1, 2], "id": [1, 2]}))

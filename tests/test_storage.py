@@ -13,6 +13,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from pandas.testing import assert_frame_equal
+from test_cli import run
 
 import jaxcoda as jc
 from jaxcoda.errors import collect_notices
@@ -243,3 +244,24 @@ def test_format_1_still_opens(name):
     assert_allclose(fit.tidy().select_dtypes(float), np.array(expected["tidy"], float), rtol=1e-8, atol=1e-12)
     found = fit.predict_interval(pd.DataFrame(expected["rows"]))[["estimate", "conf_low", "conf_high"]]
     assert_allclose(found, expected["predictions"], rtol=1e-8, atol=1e-12)
+
+
+DAYS = pd.date_range("2020-01-01", periods=3, freq="MS")
+
+
+@pytest.mark.parametrize(
+    "days", [DAYS, DAYS.date, DAYS.tz_localize("Asia/Tokyo"), DAYS.to_period("M"), DAYS.astype("category")]
+)
+@pytest.mark.parametrize("right", ["x + C(day)", "x | day", "x | day:flag"])
+def test_a_date_factor_is_predicted_from_a_file(days, right, tmp_path):
+    data = DATA.assign(day=days[K % 3], flag=np.where(K % 2, "odd", "even"))
+    fit, new = jc.fit(f"a + b ~ {right}", data), data[["x", "flag"]][:3].assign(day=DAYS)
+    fit.save(saved := tmp_path / "fit.jaxcoda")
+    new.to_csv(tmp_path / "new.csv", index=False)
+    new.to_excel(tmp_path / "new.xlsx", index=False)
+    for name in ("new.csv", "new.xlsx"):
+        done = run("predict", saved, tmp_path / name, "--out", out := tmp_path / f"from {name}.csv")
+        assert done.exit_code == 0, done.output
+        assert_allclose(pd.read_csv(out).predicted_a, fit.predict(data[:3]).a)
+    with pytest.raises(jc.DataError, match="01/02/2020.*does not know"):
+        fit.predict(new.assign(day="01/02/2020"))

@@ -173,8 +173,13 @@ def test_a_level_of_the_users_own_type_is_not_saved():
         "I((y := _v0_))",
         "I(f'{_v0_}')",
         "scale(_v0_, _state={})",
-        "scale(_v0_ == '\"')",
-        "I(_v0_ == '`')",
+        "np.negative(_v0_, _v0_)",
+        "np.clip(_v0_, 0, 1, _v0_)",
+        "np.power(_v0_, 9, dtype='object')",
+        "_v0_.astype('U999999999')",
+        "_v0_.str.contains('(a+)+$')",
+        "_v0_.replace('(a+)+$', '', regex=True)",
+        "I(_v0_.str).contains('a')",
     ],
 )
 def test_an_expression_that_is_not_known_is_not_opened(expression):

@@ -1,7 +1,8 @@
 """The factors of a formula: each is learned on the data fitted, and then encodes any rows the same way."""
 
-import copy
-from collections.abc import Mapping, Sequence
+import contextlib
+import datetime
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,19 +11,10 @@ import pandas as pd
 from formulaic.materializers.types import FactorValues
 from formulaic.transforms.contrasts import Contrasts, CustomContrasts, TreatmentContrasts
 
-from jaxcoda.design.expressions import (
-    AFFINE,
-    Encoded,
-    Marked,
-    Variables,
-    as_columns,
-    booleans,
-    counted,
-    evaluate,
-    stateful_calls,
-)
+from jaxcoda.design.expressions import Encoded, Variables, as_columns, evaluate, stateful_calls
 from jaxcoda.design.formula import ALIAS
 from jaxcoda.design.frames import is_number
+from jaxcoda.design.operations import AFFINE, Marked
 from jaxcoda.errors import DataError, in_rows, listing
 
 MAX_LEVELS = 5000
@@ -63,10 +55,21 @@ class Factor:
             self._check_bounds(variables, index)
             raise
 
+    @contextlib.contextmanager
+    def _as_fitted(self) -> Iterator[None]:
+        try:
+            yield
+        except DataError:
+            raise
+        except (TypeError, ValueError) as error:
+            raise DataError(
+                f"{self.label} does not give the kind of values that it gave in the fit: {error}"
+            ) from error
+
     def _check_bounds(self, variables: Variables, index: pd.Index) -> None:
         """Name the rows that lie outside the range of a spline."""
         for call, argument in reversed(stateful_calls(self.expression)):
-            state = self.state.get(counted(call, booleans(variables)), {})
+            state = self.state.get(call, {})
             if "knots" in state:
                 low, high = state["lower_bound"], state["upper_bound"]
                 x = as_columns(evaluate(argument, self.label, variables, self.state))[0]
@@ -112,7 +115,9 @@ class Numeric(Factor):
         return [self.label] if self.fields is None else [f"{self.label}[{name}]" for name in self.fields[reduced:]]
 
     def encode(self, variables: Variables, index: pd.Index, reduced: bool) -> Encoded:
-        values = as_columns(self.evaluate(variables, index))[int(reduced) :]
+        with self._as_fitted():
+            values = as_columns(self.evaluate(variables, index))
+            values = values.reshape(len(self.names(False)), len(index))[int(reduced) :]
         if not np.isfinite(values).all():
             raise DataError(
                 f"{self.label} is not a finite number {in_rows(index[~np.isfinite(values).all(axis=0)])}. A logarithm "
@@ -141,7 +146,9 @@ class Categorical(Factor):
 
     def codes(self, variables: Variables, index: pd.Index) -> np.ndarray:
         """Each row's position among the levels."""
-        found, distinct = pd.factorize(_level_values(self.evaluate(variables, index)), use_na_sentinel=False)
+        with self._as_fitted():
+            found, distinct = pd.factorize(_level_values(self.evaluate(variables, index)), use_na_sentinel=False)
+            found = found.reshape(len(index))
         positions = {level: i for i, level in enumerate(self.levels)}
         return level_numbers(self.label, positions, found, distinct.tolist(), index)
 
@@ -154,14 +161,33 @@ def level_numbers(
     label: str, positions: Mapping[Any, int], found: np.ndarray, distinct: Sequence[Any], index: pd.Index
 ) -> np.ndarray:
     """The `positions` of rows whose values are `distinct[found]`. A level that has none is named in an error."""
-    codes = np.array([positions.get(level, -1) for level in distinct], int)[found]
-    if (unseen := codes < 0).any():
+    numbers = [positions.get(level, -1) for level in distinct]
+    if -1 in numbers:
+        dates = {as_date(level, level): number for level, number in positions.items()}
+        like = next(iter(positions), None)
+        numbers = [
+            dates.get(as_date(level, like), -1) if n < 0 else n for level, n in zip(distinct, numbers, strict=True)
+        ]
+    if (unseen := (codes := np.array(numbers, int)[found]) < 0).any():
         raise DataError(
-            f"{label} has level {listing(repr(level) for level in distinct if level not in positions)} "
+            f"{label} has level {listing(repr(level) for level, n in zip(distinct, numbers, strict=True) if n < 0)} "
             f"{in_rows(index[unseen])}, which the fit does not know. Use one of: "
             f"{listing(map(repr, positions), 15)}; or drop those rows."
         )
     return codes
+
+
+def as_date(value: Any, like: Any) -> Any:
+    """A value in one form, if the level `like` is a date: a file gives it as ISO text, or without its time zone."""
+    if isinstance(like, tuple) and isinstance(value, tuple) and len(like) == len(value):
+        return tuple(map(as_date, value, like))
+    with contextlib.suppress(ValueError):  # what is no date stays as it is
+        if isinstance(like, datetime.date | pd.Period) and isinstance(value, str | datetime.date):
+            date = pd.to_datetime(value, format="ISO8601")
+            if isinstance(like, pd.Period):
+                return str(date.to_period(like.freq))
+            return date if date.tz else date.tz_localize(getattr(like, "tzinfo", None))
+    return str(value) if isinstance(value, pd.Period) else value
 
 
 def learn_factor(expression: str, label: str, variables: Variables, n: int) -> Factor:
@@ -245,7 +271,7 @@ def _check_by_row(factor: Factor, variables: Variables, value: Any, n: int) -> N
     for row in {int(order.argmin()), int(order.argmax()), n // 2, n - 1}:
         single = {alias: column.iloc[[row]].reset_index(drop=True) for alias, column in used.items()}
         try:
-            alone = evaluate(factor.expression, factor.label, single, copy.deepcopy(factor.state))
+            alone = evaluate(factor.expression, factor.label, single, factor.state)
             if categorical:
                 same = _level_values(alone).tolist() == [whole[0, row]]
             else:

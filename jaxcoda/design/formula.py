@@ -1,4 +1,4 @@
-"""Parsing a formula with formulaic, after every name in it has been swapped for a plain alias.
+"""Parsing a formula after every name in it has been swapped for a plain alias.
 
 The aliases let a column be called `C`, `yield` or `a.b c`, and mean that no label from a table is ever evaluated.
 """
@@ -14,10 +14,10 @@ from typing import Any, Literal
 
 import formulaic
 import pandas as pd
-from formulaic.errors import FormulaicError
 from formulaic.transforms import TRANSFORMS
 
 from jaxcoda.design.compositions import Parts, resolve_parts
+from jaxcoda.design.terms import Term, parse_terms
 from jaxcoda.errors import DataError, unknown
 
 ALIAS = re.compile(r"\b_v\d+_\b")
@@ -56,12 +56,8 @@ class Source:
         return f"log_total({quoted})" if self.kind == "total" else quoted
 
 
-@dataclass(frozen=True)
-class Term:
-    """A product of factor expressions, in aliases. The intercept has none."""
-
-    factors: tuple[str, ...]
-    scale: float = 1.0
+class Stored(str):
+    """A formula that was read from a file, and so may hold no code."""
 
 
 @dataclass
@@ -88,19 +84,14 @@ class Names:
         if not left:
             aliased = re.sub(r"(?<![\w.)\]])\.(?![\w.])", lambda _: f"({self._rest(taken)})", aliased)
         try:
-            terms = _parse(aliased, left)
-        except (FormulaicError, SyntaxError, ValueError) as error:
-            reason = self.show(str(error).splitlines()[0])
-            raise DataError(
-                f"Cannot read {text.strip()!r} in the formula: {reason} Put a name with odd characters in `backticks`, "
-                "and arithmetic in I(...)."
-            ) from None
-        for power in re.finditer(r"(\^|\*\*)\s*[2-9](?![\w.])", aliased):
-            if _parse(aliased[: power.start()] + aliased[power.end() :], left) == terms:
-                raise DataError(
-                    f"In {text.strip()!r}, {power[0]} changes nothing: in a formula it crosses terms, as in (a + b)^2. "
-                    "For a power of a column, write I(x**2)."
-                )
+            terms = parse_terms(aliased, left)
+        except (SyntaxError, RecursionError, MemoryError) as error:  # Python's parser raises each of these
+            reason = (
+                f"{getattr(error, 'msg', 'it is nested too deeply')}. Put a name with odd characters in `backticks`."
+            )
+            raise DataError(f"Cannot read {text.strip()!r} in the formula: {reason}") from None
+        except ValueError as error:
+            raise DataError(f"Cannot read {text.strip()!r} in the formula: {self.show(str(error))}") from None
         for expression in (expression for term in terms for expression in term.factors):
             if expression != PART and re.search(rf"\b{PART}\b", expression):
                 raise DataError(
@@ -233,33 +224,6 @@ def split_absorbed(right: str) -> tuple[str, str | None]:
         if token[0] == "|" and not depth:
             return right[: token.start()].strip() or "1", right[token.end() :].strip() or "1"
     return right, None
-
-
-@functools.lru_cache(maxsize=256)
-def _parse(aliased: str, left: bool) -> tuple[Term, ...]:
-    if re.fullmatch(rf"\s*{ALIAS.pattern}(\s*\+\s*{ALIAS.pattern})*\s*", ungrouped := aliased.strip(" ()")) and (
-        aliased.count("(") == aliased.count(")")
-    ):
-        # A plain sum needs no parser, whose time grows with the square of the number of terms.
-        names = ALIAS.findall(ungrouped)
-        if left and len(set(names)) < len(names):
-            raise ValueError("a part is named twice.")
-        return (*([] if left else [Term(())]), *(Term((name,)) for name in dict.fromkeys(names)))
-    if left:
-        outer = aliased
-        while (shorter := re.sub(r"\([^()]*\)|\{[^{}]*\}", "", outer)) != outer:
-            outer = shorter
-        if re.search(r"[-*/:^|]", outer):
-            raise ValueError("the response is one expression, or parts joined by +.")
-    parsed = formulaic.Formula(f"0 + {aliased}" if left else aliased)
-    if not isinstance(parsed, formulaic.SimpleFormula):
-        raise ValueError("a formula has one ~, and at most one |, which comes before the factors to absorb.")
-    terms = []
-    for term in parsed:
-        literals = [float(factor.expr) for factor in term.factors if factor.eval_method.value == "literal"]
-        factors = tuple(factor.expr for factor in term.factors if factor.eval_method.value != "literal")
-        terms.append(Term(factors, functools.reduce(float.__mul__, literals, 1.0)))
-    return tuple(terms)
 
 
 @functools.lru_cache(maxsize=256)

@@ -9,8 +9,9 @@ import pandas as pd
 
 from jaxcoda.design.absorbed import absorbed_terms
 from jaxcoda.design.compositions import Parts
+from jaxcoda.design.expressions import vet
 from jaxcoda.design.family import Family, choose_family
-from jaxcoda.design.formula import Names, Source, Term, split_absorbed, split_formula
+from jaxcoda.design.formula import Names, Source, Stored, Term, split_absorbed, split_formula
 from jaxcoda.design.frames import as_names, select
 from jaxcoda.design.long import Long, long_columns, long_parts, pivot, wide_names
 from jaxcoda.design.pairing import wide_sources, with_unchosen
@@ -104,6 +105,9 @@ def outline(
     skipped = [*taken, *covariates.needed(), *([] if long is None else [*long.keys, long.part])]
     precision = nuisance.terms(formulas.pop("precision"), taken=skipped) if "precision" in formulas else None
     sides = [covariates.terms(text, taken=skipped) for text in (right, *formulas.values())]
+    if isinstance(formula, Stored):
+        for names, terms in [(outcome, left_terms), (nuisance, precision), *((covariates, side) for side in sides)]:
+            vet(names, terms or ())
     own = [] if response.columns else outcome.needed()
     by_row = [*own, *(name for name in labels if name not in outcome.needed()), *roles]
     by_row += [*covariates.by_row(), *nuisance.by_row()]

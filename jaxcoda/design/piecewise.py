@@ -5,7 +5,6 @@ itself at a few points of each piece.
 """
 
 import ast
-from collections.abc import Collection
 from typing import Any
 
 import equinox as eqx
@@ -13,9 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxcoda.design.expressions import AFFINE, NAMESPACE, STATEFUL, as_columns, counted, evaluate
+from jaxcoda.design.expressions import as_columns, evaluate, parsed
 from jaxcoda.design.factors import Factor
 from jaxcoda.design.formula import ALIAS
+from jaxcoda.design.operations import AFFINE, STATEFUL, transform
 
 
 class Piecewise(eqx.Module):
@@ -62,13 +62,13 @@ def has_twin(node: Any, top: bool) -> bool:
     return name != "bs" or keywords.get("degree", args[2] if len(args) > 2 else 3) > 0
 
 
-def interpolate(call: ast.Call, factor: Factor, logical: Collection[str]) -> Piecewise:
+def interpolate(call: ast.Call, factor: Factor) -> Piecewise:
     """The pieces of one stateful transform, from its values at Chebyshev points."""
-    name, state = function(call), factor.state.get(counted(ast.unparse(call), logical), {})
+    name, state = function(call), factor.state[ast.unparse(call)]
     args, keywords = _options(call)
 
-    def transform(x: np.ndarray) -> np.ndarray:
-        return as_columns(NAMESPACE[name](x, *args, **keywords, _state=dict(state))).T
+    def at(x: np.ndarray) -> np.ndarray:
+        return as_columns(transform(name, x, args, keywords, state, learn=False)).T
 
     if "knots" in state:
         breaks = np.unique(np.asarray(state["knots"], float))
@@ -82,10 +82,10 @@ def interpolate(call: ast.Call, factor: Factor, logical: Collection[str]) -> Pie
     nodes = np.cos(np.pi * (np.arange(degree + 1) + 0.5) / (degree + 1))
     edges = np.r_[2 * breaks[0] - breaks[1], breaks, 2 * breaks[-1] - breaks[-2]]
     middle, half = (edges[1:] + edges[:-1]) / 2, np.diff(edges) / 2
-    values = {i: transform(middle[i] + half[i] * nodes) for i in range(1, len(breaks))}
+    values = {i: at(middle[i] + half[i] * nodes) for i in range(1, len(breaks))}
     for beyond, within in ((0, 1), (len(breaks), len(breaks) - 1)):
         try:
-            values[beyond] = transform(middle[beyond] + half[beyond] * nodes)
+            values[beyond] = at(middle[beyond] + half[beyond] * nodes)
         except ValueError:
             values[beyond] = np.full_like(values[within], np.nan)
         if np.isnan(values[beyond]).any():  # the host refuses rows out there, so only rounding can reach this piece
@@ -93,6 +93,15 @@ def interpolate(call: ast.Call, factor: Factor, logical: Collection[str]) -> Pie
     coef = np.linalg.solve(np.vander(nodes), np.stack([values[i] for i in range(len(middle))]))
     cyclic = bool(state.get("cyclic")) and keywords.get("extrapolation", "extend") == "extend"
     return Piecewise(breaks, middle, half, coef, cyclic)
+
+
+def check_learned(call: str, state: dict[Any, Any]) -> None:
+    """Try a transform on one value, which fails if its state is not whole."""
+    node: Any = parsed(call)
+    x = np.array([state.get("lower_bound", 0.0)], float)
+    columns = {key: x for key in state if isinstance(key, int)}  # as in scale(bs(x, 4))
+    with np.errstate(all="ignore"):
+        transform(function(node), columns or x, *_options(node), state, learn=False)
 
 
 def _options(call: ast.Call) -> tuple[list[Any], dict[str, Any]]:

@@ -21,7 +21,7 @@ from jaxtyping import Array, Float
 from jaxcoda.design import piecewise
 from jaxcoda.design.blocks import Block, product
 from jaxcoda.design.by_part import ByPartFactor
-from jaxcoda.design.expressions import Variables, as_columns, evaluate
+from jaxcoda.design.expressions import Variables, as_columns, evaluate, parsed
 from jaxcoda.design.factors import Categorical, Factor, Numeric
 from jaxcoda.design.formula import ALIAS
 from jaxcoda.design.matrix import Design
@@ -93,7 +93,7 @@ class RowMap(eqx.Module):
             if isinstance(factor, ByPartFactor):
                 varying.append(expression)
                 own, factor = factor.cells.variables(variables, factor.cells.counted(variables)), factor.inner
-            nodes = [] if isinstance(factor, Categorical) else list(_nodes(_parsed(expression), slots))
+            nodes = [] if isinstance(factor, Categorical) else list(_nodes(parsed(expression), slots))
             texts = [ast.unparse(node) for node, role in nodes if role == "held"]
             if not nodes or nodes[0][1] == "held" or not all(_one_number(text, factor, own) for text in texts):
                 held.append((expression, ""))
@@ -103,7 +103,7 @@ class RowMap(eqx.Module):
                 if role == "constant":
                     constants[ast.unparse(node)] = np.asarray(piecewise.constant(node)).item()
                 elif role == "stateful":
-                    twin = piecewise.interpolate(node, factor, design.reading.logical)
+                    twin = piecewise.interpolate(node, factor)
                     pieces.setdefault(expression, {})[ast.unparse(node)] = twin
         by_part = () if design.by_part is None else design.by_part.blocks
         return cls(pieces, tuple(constants.items()), slots, tuple(design.blocks), by_part, tuple(varying), tuple(held))
@@ -159,7 +159,7 @@ class RowMap(eqx.Module):
         """A factor's columns; for a by-part factor, those of each part, with 0 where it is not `counted`."""
 
         def value(known: dict[str, Any]) -> Array:
-            return jnp.atleast_1d(self._value(_parsed(name), dict(self.constants) | known, self.pieces.get(name, {})))
+            return jnp.atleast_1d(self._value(parsed(name), dict(self.constants) | known, self.pieces.get(name, {})))
 
         if counted is None:
             return value(known)
@@ -192,10 +192,6 @@ def _at_rest(fn: Callable[..., Array], arguments: list[Any]) -> Array:
     guarded = jax.custom_jvp(plain)
     guarded.defjvp(rule)
     return guarded(*(arguments[i] for i in moving))
-
-
-def _parsed(expression: str) -> ast.expr:
-    return ast.parse(expression, mode="eval").body
 
 
 def _twin(node: Any) -> tuple[Any, dict[Any, ast.expr]]:

@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,10 +11,13 @@ from typing import Any
 import numpy as np
 
 from jaxcoda.errors import DataError
+from jaxcoda.storage.schema import check_types
 
 FORMAT = 1
 MAX_BYTES = 1_000_000_000
 _DESCRIPTION = "fit.json"
+_VALUE_BYTES = 64
+"""About what Python takes for each value of the description."""
 
 
 def pack(form: dict[str, Any], arrays: Mapping[str, np.ndarray]) -> bytes:
@@ -30,26 +34,37 @@ def pack(form: dict[str, Any], arrays: Mapping[str, np.ndarray]) -> bytes:
 def unpack(path: Path, max_bytes: int) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """The description, and the arrays, which cannot be written to."""
     with zipfile.ZipFile(path) as archive:
-        if (size := sum(member.file_size for member in archive.infolist())) > max_bytes:
-            raise DataError(
-                f"It unpacks to {size:,} bytes, and the limit is {max_bytes:,}. If you trust it, open it in Python "
-                f"with jc.load(path, max_bytes={size})."
-            )
-
-        def read(name: str) -> bytes:
-            # Only these two methods stop at the size that a member declares.
-            if (member := archive.getinfo(name)).compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-                raise ValueError(f"{name} has an unknown compression")
-            with archive.open(member) as file:
-                return file.read(member.file_size + 1)
-
-        form = json.loads(read(_DESCRIPTION))
+        _check_size(size := sum(member.file_size for member in archive.infolist()), max_bytes)
+        text = _read(archive, archive.getinfo(_DESCRIPTION))
+        _check_size(size + _VALUE_BYTES * sum(map(text.count, (b",", b"[", b"{"))), max_bytes)
+        form = json.loads(text)
         if form["format"] > FORMAT:
             raise DataError(
                 f"It is in format {form['format']}, and this release reads format {FORMAT}. Upgrade jaxcoda."
             )
-        names = [name for name in archive.namelist() if name.endswith(".npy")]
-        arrays = {name[:-4]: np.lib.format.read_array(io.BytesIO(read(name)), allow_pickle=False) for name in names}
-    for array in arrays.values():
-        array.flags.writeable = False
+        check_types(form)
+        arrays = {}
+        for member in archive.infolist():
+            if member.filename.endswith(".npy"):
+                array = np.lib.format.read_array(io.BytesIO(_read(archive, member)), allow_pickle=False)
+                if array.dtype.kind not in "biufmM" or math.prod(filter(None, array.shape)) > size:
+                    raise ValueError(f"{member.filename} is {array.dtype} of shape {array.shape}")
+                array.flags.writeable = False
+                arrays[member.filename.removesuffix(".npy")] = array
     return form, arrays
+
+
+def _check_size(size: int, max_bytes: int) -> None:
+    if size > max_bytes:
+        raise DataError(
+            f"It unpacks to at least {size:,} bytes, and the limit is {max_bytes:,}. If you trust it, open it in "
+            "Python with a higher limit: jc.load(path, max_bytes=...)."
+        )
+
+
+def _read(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytes:
+    # Only these two methods stop at the size that a member declares.
+    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise ValueError(f"{member.filename} has an unknown compression")
+    with archive.open(member) as file:
+        return file.read(member.file_size + 1)

@@ -52,13 +52,23 @@ def write_model(model: Model) -> Arrays:
 
 
 def read_model(spec: Specification, arrays: Mapping[str, np.ndarray]) -> Model:
+    lines = len(spec.design.all_columns) + sum(len(factor.levels) for factor in spec.design.absorbed)
+    if (lines - sum(map(len, spec.design.spans[1:]))) * len(spec.response.parts) > sum(a.size for a in arrays.values()):
+        raise ValueError("it declares more coefficients than it holds")
     like = empty_model(spec)
     model = unflatten(like, read_vectors("coefficients", like, arrays))
     if "pins/parts" not in arrays:
         return model
     names = [f"pins/absorbed_{i}" for i in range(len(spec.design.absorbed))]
-    indicators = tuple(arrays[name] for name in ("pins/row_level", *names))
-    return model.replace(pins=Pins(Fixed(indicators), arrays["pins/parts"], tuple(arrays[f"{n}_parts"] for n in names)))
+    count, parts, sizes = (
+        len(arrays["pins/parts"]),
+        len(spec.response.parts),
+        [len(f.levels) for f in spec.design.absorbed],
+    )
+    widths = zip(("pins/row_level", *names), (len(spec.design.spans[0]), *sizes), strict=True)
+    indicators = tuple(checked(arrays, name, (count, width)) for name, width in widths)
+    own = tuple(checked(arrays, f"{name}_parts", (size, parts)) for name, size in zip(names, sizes, strict=True))
+    return model.replace(pins=Pins(Fixed(indicators), checked(arrays, "pins/parts", (count, parts)), own))
 
 
 def checked(arrays: Mapping[str, np.ndarray], name: str, shape: tuple[int, ...]) -> np.ndarray:

@@ -85,4 +85,8 @@ class Plain:
     def read_type(self, form: Any) -> Any:
         if isinstance(form, dict):
             return pd.CategoricalDtype(self.read(form["categories"]), form["ordered"])
-        return str if form == "text" else pd.api.types.pandas_dtype(form)
+        if form == "text":
+            return str
+        if isinstance(dtype := pd.api.types.pandas_dtype(str(form)), np.dtype) and dtype.kind not in "biufmMO":
+            raise ValueError(f"no column is of type {form}")
+        return dtype

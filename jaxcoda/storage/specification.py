@@ -1,7 +1,8 @@
 """A `Specification` as JSON and named arrays, and back. Reading it runs no code from the file."""
 
 import dataclasses
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,20 +14,20 @@ from jaxcoda.design.absorbed import Absorbed
 from jaxcoda.design.blocks import Block, ByPart
 from jaxcoda.design.by_part import ByPartFactor, Cells
 from jaxcoda.design.columns import Columns
-from jaxcoda.design.expressions import counted, stateful_calls
-from jaxcoda.design.factors import Categorical, Composition, Factor, Numeric
+from jaxcoda.design.expressions import stateful_calls, vet
+from jaxcoda.design.factors import MAX_LEVELS, Categorical, Composition, Factor, Numeric
 from jaxcoda.design.family import Family, choose_family
-from jaxcoda.design.formula import ALIAS, Names, Source, split_absorbed, split_formula
+from jaxcoda.design.formula import ALIAS, Names, Source, Stored, Term, split_absorbed, split_formula
 from jaxcoda.design.long import Long
 from jaxcoda.design.matrix import Design
 from jaxcoda.design.nests import Nests
+from jaxcoda.design.piecewise import check_learned
 from jaxcoda.design.replacement import Replaced, ZeroReplacement
 from jaxcoda.design.response import Response
 from jaxcoda.design.specification import Specification
 from jaxcoda.errors import DataError
 from jaxcoda.losses import METHODS
 from jaxcoda.storage.plain import Plain
-from jaxcoda.storage.vetting import vet
 
 Form = dict[str, Any]
 
@@ -92,7 +93,7 @@ def read_specification(form: Form, arrays: Mapping[str, np.ndarray]) -> Specific
 
     response = Response(left["name"], parts, left["compositional"], left["one_hot"], tuple(left["columns"]))
     spec = Specification(
-        formula=form["formula"],
+        formula=Stored(form["formula"]),
         parts=form["parts"],
         family=_read_family(form["method"], response),
         response=response,
@@ -143,9 +144,7 @@ def _vet_formulas(spec: Specification) -> None:
     covariates = Names(known.columns, known.parts, by_part=known.by_part, part_column=known.part_column)
     sides = [(outcome, left), *((covariates, text) for text in (split_absorbed(right)[0], *further.values()))]
     for names, text in sides:
-        for term in names.terms(text, left=names is outcome, taken=known.columns):
-            for expression in term.factors:
-                vet(expression, names)
+        vet(names, names.terms(text, left=names is outcome, taken=known.columns))
 
 
 def _write_zeros(replaced: Replaced, plain: Plain, data: bool) -> Form:
@@ -208,7 +207,7 @@ def _write_design(design: Design, plain: Plain) -> Form:
 def _read_design(form: Form, design: Design, plain: Plain) -> Design:
     for entry in form["variables"]:
         alias, kind = entry["alias"], entry["kind"]
-        if not ALIAS.fullmatch(alias) or kind not in ("column", "composition", "total", "by_part", "absorbed"):
+        if not ALIAS.fullmatch(alias) or (kind in ("column", "absorbed") and entry["columns"] != [entry["name"]]):
             raise ValueError(f"no variable is {alias!r} of kind {kind!r}")
         parts = design.parts if kind == "by_part" else ()
         design.names.sources[alias] = Source(kind, entry["name"], tuple(entry["columns"]), parts)
@@ -227,7 +226,30 @@ def _read_design(form: Form, design: Design, plain: Plain) -> Design:
         design.by_part = ByPart(blocks, tuple(by_part["columns"]), tuple(by_part["each"]))
     for entry in form["absorbed"]:
         design.absorbed.append(Absorbed(entry["label"], tuple(entry["variables"]), tuple(plain.read(entry["levels"]))))
+    _check_design(design)
     return design
+
+
+def _check_design(design: Design) -> None:
+    """Refuse a design whose pieces do not fit together, before any size that it declares is allocated."""
+    sources, by_part = design.names.sources, design.by_part
+    used = [alias for text in design.factors for alias in ALIAS.findall(text)]
+    fits = {*used, *(alias for factor in design.absorbed for alias in factor.aliases)} <= sources.keys()
+    fits &= all(len(source.columns) == len(source.parts) for source in sources.values() if source.kind == "by_part")
+    fits &= all(factor.aliases and len(set(factor.levels)) == len(factor.levels) for factor in design.absorbed)
+    fits &= _tiles(design.spans, len(design.columns)) and (not by_part or len(by_part.each) == len(by_part.columns))
+    for blocks, columns in [(design.blocks, design.columns), *([(by_part.blocks, by_part.columns)] if by_part else [])]:
+        fits &= _tiles([block.columns for block in blocks], len(columns))
+        for block in blocks:
+            widths = [len(design.factors[name].names(reduced)) for name, reduced in block.factors]
+            fits &= math.prod(widths) == len(block.columns)
+    if not fits:
+        raise ValueError("its design does not match its variables and columns")
+
+
+def _tiles(spans: Sequence[range], size: int) -> bool:
+    stops = [0, *(span.stop for span in spans)]
+    return stops == [*(span.start for span in spans), size] == sorted(stops)
 
 
 def _write_block(block: Block) -> Form:
@@ -248,12 +270,12 @@ def _read_block(form: Form, design: Design) -> Block:
 
 
 def _write_factor(factor: Factor, design: Design, plain: Plain) -> Form:
-    vet(factor.expression, design.names)
+    vet(design.names, [Term((factor.expression,))])
     factor = factor.inner if isinstance(factor, ByPartFactor) else factor
-    # States are listed in the order of their calls, since the text by which formulaic keys them could change.
+    # States are listed in the order of their calls, whose text could change with Python.
     transforms = [
         {
-            "state": plain.write(factor.state[counted(call, design.reading.logical)]),
+            "state": plain.write(factor.state[call]),
             "range": plain.write(list(factor.ranges[call])) if call in factor.ranges else None,
         }
         for call, _ in stateful_calls(factor.expression)
@@ -270,7 +292,7 @@ def _write_factor(factor: Factor, design: Design, plain: Plain) -> Form:
 
 def _read_factor(form: Form, names: Names, reading: Columns, plain: Plain) -> Factor:
     expression, label, sources = form["expression"], form["label"], names.used(form["expression"])
-    vet(expression, names)
+    vet(names, [Term((expression,))])
     if form["kind"] == "composition":
         return Composition(expression, label, parts=sources[expression].columns)
     if form["kind"] == "numeric":
@@ -279,13 +301,15 @@ def _read_factor(form: Form, names: Names, reading: Columns, plain: Plain) -> Fa
     else:
         kind = _CONTRASTS[form["contrasts"]["kind"]]
         options = {key: plain.read(form["contrasts"][key]) for key in kind[1] if key in form["contrasts"]}
-        factor = Categorical(
-            expression, label, {}, tuple(plain.read(form["levels"])), kind[0](**options), form["spans"]
-        )
+        if not 2 <= len(levels := tuple(plain.read(form["levels"]))) == len(set(levels)) <= MAX_LEVELS:
+            raise ValueError(f"{label} has {len(levels):,} levels")
+        factor = Categorical(expression, label, {}, levels, kind[0](**options), form["spans"])
     for (call, _), transform in zip(stateful_calls(expression), form["transforms"], strict=True):
-        factor.state[counted(call, reading.logical)] = plain.read(transform["state"])
-        if transform["range"] is not None:
-            factor.ranges[call] = tuple(plain.read(transform["range"]))
+        factor.state[call] = plain.read(transform["state"])
+        check_learned(call, factor.state[call])
+        if "knots" not in factor.state[call]:
+            low, high = map(float, plain.read(transform["range"]))
+            factor.ranges[call] = (low, high)
     if any(source.kind == "by_part" for source in sources.values()):
         return ByPartFactor(expression, label, inner=factor, cells=Cells(sources, reading))
     return factor

@@ -246,7 +246,9 @@ def random_formula(rng, depth):
         return rng.choice([*"abcde", "log( x )", "{x+1}", "x.dt.year", "C(g, T('s'))", "np.f(x)[0]", "1", "2.5"])
     left, right = random_formula(rng, depth - 1), random_formula(rng, depth - 1)
     joined = left + rng.choice([" + ", "+", " - ", "*", ":", " / ", " %in% "]) + right
-    return rng.choice([joined, joined, joined, f"({joined})", f"(-{left})", f"({left} + 0)", f"({joined} + p{depth} + q{depth})^2"])
+    return rng.choice(
+        [joined, joined, joined, f"({joined})", f"(-{left})", f"({left} + 0)", f"({joined} + p{depth} + q{depth})^2"]
+    )
 
 
 def test_terms_are_formulaics():

@@ -9,7 +9,13 @@ from typing import Any
 from jaxcoda.uncertainty import VCOVS
 
 _TEXT, _NUMBER = (str, None), (int, float, {"float": str})
-_BLOCK = {"term": str, "factors": [{"expression": str, "reduced": bool}], "scale": float, "columns": [int]}
+_BLOCK = {
+    "term": str,
+    "factors": [{"expression": str, "reduced": bool}],
+    "scale": float,
+    "columns": [int],
+    "kept": [int],
+}
 _DESIGN = {
     "variables": [
         {
@@ -31,6 +37,7 @@ _DESIGN = {
         }
     ],
     "blocks": [_BLOCK],
+    "empty": [_BLOCK],
     "columns": [str],
     "sides": [[int]],
     "by_part": (None, {"blocks": [_BLOCK], "columns": [str], "each": [bool]}),

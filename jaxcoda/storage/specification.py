@@ -31,6 +31,8 @@ from jaxcoda.storage.plain import Plain
 
 Form = dict[str, Any]
 
+_MAX_CELLS = 1_000_000
+"""The most cells of one interaction, empty ones included."""
 _OPTIONS = ("precision", "total")
 _FLAGS = ("numeric", "logical", "whole", "movable", "binary")
 """The sets of `Columns`. Each variable lists those that it is in."""
@@ -240,9 +242,10 @@ def _check_design(design: Design) -> None:
     fits &= _tiles(design.spans, len(design.columns)) and (not by_part or len(by_part.each) == len(by_part.columns))
     for blocks, columns in [(design.blocks, design.columns), *([(by_part.blocks, by_part.columns)] if by_part else [])]:
         fits &= _tiles([block.columns for block in blocks], len(columns))
-        for block in blocks:
-            widths = [len(design.factors[name].names(reduced)) for name, reduced in block.factors]
-            fits &= math.prod(widths) == len(block.columns)
+    for block in (*design.blocks, *design.empty, *(by_part.blocks if by_part else ())):
+        width = math.prod(len(design.factors[name].names(reduced)) for name, reduced in block.factors)
+        kept = block.kept or range(width)
+        fits &= width <= _MAX_CELLS and len(kept) == len(block.columns) and all(0 <= i < width for i in kept)
     if not fits:
         raise ValueError("its design does not match its variables and columns")
 

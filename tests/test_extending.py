@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -10,6 +11,9 @@ from samples import close, simulated
 from scipy import optimize, special
 
 import jaxcoda as jc
+from jaxcoda.losses import KL, TV, functions
+from jaxcoda.losses.base import SHORTCUTS
+from jaxcoda.rows import Rows
 
 DATA = simulated().assign(unit=np.arange(50) % 5)
 Y, X = close(DATA[list("abc")]), np.c_[np.ones(50), DATA.x, DATA.z]
@@ -63,3 +67,74 @@ def test_it_takes_a_lasso():
 def test_it_takes_absorbed_effects():
     absorbed, twin = (jc.fit("a + b + c ~ x | unit", DATA, method=method) for method in (Spherical(), "hellinger"))
     assert_allclose([absorbed.params, absorbed.bse], [twin.params, twin.bse], rtol=1e-5)
+
+
+def tilted(parent):
+    """A subclass whose loss also pulls the first two shares apart."""
+
+    class Tilted(parent):
+        def row_loss(self, row, fitted, dispersion):
+            return super().row_loss(row, fitted, dispersion) + 0.1 * (fitted[0] - fitted[1] - 1) ** 2
+
+    return Tilted()
+
+
+def least(loss, y, own=0):
+    """SciPy's minimum of the sum of `row_loss`."""
+    rows = Rows(None, close(y).T, np.ones(50), totals=np.sum(y, axis=1))
+
+    def total(vector):
+        fitted = jax.nn.log_softmax(X @ jnp.c_[vector[:6].reshape(3, 2), np.zeros(3)])
+        return jax.vmap(loss.row_loss, -1)(rows, fitted.T, jnp.tile(vector[6:, None], 50)).sum()
+
+    with jax.enable_x64(True):
+        return optimize.minimize(jax.jit(jax.value_and_grad(total)), np.zeros(6 + own), jac=True, tol=1e-9).fun
+
+
+@pytest.mark.parametrize("parent", [KL, jc.LogRatio, jc.ZADR, jc.DirichletMultinomial])
+def test_a_subclass_is_fitted_by_its_own_row_loss(parent):
+    counts = np.round(30 * Y) + (parent is jc.LogRatio)
+    counts[:5, 0] *= parent is jc.LogRatio
+    loss, data = tilted(parent), DATA.assign(**dict(zip("abc", counts.T, strict=True)))
+    fit = jc.fit("a + b + c ~ x + z", data, method=loss)
+    assert_allclose(fit.objective, least(loss, counts, issubclass(parent, jc.Dirichlet)), rtol=1e-8)
+    assert fit.llf is None and np.isfinite(fit.bse).all(axis=None)
+    with pytest.raises(jc.DataError, match="classical"):
+        jc.fit("a + b + c ~ x + z", data, method=loss, vcov="classical")
+
+
+@pytest.mark.parametrize("parent", [KL, TV])
+def test_a_subclass_is_fitted_by_its_own_cell(parent):
+    class Own(parent):
+        cell = staticmethod(functions.hellinger_cell)
+
+    got, want = (jc.fit("a + b + c ~ x + z", DATA, method=method) for method in (Own(), "hellinger"))
+    assert_allclose([got.params, got.bse], [want.params, want.bse], rtol=1e-7)
+
+
+@pytest.mark.parametrize("parent", [type(loss) for loss in jc.losses.METHODS.values()])
+def test_shortcuts_are_inherited_only_with_the_formula(parent):
+    class Formula:
+        def row_loss(self, row, fitted, dispersion):
+            return jnp.sum((row.y - jnp.exp(fitted)) ** 2)
+
+    class Renamed(parent):
+        name = "renamed"
+
+    class Mixed(Formula, parent):
+        pass
+
+    class Further(Mixed):
+        cell = staticmethod(functions.js_cell)
+
+    for name in SHORTCUTS:
+        assert getattr(Renamed, name) is getattr(parent, name)
+        assert all(
+            getattr(own, name) is getattr(jc.losses.Loss, name) for own in (type(tilted(parent)), Mixed, Further)
+        )
+
+
+def test_every_member_that_a_loss_overrides_is_a_shortcut_or_describes_its_input():
+    reading = {"needs_positive", "reads_totals", "models_total", "check", "dispersion", "start_dispersion"}
+    overridden = {name for loss in jc.losses.METHODS.values() for name in vars(type(loss)) if name[0] != "_"}
+    assert overridden & vars(jc.losses.Loss).keys() <= {"name", "row_loss", *reading, *SHORTCUTS}

@@ -29,7 +29,7 @@ def start(loss: Loss, model: Model, rows: Rows) -> Model:
     if loss.quadratic:
         mean = _least_squares(loss.residuals(rows, 0.0), mean, rows)  # type: ignore[attr-defined]
     else:
-        mean = _kl_start(loss, mean, rows) if isinstance(loss, KL) else rough_kl(mean, rows)
+        mean = _kl_start(loss, mean, rows) if loss.canonical else rough_kl(mean, rows)
     return with_dispersion(loss, mean.replace(dispersion=model.dispersion), rows)
 
 
@@ -58,7 +58,7 @@ def _least_squares(targets: Array, model: Model, rows: Rows) -> Model:
     return _at_level_means(model.replace(dense=dense), rows, targets, jnp.asarray)
 
 
-def _kl_start(loss: KL, model: Model, rows: Rows) -> Model:
+def _kl_start(loss: Loss, model: Model, rows: Rows) -> Model:
     """KL's Newton step from the mean shares, which for a whitened design needs no Hessian.
 
     The largest part is the reference, which keeps the Hessian well scaled. For many rows it is a fit to every 13th,

@@ -21,6 +21,13 @@ MAX_LOG_PRECISION = float(np.log(1e9))
 DRAWS = 2000
 """How many new rows are simulated for a quantile that has no closed form."""
 
+SHORTCUTS = (
+    *("fused", "expand", "smooth", "bounded", "quadratic", "canonical", "least_pivot", "offered", "pull_back"),
+    *("reported", "information", "classical", "assumes_distribution", "likelihood", "quantiles", "for_replicates"),
+    "limit",
+)
+"""The members of a loss that follow from its formula, and so need not hold for a subclass with another."""
+
 
 class Fitted(NamedTuple):
     """A fit as a loss sees it on the host: the rows without padding, and the model's values at them."""
@@ -39,14 +46,19 @@ class Loss(abc.ABC):
     A subclass needs only a `name` and `row_loss`; with a parameter of its own, also `precision = "1"`. It then has
     Newton steps, errors, effects, the bootstrap, batches and penalties, under every predictor and link. It overrides
     the rest for speed, or for what is particular to it. Instances are static arguments of the compiled programs.
+
+    A subclass with another `row_loss` or `cell` inherits none of the `SHORTCUTS` that were derived from its parent's,
+    unless it is declared with `keeps_shortcuts=True`.
     """
 
     fused: ClassVar[bool] = False
     """Whether it has `expand`."""
     smooth: ClassVar[bool] = True
     """False for sum |y - m|, whose kinks need steps of their own."""
-    bounded: ClassVar[bool] = False
-    """Whether its optimum can ignore rows that pull a KL start far away, so that it needs further starts."""
+    bounded: ClassVar[bool] = True
+    """Whether its optimum may ignore rows that pull a KL start far away, so that it needs further starts."""
+    canonical: ClassVar[bool] = False
+    """Whether it is KL, whose fit is the start of the others."""
     quadratic: ClassVar[bool] = False
     """Whether it is least squares, which one step solves and which has exact finite-sample theory."""
     classical: ClassVar[bool] = False
@@ -55,6 +67,18 @@ class Loss(abc.ABC):
     """Whether it takes the logarithm of the response."""
     least_pivot: ClassVar[float] = 0.0
     """The smallest pivot of its equilibrated Hessian that can be trusted. A solve that meets a smaller one gives up."""
+
+    def __init_subclass__(cls, keeps_shortcuts: bool = False) -> None:
+        members = [vars(base) for base in cls.__mro__]
+
+        def depth(name: str) -> int:
+            return next((i for i, own in enumerate(members) if name in own), len(members))
+
+        # What stands beside `row_loss` holds for any `cell`, and what `Loss` says holds for any `row_loss`.
+        general = vars(Loss) | members[depth("row_loss")]
+        for name in SHORTCUTS:
+            if depth(name) > min(depth("row_loss"), depth("cell")):
+                setattr(cls, name, (members[depth(name)] if keeps_shortcuts else general)[name])
 
     @property
     @abc.abstractmethod

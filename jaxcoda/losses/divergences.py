@@ -24,7 +24,6 @@ class Divergence(Loss):
     """A subclass gives a `name` and a `cell`, and has the fused kernel."""
 
     fused: ClassVar[bool] = True
-    bounded: ClassVar[bool] = True
 
     def cell(self, y: Array, log_m: Array) -> Array:
         raise NotImplementedError
@@ -42,6 +41,7 @@ class Divergence(Loss):
 class KL(Divergence):
     name = "kl"
     bounded = False
+    canonical = True
     cell = staticmethod(functions.kl_cell)
 
     def expand(self, rows: Rows, logits: Cells, dispersion: Any) -> tuple[Array, Expansion]:
@@ -117,8 +117,11 @@ class FDivergence(Divergence):
         if not callable(self.f):
             raise DataError("FDivergence takes a function of t = y / m, such as `lambda t: (t - 1) ** 2`.")
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _revive, (cloudpickle.dumps(self.f),)  # plain pickle cannot store a lambda
+    def __getstate__(self) -> bytes:
+        return cloudpickle.dumps(vars(self))  # plain pickle cannot store a lambda
+
+    def __setstate__(self, state: bytes) -> None:
+        vars(self).update(cloudpickle.loads(state))
 
     def check(self, rows: Rows) -> None:
         try:
@@ -178,7 +181,3 @@ def residual_scale(rows: Rows, shares: Cells) -> Float[Array, "D 1"]:
 @host_jit(static_argnames="loss")
 def _probe(loss: FDivergence) -> tuple[Any, Array]:
     return elementwise(jnp.vectorize(loss.f), jnp.ones(())), loss.cell(jnp.zeros(()), jnp.zeros(()))
-
-
-def _revive(stored: bytes) -> FDivergence:
-    return FDivergence(cloudpickle.loads(stored))

@@ -23,6 +23,7 @@ class LeastSquares(Loss):
 
     name = "least squares"
     fused: ClassVar[bool] = True
+    bounded: ClassVar[bool] = False
     quadratic: ClassVar[bool] = True
     classical: ClassVar[bool] = True
 
@@ -61,7 +62,7 @@ class LeastSquares(Loss):
 
 
 @dataclass(frozen=True)
-class LogRatio(LeastSquares):
+class LogRatio(LeastSquares, keeps_shortcuts=True):
     """Least squares in Aitchison's geometry, over each row's parts on offer.
 
     Attributes:
@@ -143,7 +144,7 @@ class LogRatio(LeastSquares):
 
 
 @dataclass(frozen=True)
-class Gaussian(LogRatio):
+class Gaussian(LogRatio, keeps_shortcuts=True):
     """Maximum likelihood with normal errors in alr coordinates, which under a nonlinear link is not least squares.
 
     Its own parameters are the triangle L of the inverse covariance L' L.

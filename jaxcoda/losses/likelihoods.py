@@ -28,6 +28,7 @@ class Dirichlet(Loss):
     precision: str = "1"
     name = "dirichlet"
     fused: ClassVar[bool] = True
+    bounded: ClassVar[bool] = False
     classical: ClassVar[bool] = True
     needs_positive: ClassVar[bool] = True
 
@@ -74,7 +75,7 @@ class Dirichlet(Loss):
 
 
 @dataclass(frozen=True)
-class ZADR(Dirichlet):
+class ZADR(Dirichlet, keeps_shortcuts=True):
     """Zero-adjusted Dirichlet regression: the Dirichlet on each row's non-zero parts, times its pattern's frequency.
 
     Attributes:
@@ -120,7 +121,7 @@ class ZADR(Dirichlet):
 
 
 @dataclass(frozen=True)
-class DirichletMultinomial(Dirichlet):
+class DirichletMultinomial(Dirichlet, keeps_shortcuts=True):
     """Maximum likelihood for counts, given each row's total: a shallow row counts for less, and zeros need no rule.
 
     Attributes:
@@ -180,6 +181,7 @@ class Multinomial(Loss):
 
     name = "multinomial"
     fused: ClassVar[bool] = True
+    bounded: ClassVar[bool] = False
     classical: ClassVar[bool] = True
 
     @property

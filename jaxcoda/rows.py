@@ -30,6 +30,7 @@ class Rows(Record):
         levels: Each row's level in each absorbed factor.
         between: The design of the choice between nests, if it differs from `x`.
         dispersion: The design of the loss's own parameter.
+        covariates: The columns apart from any factors, in which a bounded loss looks for outlying rows.
         mesh: The devices over which the rows are spread, or `None` for one device.
     """
 
@@ -42,6 +43,7 @@ class Rows(Record):
     levels: Int[Values, "F n"] | MaybeNone = None
     between: Float[Values, "b n"] | None = None
     dispersion: Float[Values, "r n"] | MaybeNone = None
+    covariates: Float[Values, "m n"] | None = None
     mesh: Mesh | None = eqx.field(default=None, static=True)
 
     @property

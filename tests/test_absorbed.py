@@ -135,3 +135,16 @@ def test_a_bounded_loss_allows_for_the_bias_of_two_periods():
     truth = jc.fit("a + b + c ~ x | unit", long, method="hellinger").params.loc["x", "a"]
     row = jc.fit("a + b + c ~ x | unit", short, method="hellinger").tidy().iloc[0]
     assert row.conf_low < truth < row.estimate < row.conf_high
+
+
+@pytest.mark.parametrize("method", ["js", "hellinger"])
+def test_outliers_do_not_trap_a_bounded_loss_however_a_factor_is_written(dense, method):
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"u": np.arange(400) % 40, "x": rng.normal(size=400), "b": 1})
+    logit = 1.5 * data.x.to_numpy() + 0.3 * rng.normal(size=400)
+    data.loc[:11, "x"], logit[:12] = 40 + rng.normal(size=12), -3
+    ways = [(jc.fit, "| u"), (jc.fit, "+ C(u)"), (dense, "+ C(u)")]
+    fits = [fit(f"a + b ~ x {factor}", data.assign(a=np.exp(logit)), method=method) for fit, factor in ways]
+    slopes = [fit.params.loc["x", "a"] for fit in fits]
+    assert slopes[0] == pytest.approx(0.75, abs=0.03)
+    assert_allclose(slopes, slopes[0], rtol=1e-7)

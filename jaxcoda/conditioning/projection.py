@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
+from jaxcoda.design.matrix import Design
 from jaxcoda.errors import DataError
 
 
@@ -75,6 +76,19 @@ class Projection:
         values, effects = self._factors.demean(values, self._weights)
         coef = (values * self._weights) @ self._x.T @ self._inverse
         return Projected(values - coef @ self._x, coef, effects - coef @ self._effects)
+
+
+def apart_from_factors(
+    x: Float[np.ndarray, "k n"], to_raw: Float[np.ndarray, "c k"], design: Design
+) -> Float[np.ndarray, "m n"]:
+    """A constant, and a basis of what the terms made of factors alone leave of the whitened columns `x`.
+
+    Those terms span the coefficients at which every other raw one is 0, so the other rows of `to_raw` span the rest.
+    """
+    factors = {factor.expression for factor in design.categorical}
+    others = to_raw[[c for block in design.blocks if not factors >= dict(block.factors).keys() for c in block.columns]]
+    _, singular, basis = np.linalg.svd(others / np.abs(others).max(axis=1, keepdims=True), full_matrices=False)
+    return np.vstack([np.ones(x.shape[1]), basis[singular > 1e-12] @ x])
 
 
 def distinct_rows(masks: np.ndarray) -> list[np.ndarray]:

@@ -9,7 +9,7 @@ import numpy as np
 from jaxcoda.conditioning.columns import check_size, partial_by_part, whiten_side
 from jaxcoda.conditioning.folding import Fold, find_fold
 from jaxcoda.conditioning.pinning import Gaps, Pinned
-from jaxcoda.conditioning.projection import Factors
+from jaxcoda.conditioning.projection import Factors, apart_from_factors
 from jaxcoda.curvature.objective import DENSE_LIMIT
 from jaxcoda.design.problem import Problem, pad
 from jaxcoda.design.specification import Sample, Specification
@@ -177,6 +177,8 @@ def set_up(problem: Problem, may_fold: bool = False) -> Setup:
             rows.dispersion.copy(), spec.precision, spec.precision.spans[0], rows.weights, None
         )
     rows = rows.replace(**{name: side.x for name, side in sides.items()})
+    if loss.bounded and link.linear and (design.categorical or labels):
+        rows = rows.replace(covariates=apart_from_factors(rows.x, sides["x"].to_raw, design))
     own, columns = by_part_template(spec), None
     if own is not None and design.by_part is not None:
         names = [design.by_part.columns[i] for i in own.order]

@@ -59,7 +59,7 @@ def estimate(loss: Loss, model: Model, rows: Rows, max_steps: Any = MAX_STEPS, w
         end = nested.search(loss, model, rows, max_steps, warm)
     elif loss.quadratic:
         end = _one_step(loss, start(loss, model, rows), rows)
-    elif warm or not loss.bounded or model.absorbed is not None:
+    elif warm or not loss.bounded:
         end = _descend(loss, model if warm else start(loss, model, rows), rows, max_steps)
     else:
         end = _best_of_several(loss, model, rows, max_steps)
@@ -190,9 +190,9 @@ def _best_of_several(loss: Loss, model: Model, rows: Rows, max_steps: Any) -> So
             first = _choose(~fresh & (of_best > 0), best.model, first)
             first = unflatten(first, jnp.where(fresh, 1, multiple) * flatten(first))
         end = _descend(loss, first, rows, max_steps)
-        lower = end.objective < best.objective * (1 - jnp.where(fresh, 1e-9, 1e-5))
+        lower = end.objective < best.objective - jnp.abs(best.objective) * jnp.where(fresh, 1e-9, 1e-5)
         better = (state.trims == 0) | (end.converged & (lower | (fresh & ~best.converged)))
-        weights, matters = _trim(rows.x, state.weights)
+        weights, matters = _trim(rows.x if rows.covariates is None else rows.covariates, state.weights)
         again = fresh & matters & (state.trims < MAX_TRIMS)
         return _Search(_choose(better, end, best), weights, again, state.trims + fresh, state.restarts + ~fresh)
 

@@ -42,7 +42,7 @@ def test_a_market_share_counts_each_market_by_its_total(fit):
         sold = m * totals[:, None]
         got = fit.elasticities("price", at=at, average="aggregate").estimate
         assert_allclose(got, slope * (np.eye(4) - sold.T @ m / sold.sum(axis=0)[:, None]).ravel())
-    with pytest.raises(jc.DataError, match="'b' in row 0 is missing"):
+    with pytest.raises(jc.DataError, match=r"'units\[b\]' in row 0 is missing"):
         fit.elasticities("price", at=LINES.assign(units=LINES.units.mask(LINES.index == 1)), average="aggregate")
 
 

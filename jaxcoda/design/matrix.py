@@ -169,7 +169,9 @@ class Design:
             return helmert_basis(size) if isinstance(self.factors[name], Composition) else np.eye(size)
 
         def allowed(block: Block) -> np.ndarray:
-            whole = functools.reduce(np.kron, (own(*factor) for factor in reversed(block.factors)), np.eye(1))
+            whole: np.ndarray = np.eye(1)
+            for factor in block.factors:
+                whole = np.kron(own(*factor), whole)
             return whole if block.kept is None else (kept := whole[list(block.kept)])[:, kept.any(axis=0)]
 
         blocks = [block for block in self.blocks if block.columns.start in span and block.columns.start not in without]

@@ -14,7 +14,7 @@ from jaxcoda.design.formula import Source
 from jaxcoda.design.response import Response
 from jaxcoda.errors import DataError, listing, unknown
 
-Entry = str | Mapping[Any, Any] | pd.Series | Iterable[Any]
+Entry = str | dict[str, str | None] | list[str | None]
 """One variable's columns: a pattern, a mapping from part to column, or a list."""
 
 
@@ -26,7 +26,7 @@ def with_unchosen(response: Response, given: Any, columns: Sequence[str]) -> Res
     matched = []
     for name, entry in _entries(given).items():
         named = _by_name(name, entry, response.parts, columns).keys()
-        if isinstance(entry, Mapping):
+        if isinstance(entry, dict):
             mapped |= named
         else:
             matched.append(set(named) if named >= set(response.parts) else set())
@@ -40,7 +40,7 @@ def wide_sources(given: Any, response: Response, columns: Sequence[str]) -> dict
     for name, entry in _entries(given).items():
         named = _by_name(name, entry, parts, columns)
         found, lacking = tuple(map(named.get, parts)), [repr(part) for part in parts if part not in named]
-        if isinstance(entry, Mapping):
+        if isinstance(entry, dict):
             for part in named.keys() - set(parts):
                 raise unknown(f"part in by_part[{name!r}]", part, parts)
         elif isinstance(entry, str) and lacking:
@@ -59,14 +59,14 @@ def wide_sources(given: Any, response: Response, columns: Sequence[str]) -> dict
     return sources
 
 
-def _entries(given: Any) -> dict[str, str | dict[str, str | None] | list[str | None]]:
+def _entries(given: Any) -> dict[str, Entry]:
     if not isinstance(given, Mapping) or not all(isinstance(k, str) and np.iterable(v) for k, v in given.items()):
         raise DataError(
             "In a wide table, `by_part` maps each variable's name to its columns: by_part={'price': 'price_*'}. For a "
             "table with a line for each row and part, add long=Long(row=..., part=...)."
         )
 
-    def plain(entry: Entry) -> str | dict[str, str | None] | list[str | None]:
+    def plain(entry: Iterable[Any]) -> Entry:
         if isinstance(entry, Mapping | pd.Series):
             return {part_name(part): None if column is None else str(column) for part, column in entry.items()}
         return entry if isinstance(entry, str) else [None if column is None else str(column) for column in entry]
@@ -80,7 +80,7 @@ def _by_name(name: str, entry: Entry, parts: Sequence[str], columns: Sequence[st
     A column's own text is that at a pattern's wildcard, or what the columns of a list do not share. It is a part's
     name, less any start and end that all the parts share.
     """
-    if isinstance(entry, Mapping):
+    if isinstance(entry, dict):
         return entry
     if isinstance(entry, str):
         if entry.count("*") != 1:

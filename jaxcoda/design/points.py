@@ -92,7 +92,9 @@ def points(
         rows = Points(spec.design, frame.index, complete, frame, _rows(offered), sample.weights)
         if spec.weights is not None:
             return dataclasses.replace(rows, sized_by="weights")
-        return _by_totals(rows, sample.observed * sample.totals[:, None]) if by_totals else rows
+        if by_totals and not response.columns:
+            return dataclasses.replace(rows, weights=sample.totals / sample.totals.sum(), sized_by="totals")
+        return _by_totals(rows, select(sample.frame, response.columns), sample.available) if by_totals else rows
     table = as_frame(data, "newdata")
     weighing = [spec.weights] if average and spec.weights is not None and spec.weights in table.columns else []
     held = {*(response.columns or [None])} <= {*table.columns} or (spec.long is not None and response.name in table)
@@ -111,14 +113,7 @@ def points(
     offered, names = _offered(spec, table, complete, available, None), tuple(by_row.columns[blank.any(axis=1)])
     rows = Points(spec.design, table.index, complete, frame, _rows(offered), weights / (weights.sum() or 1), names)
     if by_totals and len(frame) > 1:
-        cells = select(table, response.columns)[complete]
-        if (amounts := number_block(cells, missing := missing_cells(cells))).any():
-            if (odd := (amounts < 0) | missing & (True if offered is None else offered)).any():
-                raise DataError(
-                    f"Rows count by their totals here, but {locate(odd, response.parts, frame.index)} is missing or "
-                    "negative. Fill it in, or drop the response's columns so that the rows count equally."
-                )
-            return _by_totals(rows, amounts.T)
+        return _by_totals(rows, select(table, response.columns)[complete], offered)
     return dataclasses.replace(rows, sized_by="weights") if weighing else rows
 
 
@@ -132,8 +127,17 @@ def as_wide(spec: Specification, table: pd.DataFrame, keep: Sequence[str] = (), 
     return pivot(spec.long, table, parts, names.varying(), constant, spec.response.name if response else None)
 
 
-def _by_totals(rows: Points, amounts: Float[np.ndarray, "n D"]) -> Points:
-    return dataclasses.replace(rows, weights=amounts.sum(axis=1) / amounts.sum(), sized_by="totals", amounts=amounts)
+def _by_totals(rows: Points, cells: pd.DataFrame, offered: np.ndarray | None) -> Points:
+    """The rows weighted by the sums of the response's `cells`, unless those are all blank or 0."""
+    missing = missing_cells(cells)
+    if not (amounts := number_block(cells, missing)).any():
+        return rows
+    if (odd := (amounts < 0) | (missing if offered is None else missing & offered)).any():
+        raise DataError(
+            f"Rows count by their totals here, but {locate(odd, cells.columns, cells.index)} is missing or negative. "
+            "Fill it in, or drop the response's columns so that the rows count equally."
+        )
+    return dataclasses.replace(rows, weights=amounts.sum(axis=0) / amounts.sum(), sized_by="totals", amounts=amounts.T)
 
 
 def _covariates(spec: Specification, table: pd.DataFrame) -> pd.DataFrame:

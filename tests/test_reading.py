@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxcoda.cli.reading import Options, Request, files, read_table, totals
-from jaxcoda.cli.reading.columns import Column
-from jaxcoda.cli.reading.numerals import numeral, plain_numbers
 from jaxcoda.errors import DataError
+from jaxcoda.reading import Options, Request, files, read_table, totals
+from jaxcoda.reading.columns import Column
+from jaxcoda.reading.numerals import numeral, plain_numbers
 
 FORMULA = "a + b ~ log(pop) + café"
 HEADER = "id,a,b,pop,café\n"

@@ -8,8 +8,8 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from jaxcoda.cli.reading import Options, Request, files, read_table
 from jaxcoda.errors import DataError
+from jaxcoda.reading import Options, Request, files, read_table
 
 ROWS = [["a", "b", "x"], [0.775, 0.225, 10], [0.5, 0.5, 1.234], [0.07, 0.93, 30]]
 EXPECTED = {"a": [0.775, 0.5, 0.07], "b": [0.225, 0.5, 0.93], "x": [10, 1.234, 30]}

@@ -114,7 +114,7 @@ def fit(
     typed = dict(locals())
     from jaxcoda.cli.model import Model, choose_penalty, choose_vcov, cross_validated
     from jaxcoda.cli.predictions import as_text_file, file_facts, predictions, read_new_rows
-    from jaxcoda.cli.reading import Options
+    from jaxcoda.reading import Options
 
     with messages() as warnings_so_far:
         if (predict is None) != (out is None) or ((interval or predict_sheet) and predict is None):
@@ -253,7 +253,7 @@ def study(
     json: o.Json = False,
 ) -> None:
     """Simulate how far each method's coefficients fall from the truth."""
-    from jaxcoda.cli.reading.files import check_size
+    from jaxcoda.reading.files import check_size
 
     with messages():
         axes = {"--n": n, "--n-parts": n_parts, "--n-covariates": n_covariates}

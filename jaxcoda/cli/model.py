@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import jaxcoda as jc
-from jaxcoda.cli.joining import read_joined
 from jaxcoda.cli.options import assignments, parse_parts, split_list, whole_numbers
-from jaxcoda.cli.reading import Options, Request, Table, read_table
-from jaxcoda.cli.reading.request import loose
 from jaxcoda.errors import DataError, listing, warn
+from jaxcoda.reading import Options, Request, Table, read_table
+from jaxcoda.reading.joining import read_joined
+from jaxcoda.reading.request import loose
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from jaxcoda.cli.reading import Options, Request, Table, read_table
-from jaxcoda.cli.reading.numerals import Percent, numeral
 from jaxcoda.errors import DataError, in_rows, listing, warn
+from jaxcoda.reading import Options, Request, Table, read_table
+from jaxcoda.reading.numerals import Percent, numeral
 
 if TYPE_CHECKING:
     from jaxcoda.front.fit import Fit

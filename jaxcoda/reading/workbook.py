@@ -12,10 +12,10 @@ import openpyxl
 from openpyxl.reader.excel import ExcelReader
 from openpyxl.utils import range_boundaries
 
-from jaxcoda.cli.reading.files import Grid, Row, best_row, check_size
-from jaxcoda.cli.reading.numerals import Percent, Uncalculated
-from jaxcoda.cli.reading.request import Options, Request, loose
 from jaxcoda.errors import DataError, in_rows, listing, unknown, warn
+from jaxcoda.reading.files import Grid, Row, best_row, check_size
+from jaxcoda.reading.numerals import Percent, Uncalculated
+from jaxcoda.reading.request import Options, Request, loose
 
 _MERGED = re.compile(rb'mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"')
 _HIDDEN = re.compile(rb'row r="(\d+)"[^>]* hidden="(?:1|true)"')

@@ -12,8 +12,8 @@ from typing import Any
 
 import pandas as pd
 
-from jaxcoda.cli.reading.request import Options, Request
 from jaxcoda.errors import DataError
+from jaxcoda.reading.request import Options, Request
 
 MAX_CELLS = 5_000_000
 MAX_BYTES = 100_000_000

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxcoda.cli.reading.numerals import Numeral, Percent, Uncalculated, numeral
-from jaxcoda.cli.reading.request import loose, tidy
 from jaxcoda.errors import DataError, in_rows, listing, warn
+from jaxcoda.reading.numerals import Numeral, Percent, Uncalculated, numeral
+from jaxcoda.reading.request import loose, tidy
 
 MISSING = frozenset(["na", "n/a", "n.a.", "nan", "null", "none", "<na>", ".", "\\n"])
 """What stands for a missing number, in any letter case. Among text, these are levels like any other."""

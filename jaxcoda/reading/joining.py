@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pandas as pd
 
-from jaxcoda.cli.reading import Options, Request, Table, read_table
-from jaxcoda.cli.reading.columns import Column
-from jaxcoda.cli.reading.request import tidy
 from jaxcoda.errors import DataError, in_rows, listing, warn
+from jaxcoda.reading import Options, Request, Table, read_table
+from jaxcoda.reading.columns import Column
+from jaxcoda.reading.request import tidy
 
 
 def read_joined(path: Path, name: str, covariates: Path, request: Request, options: Options) -> Table:

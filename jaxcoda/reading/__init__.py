@@ -10,11 +10,11 @@ from pathlib import Path
 
 import pandas as pd
 
-from jaxcoda.cli.reading import files, layout, totals, units, workbook
-from jaxcoda.cli.reading.columns import Column, missing_codes
-from jaxcoda.cli.reading.numerals import plain_numbers
-from jaxcoda.cli.reading.request import Options, Request, tidy
 from jaxcoda.errors import DataError, listing, unknown, warn
+from jaxcoda.reading import files, layout, totals, units, workbook
+from jaxcoda.reading.columns import Column, missing_codes
+from jaxcoda.reading.numerals import plain_numbers
+from jaxcoda.reading.request import Options, Request, tidy
 
 __all__ = ["Options", "Request", "Table", "read_table"]
 

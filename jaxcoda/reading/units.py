@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxcoda.cli.reading.request import loose, tidy
 from jaxcoda.design.units import check_alike, named_units, stated_unit
+from jaxcoda.reading.request import loose, tidy
 
 
 def check_stated(parts: Sequence[str], header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:

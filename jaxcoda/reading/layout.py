@@ -8,10 +8,10 @@ from collections.abc import Collection, Sequence
 import numpy as np
 import pandas as pd
 
-from jaxcoda.cli.reading.files import HEADER_SEARCH, Grid, Row, best_row, check_size
-from jaxcoda.cli.reading.numerals import numeral
-from jaxcoda.cli.reading.request import Request, tidy
 from jaxcoda.errors import DataError, in_rows, listing, warn
+from jaxcoda.reading.files import HEADER_SEARCH, Grid, Row, best_row, check_size
+from jaxcoda.reading.numerals import numeral
+from jaxcoda.reading.request import Request, tidy
 
 _RULE = re.compile(r":?-{3,}:?|={3,}|`{3}\w*")
 

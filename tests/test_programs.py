@@ -185,8 +185,7 @@ def test_a_setting_that_changes_tracing_gets_its_own_program(compiles):
 
 def test_a_process_whose_source_was_edited_under_it_leaves_the_store_alone(compiles, folder, tmp_path, monkeypatch):
     (source := tmp_path / "module.py").write_text("old")
-    monkeypatch.setattr(sources, "_PACKAGE", tmp_path)
-    monkeypatch.setattr(sources, "_AT_IMPORT", sources._stamps())
+    monkeypatch.setattr(sources, "_AT_IMPORT", sources._stamps([str(source)]))
     monkeypatch.setattr(sources, "_digest", functools.cache(sources._digest.__wrapped__))
     assert compiles() and not compiles()
     before = sources.source_digest()

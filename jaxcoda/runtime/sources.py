@@ -2,17 +2,23 @@
 
 import functools
 import hashlib
+import os
+from collections.abc import Iterable
 from pathlib import Path
 
-_PACKAGE = Path(__file__).parents[1]
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
 
 
-def _stamps() -> dict[Path, tuple[int, ...]]:
-    files = {path: path.stat() for path in _PACKAGE.rglob("[_a-z]*.py")}
-    return {path: (status.st_size, status.st_mtime_ns, status.st_ctime_ns) for path, status in files.items()}
+def _stamps(paths: Iterable[str]) -> dict[str, tuple[int, int, int]]:
+    return {path: ((status := os.stat(path)).st_size, status.st_mtime_ns, status.st_ctime_ns) for path in paths}
 
 
-_AT_IMPORT = _stamps()
+_AT_IMPORT = _stamps(
+    os.path.join(folder, name)
+    for folder, _, names in os.walk(_PACKAGE)
+    for name in names
+    if name.endswith(".py") and name[:-3].isidentifier()  # an editor's lock file is a link to nowhere
+)
 
 
 def source_digest() -> str:
@@ -22,7 +28,7 @@ def source_digest() -> str:
         OSError: If the files have changed since the import, so that they no longer say what this process runs.
     """
     digest = _digest()
-    if not _AT_IMPORT or _stamps() != _AT_IMPORT:
+    if not _AT_IMPORT or _stamps(_AT_IMPORT) != _AT_IMPORT:
         raise OSError("The package's files are not those that were imported.")
     return digest
 
@@ -31,5 +37,5 @@ def source_digest() -> str:
 def _digest() -> str:
     digest = hashlib.sha256()
     for path in sorted(_AT_IMPORT):
-        digest.update(path.relative_to(_PACKAGE).as_posix().encode() + b"\0" + path.read_bytes() + b"\0")
+        digest.update(os.fsencode(path.removeprefix(_PACKAGE)) + b"\0" + Path(path).read_bytes() + b"\0")
     return digest.hexdigest()

@@ -28,6 +28,7 @@ class Rows(Record):
         totals: Each row's total before it was closed, for a loss that reads it.
         by_part: The columns that have one value for each part.
         levels: Each row's level in each absorbed factor.
+        layers: Where the levels form long chains, the place of each of those along its chain.
         between: The design of the choice between nests, if it differs from `x`.
         dispersion: The design of the loss's own parameter.
         covariates: The columns apart from any factors, in which a bounded loss looks for outlying rows.
@@ -41,6 +42,7 @@ class Rows(Record):
     totals: Float[Values, " n"] | MaybeNone = None
     by_part: Float[Values, "q D n"] | MaybeNone = None
     levels: Int[Values, "F n"] | MaybeNone = None
+    layers: Int[Values, "F n"] | MaybeNone = None
     between: Float[Values, "b n"] | None = None
     dispersion: Float[Values, "r n"] | MaybeNone = None
     covariates: Float[Values, "m n"] | None = None

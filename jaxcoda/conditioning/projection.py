@@ -1,53 +1,12 @@
 """Weighted least squares on the host, on whitened columns and on absorbed factors, without a dummy matrix."""
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float
 
+from jaxcoda.design.levels import Factors
 from jaxcoda.design.matrix import Design
-from jaxcoda.errors import DataError
-
-
-@dataclass(frozen=True, eq=False)
-class Factors:
-    """Each row's level in each absorbed factor, of which there may be none. Effects are listed factor by factor."""
-
-    codes: Int[np.ndarray, "F n"]
-    sizes: tuple[int, ...]
-    labels: tuple[str, ...] = ()
-
-    def split(self, effects: Float[np.ndarray, "... L"]) -> list[np.ndarray]:
-        return np.split(effects, np.cumsum(self.sizes), axis=-1)[:-1]
-
-    def only(self, factor: int) -> "Factors":
-        return Factors(self.codes[factor, None], (self.sizes[factor],))
-
-    def demean(self, values: Float[np.ndarray, "m n"], weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """What the factors leave of each row of `values`, and the effects that they take."""
-        if not self.sizes or not len(values):
-            return values, np.zeros((len(values), sum(self.sizes)))
-        from scipy.sparse.linalg import LinearOperator, cg  # here, because it takes a tenth of a second to import
-
-        mass = self._sums(weights)
-        scale = np.divide(1, np.sqrt(mass), out=np.zeros_like(mass), where=mass > 0)
-        gram = LinearOperator(2 * mass.shape, lambda a: scale * self._sums(weights * self._at(scale * a)), dtype=float)
-        effects = np.empty((len(values), len(mass)))
-        for row, found in zip(values, effects, strict=True):
-            size = np.abs(row).max() or 1.0
-            floor = 1e-13 * np.sqrt((row / size) ** 2 @ weights)
-            solution, unsolved = cg(gram, scale * self._sums(weights * row / size), rtol=0, atol=floor, maxiter=20_000)
-            if unsolved:
-                raise DataError("The absorbed factors are linked by too few rows to be told apart. Absorb fewer.")
-            found[:] = size * scale * solution
-        return values - np.array([self._at(found) for found in effects]), effects
-
-    def _sums(self, row: np.ndarray) -> np.ndarray:
-        return np.concatenate([np.bincount(c, row, size) for c, size in zip(self.codes, self.sizes, strict=True)])
-
-    def _at(self, effects: np.ndarray) -> Any:
-        return sum(own.take(codes) for own, codes in zip(self.split(effects), self.codes, strict=True))
 
 
 class Projected(NamedTuple):

@@ -57,8 +57,8 @@ class Setup:
 
     @property
     def absorbed(self) -> int:
-        """How many columns the absorbed factors stand for, if their levels are all linked."""
-        return sum(self.factors.sizes) - max(len(self.factors.sizes) - 1, 0)
+        """How many columns the absorbed factors stand for."""
+        return self.factors.rank
 
     @property
     def parameters(self) -> int:
@@ -135,6 +135,7 @@ def arrange(problem: Problem) -> Rows:
         totals=pad(sample.totals, size, sample.totals[0]) if loss.reads_totals else None,
         by_part=problem.by_part,
         levels=problem.levels,
+        layers=None if problem.factors.layers is None else problem.factors.at_rows(problem.factors.layers),
         dispersion=problem.dispersion,
     )
     if (own := by_part_template(problem.spec)) is not None and np.any(np.diff(own.order) < 0):
@@ -160,8 +161,7 @@ def set_up(problem: Problem, may_fold: bool = False) -> Setup:
             f"Absorbed effects need a smooth method without nests. Write the factor as a term, C({labels[0]}), or use "
             "another method, such as 'kl'."
         )
-    codes = np.zeros((0, len(rows.weights)), int) if rows.levels is None else rows.levels
-    factors = Factors(codes, tuple(len(factor.levels) for factor in design.absorbed), labels)
+    factors = problem.factors
     gaps = Gaps.find(design, problem.sample.frame, rows, factors) if link.linear and len(rows.y) > 1 else None
     fold = find_fold(problem) if may_fold and gaps is None else None
     if fold is not None:

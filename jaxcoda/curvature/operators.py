@@ -5,13 +5,15 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from jaxcoda.linalg import cholesky, cholesky_solve
+from jaxcoda.special import namespace
 
 Vector = Float[Array, " P"]
 
-MAX_ITERATIONS = 2000
+MAX_ITERATIONS = 20_000
 """The most conjugate-gradient iterations of one solve."""
 
 
@@ -42,49 +44,56 @@ class Implicit(NamedTuple):
     precondition: Callable[[Vector], Vector]
 
     def direction(self, gradient: Vector, hint: Any = 0.0, wanted: Any = True, tol: Any = None) -> Direction:
-        """Conjugate gradients on H step = -gradient, until the residual has fallen by the factor `tol`.
+        """Solve H step = -gradient, until the residual has fallen by the factor `tol`.
 
-        By default that factor falls with the gradient, so that Newton steps converge faster than linearly. The
-        iteration ends at a direction of negative curvature, and reports that as damping; and one that runs out of
-        iterations reports a pivot of 0.
+        By default that factor falls with the gradient, so that Newton steps converge faster than linearly.
         """
-        first, eps = self.precondition(-gradient), jnp.finfo(gradient.dtype).eps
-        size = -gradient @ first
+        right = -gradient
+        size, eps = right @ self.precondition(right), jnp.finfo(gradient.dtype).eps
         # A gradient that is rounding error alone does not lie in the range of a singular Hessian.
         target = jnp.maximum(size * jnp.clip(size, eps**0.5, 1e-3), 1e3 * eps**2) if tol is None else size * tol**2
+        return self.solve(right, jnp.where(wanted, target, jnp.inf))
 
-        def iterate(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def solve(self, right: Vector, target: float | Array) -> Direction:
+        """Conjugate gradients on H step = right, in JAX or NumPy, until r' M r is below `target` for the residual r.
+
+        M is the approximate inverse. The iteration ends at a direction of negative curvature, and reports that as
+        damping; and one that runs out of iterations reports a pivot of 0.
+        """
+        xp, eps, first = namespace(right), np.finfo(right.dtype).eps, self.precondition(right)
+
+        def iterate(state: _Iterate) -> _Iterate:
             step, residual, search, size, _, rounds = state
             product = self.multiply(search)
             bend = search @ product
             convex = bend > 1e3 * eps * size
-            length = jnp.where(convex, size / bend, rounds == 0)
-            residual -= length * product
+            length = xp.where(convex, size / bend, rounds == 0)
+            residual = residual - length * product
             conditioned = self.precondition(residual)
-            following = jnp.where(convex, residual @ conditioned, 0)
-            negative = bend < -(eps**0.5) * size
-            return (
-                step + length * search,
-                residual,
-                conditioned + following / size * search,
-                following,
-                negative,
-                rounds + 1,
-            )
+            following = xp.where(convex, residual @ conditioned, 0)
+            step, search = step + length * search, conditioned + following / size * search
+            return _Iterate(step, residual, search, following, bend < -(eps**0.5) * size, rounds + 1)
 
-        def unsolved(state: tuple[Array, ...]) -> Array:
-            return (state[3] > target) & (state[5] < MAX_ITERATIONS) & wanted
+        def unsolved(state: _Iterate) -> Array:
+            return (state.size > target) & (state.rounds < MAX_ITERATIONS)
 
-        start: tuple[Array, ...] = (
-            jnp.zeros_like(gradient),
-            -gradient,
-            first,
-            size,
-            jnp.array(False),
-            jnp.zeros((), jnp.int32),
-        )
-        step, _, _, _, negative, rounds = jax.lax.while_loop(unsolved, iterate, start)
-        return Direction(step + 0 * size, negative.astype(step.dtype), (rounds < MAX_ITERATIONS).astype(step.dtype))
+        end = start = _Iterate(xp.zeros_like(right), right, first, right @ first, xp.array(False), xp.int32(0))
+        if xp is np:
+            while unsolved(end):
+                end = iterate(end)
+        else:
+            end = jax.lax.while_loop(unsolved, iterate, start)
+        solved = end.rounds < MAX_ITERATIONS
+        return Direction(end.step + 0 * start.size, end.negative.astype(right.dtype), solved.astype(right.dtype))
+
+
+class _Iterate(NamedTuple):
+    step: Vector
+    residual: Vector
+    search: Vector
+    size: Array
+    negative: Array
+    rounds: Array
 
 
 Curvature = Matrix | Implicit

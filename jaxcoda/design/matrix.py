@@ -30,6 +30,7 @@ from jaxcoda.design.expressions import Variables
 from jaxcoda.design.factors import Categorical, Composition, Factor, Numeric, learn_factor
 from jaxcoda.design.formula import PART, Names, Source, Term
 from jaxcoda.design.frames import check_values
+from jaxcoda.design.levels import Factors
 from jaxcoda.design.replacement import Replaced
 from jaxcoda.errors import DataError
 from jaxcoda.simplex import helmert_basis
@@ -52,6 +53,7 @@ class Design:
         spans: The columns of each right-hand side.
         by_part: The terms that have a value for each part, if there are any.
         absorbed: The absorbed factors.
+        null_effects: Effects of their levels that change no row fitted, if the rows do not link them all.
         empty: The cells of each interaction that no row fitted reaches.
     """
 
@@ -64,6 +66,7 @@ class Design:
     spans: list[range] = field(default_factory=list)
     by_part: ByPart | None = None
     absorbed: list[Absorbed] = field(default_factory=list)
+    null_effects: Float[np.ndarray, " L"] | None = None
     empty: list[Block] = field(default_factory=list)
 
     def learn(
@@ -145,8 +148,17 @@ class Design:
         check_reached(self.empty, self.factors, self._nonzero(variables, index, moving), index)
 
     def levels(self, variables: Variables, index: pd.Index) -> Int[np.ndarray, "F n"]:
-        """Each row's level of each absorbed factor."""
-        return np.array([factor.codes(variables, index) for factor in self.absorbed], np.int32)
+        """Each row's level of each absorbed factor, in a combination whose effect the rows fitted identify."""
+        codes = np.array([factor.codes(variables, index) for factor in self.absorbed], np.int32)
+        if self.null_effects is not None:
+            self._factors(codes).check_identified(self.null_effects, index)
+        return codes
+
+    def link_levels(self, codes: Int[np.ndarray, "F n"]) -> Factors:
+        """Learn which absorbed levels the rows fitted link, from their level numbers."""
+        factors = self._factors(codes)
+        self.null_effects = factors.null_effects()
+        return factors
 
     @property
     def all_columns(self) -> list[str]:
@@ -218,6 +230,9 @@ class Design:
                 levels = [tuple(entry[1][i] for entry, i in zip(crossed, pair, strict=True)) for pair in pairs.T]
                 found[label] = (label, levels, codes.ravel())
         return list(found.values())
+
+    def _factors(self, codes: Int[np.ndarray, "F n"]) -> Factors:
+        return Factors(codes, tuple(len(f.levels) for f in self.absorbed), tuple(f.label for f in self.absorbed))
 
     def _nonzero(self, variables: Variables, index: pd.Index, moving: Collection[str] = ()) -> Nonzero:
         @functools.cache

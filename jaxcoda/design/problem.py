@@ -17,6 +17,7 @@ from jaxcoda.design.compositions import Parts, check_present, locate
 from jaxcoda.design.expressions import Variables
 from jaxcoda.design.formula import PART, Term
 from jaxcoda.design.frames import as_frame, missing_cells
+from jaxcoda.design.levels import Factors
 from jaxcoda.design.long import Long, lines_offered
 from jaxcoda.design.matrix import Design
 from jaxcoda.design.outline import Outline, outline
@@ -42,15 +43,20 @@ class Problem:
         x: The raw design of the mean.
         dispersion: The raw design of the log precision, if the loss has one.
         by_part: The by-part columns, if there are any.
-        levels: The level numbers of the absorbed factors, if there are any.
+        factors: The absorbed factors, of which there may be none.
     """
 
     spec: Specification
     sample: Sample
     x: Float[np.ndarray, "c size"]
     dispersion: Float[np.ndarray, "r size"] | None
-    by_part: Float[np.ndarray, "q D size"] | None = None
-    levels: Int[np.ndarray, "F size"] | None = None
+    by_part: Float[np.ndarray, "q D size"] | None
+    factors: Factors
+
+    @property
+    def levels(self) -> Int[np.ndarray, "F size"] | None:
+        """The level numbers of the absorbed factors, if there are any."""
+        return self.factors.codes if self.factors.sizes else None
 
 
 @one_at_a_time
@@ -152,7 +158,7 @@ def _encoded(
 ) -> Problem:
     """Learn the designs of `spec` from the rows, and make their arrays."""
     design, frame, n, size = spec.design, sample.frame, sample.n, padded_size(sample.n)
-    dispersion = by_part = levels = None
+    dispersion = by_part = None
     variables = design.learn(model.sides, frame, sample.available, limit, penalized)
     if spec.precision is not None and model.precision is not None:
         if model.nuisance.varying() or any(PART in term.factors for term in model.precision):
@@ -167,13 +173,13 @@ def _encoded(
                 raise DataError(f"The product {name} overflows for {where}. Rescale its columns.")
         check_differs(cells, design.by_part.columns, sample.available)
         by_part[..., n:] = by_part[..., :1]
-    if model.absorbed:
-        levels = np.empty((len(model.absorbed), size), np.int32)
-        for aliases, codes in zip(model.absorbed, levels, strict=True):
-            factor, codes[:n] = learn_absorbed(design.names, aliases, variables)
-            design.absorbed.append(factor)
-        levels[:, n:] = levels[:, :1]
-    return Problem(spec, sample, _padded(design, variables, frame, size), dispersion, by_part, levels)
+    levels = np.empty((len(model.absorbed), size), np.int32)
+    for aliases, codes in zip(model.absorbed, levels, strict=True):
+        factor, codes[:n] = learn_absorbed(design.names, aliases, variables)
+        design.absorbed.append(factor)
+    levels[:, n:] = levels[:, :1]
+    factors = design.link_levels(levels)
+    return Problem(spec, sample, _padded(design, variables, frame, size), dispersion, by_part, factors)
 
 
 def _padded(design: Design, variables: Variables, frame: pd.DataFrame, size: int) -> np.ndarray:

@@ -1,12 +1,14 @@
 """`Absorbed`: the predictor of factors whose levels have intercepts, without a dummy matrix."""
 
+from collections.abc import Callable
 from typing import Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Array, Float, Int
 
-from jaxcoda.models.predictor import Cells, Columns, Predictor, Taken
+from jaxcoda.models.predictor import Cells, Columns, Predictor, Taken, reciprocal
 from jaxcoda.rows import Rows
 from jaxcoda.special import Values, namespace
 
@@ -28,6 +30,17 @@ class Absorbed(Predictor):
 
     diagonal = backward  # a dummy is its own square
 
+    def preconditioner(self, rows: Rows, weights: Cells) -> Callable[[Array], Array]:
+        if rows.layers is None:
+            return super().preconditioner(rows, weights)
+        mass, factors = (
+            self.diagonal(rows, weights).to_columns().T,
+            zip(rows.layers, rows.levels, self.effects, strict=True),
+        )
+        layers = jnp.concatenate([jnp.zeros(len(own), at.dtype).at[codes].max(at) for at, codes, own in factors])
+        inverse = level_preconditioner(mass, layers, level_sums(weights, rows.layers.max(axis=0), len(mass) + 1))
+        return lambda gradient: inverse(gradient.reshape(mass.shape)).ravel()
+
     def read(self, row: Float[Values, "c ..."]) -> tuple[Values, int]:
         return row[: len(self.effects)].astype(int), len(self.effects)
 
@@ -46,6 +59,30 @@ class Absorbed(Predictor):
 
     def loaded(self, name: str, arrays: dict[str, Values]) -> Self:
         return self.replace(effects=tuple(arrays[key] for key in self.saved(name)))
+
+
+def level_preconditioner(
+    mass: Float[Values, "L ..."], layers: Int[Values, " L"] | None, links: Float[Values, "L+1 ..."] | None
+) -> Callable[[Values], Values]:
+    """An approximate inverse of the dummies' weighted Gram matrix, whose diagonal is `mass`.
+
+    The diagonal misses effects that drift slowly along a chain of levels. Give each of its `layers` the effect c_d,
+    with alternating signs. The quadratic form is then sum_d links_d (c_d - c_d-1)^2, where `links` is the weight of the
+    rows that join layer d to the one before. Two cumulative sums invert that, and the two inverses are added.
+    """
+    xp, scale = namespace(mass), reciprocal(mass)
+    if layers is None or links is None:
+        return lambda residual: scale * residual
+    signs, resistance = (
+        xp.where(layers > 0, 1 - 2 * (layers % 2), 0)[:, None],
+        reciprocal(links).reshape(len(links), -1),
+    )
+
+    def inverse(residual: Values) -> Values:
+        beyond = xp.cumsum(level_sums((signs * residual.reshape(len(mass), -1)).T, layers, len(links))[::-1], 0)[::-1]
+        return scale * residual + (signs * xp.cumsum(resistance * beyond, 0)[layers]).reshape(mass.shape)
+
+    return inverse
 
 
 def level_sums(cells: Cells, codes: Int[Values, " n"], levels: int) -> Float[Values, "L E"]:

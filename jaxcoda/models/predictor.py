@@ -4,12 +4,11 @@ import abc
 from collections.abc import Callable
 from typing import NamedTuple, Self
 
-import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxcoda.parameters import Record, count, flatten, unflatten
 from jaxcoda.rows import Rows
-from jaxcoda.special import Values
+from jaxcoda.special import Values, namespace
 
 Cells = Float[Values, "E n"]
 Columns = Float[Values, "... E c"]
@@ -74,6 +73,7 @@ class Predictor(Record):
         return unflatten(self, columns[..., 0, : count(self)]), count(self)
 
 
-def reciprocal(a: Array) -> Array:
+def reciprocal(a: Values) -> Values:
     """1 / a, and 0 where there is no curvature."""
-    return jnp.where(a > 0, 1 / jnp.where(a > 0, a, 1), 0)
+    xp = namespace(a)
+    return xp.where(a > 0, 1 / xp.where(a > 0, a, 1), 0)

@@ -29,7 +29,7 @@ def estimate_problem(
         vcov = choose_vcov(problem.spec, problem.sample, vcov)
         with quiet_blas(len(problem.x) * len(problem.sample.y)):
             setup = set_up(problem, may_fold=vcov in ("robust", "bootstrap"))
-            solution = solve(setup.loss, setup.template, setup.rows, optimizer, max_steps)
+            solution = solve(setup.loss, setup.template, setup.rows, optimizer, max_steps, setup.factors)
             return finish(setup, solution, vcov, max_steps if optimizer is None else None)
 
 

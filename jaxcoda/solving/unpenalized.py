@@ -5,26 +5,48 @@ from typing import Any
 
 import jax
 import numpy as np
+import optax
 
 from jaxcoda.batch.devices import spread_rows
+from jaxcoda.conditioning.projection import Factors, Projection
 from jaxcoda.conditioning.setup import Setup
 from jaxcoda.errors import warn
 from jaxcoda.estimate import Estimate
 from jaxcoda.estimation.search import MAX_GRADIENT_STEPS, MAX_STEPS, estimate_on_host, estimate_with
 from jaxcoda.losses import Loss
 from jaxcoda.models import Model
-from jaxcoda.optim.loop import Solution
+from jaxcoda.optim.loop import Solution, Status
 from jaxcoda.rows import Rows
 from jaxcoda.solving.cautions import cautions
 from jaxcoda.solving.failures import failure
 from jaxcoda.uncertainty import Solved
 
 
-def solve(loss: Loss, template: Model, rows: Rows, optimizer: Any = None, max_steps: int | None = None) -> Solution:
-    """Solve whitened rows, on all devices if they are many."""
+def solve(
+    loss: Loss,
+    template: Model,
+    rows: Rows,
+    optimizer: optax.GradientTransformation | None = None,
+    max_steps: int | None = None,
+    factors: Factors | None = None,
+) -> Solution:
+    """Solve whitened rows, on all devices if they are many. `factors` are their absorbed ones."""
     if optimizer is not None:
         return estimate_with(loss, template, spread_rows(rows), optimizer, np.asarray(max_steps or MAX_GRADIENT_STEPS))
+    separate = rows.by_part is None and rows.available is None and template.dispersion is None and template.link.linear
+    if loss.quadratic and separate and factors is not None:
+        return _projected(loss, template, rows, factors)
     return estimate_on_host(loss, template, spread_rows(rows), max_steps or MAX_STEPS)
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def _projected(loss: Loss, template: Model, rows: Rows, factors: Factors) -> Solution:
+    """Least squares in which each part is a regression of its own on the same columns. It compiles nothing."""
+    residuals, coef, effects = Projection(rows.x, factors, rows.weights)(loss.residuals(rows, 0.0))  # type: ignore[attr-defined]
+    absorbed = template.absorbed and template.absorbed.from_columns(effects)[0]
+    model = template.replace(dense=template.dense.from_full(coef.T), absorbed=absorbed)
+    status = Status.CONVERGED if np.isfinite(coef).all() else Status.STALLED
+    return Solution(model, np.einsum("dn,dn,n->", residuals, residuals, rows.weights), np.int32(status), np.int32(1))
 
 
 def finish(setup: Setup, solution: Solution, vcov: Any, max_steps: int | None) -> Estimate:

@@ -104,10 +104,13 @@ def _read(form: dict[str, Any], arrays: Arrays) -> Estimate:
     if penalty is not None:
         penalty = named_penalty(*(penalty[name] for name in ("strength", "l1_ratio", "grouped", "reference")))
     found = {name: plain.read(form["measures"][name]) for name in _MEASURES}
-    shape = model.dense.full.shape
+    shape, design = model.dense.full.shape, spec.design
+    sample = form["rows"] and read_sample(form["rows"], plain, spec)
+    if sample and len(design.absorbed) > 1 and design.null_effects is None:  # a file need not say which rows link
+        design.link_levels(design.levels(design.variables(sample.frame, sample.available), sample.frame.index))
     return Estimate(
         spec=spec,
-        sample=form["rows"] and read_sample(form["rows"], plain, spec),
+        sample=sample,
         model=model,
         vcov=NeweyWest(form["lags"]) if form["vcov"] == "newey-west" else form["vcov"],
         limits=checked(arrays, "limits", shape) if "limits" in arrays else None,

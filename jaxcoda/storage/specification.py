@@ -200,6 +200,8 @@ def _write_design(design: Design, plain: Plain) -> Form:
             for factor in design.absorbed
         ],
     }
+    if design.null_effects is not None:
+        form["null_effects"] = plain.write(design.null_effects)
     if by_part is not None:
         blocks = [_write_block(block) for block in by_part.blocks]
         form["by_part"] = {"blocks": blocks, "columns": list(by_part.columns), "each": list(by_part.each)}
@@ -228,6 +230,8 @@ def _read_design(form: Form, design: Design, plain: Plain) -> Design:
         design.by_part = ByPart(blocks, tuple(by_part["columns"]), tuple(by_part["each"]))
     for entry in form["absorbed"]:
         design.absorbed.append(Absorbed(entry["label"], tuple(entry["variables"]), tuple(plain.read(entry["levels"]))))
+    if "null_effects" in form:
+        design.null_effects = np.reshape(plain.read(form["null_effects"]), sum(len(f.levels) for f in design.absorbed))
     _check_design(design)
     return design
 

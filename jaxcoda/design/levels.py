@@ -1,0 +1,145 @@
+"""`Factors`: the rows' levels in the absorbed factors, how the rows link those levels, and least squares on them."""
+
+import functools
+import itertools
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float, Int
+
+from jaxcoda.curvature.operators import Implicit
+from jaxcoda.errors import DataError, in_rows, listing
+from jaxcoda.models.absorbed import level_preconditioner
+
+if TYPE_CHECKING:  # SciPy's sparse matrices take a tenth of a second to import
+    from scipy.sparse import csr_array
+
+MANY_LAYERS = 32
+"""Conjugate gradients cross one layer of levels in each iteration. From this many, solving along them saves time."""
+
+
+@dataclass(frozen=True, eq=False)
+class Factors:
+    """Each row's level in each absorbed factor, of which there may be none. Effects are listed factor by factor."""
+
+    codes: Int[np.ndarray, "F n"]
+    sizes: tuple[int, ...]
+    labels: tuple[str, ...] = ()
+
+    def split(self, effects: Float[np.ndarray, "... L"]) -> list[np.ndarray]:
+        return np.split(effects, np.cumsum(self.sizes), axis=-1)[:-1]
+
+    def only(self, factor: int) -> "Factors":
+        return Factors(self.codes[factor, None], (self.sizes[factor],))
+
+    def at_rows(self, values: np.ndarray) -> np.ndarray:
+        """For a value of each level, each row's in each factor."""
+        return values.take(self._positions)
+
+    @functools.cached_property
+    def rank(self) -> int:
+        """How many independent columns the factors stand for.
+
+        Two factors lose one for each set of levels that no row links to the rest (Abowd, Creecy and Kramarz, 2002).
+        The losses of pairs that form no cycle add up. A dependence that takes three factors to see, as between age,
+        period and cohort, is not counted, which leaves too few degrees of freedom rather than too many.
+        """
+        if len(self.sizes) < 2:
+            return sum(self.sizes)
+        from scipy.sparse import csgraph
+
+        lost = np.zeros((len(self.sizes), len(self.sizes)))
+        for a, b in itertools.combinations(range(len(self.sizes)), 2):
+            others = sum(self.sizes) - self.sizes[a] - self.sizes[b]
+            lost[a, b] = csgraph.connected_components(self._links([(a, b)]), directed=False)[0] - others
+        return sum(self.sizes) + int(csgraph.minimum_spanning_tree(-lost).sum())
+
+    def null_effects(self) -> Float[np.ndarray, " L"] | None:
+        """Random effects that sum to 0 in every row; or `None` if only a constant for each factor does.
+
+        With probability 1, they sum to 0 at another combination of levels just where the rows identify its effect.
+        """
+        if len(self.sizes) < 2 or (len(self.sizes) == 2 and self.rank == sum(self.sizes) - 1):
+            return None
+        drawn = np.random.default_rng(0).normal(size=sum(self.sizes))
+        null = drawn - self.demean((self._dummies @ drawn)[None], np.ones(self.codes.shape[1]))[1][0]
+        return null if any(np.ptp(own) > 1e-7 for own in self.split(null)) else None
+
+    def check_identified(self, null_effects: Float[np.ndarray, " L"], index: pd.Index) -> None:
+        """Refuse the rows whose effect would change with the `null_effects` of the rows fitted."""
+        if (free := np.abs(self.at_rows(null_effects).sum(axis=0)) > 1e-7).any():
+            raise DataError(
+                f"The levels of {listing(self.labels)} {in_rows(index[free])} are not linked by the rows fitted, so "
+                "the sum of their effects is not identified. Use levels that occur together, or that a chain of rows "
+                "fitted links; or drop those rows."
+            )
+
+    @functools.cached_property
+    def layers(self) -> Int[np.ndarray, " L"] | None:
+        """Where the two largest factors form long chains, each of their levels' place along those; otherwise `None`.
+
+        A place is the number of rows that lead from a far end, so each row joins two adjacent layers. Sets of levels
+        that no row links follow one another, from layer 1. The levels of other factors have 0.
+        """
+        if len(self.sizes) < 2 or 2 * sorted(self.sizes)[-2] < MANY_LAYERS:
+            return None
+        from scipy.sparse import csgraph
+
+        links = self._links([tuple(np.argsort(self.sizes)[-2:])])
+        component = csgraph.connected_components(links, directed=False)[1]
+        last, depth = np.cumsum(np.bincount(component)) - 1, np.zeros(len(component))
+        for _ in range(2):  # the level farthest from any other is at an end
+            ends = np.lexsort([depth, component])[last]
+            depth = csgraph.dijkstra(links, directed=False, indices=ends, unweighted=True, min_only=True)
+            if 2 * depth.max() < MANY_LAYERS:
+                return None
+        longest = depth[np.lexsort([depth, component])[last]]
+        lengths = np.where(longest > 0, longest + 1, 0)
+        return np.where(longest[component] > 0, 1 + (np.cumsum(lengths) - lengths)[component] + depth, 0).astype(
+            np.int32
+        )
+
+    def demean(self, values: Float[np.ndarray, "m n"], weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """What the factors leave of each row of `values`, and the effects that they take."""
+        if not self.sizes or not len(values):
+            return values, np.zeros((len(values), sum(self.sizes)))
+        dummies, layers = self._dummies, self.layers
+        mass, cross = dummies.T @ weights, self._links(list(itertools.combinations(range(len(self.sizes)), 2)), weights)
+        links = None if layers is None else np.bincount(self.at_rows(layers).max(axis=0), weights, len(mass) + 1)
+        transposed, sums = cross.T, dummies.T
+        gram = Implicit(lambda a: mass * a + cross @ a + transposed @ a, level_preconditioner(mass, layers, links))
+        left, effects = np.empty(values.shape), np.empty((len(values), len(mass)))
+        for row, own, found in zip(values, left, effects, strict=True):
+            size = max(row.max(), -row.min()) or 1.0  # squares then neither overflow nor underflow
+            weighted = weights * np.divide(row, size, out=own)
+            with np.errstate(all="ignore"):
+                solved = gram.solve(sums @ weighted, 1e-26 * (weighted @ own))
+            if not solved.pivot:
+                raise DataError("The absorbed factors are linked by too few rows to be told apart. Absorb fewer.")
+            found[:] = size * solved.step
+            np.subtract(row, dummies @ found, out=own)
+        return left, effects
+
+    @functools.cached_property
+    def _positions(self) -> Int[np.ndarray, "F n"]:
+        """The levels' positions among all the effects."""
+        return self.codes + np.cumsum([0, *self.sizes[:-1]], dtype=np.int32)[:, None]
+
+    @functools.cached_property
+    def _dummies(self) -> "csr_array":
+        """Rows x levels."""
+        from scipy.sparse import csr_array
+
+        columns, (F, n) = np.stack(list(self._positions), axis=1).ravel(), self.codes.shape
+        starts = np.arange(0, F * n + 1, F, dtype=np.int32)
+        return csr_array((np.ones(F * n), columns, starts), (n, sum(self.sizes)))
+
+    def _links(self, pairs: list[tuple[int, ...]], weights: np.ndarray | None = None) -> "csr_array":
+        """Levels x levels: for these pairs of factors, the weight of the rows that a level shares with another."""
+        from scipy.sparse import csr_array
+
+        shape, weights = 2 * (sum(self.sizes),), np.ones(self.codes.shape[1]) if weights is None else weights
+        each = [csr_array((weights, (self._positions[a], self._positions[b])), shape) for a, b in pairs]
+        return sum(each[1:], each[0]) if each else csr_array(shape)

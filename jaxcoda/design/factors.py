@@ -112,7 +112,7 @@ class Numeric(Factor):
         return self.spans
 
     def names(self, reduced: bool) -> list[str]:
-        return [self.label] if self.fields is None else [f"{self.label}[{name}]" for name in self.fields[reduced:]]
+        return ([self.label] if self.fields is None else [f"{self.label}[{name}]" for name in self.fields])[reduced:]
 
     def encode(self, variables: Variables, index: pd.Index, reduced: bool) -> Encoded:
         with self._as_fitted():

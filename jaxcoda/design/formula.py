@@ -17,7 +17,7 @@ import pandas as pd
 from formulaic.transforms import TRANSFORMS
 
 from jaxcoda.design.compositions import Parts, resolve_parts
-from jaxcoda.design.terms import Term, parse_terms
+from jaxcoda.design.terms import MAX_PRODUCTS, Term, parse_terms
 from jaxcoda.errors import DataError, unknown
 
 ALIAS = re.compile(r"\b_v\d+_\b")
@@ -81,8 +81,10 @@ class Names:
     def terms(self, text: str, *, left: bool = False, taken: Collection[str] = ()) -> tuple[Term, ...]:
         """The terms of one side of a formula. A lone `.` stands for all columns that are not `taken`."""
         aliased = self._aliased(unicodedata.normalize("NFC", text))
-        if not left:
-            aliased = re.sub(r"(?<![\w.)\]])\.(?![\w.])", lambda _: f"({self._rest(taken)})", aliased)
+        if not left and len(pieces := re.split(r"(?<![\w.)\]])\.(?![\w.])", aliased)) > 1:
+            if (len(pieces) - 2) * len(self.columns) > MAX_PRODUCTS:
+                raise DataError(f"With each . written out, the formula has over {MAX_PRODUCTS:,} terms. Use fewer.")
+            aliased = f"({self._rest(taken)})".join(pieces)
         try:
             terms = parse_terms(aliased, left)
         except (SyntaxError, RecursionError, MemoryError) as error:  # Python's parser raises each of these
@@ -139,7 +141,7 @@ class Names:
         spaced = [re.escape(name) + r"(?!\w)" for name in spaced if re.fullmatch(r"\w[\w. ]*\w", name)]
         name = "|".join([*spaced, _NAME])
         token = (
-            rf"""\bQ\(\s*(?P<mark>["'])(?P<quoted>.*?)(?P=mark)\s*\)|"[^"]*"|'[^']*'"""
+            rf"""\bQ\(\s*(?P<mark>["'])(?P<quoted>(?:(?!(?P=mark)).)*+)(?P=mark)\s*\)|"[^"]*"|'[^']*'"""
             rf"|\blog_total\(\s*(?P<total>{name})\s*\)|(?<![\w.])(?P<name>{name})(?=(?P<next>\s*\(|\s*=(?!=))?)"
         )
 
@@ -158,14 +160,13 @@ class Names:
                 return match[0]
             if word in known and not match["next"]:
                 return lookup(word)
-            pieces = word.split(".")
-            if pieces[0] not in ("np", "contr"):
-                for cut in range(len(pieces) - 1, 0, -1):  # a method of a column: x.clip(0)
-                    if (head := ".".join(pieces[:cut])) in known:
-                        return lookup(head) + word[len(head) :]
+            first = word.partition(".")[0]
+            heads = [name for name in known if word.startswith(f"{name}.")] if first != word else []
+            if heads and first not in ("np", "contr"):  # a method of a column: x.clip(0)
+                return lookup(head := max(heads, key=len)) + word[len(head) :]
             if match["next"] and word in _ELSEWHERE:
                 raise DataError(f"Unknown function {word!r}. Write {_ELSEWHERE[word]}(...).")
-            if pieces[0] not in _KNOWN:
+            if first not in _KNOWN:
                 raise (
                     unknown("function", word, [*TRANSFORMS, "sqrt", "log_total"])
                     if match["next"]

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 MAX_PRODUCTS = 500_000
 """The most products that multiplying out one formula may take."""
-_TOKEN = re.compile(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|[\w.]+|\*\*|%in%|\s+|.""", re.DOTALL)
+_TOKEN = re.compile(r""""(?:\\.|[^"\\])*+"?|'(?:\\.|[^'\\])*+'?|[\w.]+|\*\*|%in%|\s+|.""", re.DOTALL)
 _NUMBER = re.compile(r"\d+\.?\d*|\.\d+")
 _BINDING = {"+": 1, "-": 1, "*": 2, "/": 2, "%in%": 2, ":": 3, "**": 4, "^": 4}
 _GROUPS = {"(": ")", "[": "]"}

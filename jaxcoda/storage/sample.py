@@ -67,7 +67,8 @@ def _read_column(form: dict[str, Any], plain: Plain) -> pd.Series:
     values, name = plain.arrays[form["array"]], plain.read(form["name"])
     if "levels" not in form:
         return pd.Series(values, name=name)
-    levels = pd.Series(plain.read(form["levels"]), dtype=object).astype(plain.read_type(form["type"]))
+    hash(tuple(labels := plain.read(form["levels"])))  # a list or an array is no label
+    levels = pd.Series(labels, dtype=object).astype(plain.read_type(form["type"]))
     return pd.Series(levels.array.take(values, allow_fill=True), dtype=levels.dtype, name=name)
 
 

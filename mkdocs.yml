@@ -23,6 +23,7 @@ plugins:
             heading_level: 3
 nav:
   - Tutorial: index.md
+  - A first look: explore.md
   - Choosing a method: methods.md
   - Data and formulas: data.md
   - Errors and tests: inference.md

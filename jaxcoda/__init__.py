@@ -25,6 +25,7 @@ _HOMES = {
     "losses": ["ZADR", "Dirichlet", "DirichletMultinomial", "FDivergence", "LogRatio"],
     "design.long": ["Long"],
     "penalties": ["ElasticNet", "Lasso", "Ridge"],
+    "front.exploration": ["Exploration", "explore"],
     "front.fit": ["Fit", "load"],
     "front.path": ["PenaltyPath"],
     "front.table": ["table"],
@@ -47,6 +48,7 @@ if TYPE_CHECKING:
     from jaxcoda.fitting.groups import GroupFits, fit_groups
     from jaxcoda.fitting.path import fit_path
     from jaxcoda.fitting.single import fit
+    from jaxcoda.front.exploration import Exploration, explore
     from jaxcoda.front.fit import Fit, load
     from jaxcoda.front.path import PenaltyPath
     from jaxcoda.front.table import table

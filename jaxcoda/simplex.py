@@ -180,17 +180,19 @@ def pivot_basis(D: int) -> Float[np.ndarray, "D D-1"]:
 
 @_on_arrays
 @jax.jit
-def center(x: Float[Array, "... n D"]) -> Float[Array, "... D"]:
+def center(x: Float[Array, "... n D"], weights: Float[Array, " n"] | None = None) -> Float[Array, "... D"]:
     """The closed geometric mean of the rows."""
-    return clr_inv(jnp.mean(clr(x), axis=-2))
+    return clr_inv(jnp.average(clr(x), axis=-2, weights=weights))
 
 
 @_on_arrays
 @jax.jit
-def variation(x: Float[Array, "... n D"]) -> Float[Array, "... D D"]:
-    """The sample variance (divisor n - 1) of every log-ratio log(x_i / x_j)."""
-    z = centered(clr(x), axis=-2)
-    covariance = z.mT @ z / (x.shape[-2] - 1)
+def variation(x: Float[Array, "... n D"], weights: Float[Array, " n"] | None = None) -> Float[Array, "... D D"]:
+    """The sample variance of every log-ratio log(x_i / x_j). Its divisor is n - 1, or sum(w) - sum(w^2) / sum(w)."""
+    z = clr(x)
+    w = closure(jnp.ones(x.shape[-2], z.dtype) if weights is None else weights)
+    z -= (w @ z)[..., None, :]
+    covariance = (w * z.mT) @ z / (1 - w @ w)
     variance = jnp.diagonal(covariance, axis1=-2, axis2=-1)
     return variance[..., :, None] + variance[..., None, :] - 2 * covariance
 

@@ -6,6 +6,9 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 from scipy.special import rel_entr
+from sklearn.base import BaseEstimator, OneToOneFeatureMixin, RegressorMixin, TransformerMixin
+from sklearn.metrics import r2_score
+from sklearn.utils import validation
 
 from jaxcoda.design import tables
 from jaxcoda.design.compositions import check_amounts, coordinates
@@ -13,15 +16,6 @@ from jaxcoda.design.replacement import ZeroReplacement
 from jaxcoda.errors import DataError, unknown
 from jaxcoda.fitting.single import fit
 from jaxcoda.penalties import ElasticNet
-
-try:
-    from sklearn.base import BaseEstimator, OneToOneFeatureMixin, RegressorMixin, TransformerMixin
-    from sklearn.metrics import r2_score
-    from sklearn.utils import validation
-except ImportError as error:
-    raise ImportError(
-        "jaxcoda.sklearn needs scikit-learn 1.6 or later. Install it with: pip install 'scikit-learn>=1.6'"
-    ) from error
 
 __all__ = ["CompositionalRegressor", "LogRatioTransformer"]
 

@@ -1,8 +1,6 @@
 """The scikit-learn estimators: their contract, and their agreement with the core and with closed forms."""
 
-import importlib
 import pickle
-import sys
 
 import numpy as np
 import pandas as pd
@@ -136,10 +134,3 @@ def test_transformer_zeros():
         LogRatioTransformer().fit_transform(x)
     transformer = LogRatioTransformer(zeros=jc.ZeroReplacement(value=1))
     assert_allclose(transformer.inverse_transform(transformer.fit_transform(x))[0], [0.01, 0.396, 0.594])
-
-
-def test_without_scikit_learn(monkeypatch):
-    monkeypatch.setitem(sys.modules, "sklearn.base", None)
-    monkeypatch.delitem(sys.modules, "jaxcoda.sklearn")
-    with pytest.raises(ImportError, match="pip install"):
-        importlib.import_module("jaxcoda.sklearn")

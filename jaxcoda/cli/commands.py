@@ -10,7 +10,7 @@ from jaxcoda.cli import options as o
 from jaxcoda.cli.console import messages, show, show_json, show_table
 from jaxcoda.cli.options import option
 from jaxcoda.cli.outputs import check_outputs
-from jaxcoda.errors import DataError
+from jaxcoda.errors import DataError, unknown
 from jaxcoda.storage.writing import write_files
 
 MAX_REPLICATES = 100_000
@@ -50,6 +50,53 @@ def demo(report: Report = None) -> None:
 
     with messages():
         run_demo(report)
+
+
+@app.command()
+def explore(
+    file: o.File,
+    parts: Annotated[list[str] | None, option("--parts", "NAME=A,B,C", "The parts, or a pattern: 'age=age_*'.")] = None,
+    parts_in_rows: o.PartsInRows = None,
+    covariates: o.Covariates = None,
+    weights: o.Weights = None,
+    zero_value: o.ZeroValue = None,
+    zero_delta: o.ZeroDelta = None,
+    zero_method: o.ZeroMethod = None,
+    color: Annotated[str | None, option("--color", "COLUMN", "Color the rows in the report's plots.")] = None,
+    report: Report = None,
+    sheet: o.Sheet = None,
+    decimal: o.DecimalMark = None,
+    encoding: o.Encoding = None,
+    missing: o.Missing = None,
+    below_limit: o.BelowLimit = None,
+    skip_rows: o.SkipRows = None,
+    keep_totals: o.KeepTotals = False,
+) -> None:
+    """Take a first look at a composition: its variation, principal components, outliers and zeros."""
+    typed = dict(locals())
+    from jaxcoda.cli.model import Model
+
+    with messages() as warnings_so_far:
+        names = [*o.parse_parts(parts), *filter(None, [parts_in_rows])]
+        if len(names) != 1:
+            raise DataError("Name one composition, as in --parts soil=Cu,Ni,Zn.")
+        if color and not report:
+            raise DataError("--color needs --report.")
+        check_outputs({"--report": report}, [file, covariates])
+        columns = f"`{names[0]}` ~ {f'`{color}`' if color else 1}"  # the reader takes the columns that a formula names
+        model = Model.of(dict.fromkeys(Model.__dataclass_fields__) | typed | {"formula": columns})
+        table = model.read()
+        zeros = model.arguments(table)["zeros"]
+        if isinstance(zeros, dict) and list(zeros) != names:
+            raise unknown("composition in `zeros`", min(set(zeros) - set(names)), names)
+        rule = zeros[names[0]] if isinstance(zeros, dict) else zeros
+        look = jc.explore(table.frame, table.parts[names[0]], rule, weights)
+        if report:
+            from jaxcoda.report import render_exploration
+
+            page = render_exploration(look, source=table.source, notes=warnings_so_far(), color=color)
+            write_files({report: page.encode(errors="replace")})
+        show(f"{look}\n\nWrote {report}" if report else str(look))
 
 
 @app.command()

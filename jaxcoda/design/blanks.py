@@ -10,9 +10,14 @@ from jaxtyping import Bool, Float
 from jaxcoda.design.frames import numbers
 from jaxcoda.errors import ConvergenceError, DataError, in_rows, listing, warn
 
+_REMEDY = (
+    "If a blank marks a part that was not on offer, say so with `available`, as in available=data[parts].notna(); "
+    "if it is a zero, fill it in."
+)
+
 
 def keep_rows(
-    used: pd.DataFrame, blank: Bool[np.ndarray, "columns given"], weights: str | None
+    used: pd.DataFrame, blank: Bool[np.ndarray, "columns given"], weights: str | None, remedy: str = _REMEDY
 ) -> tuple[Bool[np.ndarray, " given"], Float[np.ndarray, " n"], str]:
     """The rows to fit, their weights scaled to sum to 1, and a sentence on the blanks if they took most rows."""
     missing = np.asarray(blank.any(axis=0))
@@ -27,10 +32,6 @@ def keep_rows(
         w = w[w > 0]
     names = listing(map(repr, used.columns[blank.any(axis=1)])) if missing.any() else ""
     dropped = f"{missing.sum():,} of {len(used):,} rows for missing values in {names}"
-    remedy = (
-        "If a blank marks a part that was not on offer, say so with `available`, as in available=data[parts].notna(); "
-        "if it is a zero, fill it in."
-    )
     if not kept.any():
         if len(used) and missing.all():
             raise DataError(f"There are no rows to fit: each has a missing value in {names}. {remedy}")

@@ -10,7 +10,7 @@ from matplotlib import colors
 from jaxcoda.effects import ratios
 from jaxcoda.effects.rows import Request
 from jaxcoda.effects.variables import Variable
-from jaxcoda.plots.style import DIVERGING, GRAY, INK, Figure, new_figure, plain, room
+from jaxcoda.plots.style import DIVERGING, GRAY, INK, SEQUENTIAL, Figure, new_figure, plain, room
 
 MOST_TICKS = 60
 """With more cells than this along a side, only blocks, or every few cells, are labeled."""
@@ -43,7 +43,7 @@ def _pivoted(
     (y, down), (x, across) = (pd.factorize(table[name]) for name in (rows, columns))
     cells, key = np.full((len(down), len(across)), np.nan), []
     cells[y, x] = table["estimate"]
-    figure, ax = _image(cells, list(down), list(across), title, what, **options)
+    figure, ax = image(cells, list(down), list(across), title, what, **options)
     if level and table["conf_low"].notna().any() and max(cells.shape) <= MOST_TICKS:
         clear = ((table["conf_low"] > 0) | (table["conf_high"] < 0)).to_numpy()
         ax.scatter(x[clear] + 0.32, y[clear] - 0.28, s=9, color="white", edgecolors=INK, linewidths=0.5)
@@ -56,7 +56,7 @@ def share_ratios(request: Request, variable: Variable, direction: Any) -> Figure
     title, xs = f"Share-ratio elasticities to {variable.name}", variable.columns
     if not response.compositional:
         cells = table.pivot(index="x_num", columns="x_den", values="estimate").reindex(index=xs, columns=xs)
-        figure, ax = _image(cells.to_numpy(), xs, xs, title, f"d {response.name} / d log ratio")
+        figure, ax = image(cells.to_numpy(), xs, xs, title, f"d {response.name} / d log ratio")
         ax.set(xlabel="denominator", ylabel="numerator")
         return figure
     ys = response.parts
@@ -65,7 +65,7 @@ def share_ratios(request: Request, variable: Variable, direction: Any) -> Figure
     sides = [[f"{num} / {den}" for den in parts for num in parts if num != den] for parts in (xs, ys)]
     blocked = [len(side) > MOST_TICKS for side in sides]
     rows, columns = ([f"/ {den}" for den in p] if b else s for p, s, b in zip((xs, ys), sides, blocked, strict=True))
-    figure, ax = _image(cells, rows, columns, title, "d log y ratio / d log x ratio")
+    figure, ax = image(cells, rows, columns, title, "d log y ratio / d log x ratio")
     note = " (blocks by denominator; numerators in the same order)"
     ax.set_ylabel(plain(f"ratios of {variable.name}" + note * blocked[0], 70), fontsize=9)
     ax.set_xlabel("ratios of the response" + note * blocked[1], fontsize=9)
@@ -85,7 +85,7 @@ def _place(num: pd.Series, den: pd.Series, parts: Sequence[str]) -> np.ndarray:
     return bottom * (len(parts) - 1) + top - (top > bottom)
 
 
-def _image(
+def image(
     cells: np.ndarray,
     rows: Sequence[Any],
     columns: Sequence[Any],
@@ -93,8 +93,9 @@ def _image(
     label: str,
     numbers: bool = True,
     roots: bool = False,
+    sizes: bool = False,
 ) -> tuple[Figure, Any]:
-    """Cells on a scale centered at 0. Each label covers an equal run of cells."""
+    """Cells on a scale centered at 0, unless they are `sizes`. Each label covers an equal run of cells."""
     numbers = numbers and cells.shape[0] <= 30 and cells.shape[1] <= 12
     across, down = (0.62, 0.36) if numbers else (0.26, 0.24)
     width = max(across * min(len(columns), MOST_TICKS), 2.5) * (1.4 if cells.shape[1] > len(columns) else 1)
@@ -104,7 +105,8 @@ def _image(
     ends = reach * (1.3 if np.isinf(cells).any() else 1)
     powers = (lambda a: np.sign(a) * np.abs(a) ** 0.5, lambda a: a * np.abs(a))
     norm = colors.FuncNorm(powers, -ends, ends) if roots else colors.Normalize(-ends, ends)
-    drawn = ax.imshow(cells.clip(-ends, ends), cmap=DIVERGING, norm=norm, aspect="auto", interpolation="nearest")
+    norm, shades = (colors.PowerNorm(0.5), f"{SEQUENTIAL}_r") if sizes else (norm, DIVERGING)
+    drawn = ax.imshow(cells.clip(-ends, ends), cmap=shades, norm=norm, aspect="auto", interpolation="nearest")
     ax.set_facecolor("#cccccc")
     for axis, labels, size in ((ax.yaxis, rows, cells.shape[0]), (ax.xaxis, columns, cells.shape[1])):
         shown = range(0, len(labels), -(-len(labels) // MOST_TICKS))
@@ -114,7 +116,8 @@ def _image(
         )
     for y, x in np.argwhere(~np.isnan(cells) & numbers):
         text = f"{cells[y, x]:.2f}" if 0.1 <= reach < 100 else f"{cells[y, x]:.2g}"
-        dark = abs(norm(cells[y, x].clip(-ends, ends)) - 0.5) > 0.3
+        place = norm(cells[y, x].clip(-ends, ends))
+        dark = place > 0.45 if sizes else abs(place - 0.5) > 0.3
         ax.text(x, y, text, ha="center", va="center", size=8, color="white" if dark else INK)
     bar = figure.colorbar(drawn, ax=ax, aspect=8 * height)
     bar.set_label(plain(label, int(14 * height)), fontsize=9)

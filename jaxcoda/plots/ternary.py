@@ -104,6 +104,14 @@ def _triangle(
     dots = ax.scatter(*line.T, c=steps.index.to_numpy(), cmap=SEQUENTIAL, s=16, zorder=3)
     if 0 in steps.index:
         ax.scatter(*line[steps.index == 0].T, s=90, facecolors="none", edgecolors=INK, zorder=4)
+    name_corners(ax, corners)
+    what = name if covariate else "response"
+    ax.set_title(plain(what + f" (3 of {steps.shape[1]} parts)" * (steps.shape[1] > 3), 40), fontsize=10, pad=26)
+    return dots
+
+
+def name_corners(ax: Any, corners: Sequence[str]) -> None:
+    """Give a triangle its three parts, its ticks and its grid."""
     spots = ((0.5, 1.03, "bottom"), (0.03, -0.12, "top"), (0.97, -0.12, "top"))
     for axis, part, (x, y, side) in zip((ax.taxis, ax.laxis, ax.raxis), corners, spots, strict=True):
         ax.text(x, y, plain(part, 24), transform=ax.transAxes, ha="center", va=side, fontsize=9)
@@ -111,6 +119,3 @@ def _triangle(
         axis.set_tick_params(labelsize=8, colors=GRAY)
     ax.grid(color=FAINT, linewidth=0.6)
     ax.set_axisbelow(True)
-    what = name if covariate else "response"
-    ax.set_title(plain(what + f" (3 of {steps.shape[1]} parts)" * (steps.shape[1] > 3), 40), fontsize=10, pad=26)
-    return dots

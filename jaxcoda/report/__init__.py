@@ -1,21 +1,19 @@
 """One self-contained HTML page about a fit: its data, model, effects in words, coefficients, tests and plots."""
 
 from collections.abc import Sequence
-from importlib import resources
 from typing import TYPE_CHECKING
 
-import jinja2
-
-from jaxcoda import __version__
 from jaxcoda.errors import DataError
 from jaxcoda.report import sections
+from jaxcoda.report.blocks import page
 from jaxcoda.report.effects import effect_sections
+from jaxcoda.report.exploration import render_exploration
 from jaxcoda.report.scope import Scope
 
 if TYPE_CHECKING:
     from jaxcoda.front.fit import Fit
 
-__all__ = ["render"]
+__all__ = ["render", "render_exploration"]
 
 
 def render(
@@ -51,12 +49,5 @@ def render(
         sections.diagnostics(fit, scope),
         sections.data(fit, source),
     ]
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    template = environment.from_string(resources.files(__name__).joinpath("report.html").read_text(encoding="utf-8"))
-    return template.render(
-        title=title
-        or f"Regression of {name if len(name) <= 60 else f'{len(fit.estimate.spec.response.parts)} shares'}",
-        formula=fit.formula,
-        sections=pages,
-        version=__version__,
-    )
+    subject = name if len(name) <= 60 else f"{len(fit.estimate.spec.response.parts)} shares"
+    return page(title or f"Regression of {subject}", fit.formula, pages)

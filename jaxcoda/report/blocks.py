@@ -6,13 +6,16 @@ import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from importlib import resources
 from typing import Any
 
+import jinja2
 import matplotlib
 import pandas as pd
 
+from jaxcoda import __version__
 from jaxcoda.errors import DataError
-from jaxcoda.tables.layout import P_VALUES, p_text, without_blank_columns
+from jaxcoda.tables.layout import P_VALUES, cell, p_text, without_blank_columns
 from jaxcoda.threads import FILTERS_LOCK
 
 MAX_ROWS = 2000
@@ -92,10 +95,8 @@ def picture(draw: Callable[[], Any], caption: str) -> Block:
     return Block("picture", base64.b64encode(svg.encode(errors="replace")).decode(), caption)
 
 
-def cell(value: Any) -> str:
-    """A value as a table shows it."""
-    if pd.isna(value):
-        return ""
-    if isinstance(value, float):
-        return f"{value:,.0f}" if 1e4 <= abs(value) < 1e12 else f"{value:.{4 + (abs(value) >= 1e3)}g}"
-    return str(value)
+def page(title: str, subtitle: str, sections: Sequence[Section]) -> str:
+    """The whole report as HTML."""
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    template = environment.from_string((resources.files("jaxcoda.report") / "report.html").read_text(encoding="utf-8"))
+    return template.render(title=title, subtitle=subtitle, sections=sections, version=__version__)

@@ -13,9 +13,10 @@ from jaxcoda.effects.rows import Request, request
 from jaxcoda.effects.variables import Variable, all_variables
 from jaxcoda.errors import DataError, listing
 from jaxcoda.plots import intervals, scenarios, ternary
-from jaxcoda.report.blocks import Block, Section, bullets, cell, heading, paragraph, picture, table
+from jaxcoda.report.blocks import Block, Section, bullets, heading, paragraph, picture, table
 from jaxcoda.report.readings import WORDINGS, clearest, read, read_market
 from jaxcoda.report.scope import Scope
+from jaxcoda.tables.layout import cell
 from jaxcoda.tables.selection import columns_of, terms_of
 from jaxcoda.tables.terms import formula_terms
 

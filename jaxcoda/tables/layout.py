@@ -70,3 +70,12 @@ def pad_decimals(cells: list[str]) -> list[str]:
     halves = [cell.partition(".") for cell in cells]
     left, right = (max((len(half[i]) for half in halves), default=0) for i in (0, 2))
     return [whole.rjust(left) + (point + rest).ljust(right + bool(right)) for whole, point, rest in halves]
+
+
+def cell(value: object) -> str:
+    """A value as a table shows it."""
+    if pd.isna(value):
+        return ""
+    if isinstance(value, float):
+        return f"{value:,.0f}" if 1e4 <= abs(value) < 1e12 else f"{value:.{4 + (abs(value) >= 1e3)}g}"
+    return str(value)

@@ -1,0 +1,1 @@
+"""Labeled geometry: what a table of compositions shows before any model."""

@@ -13,7 +13,7 @@ from jaxtyping import Bool, Float
 
 from jaxcoda.curvature.objective import DENSE_LIMIT
 from jaxcoda.errors import DataError
-from jaxcoda.estimation.penalized import Leg, Members, Scales, gradient_steps, measure, newton_steps, start_others
+from jaxcoda.estimation.penalized import Leg, Members, Scales, gradient_steps, measure, newton_steps, start_dispersion
 from jaxcoda.host import own_settings
 from jaxcoda.losses.base import MAX_LOG_PRECISION
 from jaxcoda.optim.loop import Status
@@ -50,8 +50,8 @@ class Sweep:
     """The members' current solutions, which each `solve` moves to another strength.
 
     Attributes:
-        b: The coefficients, as `estimation.penalized` lays them out.
-        pull: The gradient of the loss at `b`, up to multiples of the constraints.
+        b: The coefficients, as `Model.to_columns` lays them out.
+        scores: The gradient of the loss at `b`, up to multiples of the constraints.
         live: The members still to be solved.
         steps: How many steps have been taken in all.
     """
@@ -61,13 +61,13 @@ class Sweep:
         self.loss, self.layout, self.max_steps, self.rows = members.loss, layout, max_steps, members.rows
         with own_settings():
             self.members = jax.device_put(members)
-        self.b, self.k = b, len(members.rows.x)
+        self.b, self.k, self._model = b, len(members.rows.x), members.model
         self._ahead = max(1, min(ahead, LEG_WORK // (b.size * self.rows.y.shape[1])))
         if members.others.dispersion is not None:  # it rescales the loss and may run away, so the host must watch it
-            self.b[:, 0, self.k :], self._ahead = start_others(self.members, b), 1
-        self.pull, self.live, self.steps = np.zeros_like(b), np.ones(len(b), bool), 0
+            self.b, self._ahead = start_dispersion(self.members, b), 1
+        self.scores, self.live, self.steps = np.zeros_like(b), np.ones(len(b), bool), 0
         self._gauged: tuple[np.ndarray, Scales] | None = None
-        self._earlier, self._strengths = b, np.full(2, np.nan)
+        self._earlier, self._strengths = self.b, np.full(2, np.nan)
         self._hard, self._cold, self._size = False, True, 0
 
     def restart(self, b: np.ndarray) -> None:
@@ -84,16 +84,16 @@ class Sweep:
         """Move through one or more of the first strengths. Give the solutions, and each member's `Status` at the last.
 
         At the others all have converged. `FLAT` means an unbounded precision. `tol` bounds the KKT residual as a
-        fraction of a row's typical slope, and infinity leaves a member as it is.
+        fraction of a row's typical score, and infinity leaves a member as it is.
         """
         shrinkage, scales = self._shrinkage(l1_ratio, np.isinf(strengths[0])), self._scales()
         # The slope of a smoothed kink is known to fewer digits than a derivative is.
         tol = np.where(self.live, np.maximum(tol, 1e-6 * (not self.loss.smooth)), np.inf)
         known = np.r_[self._strengths, np.where(np.isinf(strengths), np.nan, strengths)]
-        strengths, gaps = np.nan_to_num(known[2:]), np.diff(known)
+        strengths, moves = np.nan_to_num(known[2:]), np.diff(known)
         if self.loss.smooth:
             with np.errstate(all="ignore"):
-                strides = np.clip(np.nan_to_num(gaps[1:] / gaps[:-1], posinf=0, neginf=0), -1, 1)
+                strides = np.clip(np.nan_to_num(moves[1:] / moves[:-1], posinf=0, neginf=0), -1, 1)
             # About what the Newton steps would cost; but once they were needed, the next strength is no easier.
             budget = max(60, self.b[0].size // 4) if self._hard else max(600, 2 * self.b[0].size)
             leg = Leg(strengths, strides, tol, 1 if self._hard else min(len(strengths), self._ahead))
@@ -123,8 +123,8 @@ class Sweep:
             width = 1.0 if self._cold else 1e-3 if self.loss.smooth else 1e-2
             steps = chosen * min(limit - self.steps, MAX_NEWTON_STEPS)
             limits = (np.asarray(self.layout.unit), np.asarray(width), steps)
-            end, pull = newton_steps(self.members, self.b, shrinkage, own, working, limits)
-            self._take(end.model, pull, chosen, end.steps.max())
+            end, scores = newton_steps(self.members, self.b, shrinkage, own, working, limits)
+            self._take(end.model, scores, chosen, end.steps.max())
             status[chosen] = end.status[chosen]
             if not np.any(status == Status.RUNNING):
                 break
@@ -146,21 +146,10 @@ class Sweep:
         )
 
     def _scales(self) -> Scales:
-        """The scales, measured again whenever the loss's own parameters have moved: they may multiply the loss."""
-        (_, D, K), k, unit, own = self.b.shape, self.k, self.layout.unit, self.b[:, 0, self.k :]
-        if self._gauged is None or np.abs(own - self._gauged[0])[self.live].max(initial=0) > 0.5:
-            if not self.loss.smooth:
-                bend = slope = np.asarray(self.rows.weights @ self.rows.y.T)
-            else:
-                bend, slope = (np.abs(a) for a in measure(self.members, self.b))
-            parts, rest = np.maximum(bend[:, :D], 1e-3 * slope / unit + 1e-100), np.maximum(bend[:, D:], 1e-2)
-            slope, total = np.maximum(slope, 1e-2 * parts * unit), parts.sum(axis=1, keepdims=True)
-
-            def spread(by_part: np.ndarray, by_own: np.ndarray) -> np.ndarray:
-                return np.where(np.arange(K) < k, by_part[..., None], np.pad(by_own, ((0, 0), (k, 0)))[:, None])
-
-            noise = 1e-14 * total[:, 0] * unit**2
-            self._gauged = own, Scales(spread(parts, rest), spread(slope, rest + 1e-4 * total), noise)
+        """The scales, measured again whenever a coefficient beside the design's has moved: it may multiply the loss."""
+        own = self.b[..., self.k :]
+        if self._gauged is None or np.abs(own - self._gauged[0])[self.live].max(initial=0) > 0.5 * self.layout.unit:
+            self._gauged = own, measure(self.members, self.b, np.asarray(self.layout.unit))
         return self._gauged[1]
 
     def _pending(self, status: np.ndarray) -> np.ndarray:
@@ -171,12 +160,10 @@ class Sweep:
         if self.rows.dispersion is None:
             return np.zeros(len(self.b), bool)
         counted = self.rows.weights > 0
-        beyond = np.any(
-            counted & (self.b[:, 0, -len(self.rows.dispersion) :] @ self.rows.dispersion > MAX_LOG_PRECISION), axis=1
-        )
+        beyond = np.any(counted & (self._model(self.b).dispersion(self.rows)[:, 0] > MAX_LOG_PRECISION), axis=1)
         if status is None:
             return beyond
-        saturated = np.count_nonzero(self.b[..., : self.k], axis=(1, 2)) >= counted.sum(1) * (self.b.shape[1] - 1)
+        saturated = np.count_nonzero(self.b, axis=(1, 2)) >= counted.sum(1) * (self.b.shape[1] - 1)
         return beyond | (saturated & (status != Status.CONVERGED))
 
     def _descend(self, unit: Shrinkage, scales: Scales, leg: Leg, max_steps: int) -> tuple[np.ndarray, np.ndarray, int]:
@@ -189,18 +176,18 @@ class Sweep:
         self._take(end.model[taken + 1], gradient, np.isfinite(leg.tol[taken - 1]), end.steps.sum())
         return end.model[1 : taken + 2], np.array(end.status), int(end.steps[taken - 1])
 
-    def _take(self, b: np.ndarray, pull: np.ndarray, chosen: np.ndarray, steps: int) -> None:
+    def _take(self, b: np.ndarray, scores: np.ndarray, chosen: np.ndarray, steps: int) -> None:
         mask = chosen[:, None, None]
-        self.b, self.pull = np.where(mask, b, self.b), np.where(mask, pull, self.pull)
+        self.b, self.scores = np.where(mask, b, self.b), np.where(mask, scores, self.scores)
         self.steps += int(steps)
 
     def _working(self, shrinkage: Shrinkage, chosen: np.ndarray) -> np.ndarray | None:
         """Each member's columns for Newton steps: those in use, then those nearest to entering. `None` if too many."""
-        (F, D, _), k = self.b.shape, self.k
-        if D * k <= 200:
+        (F, D, K), k = self.b.shape, self.k
+        if D * K <= 200:
             return np.tile(np.arange(k), (F, 1))
-        pull = np.where(shrinkage.open, self.pull, 0)[..., :k]
-        force = np.linalg.norm(pull, axis=1) if self.layout.grouped else np.abs(pull).max(axis=1)
+        scores = np.where(shrinkage.open, self.scores, 0)[..., :k]
+        force = np.linalg.norm(scores, axis=1) if self.layout.grouped else np.abs(scores).max(axis=1)
         l1, allowed = shrinkage.l1[:, 0, :k], shrinkage.open[..., :k].any(axis=1)
         used = self.b[..., :k].any(axis=1) | (allowed & (l1 == 0))
         urge = np.where(used, np.inf, np.where(allowed, force / np.where(l1 > 0, l1, 1), -1))
@@ -208,7 +195,7 @@ class Sweep:
         wanted = np.max((count + np.minimum(np.sum(~used & (urge > 1), axis=1), count // 2 + 8))[chosen])
         # Sizes only grow, and by powers of two, since each is compiled.
         size = max(self._size, 1 << int(max(wanted, 100 // D)).bit_length())
-        self._size = size = min(k if 4 * size > 3 * k else size, DENSE_LIMIT // D)
+        self._size = size = min(k if 4 * size > 3 * k else size, DENSE_LIMIT // D - (K - k))
         if size < k and count[chosen].max() >= size:
             if not self.loss.smooth:
                 raise DataError(

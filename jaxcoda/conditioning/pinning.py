@@ -15,16 +15,16 @@ from jaxcoda.rows import Rows
 
 
 class Level(NamedTuple):
-    """A level of the row-level terms that lacks some `parts`. Those that were `offered` there are observed zeros."""
+    """A level of the row-level terms that lacks some `parts`. Those that were `available` there are observed zeros."""
 
     label: str
     rows: Bool[np.ndarray, " size"]
     parts: Bool[np.ndarray, " D"]
-    offered: Bool[np.ndarray, " D"]
+    available: Bool[np.ndarray, " D"]
 
 
 @dataclass(frozen=True, eq=False)
-class Gaps:
+class Separation:
     """The levels that lack a part: of the row-level terms, and for each absorbed factor as levels x parts."""
 
     levels: list[Level]
@@ -32,20 +32,27 @@ class Gaps:
     factors: Factors
 
     @classmethod
-    def find(cls, design: Design, frame: pd.DataFrame, rows: Rows, factors: Factors) -> "Gaps | None":
+    def of_factors(cls, rows: Rows, factors: Factors) -> "Separation":
+        """That of the absorbed factors alone. A scalar response is lacking only where a level has no rows."""
+        present = ((rows.y > 0) | (len(rows.y) == 1)) & (rows.weights > 0)
+        pairs = zip(factors.codes, factors.sizes, strict=True)
+        return cls([], tuple(level_sums(present, codes, size) == 0 for codes, size in pairs), factors)
+
+    @classmethod
+    def find(cls, design: Design, frame: pd.DataFrame, rows: Rows, factors: Factors) -> "Separation | None":
         """`rows.available` holds what the user declared."""
         if rows.y.all():
             return None
         present, size = (rows.y > 0) & (rows.weights > 0), len(rows.weights)
-        absorbed = tuple(level_sums(present, *own) == 0 for own in zip(factors.codes, factors.sizes, strict=True))
-        offered = (rows.cell_weights > 0) & ~cls([], absorbed, factors).absorbed_cells(rows)
+        own = cls.of_factors(rows, factors)
+        available = (rows.cell_weights > 0) & ~own.absorbed_cells(rows)
         levels = []
         for label, names, codes in design.cells(frame):
             codes = np.pad(codes, (0, size - len(codes)), constant_values=codes[0])
-            lacking, chances = level_sums(present, codes, len(names)) == 0, level_sums(offered, codes, len(names)) > 0
+            lacking, chances = level_sums(present, codes, len(names)) == 0, level_sums(available, codes, len(names)) > 0
             for i in np.flatnonzero(lacking.any(axis=1) & ~lacking.all(axis=1)):
                 levels.append(Level(f"{label} = {names[i]!r}", codes == i, lacking[i], chances[i]))
-        return cls(levels, absorbed, factors) if levels or any(map(np.any, absorbed)) else None
+        return cls(levels, own.absorbed, factors) if levels or any(map(np.any, own.absorbed)) else None
 
     def absorbed_cells(self, rows: Rows) -> Bool[np.ndarray, "D size"]:
         cells = np.zeros(rows.y.shape, bool)
@@ -69,7 +76,7 @@ class Gaps:
 class Pinned:
     """The `levels` at which a design pins parts, the coefficients of their `indicators`, and all pinned `cells`."""
 
-    gaps: Gaps
+    separation: Separation
     levels: list[Level]
     indicators: Projected
     cells: Bool[np.ndarray, "D size"]
@@ -79,7 +86,7 @@ class Pinned:
         projectors = np.zeros((len(rows.y), len(rows.x), len(rows.x)))
         for parts in distinct_rows(self.cells):
             if (cells := self.cells[parts[0]]).any():
-                null = Projection(rows.x, self.gaps.factors, rows.weights * ~cells).null
+                null = Projection(rows.x, self.separation.factors, rows.weights * ~cells).null
                 projectors[parts] = null @ null.T
         return projectors
 
@@ -90,15 +97,15 @@ class Pinned:
         rising, falling, open_ended = np.zeros((3, *free.shape), bool)
         for level, coef in zip(self.levels, self.indicators.coef, strict=True):
             raw = unit @ coef / max(np.abs(coef).max(), 1e-6)
-            falling |= np.outer(raw > 1e-6, level.parts & level.offered)
-            rising |= np.outer(raw < -1e-6, level.parts & level.offered)
-            open_ended |= np.outer(np.abs(raw) > 1e-6, level.parts & ~level.offered)
+            falling |= np.outer(raw > 1e-6, level.parts & level.available)
+            rising |= np.outer(raw < -1e-6, level.parts & level.available)
+            open_ended |= np.outer(np.abs(raw) > 1e-6, level.parts & ~level.available)
         limit = np.where(open_ended | (rising == falling), np.nan, np.where(rising, np.inf, -np.inf))
         return np.where(free, limit, 0)
 
     def notice(self, parts: tuple[str, ...], absorbed: list[str]) -> str:
         places = [f"{parts[j]!r} where {level.label}" for level in self.levels for j in np.flatnonzero(level.parts)]
-        for label, lacking in zip(absorbed, self.gaps.absorbed, strict=True):
+        for label, lacking in zip(absorbed, self.separation.absorbed, strict=True):
             counts = lacking.sum(axis=0)
             places += [f"{parts[j]!r} in {counts[j]:,} of the levels of {label}" for j in np.flatnonzero(counts)]
         shown = " Its coefficients there are infinite, or NaN if undetermined, and have no errors." * bool(self.levels)

@@ -1,4 +1,4 @@
-"""`Setup`: a problem as the solver takes it, in whitened columns, with the way back to the raw ones."""
+"""`Setup`: a problem as the solver takes it, in whitened or standardized columns, with the way back to the raw ones."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -8,14 +8,14 @@ import numpy as np
 
 from jaxcoda.conditioning.columns import check_size, partial_by_part, whiten_side
 from jaxcoda.conditioning.folding import Fold, find_fold
-from jaxcoda.conditioning.pinning import Gaps, Pinned
+from jaxcoda.conditioning.pinning import Pinned, Separation
 from jaxcoda.conditioning.projection import Factors, apart_from_factors
 from jaxcoda.curvature.objective import DENSE_LIMIT
 from jaxcoda.design.problem import Problem, pad
 from jaxcoda.design.specification import Sample, Specification
 from jaxcoda.errors import DataError, listing
 from jaxcoda.losses import Loss
-from jaxcoda.models import ByPart, Model, PartColumns, Pins, Side, template
+from jaxcoda.models import ByPart, Link, Model, Nested, PartColumns, Pins, Side, template
 from jaxcoda.parameters import Fixed, count
 from jaxcoda.rows import Rows
 
@@ -28,12 +28,12 @@ class Setup:
         spec: The model.
         sample: The rows fitted.
         loss: The loss to minimize.
-        rows: The padded, whitened rows. Their `available` leaves out the pinned cells too.
+        rows: The padded, conditioned rows. Their `available` leaves out the pinned cells too.
         template: The model at zero.
-        sides: How each design was whitened, by its field of `Rows`.
+        sides: How each design was conditioned, by its field of `Rows`.
         factors: The absorbed factors.
         by_part: How the by-part columns were conditioned.
-        offered: `rows.available` before any part was pinned.
+        available: `rows.available` before any part was pinned.
         fold: The factor among the terms that is absorbed as well, if there is one.
         pinned: The pins, if a level lacks a part.
     """
@@ -46,7 +46,7 @@ class Setup:
     sides: dict[str, Side]
     factors: Factors
     by_part: PartColumns | None
-    offered: np.ndarray | None
+    available: np.ndarray | None
     fold: Fold | None = None
     pinned: Pinned | None = None
 
@@ -68,7 +68,7 @@ class Setup:
         if self.pinned is None:
             return size
         free = np.einsum("dkk,d->", model.dense.unidentified.value, 1 / (self.rows.y @ self.rows.weights))
-        return size - round(free) - sum(int(lacking.sum()) for lacking in self.pinned.gaps.absorbed)
+        return size - round(free) - sum(int(lacking.sum()) for lacking in self.pinned.separation.absorbed)
 
     def replace(self, **changes: Any) -> "Setup":
         return dataclasses.replace(self, **changes)
@@ -83,8 +83,8 @@ class Setup:
         """The setup with these pins in place of its own."""
         if pinned is None or not pinned.cells.any():
             template = self.template.replace(dense=self.template.dense.replace(unidentified=None))
-            return self.replace(rows=self.rows.replace(available=self.offered), template=template, pinned=None)
-        rows = self.rows.replace(available=~pinned.cells if self.offered is None else self.offered & ~pinned.cells)
+            return self.replace(rows=self.rows.replace(available=self.available), template=template, pinned=None)
+        rows = self.rows.replace(available=~pinned.cells if self.available is None else self.available & ~pinned.cells)
         return self.replace(rows=rows, pinned=pinned).anchored()
 
     def anchored(self) -> "Setup":
@@ -110,7 +110,7 @@ class Setup:
         if columns is not None and not model.link.linear:
             columns = columns._replace(coef=0 * columns.coef)
         raw = model.restore({**self.sides, "by_part": columns})
-        if self.fold is not None:
+        if self.fold is not None and raw.absorbed is not None:
             self.fold.place(raw.dense.from_full(raw.absorbed.effects[0]).coef, raw.dense.coef)
             raw = raw.replace(absorbed=None)
         return raw.replace(pins=self._pins())
@@ -119,9 +119,9 @@ class Setup:
         if self.pinned is None:
             return None
         (_, coef, effects), side = self.pinned.indicators, self.sides["x"]
-        indicators = (coef @ side.to_raw.T, *self.factors.split(effects - coef @ side.effects))
+        indicators = ((side.to_raw @ coef.T).T, *self.factors.split(effects - coef @ side.effects))
         parts = np.array([level.parts for level in self.pinned.levels], bool).reshape(len(coef), len(self.rows.y))
-        return Pins(Fixed(indicators), parts, self.pinned.gaps.absorbed)
+        return Pins(Fixed(indicators), parts, self.pinned.separation.absorbed)
 
 
 def arrange(problem: Problem) -> Rows:
@@ -152,18 +152,25 @@ def by_part_template(spec: Specification) -> ByPart | None:
     )
 
 
-def set_up(problem: Problem, may_fold: bool = False) -> Setup:
-    """Condition a problem for an unpenalized fit. Its design is overwritten, unless a factor is folded."""
-    spec, design, rows = problem.spec, problem.spec.design, arrange(problem)
-    loss, link, labels = spec.family.loss, spec.family.link, tuple(factor.label for factor in design.absorbed)
-    if labels and not (loss.smooth and link.linear):
+def absorbed_factors(problem: Problem) -> Factors:
+    """A problem's absorbed factors, if its method can have them."""
+    family, labels = problem.spec.family, problem.factors.labels
+    if labels and not (family.loss.smooth and family.link.linear):
         raise DataError(
             f"Absorbed effects need a smooth method without nests. Write the factor as a term, C({labels[0]}), or use "
             "another method, such as 'kl'."
         )
-    factors = problem.factors
-    gaps = Gaps.find(design, problem.sample.frame, rows, factors) if link.linear and len(rows.y) > 1 else None
-    fold = find_fold(problem) if may_fold and gaps is None else None
+    return problem.factors
+
+
+def set_up(problem: Problem, may_fold: bool = False) -> Setup:
+    """Condition a problem for an unpenalized fit. Its design is overwritten, unless a factor is folded."""
+    spec, design, rows = problem.spec, problem.spec.design, arrange(problem)
+    loss, link, factors = spec.family.loss, spec.family.link, absorbed_factors(problem)
+    separation = (
+        Separation.find(design, problem.sample.frame, rows, factors) if link.linear and len(rows.y) > 1 else None
+    )
+    fold = find_fold(problem) if may_fold and separation is None else None
     if fold is not None:
         factors = Factors(fold.codes[None], (fold.levels,), (fold.term,))
         rows = rows.replace(levels=factors.codes)
@@ -177,7 +184,7 @@ def set_up(problem: Problem, may_fold: bool = False) -> Setup:
             rows.dispersion.copy(), spec.precision, spec.precision.spans[0], rows.weights, None
         )
     rows = rows.replace(**{name: side.x for name, side in sides.items()})
-    if loss.bounded and link.linear and (design.categorical or labels):
+    if loss.bounded and link.linear and (design.categorical or design.absorbed):
         rows = rows.replace(covariates=apart_from_factors(rows.x, sides["x"].to_raw, design))
     own, columns = by_part_template(spec), None
     if own is not None and design.by_part is not None:
@@ -190,11 +197,12 @@ def set_up(problem: Problem, may_fold: bool = False) -> Setup:
     setup = Setup(spec, problem.sample, loss, rows, model, sides, factors, columns, rows.available, fold)
     if not link.linear:
         _check_nested(setup)
-    return setup if gaps is None else setup.with_pins(gaps.pin(rows))
+    return setup if separation is None else setup.with_pins(separation.pin(rows))
 
 
-def unidentified_nests(link: Any, rows: Rows) -> np.ndarray:
+def unidentified_nests(link: Link, rows: Rows) -> np.ndarray:
     """The nests whose inclusive value moves only as the between-nest terms do, whatever the coefficients."""
+    assert isinstance(link, Nested)
     z, K, weights = rows.x if rows.between is None else rows.between, len(link.nests), rows.weights
     logits = np.random.default_rng(0).normal(size=(len(rows.y), len(rows.x))) @ rows.x / np.sqrt(len(rows.x))
     logits = logits if rows.by_part is None else logits + rows.by_part.mean(axis=0)

@@ -1,13 +1,13 @@
 """Any loss as a function of penalized coefficients, and the compiled programs that minimize it.
 
 The members (the whole table and its training folds) share one design and differ in their weights, so one matrix
-product serves them all. A member's coefficients are (D, K): a row for each part, and a column for each of the k
-design columns. The model's other parameters follow in the first row.
+product serves them all. A member's coefficients are (D, K), as `Model.to_columns` lays them out: a row for each part,
+and first a column for each of the k design columns.
 """
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
@@ -21,14 +21,16 @@ from jaxcoda.host import host_jit
 from jaxcoda.losses import Loss
 from jaxcoda.losses.divergences import residual_scale
 from jaxcoda.losses.expansion import Cells
-from jaxcoda.models import Dense, Model
+from jaxcoda.models import Dense, Eta, Model
 from jaxcoda.optim.interior import Gauge, Smoothed, interior_solver
 from jaxcoda.optim.loop import Solution, Status, solve
 from jaxcoda.optim.proximal import spectral, spectral_solver
 from jaxcoda.optim.shrinkage import Coef, Shrinkage
-from jaxcoda.parameters import flatten, unflatten
+from jaxcoda.parameters import flatten
 from jaxcoda.rows import Rows
 from jaxcoda.special import Values
+
+Result = TypeVar("Result")
 
 SCREENED = 1 << 22
 """From this many multiplications in a product on, it pays to gather the columns that are in use or near to entering."""
@@ -64,7 +66,7 @@ class Members(eqx.Module):
     Attributes:
         loss: The loss.
         others: The model without its dense predictor.
-        rows: The rows, with weights for each member.
+        rows: The rows, with `weights` and any `available` for each member.
         transposed: A row-major copy of a small design, which halves the time of the product for the gradient.
     """
 
@@ -85,14 +87,27 @@ class Members(eqx.Module):
     def model(self, b: Float[Values, "... D K"], k: int | None = None) -> Model:
         """One member's model, whose design has `k` columns. Leading axes become those of its coefficients."""
         k = len(self.rows.x) if k is None else k
-        return unflatten(self.others, b[..., 0, k:]).replace(dense=Dense(b[..., :k].mT))
+        return self.others.from_columns(b[..., k:]).replace(dense=Dense(b[..., :k].mT))
 
-    def slopes(self, logits: Cells, rest: Array, weights: Array) -> tuple[Array, Cells, Array]:
-        """A member's loss at these row-level logits, with its gradient in them and in the other parameters."""
-        others, rows = unflatten(self.others, rest), self.rows.replace(weights=weights)
-        eta = others.eta(rows)._replace(logits=logits)
-        value, slopes = self.loss.slopes(rows, eta.linear, eta.dispersion)
-        return self.factor * value, self.factor * slopes.logits, self.factor * flatten(others.backward(rows, slopes))
+    def rows_of(self, member: int | Array) -> Rows:
+        weights, available = jax.tree.map(lambda a: a[member], (self.rows.weights, self.rows.available))
+        return self.rows.replace(weights=weights, available=available)
+
+    def each(self, fn: Callable[..., Result], *arrays: Array) -> Result:
+        """`fn(rows, *arrays)` for all members at once."""
+
+        def member(weights: Array, available: Array | None, *own: Array) -> Result:
+            return fn(self.rows.replace(weights=weights, available=available), *own)
+
+        return jax.vmap(member)(self.rows.weights, self.rows.available, *arrays)
+
+    def scores(self, rows: Rows, logits: Cells, rest: Coef) -> tuple[Array, Cells, Coef]:
+        """A member's loss at these logits of the design, with its gradient in them and in the other columns."""
+        others = self.others.from_columns(rest)
+        eta = others.eta(rows)
+        value, scores = self.loss.slopes(rows, logits if eta.linear is None else logits + eta.linear, eta.dispersion)
+        gradient = others.backward(rows, scores).to_columns(len(logits))
+        return self.factor * value, self.factor * scores.logits, self.factor * gradient
 
     def __call__(self, b: Coef, working: Array) -> tuple[Array, Coef]:
         """Every member's loss and gradient. Only the `working` columns are multiplied."""
@@ -105,18 +120,17 @@ class Members(eqx.Module):
         def forward(size: int | None, coef: Array) -> Array:
             return coef @ x if size is None else coef[:, order[:size]] @ x[order[:size]]
 
-        def backward(size: int | None, slopes: Array) -> Array:
+        def backward(size: int | None, scores: Array) -> Array:
             if size is None:
-                return slopes @ (x.T if self.transposed is None else self.transposed)
-            return jnp.zeros((F * D, k)).at[:, order[:size]].set(slopes @ x[order[:size]].T, unique_indices=True)
+                return scores @ (x.T if self.transposed is None else self.transposed)
+            return jnp.zeros((F * D, k)).at[:, order[:size]].set(scores @ x[order[:size]].T, unique_indices=True)
 
-        def product(side: Callable[[Any, Array], Array], a: Array) -> Array:
+        def product(side: Callable[[int | None, Array], Array], a: Array) -> Array:
             return jax.lax.switch(branch, [partial(side, size) for size in (*sizes, None)], a.reshape(F * D, -1))
 
         logits = product(forward, b[..., :k]).reshape(F, D, n)
-        values, slopes, rest = jax.vmap(self.slopes)(logits, b[:, 0, k:], self.rows.weights)
-        rest = jnp.pad(rest[:, None], ((0, 0), (0, D - 1), (0, 0)))
-        return values, jnp.concatenate([product(backward, slopes).reshape(F, D, k), rest], axis=-1)
+        values, scores, rest = self.each(self.scores, logits, b[..., k:])
+        return values, jnp.concatenate([product(backward, scores).reshape(F, D, k), rest], axis=-1)
 
     def smoothed(self, rows: Rows, b: Coef, scale: Array) -> tuple[Smoothed, Callable[[Coef], Array]]:
         """One member's loss for Newton steps, and the linear map from its coefficients to the loss's vector."""
@@ -126,42 +140,56 @@ class Members(eqx.Module):
 
 
 @host_jit
-def start_others(members: Members, b: Coef) -> Float[Array, "F q"]:
-    """Each member's start for the parameters beside the dense coefficients."""
-
-    def member(b: Coef, weights: Array) -> Array:
-        return flatten(
-            with_dispersion(members.loss, members.model(b), members.rows.replace(weights=weights)).replace(dense=None)
-        )
-
-    return jax.vmap(member)(b, members.rows.weights)
+def start_dispersion(members: Members, b: Coef) -> Coef:
+    """Each member's coefficients with a start for the loss's own parameters."""
+    return members.each(lambda rows, b: with_dispersion(members.loss, members.model(b), rows).to_columns(len(b)), b)
 
 
 @host_jit
 def reported(members: Members, b: Coef) -> Float[Array, ""]:
     """The first member's mean objective, as users see it."""
-    model, rows = members.model(b), members.rows.replace(weights=members.rows.weights[0])
-    return members.loss.reported(
-        Objective.of(members.loss, model, rows).value(flatten(model)), rows, model.fitted(rows)
-    )
+    model, rows = members.model(b), members.rows_of(0)
+    value = Objective.of(members.loss, model, rows).value(flatten(model))
+    return members.loss.reported(value, rows, model.fitted(rows))
 
 
 @host_jit
-def measure(members: Members, b: Coef) -> tuple[Float[Array, "F D+q"], Float[Array, "F D"]]:
-    """The curvature along each part's logit and each other parameter; and the typical slope of a row in each logit."""
+def measure(members: Members, b: Coef, unit: Array) -> Scales:
+    """The scales at `b`, for coefficients of about the size `unit`.
+
+    A standardized column has about the curvature of its part's logit, and its tolerance is a row's typical score in
+    that logit. For the other coefficients it is the gradient that an error of `unit` would leave.
+    """
     D, k = len(members.rows.y), len(members.rows.x)
 
-    def member(b: Coef, weights: Array) -> tuple[Array, Array]:
-        def gradient(shift: Array) -> tuple[Array, Cells]:
-            _, slopes, rest = members.slopes(b[:, :k] @ members.rows.x + shift[:D, None], b[0, k:] + shift[D:], weights)
-            return jnp.concatenate([jnp.sum(slopes, 1), rest]), slopes
+    def member(rows: Rows, b: Coef) -> Scales:
+        eta, w = members.model(b).eta(rows), rows.weights
 
-        units = jnp.eye(D + b.shape[1] - k)
-        _, product, slopes = jax.linearize(gradient, 0 * units[0], has_aux=True)
-        typical = jnp.sqrt(slopes**2 @ (1 / jnp.where(weights > 0, weights, 1)))
-        return jax.lax.map(lambda unit: product(unit) @ unit, units), typical
+        def gradient(shift: Float[Array, " E"]) -> Float[Array, "E n"]:
+            own = None if eta.dispersion is None else eta.dispersion + shift[D:, None]
+            scores = members.loss.slopes(rows, eta.linear + shift[:D, None], own)[1]
+            return members.factor * (scores.logits if own is None else jnp.vstack([scores.logits, scores.dispersion]))
 
-    return jax.vmap(member)(b, members.rows.weights)
+        if members.loss.smooth:
+            units = jnp.eye(D + (0 if eta.dispersion is None else len(eta.dispersion)))
+            scores, product = jax.linearize(gradient, 0 * units[0])
+            cells = jax.lax.map(lambda unit: unit @ product(unit), units)
+            typical = jnp.sqrt(scores[:D] ** 2 @ (1 / jnp.where(w > 0, w, 1)))
+        else:
+            scores = cells = rows.y * w
+            typical = rows.y @ w
+        sums = jnp.abs(jnp.sum(cells, 1))
+        parts = jnp.maximum(sums[:D], 1e-3 * typical / unit + 1e-100)
+        cells = jnp.vstack([jnp.abs(cells[:D]) + 1e-3 * jnp.abs(scores[:D]) / unit, jnp.outer(sums[D:].clip(1e-2), w)])
+
+        def by_column(dense: Float[Array, " D"], cells: Float[Array, "E n"]) -> Coef:
+            rest = members.others.diagonal(rows, Eta(cells[:D], cells[:D], dispersion=cells[D:])).to_columns(D)
+            return jnp.hstack([jnp.tile(dense[:, None], k), jnp.where(rest > 0, rest, 1)])
+
+        tolerance = by_column(jnp.maximum(typical, 1e-2 * parts * unit), unit * (cells + 1e-4 * jnp.sum(parts) * w))
+        return Scales(by_column(parts, cells), tolerance, 1e-14 * jnp.sum(parts) * unit**2)
+
+    return members.each(member, b)
 
 
 @host_jit
@@ -211,8 +239,9 @@ def newton_steps(
     """
     k, (unit, width, max_steps) = len(members.rows.x), limits
 
-    def member(b: Coef, weights: Array, terms: Any, scales: Scales, working: Array, steps: Array) -> Any:
-        whole, own = shrinkage.replace(l1=terms[0], l2=terms[1], open=terms[2]), members.rows.replace(weights=weights)
+    def member(b: Coef, f: Array, scales: Scales, working: Array, steps: Array) -> tuple[Solution, Coef]:
+        whole = shrinkage.replace(l1=shrinkage.l1[f], l2=shrinkage.l2[f], open=shrinkage.open[f])
+        own = members.rows_of(f)
         scale = unit if members.loss.smooth else residual_scale(own, jnp.exp(members.model(b).fitted(own)))
         columns = jnp.concatenate([working, jnp.arange(k, b.shape[1])])
         gauge = Gauge(unit, width, scales.tolerance[:, columns], scales.noise)
@@ -224,17 +253,17 @@ def newton_steps(
         full, pack = members.smoothed(own, b, scale)
         gradient, multipliers = jax.grad(lambda a: full.value(pack(a), state.width))(smoothed_point), state.multipliers
         if len(working) == k:
-            return end._replace(model=b), whole.pull(gradient, multipliers)
+            return end._replace(model=b), whole.scores(gradient, multipliers)
         # A sum without a non-zero term in the working set has not settled its multiplier for the other columns.
         settled = jnp.abs(b) @ whole.sums.T > 0
         found = whole.prox(b - gradient / scales.curvature, 1 / scales.curvature, multipliers)[1]
-        pull = whole.pull(gradient, jnp.where(settled, multipliers, found))
-        missing = jnp.any((whole.residual(b, pull) > scales.tolerance).at[:, columns].set(False))
+        scores = whole.scores(gradient, jnp.where(settled, multipliers, found))
+        missing = jnp.any((whole.residual(b, scores) > scales.tolerance).at[:, columns].set(False))
         status = jnp.where(missing & end.converged, Status.RUNNING, end.status).astype(jnp.int32)
-        return end._replace(model=b, status=status), pull
+        return end._replace(model=b, status=status), scores
 
-    def skip(b: Coef, *_: Any) -> Any:
+    def skip(b: Coef, *_: object) -> tuple[Solution, Coef]:
         return Solution(b, jnp.zeros(()), jnp.int32(Status.MAX_STEPS), jnp.int32(0)), jnp.zeros_like(b)
 
-    each = (b, members.rows.weights, (shrinkage.l1, shrinkage.l2, shrinkage.open), scales, working, max_steps)
+    each = (b, jnp.arange(len(b)), scales, working, max_steps)
     return jax.lax.map(lambda own: jax.lax.cond(own[-1] > 0, member, skip, *own), each)

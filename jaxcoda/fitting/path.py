@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,11 @@ from jaxtyping import Float
 
 from jaxcoda.batch.engine import progress_bar
 from jaxcoda.batch.sweep import Sweep
-from jaxcoda.conditioning.standardizing import Arranged, Standardized, check_cells, for_penalty, standardized
+from jaxcoda.conditioning.setup import Setup
+from jaxcoda.conditioning.standardizing import Standardized, check_cells, for_penalty, standardized
 from jaxcoda.design.frames import as_array
 from jaxcoda.design.problem import check_options, prepare
-from jaxcoda.errors import DataError, check_count, collect_notices, warn
+from jaxcoda.errors import DataError, check_count, collect_notices, listing, warn
 from jaxcoda.fitting.folds import assign_folds, fold_average
 from jaxcoda.front.fit import carrying_fits
 from jaxcoda.front.path import PenaltyPath
@@ -53,7 +54,7 @@ def fit_path(
     folds: Any = 10,
     seed: int = 0,
     *,
-    reference: Any = None,
+    reference: Hashable = None,
     max_steps: int | None = None,
     progress: bool = True,
     **options: Any,
@@ -90,28 +91,27 @@ def fit_path(
         raise DataError("`l1_ratio` needs one value; or several, and `folds` to choose among them.")
     given = None if strengths is None else _checked_strengths(strengths)
     max_steps = None if max_steps is None else check_count("max_steps", max_steps)
-    problem = for_penalty(prepare(formula, data, penalized=True, **options))
-    held = _held_out(problem, folds, seed)
-    weights = np.tile(problem.rows.weights, (len(held) + 1, 1))
+    setup = for_penalty(prepare(formula, data, penalized=True, **options))
+    held = _held_out(setup, folds, seed)
+    # On a path arithmetic outweighs compiling, so most of the padding goes.
+    weights = np.tile(setup.rows.weights[: -(-setup.sample.n // 32) * 32], (len(held) + 1, 1))
     for own, positions in zip(weights[1:], held, strict=True):
         own[positions] = 0
-    # On a path arithmetic outweighs compiling, so most of the padding goes.
-    rows = problem.rows.take(slice(size := -(-problem.sample.n // 32) * 32))
-    weights = weights[:, :size] / weights.sum(axis=1, keepdims=True)
-    standard = standardized(problem._replace(rows=rows), weights, bool(grouped), reference)
+    standard = standardized(setup, weights / weights.sum(axis=1, keepdims=True), bool(grouped), reference)
+    scorer = _Scorer(standard, held, _observed(standard.setup, data, options))
 
     sweep = start_sweep(standard, max_steps, LEG)
-    if problem.spec.response.compositional:  # a training fold without some part would give it a share of 0
-        sweep.live &= np.all(weights @ rows.y.T > 0, axis=1)
+    sweep.live[1:] = scorer.sizes > 0
+    if setup.spec.response.compositional:  # a training fold without some part would give it a share of 0
+        sweep.live &= np.all(weights @ standard.setup.rows.y.T > 0, axis=1)
     status = sweep.solve(np.inf, 1.0, EXACT)
     if status[0] != Status.CONVERGED:
         finish_penalized(standard, sweep, status[0], named_penalty(1e300, ratios[0], grouped, reference))
     check_held(standard, sweep.b)
     sweep.live &= (status == Status.CONVERGED) & [not vanished(standard, sweep.b, f).any() for f in range(len(status))]
-    top, null = largest_strength(standard, sweep.pull[0]), sweep.b
-    grids = [_default_strengths(problem, top, ratio) if given is None else given for ratio in ratios]
+    top, null = largest_strength(standard, sweep.scores[0]), sweep.b
+    grids = [_default_strengths(setup, top, ratio) if given is None else given for ratio in ratios]
 
-    scorer = _Scorer(standard, held, _observed(problem, standard, data, options))
     bar, traces = progress_bar(sum(map(len, grids)), "strengths") if progress else None, []
     try:
         for ratio, grid in zip(ratios, grids, strict=True):
@@ -132,18 +132,18 @@ def fit_path(
             f"{np.sum(~scored)} of {len(held)} folds cannot be fitted (a part is missing from the other rows, or there "
             "is no finite optimum or no convergence) and are left out at every strength; see `path.failed`."
         )
-    solver = functools.partial(fit_penalized, problem, max_steps=max_steps)
-    scale = _by_term(standard.members.model(np.tile(standard.scale * standard.layout.factors[0], (len(rows.y), 1))))
+    solver = functools.partial(fit_penalized, setup, max_steps=max_steps)
+    scale = _by_term(standard.members.model(standard.scale), len(setup.spec.design.columns))
     paths = []
     for ratio, grid, (points, scores) in zip(ratios, grids, traces, strict=True):
-        coef = _by_term(standard.raw(points, ratio))
-        kept = (coef != 0).any(axis=2) & (np.array(problem.spec.design.all_columns) != "Intercept")
+        coef = _by_term(standard.raw(points, ratio), len(setup.spec.design.columns))
+        kept = (coef != 0).any(axis=2) & (np.array(setup.spec.design.all_columns) != "Intercept")
         table = pd.DataFrame({"strength": grid[: len(points)], "nonzero": kept.sum(axis=1)})
         if len(held):
             mean, error = fold_average(scores.T[scored], scorer.sizes[scored])
             table = table.assign(mean=mean, std_error=error)[["strength", "mean", "std_error", "nonzero"]]
         facts = (ratio, bool(grouped), reference, int(np.sum(~scored)))
-        paths.append(PenaltyPath(*facts, problem.spec, table, coef, scale, points, solver))
+        paths.append(PenaltyPath(*facts, setup.spec, table, coef, scale, points, solver))
     if len(paths) == 1:
         return paths[0]
     chosen = min(paths, key=lambda path: path.search["mean"].item())
@@ -151,42 +151,50 @@ def fit_path(
 
 
 class _Scorer:
-    """Each fold's mean held-out score."""
+    """Each fold's mean score on the held-out rows that it can predict."""
 
-    def __init__(self, standard: Standardized, held: list[np.ndarray], y: np.ndarray) -> None:
-        sample = standard.problem.sample
-        rows = standard.rows.take(slice(sample.n)).replace(
-            y=y[:, : sample.n], weights=sample.weights, available=sample.available
-        )
-        self.standard, self.rows = standard, rows.take(np.concatenate([np.zeros(0, int), *held]))
-        self.ends = np.cumsum([0, *map(len, held)])
-        self.sizes = np.add.reduceat(self.rows.weights, self.ends[:-1])
+    def __init__(self, standard: Standardized, held: list[np.ndarray], y: Float[np.ndarray, "D n"]) -> None:
+        sample, labels = standard.setup.sample, listing(standard.setup.factors.labels)
+        rows = standard.setup.rows.take(slice(sample.n)).replace(y=y[:, : sample.n], weights=sample.weights)
+        self.standard, self.folds = standard, []
+        for positions, pinned, predictable in zip(held, standard.pinned[1:], standard.predictable[1:], strict=True):
+            available = ~pinned[:, : sample.n] & (True if sample.available is None else sample.available)
+            self.folds.append(rows.replace(available=available).take(positions[predictable[positions]]))
+        self.sizes = np.array([fold.weights.sum() for fold in self.folds])
+        if held and np.count_nonzero(self.sizes) < 2:
+            raise DataError(
+                f"The folds hold out whole levels of {labels}, whose effects they then cannot estimate. Give folds "
+                "that cut across those levels, such as the periods of a panel, and no `cluster` that contains them."
+            )
+        if lost := sum(map(len, held)) - sum(len(fold.weights) for fold in self.folds):
+            warn(
+                f"{lost:,} of {sample.n:,} rows are left out of the held-out score at every strength: without their "
+                f"fold, the other rows do not determine their effects of {labels}, or rule out a part that they have."
+            )
 
     @np.errstate(all="ignore")  # a fold that has failed may hold anything
     def __call__(self, b: Float[np.ndarray, "S F D K"]) -> Float[np.ndarray, "S F"]:
-        rows, model = self.rows, self.standard.members.model(b)
-        logits = np.empty((len(b), *rows.y.shape))
-        for f, own in enumerate(map(slice, self.ends[:-1], self.ends[1:])):
-            logits[..., own] = model.dense.coef[:, f].mT @ rows.x[:, own]
-            if model.by_part is not None and rows.by_part is not None:
-                logits[..., own] += np.einsum("sqd,qdn->sdn", model.by_part.full[:, f], rows.by_part[..., own])
-        y, available = rows.y[:, None], None if rows.available is None else rows.available[:, None]
-        fitted = model.link(Eta(logits.swapaxes(0, 1)), available)
-        cells = (y - fitted) ** 2 if len(y) == 1 else np.where(y > 0, y * (np.log(y) - fitted), 0)
-        return np.add.reduceat(cells.sum(axis=0) * rows.weights, self.ends[:-1], axis=1) / self.sizes
+        sums = np.empty(b.shape[:2])
+        for f, rows in enumerate(self.folds):
+            model = self.standard.members.model(b[:, f])
+            logits = model.eta(rows).linear.swapaxes(0, 1)  # parts x strengths x rows
+            y, fitted = rows.y[:, None], model.link(Eta(logits), np.asarray(rows.available)[:, None])
+            cells = (y - fitted) ** 2 if len(y) == 1 else np.where(y > 0, y * (np.log(y) - fitted), 0)
+            sums[:, f] = cells.sum(axis=0) @ rows.weights
+        return sums / self.sizes
 
 
-def _by_term(model: Model) -> Float[np.ndarray, "... terms D"]:
+def _by_term(model: Model, columns: int) -> Float[np.ndarray, "... terms D"]:
     """The row-level and then the by-part coefficients, in the order of the formula."""
-    own = [] if model.by_part is None else [model.by_part.full[..., np.argsort(model.by_part.order), :]]
-    return np.concatenate([model.dense.coef, *own], axis=-2)
+    own = [] if model.by_part is None else model.by_part.saved("").values()
+    return np.concatenate([model.dense.coef[..., :columns, :], *own], axis=-2)
 
 
 def _trace(sweep: Sweep, scorer: _Scorer, grid: np.ndarray, top: ElasticNet, bar: Any) -> tuple[np.ndarray, np.ndarray]:
     """The whole table's solution and the folds' scores at each strength. `top.strength` is the lasso's largest."""
     points: list[np.ndarray] = []
     scores, ratio = [], top.l1_ratio
-    tol = _tolerance(scorer.standard.problem, len(sweep.b), grid, top.strength)
+    tol = _tolerance(scorer.standard.setup, len(sweep.b), grid, top.strength)
     tol[grid * ratio >= top.strength * (1 - 1e-12), 0] = np.inf  # there the null fit is exact
     while (done := len(points)) < len(grid):
         solutions, status = sweep.follow(grid[done:], ratio, tol[done:])
@@ -208,26 +216,24 @@ def _trace(sweep: Sweep, scorer: _Scorer, grid: np.ndarray, top: ElasticNet, bar
     return np.stack(points), np.concatenate(scores)
 
 
-def _held_out(problem: Arranged, folds: Any, seed: int) -> list[np.ndarray]:
+def _held_out(setup: Setup, folds: Any, seed: int) -> list[np.ndarray]:
     """The positions of each fold's rows."""
     numbers = (
-        np.full(problem.sample.n, -1)
-        if folds is None
-        else assign_folds(problem.spec, problem.sample, folds, 1, seed)[0]
+        np.full(setup.sample.n, -1) if folds is None else assign_folds(setup.spec, setup.sample, folds, 1, seed)[0]
     )
-    check_cells(problem, int(numbers.max()) + 2)
+    check_cells(setup, int(numbers.max()) + 2)
     return [np.flatnonzero(numbers == fold) for fold in range(numbers.max() + 1)]
 
 
-def _observed(problem: Arranged, standard: Standardized, data: Any, options: dict[str, Any]) -> np.ndarray:
+def _observed(setup: Setup, data: Any, options: dict[str, Any]) -> np.ndarray:
     """The response to score against: as it was before any zeros were replaced."""
-    spec = problem.spec
+    spec = setup.spec
     if spec.response.name not in spec.replaced or not spec.family.loss.needs_positive:
-        return standard.rows.y
+        return setup.rows.y
     options = options | {"method": "kl"}
     with collect_notices():  # dropped rows have been reported
         plain = prepare(spec.formula, data, **options).sample
-    return plain.y[:, problem.sample.kept[plain.kept]]
+    return plain.y[:, setup.sample.kept[plain.kept]]
 
 
 def _checked_strengths(strengths: Any) -> np.ndarray:
@@ -239,24 +245,24 @@ def _checked_strengths(strengths: Any) -> np.ndarray:
     return np.unique(values.astype(float))[::-1]
 
 
-def _default_strengths(problem: Arranged, top: float, l1_ratio: float) -> np.ndarray:
+def _default_strengths(setup: Setup, top: float, l1_ratio: float) -> np.ndarray:
     """Ridge zeroes nothing, so it starts where an `l1_ratio` of 0.001 would, as in glmnet. All end together."""
     if not top > 0:
         raise DataError(
             "There is no path, since no covariate moves the fit: the formula has none, or they or the response are "
             "constant. Add a covariate that varies."
         )
-    return np.geomspace(top / max(l1_ratio, 1e-3), top * _depth(problem), STRENGTHS)
+    return np.geomspace(top / max(l1_ratio, 1e-3), top * _depth(setup), STRENGTHS)
 
 
-def _depth(problem: Arranged) -> float:
+def _depth(setup: Setup) -> float:
     """The last default strength, as a fraction of the lasso's first."""
-    return 1e-4 if problem.sample.n > len(problem.rows.x) else 1e-2
+    return 1e-4 if setup.sample.n > len(setup.rows.x) + setup.absorbed else 1e-2
 
 
-def _tolerance(problem: Arranged, members: int, strengths: np.ndarray, top: float) -> Float[np.ndarray, "S F"]:
+def _tolerance(setup: Setup, members: int, strengths: np.ndarray, top: float) -> Float[np.ndarray, "S F"]:
     """Each member's KKT tolerance. It falls with a strength below the default range, which it must not drown."""
-    small = problem.sample.n * len(problem.rows.x) * len(problem.rows.y) <= SMALL
+    small = setup.sample.n * len(setup.rows.x) * len(setup.rows.y) <= SMALL
     base = np.where(np.arange(members) == 0, 3e-5, 1e-4) / (100 if small else 1)
-    fractions = np.minimum(1, strengths / (top * _depth(problem))) if top > 0 else np.ones(len(strengths))
+    fractions = np.minimum(1, strengths / (top * _depth(setup))) if top > 0 else np.ones(len(strengths))
     return np.maximum(np.outer(fractions, base), EXACT)

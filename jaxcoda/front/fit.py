@@ -95,7 +95,7 @@ class Fit(Interpretation, Tabulated):
 
     @property
     def model(self) -> Any:
-        """The equinox module. It maps a design row, whose columns are the terms of `params`, to log shares."""
+        """The equinox module that maps a design row to log shares: a `LogitShares`, or in general a `Model`."""
         return as_module(self.estimate.model)
 
     @property

@@ -1,8 +1,8 @@
 """`PenaltyPath`: penalized fits along a range of strengths, and their cross-validation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -31,7 +31,7 @@ class PenaltyPath:
 
     l1_ratio: float
     grouped: bool
-    reference: Any
+    reference: Hashable
     failed: int
     _spec: Specification
     _table: pd.DataFrame

@@ -28,8 +28,6 @@ class Absorbed(Predictor):
         pairs = zip(self.effects, rows.levels, strict=True)
         return self.replace(effects=tuple(level_sums(scores, codes, len(effects)) for effects, codes in pairs))
 
-    diagonal = backward  # a dummy is its own square
-
     def preconditioner(self, rows: Rows, weights: Cells) -> Callable[[Array], Array]:
         if rows.layers is None:
             return super().preconditioner(rows, weights)

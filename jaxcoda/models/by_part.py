@@ -14,7 +14,7 @@ class PartColumns(NamedTuple):
     """By-part columns less what the other terms explain of them, divided by `scale`; and what those terms took."""
 
     cells: Float[np.ndarray, "q D size"]
-    scale: Float[np.ndarray, " q"]
+    scale: Float[np.ndarray, " q"] | Float[np.ndarray, "q D"]
     coef: Float[np.ndarray, "q D k"]
     effects: Float[np.ndarray, "q D L"]
 
@@ -59,8 +59,9 @@ class ByPart(Predictor):
         return row[: q * D].reshape(q, D, *row.shape[1:])[self.order], q * D
 
     def restore(self, conditioning: PartColumns, taken: Taken) -> tuple[Self, Taken]:  # type: ignore[override]
-        s, (_, scale, coef, effects) = self.shared.shape[-1], conditioning
-        raw = self.replace(shared=self.shared / scale[:s], each=self.each / scale[s:, None])
+        _, scale, coef, effects = conditioning
+        s, scale = self.shared.shape[-1], scale.reshape(len(scale), -1)
+        raw = self.replace(shared=self.shared / scale[:s, 0], each=self.each / scale[s:])
         return raw, Taken(*(np.einsum("...qd,qdk->...kd", raw.full, given) for given in (coef, effects)))
 
     def diagonal(self, rows: Rows, weights: Cells) -> Self:

@@ -32,8 +32,6 @@ class Constant(Predictor):
     def row_scores(self, rows: Rows, scores: Cells) -> Float[Values, "P n"]:
         return scores
 
-    diagonal = backward
-
     def saved(self, name: str) -> dict[str, Values]:
         return {name: self.value}
 

@@ -36,10 +36,6 @@ class Predictor(Record):
         """The gradient in the coefficients, from that in eta."""
 
     @abc.abstractmethod
-    def diagonal(self, rows: Rows, weights: Cells) -> Self:
-        """About the diagonal of the Hessian, from the curvature of each cell."""
-
-    @abc.abstractmethod
     def saved(self, name: str) -> dict[str, Values]:
         """Its coefficients as named arrays that depend on no reference part."""
 
@@ -58,6 +54,10 @@ class Predictor(Record):
     def restore(self, conditioning: object, taken: Taken) -> tuple[Self, Taken]:
         """The coefficients for the raw columns; and `taken`, with what its own columns gave to the others."""
         return self, taken
+
+    def diagonal(self, rows: Rows, weights: Cells) -> Self:
+        """About the diagonal of the Hessian, from the curvature of each cell. The default is for columns of 0 and 1."""
+        return self.backward(rows, weights)
 
     def preconditioner(self, rows: Rows, weights: Cells) -> Callable[[Array], Array]:
         """An approximate inverse of its block of the Hessian, from the curvature of each cell."""

@@ -119,10 +119,12 @@ def interior_solver(loss: Smoothed, pack: Callable[[Coef], Array], shrinkage: Sh
         own = jnp.abs(jnp.diagonal(hessian))
         # Collinear columns and the symmetric link leave directions in which only rounding error has a slope.
         matrix = hessian + jnp.einsum("abj,jl->ajbl", blocks, columns).reshape(D * K, -1) + jnp.diag(512 * eps * own)
-        gradient = jnp.where(shrinkage.open, shrinkage.pull(grads, state.multipliers) + shrinkage.l2 * b + l1 * sign, 0)
+        gradient = jnp.where(
+            shrinkage.open, shrinkage.scores(grads, state.multipliers) + shrinkage.l2 * b + l1 * sign, 0
+        )
         step, change, damping = direction(b, gradient, matrix, own, state.damping)
         multipliers = state.multipliers + change
-        decrement = -jnp.sum(shrinkage.pull(gradient, change) * step)
+        decrement = -jnp.sum(shrinkage.scores(gradient, change) * step)
 
         def merit(length: Array) -> Array:
             moved = b + length * step
@@ -145,7 +147,7 @@ def interior_solver(loss: Smoothed, pack: Callable[[Coef], Array], shrinkage: Sh
         cells = None if loss.kinks is None else loss.kinks.advance(pack(b), pack(step), width, state.cells)[0]
 
         snapped = jnp.where((l1 > 0) & (shrinkage.size(b) < 0.1 * eps**-0.19 * finest * gauge.unit), 0, b)
-        residual = shrinkage.residual(snapped, shrinkage.pull(grads, multipliers))
+        residual = shrinkage.residual(snapped, shrinkage.scores(grads, multipliers))
         # A coefficient on the very point of entering has a slope that the smoothing keeps a little below 1.
         allowed = gauge.tolerance + 2 * l1 * jnp.where(shrinkage.size(snapped) > 0, 1 - shrinkage.size(sign), 0)
         met = (width <= finest) & jnp.all(residual <= allowed)

@@ -113,8 +113,10 @@ def spectral(
 
         screened, t = shrinkage.replace(open=shrinkage.open & state.working), each(length) / curvature
         trial, multipliers = screened.prox(anchor - t * gradient, t, state.multipliers)
-        pull = screened.pull(gradient, multipliers)
-        met = jnp.all(screened.residual(anchor, pull) <= tolerance, (1, 2)) & (shrinkage.imbalance(anchor) <= eps**0.7)
+        scores = screened.scores(gradient, multipliers)
+        met = jnp.all(screened.residual(anchor, scores) <= tolerance, (1, 2)) & (
+            shrinkage.imbalance(anchor) <= eps**0.7
+        )
         whole = jnp.all(state.working)
         status = jnp.where(met & whole, Status.CONVERGED, Status.RUNNING)
         status = jnp.where(jnp.isfinite(values[:, 0]) & (length > eps), status, Status.STALLED)
@@ -124,7 +126,7 @@ def spectral(
 
         working = state.working
         if screen:
-            near = (anchor != 0) | (trial != 0) | (shrinkage.open & (shrinkage.size(pull) >= 0.9 * shrinkage.l1))
+            near = (anchor != 0) | (trial != 0) | (shrinkage.open & (shrinkage.size(scores) >= 0.9 * shrinkage.l1))
             working = jnp.where(whole, jnp.any(near & each(status == Status.RUNNING), (0, 1)), working)
             working |= ~jnp.any(moving) | (jnp.sum(working) > len(working) // 2)
         return trial - b, SpectralState(anchor, gradient, values, length, short, multipliers, status, working)

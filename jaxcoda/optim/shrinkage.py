@@ -58,16 +58,16 @@ class Shrinkage:
     def value(self, b: Coef) -> Float[Array, "..."]:
         return jnp.sum(self.l1 * self.size(b), (-2, -1)) + jnp.sum(self.l2 / 2 * b * b, (-2, -1))
 
-    def pull(self, gradient: Coef, multipliers: Multipliers) -> Coef:
+    def scores(self, gradient: Coef, multipliers: Multipliers) -> Coef:
         """The gradient of the Lagrangian of the sums."""
         return gradient + multipliers @ self.sums if len(self.sums) else gradient
 
-    def residual(self, b: Coef, pull: Coef) -> Coef:
+    def residual(self, b: Coef, scores: Coef) -> Coef:
         """The KKT residual: the size of each entry of the shortest subgradient at `b`."""
-        pull, size = jnp.where(self.open, pull, 0), self.size(b)
-        moving = pull + (self.l2 + self.l1 / jnp.where(size > 0, size, 1)) * b
-        force = self.size(pull)
-        resting = pull * jnp.maximum(1 - self.l1 / jnp.where(force > 0, force, 1), 0)
+        scores, size = jnp.where(self.open, scores, 0), self.size(b)
+        moving = scores + (self.l2 + self.l1 / jnp.where(size > 0, size, 1)) * b
+        force = self.size(scores)
+        resting = scores * jnp.maximum(1 - self.l1 / jnp.where(force > 0, force, 1), 0)
         return jnp.abs(jnp.where(size > 0, moving, resting))
 
     def imbalance(self, b: Coef) -> Float[Array, "..."]:

@@ -1,28 +1,28 @@
 """One penalized fit, and what a path shares with it: the null fit, the largest strength, and the failures."""
 
-from typing import Any
-
 import numpy as np
 from jaxtyping import Float
 
 from jaxcoda.batch.sweep import Sweep
-from jaxcoda.conditioning.standardizing import Arranged, Standardized, check_cells, standardized
+from jaxcoda.conditioning.setup import Setup
+from jaxcoda.conditioning.standardizing import Standardized, check_cells, standardized
 from jaxcoda.conditioning.whitening import COLLINEAR
-from jaxcoda.errors import DataError, listing
+from jaxcoda.errors import DataError, listing, warn
 from jaxcoda.estimate import Estimate
 from jaxcoda.estimation.penalized import reported
 from jaxcoda.estimation.search import MAX_GRADIENT_STEPS, holding_cells
 from jaxcoda.models import template
 from jaxcoda.optim.loop import Status
+from jaxcoda.parameters import flatten
 from jaxcoda.penalties import ElasticNet
 from jaxcoda.solving.failures import no_optimum, unconverged
 from jaxcoda.solving.unpenalized import frozen
 
 EXACT = 1e-9
-"""The KKT tolerance of a `Fit`, as a fraction of a row's typical slope."""
+"""The KKT tolerance of a `Fit`, as a fraction of a row's typical score."""
 
 
-def check_penalty(penalty: Any, **others: Any) -> None:
+def check_penalty(penalty: object, **others: object) -> None:
     """Refuse what is not a penalty, and the arguments of `fit` that mean nothing beside one."""
     if not isinstance(penalty, ElasticNet):
         raise DataError(f"`penalty` must be Lasso(strength), Ridge(strength) or ElasticNet(...), not {penalty!r}.")
@@ -37,23 +37,23 @@ def check_penalty(penalty: Any, **others: Any) -> None:
         )
 
 
-def fit_penalized(problem: Arranged, penalty: ElasticNet, max_steps: int | None, near: Any = None) -> Estimate:
-    """Fit a problem from `for_penalty`: from the coefficients `near`, or else down a short path from the null fit."""
-    check_cells(problem, 1)
+def fit_penalized(setup: Setup, penalty: ElasticNet, max_steps: int | None, near: np.ndarray | None = None) -> Estimate:
+    """Fit a setup from `for_penalty`: from the coefficients `near`, or else down a short path from the null fit."""
+    check_cells(setup, 1)
     strength, l1_ratio = float(penalty.strength), float(penalty.l1_ratio)
-    standard = standardized(problem, np.asarray(problem.rows.weights)[None], penalty.grouped, penalty.reference)
+    standard = standardized(setup, setup.rows.weights[None], penalty.grouped, penalty.reference)
     sweep = start_sweep(standard, max_steps)
     status = sweep.solve(np.inf, 1.0, EXACT)[0]
     # Under total variation a part's share can vanish without covariates, and yet be held in place by them.
     sound = status == Status.CONVERGED and not vanished(standard, sweep.b, 0).any()
-    top = largest_strength(standard, sweep.pull[0])
+    top = largest_strength(standard, sweep.scores[0])
     if status == Status.FLAT or (sound and strength * l1_ratio >= top * (1 - 1e-12)):
         return finish_penalized(standard, sweep, status, penalty)
     if near is not None:
         sweep.restart(near[None])
-    elif not problem.spec.family.loss.smooth or not sound:
-        pull, sweep = sweep.pull, start_sweep(standard, max_steps)
-        sweep.pull = pull
+    elif not setup.loss.smooth or not sound:
+        scores, sweep = sweep.scores, start_sweep(standard, max_steps)
+        sweep.scores = scores
     else:
         # Small steps keep the working set small, and a loss that is not convex in the basin that the path follows.
         ladder = top / max(l1_ratio, 1e-2) * 0.5 ** np.arange(1, 15)
@@ -64,12 +64,13 @@ def fit_penalized(problem: Arranged, penalty: ElasticNet, max_steps: int | None,
 
 
 def start_sweep(standard: Standardized, max_steps: int | None, ahead: int = 1) -> Sweep:
-    return Sweep(standard.members, standard.layout, standard.start(), max_steps or MAX_GRADIENT_STEPS, ahead)
+    return Sweep(standard.members, standard.layout, standard.start, max_steps or MAX_GRADIENT_STEPS, ahead)
 
 
 def finish_penalized(standard: Standardized, sweep: Sweep, status: int, penalty: ElasticNet) -> Estimate:
     """The `Estimate` of the sweep's first member, or the error that says why there is none."""
-    spec, sample, rows, _ = standard.problem
+    setup = standard.setup
+    spec, sample, rows = setup.spec, setup.sample, setup.rows
     if status == Status.FLAT:
         raise no_optimum(
             spec.family.name,
@@ -80,7 +81,8 @@ def finish_penalized(standard: Standardized, sweep: Sweep, status: int, penalty:
     if penalty.strength == 0 and status == Status.CONVERGED:
         _check_determined(standard, sweep.b)
     model = standard.raw(sweep.b[0], float(penalty.l1_ratio))
-    dense = template(spec.family.loss, spec.family.link, rows).dense.from_full(model.dense.coef)
+    dense = template(setup.loss, model.link, rows).dense.from_full(model.dense.coef)
+    kept = np.count_nonzero(flatten(standard.members.model(sweep.b[0]).replace(absorbed=None)))
     estimate = Estimate(
         spec=spec,
         sample=sample,
@@ -89,25 +91,28 @@ def finish_penalized(standard: Standardized, sweep: Sweep, status: int, penalty:
         converged=bool(status == Status.CONVERGED),
         steps=sweep.steps,
         vcov="none",
-        columns=len(rows.x),
-        parameters=int(np.count_nonzero(sweep.b[0])),
+        columns=len(dense.coef) + setup.absorbed,
+        parameters=int(kept) + setup.absorbed * dense.coef.shape[1],
         penalty=penalty,
         penalized=model.dense.coef,
         max_steps=sweep.max_steps,
     )
     if not estimate.converged:
         raise unconverged(estimate, sweep.steps >= sweep.max_steps)
+    if setup.pinned is not None:
+        warn(setup.pinned.notice(spec.response.parts, list(setup.factors.labels)))
     return estimate
 
 
 def vanished(standard: Standardized, b: np.ndarray, member: int) -> np.ndarray:
     """The parts whose fitted share has run to zero in every row of a member. No penalty holds an intercept."""
-    return (_held(standard, b, member).sum(axis=1) == 0) & (standard.intercept is not None)
+    free = standard.intercept is not None or bool(standard.setup.factors.sizes)
+    return (_held(standard, b, member).sum(axis=1) == 0) & free
 
 
 def check_held(standard: Standardized, b: np.ndarray) -> None:
     """Refuse a fit of the whole table in which a part has vanished."""
-    spec = standard.problem.spec
+    spec = standard.setup.spec
     if np.isfinite(b[0]).all() and len(lost := np.flatnonzero(vanished(standard, b, 0))):
         raise no_optimum(
             spec.family.name,
@@ -132,19 +137,21 @@ def largest_strength(standard: Standardized, gradient: Float[np.ndarray, "D K"])
 
 def _held(standard: Standardized, b: np.ndarray, member: int) -> np.ndarray:
     """The cells of a member that hold their part's coefficients in place."""
-    rows, counted = standard.rows, np.asarray(standard.rows.weights[member] > 0)
+    rows = standard.members.rows_of(member)
     if len(rows.y) == 1:
-        return counted[None]
+        return rows.weights[None] > 0
     shares = np.exp(standard.members.model(b[member]).fitted(rows))
-    return holding_cells(rows.y, shares, rows.weights[member]) & counted
+    return holding_cells(rows.y, shares, rows.weights) & (rows.weights > 0)
 
 
 def _check_determined(standard: Standardized, b: np.ndarray) -> None:
     """A strength of 0 holds nothing in place, so the rows must."""
-    used = np.flatnonzero(standard.layout.open[0].any(axis=0)[: len(standard.rows.x)])
-    x, sums = standard.rows.x[used], standard.layout.sums[:, used]
+    rows, factors = standard.setup.rows, standard.setup.factors
+    used = np.flatnonzero(standard.layout.open[0].any(axis=0)[: len(rows.x)])
+    sums = standard.layout.sums[:, used]
     for cells in np.unique(_held(standard, b, 0), axis=0):
-        if np.linalg.matrix_rank(np.hstack([x[:, cells], sums.T]), rtol=COLLINEAR) < len(x):
+        x = factors.demean(rows.x[used], rows.weights * cells)[0]
+        if len(x) and np.linalg.matrix_rank(np.hstack([x[:, cells], sums.T]), rtol=COLLINEAR) < len(x):
             raise DataError(
                 "With a strength of 0 the coefficients are not determined: columns are collinear or outnumber the "
                 "rows, or a part vanishes in some rows. Use a positive strength."

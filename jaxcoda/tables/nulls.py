@@ -91,7 +91,7 @@ def without(estimate: Estimate, chosen: Chosen) -> Null:
     if columns is not None:
         rows = rows.replace(by_part=rows.by_part * ~dropped[:, None, None])
         columns = columns._replace(cells=columns.cells * ~dropped[:, None, None])
-    pinned = None if whole.pinned is None else whole.pinned.gaps.pin(rows)
+    pinned = None if whole.pinned is None else whole.pinned.separation.pin(rows)
     null = whole.replace(rows=rows, by_part=columns).with_pins(pinned)
     template, link = null.template, null.template.link
     # Without the term, lambda may be barely determined, and run off. Its estimate serves as well as a refitted one.

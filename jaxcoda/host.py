@@ -9,9 +9,10 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.tree_util import PyTreeDef
 
 from jaxcoda.rows import padded_size, platform
-from jaxcoda.runtime.programs import Options, Program, program
+from jaxcoda.runtime.programs import Options, Program, program, result_shapes
 from jaxcoda.special import array_settings
 
 SMALL = 1 << 15
@@ -32,7 +33,7 @@ _SMALL: dict[str, Any] = {"xla_backend_optimization_level": 0, "xla_cpu_parallel
 @contextlib.contextmanager
 def own_settings() -> Iterator[None]:
     """JAX as the table layer needs it, in this thread, whatever the caller has set."""
-    with jax.enable_x64(True), array_settings(), jax.set_mesh(None):
+    with jax.enable_x64(True), array_settings(), jax.set_mesh(None), jax.disable_jit(False):
         yield
 
 
@@ -45,20 +46,23 @@ def host_jit(
     function reads its inputs many times, so it gets all of them from a smaller size. Its programs are kept between
     processes, so it must read nothing that can change but its arguments.
 
-    `fn.memory_analysis(...)` gives XLA's account of the bytes that the same call would take, without running it. An
-    array may then be a `jax.ShapeDtypeStruct`.
+    Without running the same call, `fn.eval_shape(...)` gives the shapes of its result, and `fn.memory_analysis(...)`
+    XLA's account of the bytes that it would take. An array may then be a `jax.ShapeDtypeStruct`.
     """
     if fn is None:
         return functools.partial(host_jit, static_argnames=static_argnames, iterative=iterative)
     names = {static_argnames} if isinstance(static_argnames, str) else set(static_argnames)
     static_keys = names | {i for i, name in enumerate(inspect.signature(fn).parameters) if name in names}
 
-    def prepare(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Program, list[Any]]:
+    def split(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], list[Any], PyTreeDef]:
         static: tuple[Any, ...] = tuple(item for item in (*enumerate(args), *kwargs.items()) if item[0] in static_keys)
-        leaves, structure = jax.tree.flatten(_replaced(args, kwargs, {key: None for key, _ in static}))
+        return (fn, static), *jax.tree.flatten(_replaced(args, kwargs, {key: None for key, _ in static}))
+
+    def prepare(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Program, list[Any]]:
+        static, leaves, structure = split(args, kwargs)
         size = sum(getattr(leaf, "size", 0) for leaf in leaves)
         options = compiler_options(size <= SMALL, size <= MEDIUM and not iterative)
-        return program(_with_static, (fn, static), leaves, structure, options), leaves
+        return program(_with_static, static, leaves, structure, options), leaves
 
     @functools.wraps(fn)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -70,7 +74,11 @@ def host_jit(
         with own_settings():
             return prepare(args, kwargs)[0].compiled.memory_analysis()
 
-    call.memory_analysis = memory_analysis  # type: ignore[attr-defined]
+    def eval_shape(*args: Any, **kwargs: Any) -> Any:
+        with own_settings():
+            return result_shapes(_with_static, *split(args, kwargs))
+
+    vars(call).update(eval_shape=eval_shape, memory_analysis=memory_analysis)
     return call
 
 

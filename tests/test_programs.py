@@ -249,6 +249,19 @@ def test_memory_is_known_without_running_or_allocating():
     assert (memory.argument_size_in_bytes, memory.output_size_in_bytes) == (8 * 10**5, 16 * 10**10)
 
 
+def test_shapes_are_kept_without_compiling(folder, monkeypatch):
+    monkeypatch.setattr(programs, "_compile", None)
+    assert clr.eval_shape(X) == jax.ShapeDtypeStruct((1, 3), np.float64)
+    programs._programs.clear()
+    monkeypatch.setattr(programs, "trace", None)
+    assert clr.eval_shape(X) == jax.ShapeDtypeStruct((1, 3), np.float64)
+
+
+def test_a_program_runs_where_the_user_has_turned_jit_off(compiles):
+    with jax.disable_jit():
+        assert compiles() and not compiles()
+
+
 def test_programs_that_were_used_longest_ago_are_freed(folder, monkeypatch):
     monkeypatch.setattr(programs, "MAX_PROGRAMS", 2)
     double = host_jit(lambda x: 2 * x)

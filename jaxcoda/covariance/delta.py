@@ -53,7 +53,7 @@ def evaluate(
     members = quantity if isinstance(quantity, list) else [quantity]
     draws = None if covariance is None else covariance.draws
     row = jax.tree.map(lambda leaf: leaf[0], inputs)
-    outputs = int(_size(members[0], model, row))
+    outputs = _call.eval_shape(members[0], model, row).size
     given = sum(np.size(leaf) for leaf in jax.tree.leaves(row))
 
     def each(run: Callable[[Quantity], Any]) -> Any:
@@ -94,9 +94,8 @@ def evaluate(
 
 
 @host_jit
-def _size(quantity: Quantity, model: Any, row: Any) -> int:
-    """How many values a row gives. As a program, it spares later processes the tracing."""
-    return jax.eval_shape(lambda: quantity(model, row)).size
+def _call(quantity: Quantity, model: Any, row: Any) -> Array:
+    return quantity(model, row)
 
 
 @host_jit

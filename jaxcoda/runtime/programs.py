@@ -44,7 +44,9 @@ class Form(NamedTuple):
     options: tuple[tuple[str, bool | int | str], ...]
 
 
-_programs: collections.OrderedDict[Hashable, list[Program]] = collections.OrderedDict()
+Build = Callable[[Form, list[Any]], Any]
+
+_programs: collections.OrderedDict[Hashable, list[Any]] = collections.OrderedDict()
 _lock = threading.Lock()
 _traced = itertools.count(1)
 
@@ -62,14 +64,14 @@ def program(
     classes. The programs that were used longest ago are let go.
     """
     form = Form(make, static, arguments, tuple(map(_leaf_form, leaves)), tuple(options.items()))
-    key = (form, internals.trace_context())
-    with _lock:  # the slot is filled outside the lock, so that one thread's compiling holds up no other
-        slot = _programs[key] = _programs.pop(key, [])
-        if len(_programs) > MAX_PROGRAMS:
-            _programs.popitem(last=False)
-    if not slot:
-        slot.append(_obtain(form, leaves))
-    return slot[0]
+    return _kept(form, leaves, _build, _load)
+
+
+def result_shapes(
+    make: Callable[..., Callable[..., Any]], static: tuple[Hashable, ...], leaves: list[Any], arguments: PyTreeDef
+) -> Any:
+    """The `jax.ShapeDtypeStruct`s that the `program` would give. They are kept as it is, and compile nothing."""
+    return _kept(Form(make, static, arguments, tuple(map(_leaf_form, leaves)), ()), leaves, _shapes, pickle.loads)
 
 
 def trace(form: Form, leaves: list[Any]) -> tuple[jax.stages.Traced, PyTreeDef]:
@@ -84,8 +86,7 @@ def trace(form: Form, leaves: list[Any]) -> tuple[jax.stages.Traced, PyTreeDef]:
         results.append(result)
         return values
 
-    with jax.disable_jit(False):
-        return jax.jit(flat).trace(*leaves), results[-1]
+    return jax.jit(flat).trace(*leaves), results[-1]
 
 
 def _leaf_form(leaf: Any) -> tuple[Any, ...]:
@@ -94,21 +95,41 @@ def _leaf_form(leaf: Any) -> tuple[Any, ...]:
     return leaf.shape, leaf.dtype, getattr(leaf, "weak_type", False), getattr(leaf, "sharding", None)
 
 
-def _obtain(form: Form, leaves: list[Any]) -> Program:
+def _kept(form: Form, leaves: list[Any], build: Build, load: Callable[[bytes], Any]) -> Any:
+    key = (build, form, internals.trace_context())
+    with _lock:  # the slot is filled outside the lock, so that one thread's compiling holds up no other
+        slot = _programs[key] = _programs.pop(key, [])
+        if len(_programs) > MAX_PROGRAMS:
+            _programs.popitem(last=False)
+    if not slot:
+        slot.append(_obtain(form, leaves, build, load))
+    return slot[0]
+
+
+def _obtain(form: Form, leaves: list[Any], build: Build, load: Callable[[bytes], Any]) -> Any:
     """Whatever goes wrong with the store costs only time."""
     key = None
     with contextlib.suppress(Exception):
         if jax.process_count() == 1 and (folder := store.private_folder()):
-            key = fingerprint(form._replace(arguments=_skeleton(form.arguments)))
-            return _load(store.read(folder, key))
-    traced, result = trace(form, leaves)
+            key = fingerprint((build, form._replace(arguments=_skeleton(form.arguments))))
+            return load(store.read(folder, key))
     with _events() as events:
-        made = Program(_compile(traced.lower(), dict(form.options)), result)
+        made = build(form, leaves)
     # What JAX's own cache has loaded comes out of `serialize` without its machine code.
     if key and folder and "/jax/compilation_cache/cache_hits" not in events:
         with contextlib.suppress(Exception):
-            store.write(folder, key, _dump(made))
+            store.write(folder, key, _dump(made) if isinstance(made, Program) else pickled(made))
     return made
+
+
+def _shapes(form: Form, leaves: list[Any]) -> Any:
+    traced, result = trace(form, leaves)
+    return result.unflatten(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in traced.out_info)
+
+
+def _build(form: Form, leaves: list[Any]) -> Program:
+    traced, result = trace(form, leaves)
+    return Program(_compile(traced.lower(), dict(form.options)), result)
 
 
 def _compile(lowered: jax.stages.Lowered, options: dict[str, Any]) -> jax.stages.Compiled:

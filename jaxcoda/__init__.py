@@ -29,6 +29,7 @@ _HOMES = {
     "front.fit": ["Fit", "load"],
     "front.path": ["PenaltyPath"],
     "front.table": ["table"],
+    "reading.public": ["read"],
 }
 _MODULES = ["datasets", "elasticities", "losses", "models", "optim", "simplex"]
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
@@ -54,6 +55,7 @@ if TYPE_CHECKING:
     from jaxcoda.front.table import table
     from jaxcoda.losses import ZADR, Dirichlet, DirichletMultinomial, FDivergence, LogRatio
     from jaxcoda.penalties import ElasticNet, Lasso, Ridge
+    from jaxcoda.reading.public import read
 
 
 def __getattr__(name: str) -> Any:

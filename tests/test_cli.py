@@ -143,7 +143,7 @@ def test_warnings_are_lines_on_standard_error(data):
         (["lake.csv", LAKE, "--zero-value", "little"], "takes a number"),
         (["lake.csv", LAKE, "--zero-value", 1, "--zero-delta", 1], "Give one"),
         (["lake.csv", LAKE, "--below-limit", 50], "fraction from 0 to 1"),
-        (["lake.csv", LAKE, "--parts-in-rows", "y"], "go together"),
+        (["lake.csv", LAKE, "--parts-in-rows", "y"], "takes a name that is in the formula"),
         (["lake.csv", LAKE, "--outside"], "needs both --row"),
         (["lake.csv", LAKE, "--by-part", "w"], "needs its columns"),
         (["lake.csv", LAKE, "--without-rows"], "needs --save"),
@@ -416,3 +416,15 @@ def test_help_imports_nothing_heavy():
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "--report" in done.stdout and "typer" in imported and not {"jax", "pandas", "matplotlib"} & imported
+
+
+def test_a_stata_file_joined_to_covariates_fits_and_predicts_by_its_labels(data):
+    labels = {"bank": {1: "west", 2: "east"}}
+    coded = data.assign(bank=data.bank.map({"west": 1, "east": 2})).rename_axis("core")
+    coded[[*SEDIMENT, "bank"]].to_stata("lake.dta", value_labels=labels)
+    coded[["depth"]][::-1].to_csv("about.csv")
+    coded[["depth", "bank"]][:1].to_stata("new.dta", value_labels=labels)
+    fit = jc.fit(LAKE + " + bank", data.assign(bank=pd.Categorical(data.bank, ["west", "east"])))
+    assert_same(printed("fit", "lake.dta", fit.formula, "--covariates", "about.csv", "--save", "m.jaxcoda"), fit)
+    new = pd.read_csv(io.StringIO(run("predict", "m.jaxcoda", "new.dta").stdout))
+    assert_allclose(new.filter(like="predicted"), fit.predict(data[:1]))

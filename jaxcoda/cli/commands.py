@@ -106,6 +106,7 @@ def fit(
     parts: o.Parts = None,
     parts_in_rows: o.PartsInRows = None,
     covariates: o.Covariates = None,
+    rank: o.Rank = None,
     by_part: o.ByPart = None,
     row: o.Row = None,
     part: o.Part = None,
@@ -214,7 +215,7 @@ def fit(
 @app.command()
 def predict(
     model: Annotated[Path, typer.Argument(metavar="MODEL", help="A fit from --save or Fit.save.")],
-    new: Annotated[Path, typer.Argument(metavar="NEW", help="The new rows: a CSV, TSV, xlsx or Parquet file.")],
+    new: Annotated[Path, typer.Argument(metavar="NEW", help="The new rows, in a file such as fit reads.")],
     out: o.Out = None,
     interval: o.Intervals = None,
     sheet: o.Sheet = None,
@@ -250,6 +251,7 @@ def compare(
     parts: o.Parts = None,
     parts_in_rows: o.PartsInRows = None,
     covariates: o.Covariates = None,
+    rank: o.Rank = None,
     by_part: o.ByPart = None,
     row: o.Row = None,
     part: o.Part = None,

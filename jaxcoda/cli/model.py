@@ -1,15 +1,15 @@
 """From typed options to the arguments of `jaxcoda.fit`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import jaxcoda as jc
 from jaxcoda.cli.options import assignments, parse_parts, split_list, whole_numbers
 from jaxcoda.errors import DataError, listing, warn
-from jaxcoda.reading import Options, Request, Table, read_table
-from jaxcoda.reading.joining import read_joined
-from jaxcoda.reading.request import loose
+from jaxcoda.reading import Options, Request, Table
+from jaxcoda.reading.joining import read_files
+from jaxcoda.reading.request import DECIMAL_MARKS, loose
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class Model:
     parts: list[str] | None
     parts_in_rows: str | None
     covariates: Path | None
+    rank: str | None
     precision: str | None
     weights: str | None
     cluster: list[str] | None
@@ -52,7 +53,7 @@ class Model:
     @property
     def reading(self) -> Options:
         typed = (self.sheet, self.decimal, self.encoding, self.missing, self.below_limit, self.skip_rows)
-        return file_options(*typed, self.keep_totals)
+        return replace(file_options(*typed, self.keep_totals), rank=self.rank)
 
     def read(self, folds: str | None = None) -> Table:
         """The file's table; with `folds`, the name of one more column of labels."""
@@ -66,11 +67,7 @@ class Model:
             columns=[self.weights] if self.weights else [],
             labels=[name for name in (*(self.cluster or ()), *(self.row or ()), self.part, folds) if name],
         )
-        if self.parts_in_rows and self.covariates:
-            return read_joined(self.file, self.parts_in_rows, self.covariates, request, self.reading)
-        if self.parts_in_rows or self.covariates:
-            raise DataError("--parts-in-rows NAME and --covariates FILE go together.")
-        table = read_table(self.file, request, self.reading)
+        table = read_files(self.file, request, self.reading, self.covariates, self.parts_in_rows)
         if self.part:
             names = table.frame[self.part].dropna().drop_duplicates().astype(str)
             if len(alike := names[names.map(loose).str.rstrip(".").duplicated(keep=False)]):
@@ -160,9 +157,7 @@ def file_options(
     keep_totals: bool,
 ) -> Options:
     """What the user says about a file, from the options as they were typed."""
-    if below_limit is not None and not 0 <= below_limit <= 1:
-        raise DataError(f"--below-limit takes a fraction from 0 to 1, such as 0.65; not {below_limit:g}.")
-    mark = None if decimal is None else {"point": ".", "comma": ","}[decimal]
+    mark = None if decimal is None else DECIMAL_MARKS[decimal]
     skipped = frozenset(whole_numbers("--skip-rows", skip_rows or ""))
     return Options(sheet, mark, encoding, [text.strip() for text in missing or ()], skipped, keep_totals, below_limit)
 

@@ -43,7 +43,7 @@ def option(name: str, metavar: str | None, text: str, **settings: Any) -> Any:
     return typer.Option(name, metavar=metavar, help=text, **settings)
 
 
-File = Annotated[Path, typer.Argument(metavar="FILE", help="A CSV, TSV, xlsx or Parquet file, up to 100 MB.")]
+File = Annotated[Path, typer.Argument(metavar="FILE", help="CSV, TSV, xlsx, Parquet, Stata, SPSS or BIOM.")]
 Formula = Annotated[str, typer.Argument(metavar="FORMULA", help="Such as 'sand + silt + clay ~ log(depth)'.")]
 Parts = Annotated[
     list[str] | None, option("--parts", "NAME=A,B,C", "A composition's columns, or a pattern: 'age=age_*'. Repeatable.")
@@ -51,7 +51,8 @@ Parts = Annotated[
 PartsInRows = Annotated[
     str | None, option("--parts-in-rows", "NAME", "FILE's rows are the parts of NAME, and its columns are samples.")
 ]
-Covariates = Annotated[Path | None, option("--covariates", "FILE", "With --parts-in-rows: a row for each sample.")]
+Covariates = Annotated[Path | None, option("--covariates", "FILE", "A second table, joined by its first column.")]
+Rank = Annotated[str | None, option("--rank", "RANK", "For parts that are lineages: genus, species, ... or a depth.")]
 Precision = Annotated[str | None, option("--precision", "TERMS", "Covariates of the precision (the likelihoods).")]
 Weights = Annotated[str | None, option("--weights", "COLUMN", "Row weights, on any scale.")]
 Cluster = Annotated[

@@ -23,7 +23,9 @@ SEARCHED_ROWS, SEARCHED_PARTS = 200, 100
 """The search's size. A sum of any parts is found among this many; among more, a sum of its neighbors or of all."""
 
 _PRECISION = 1e-6  # of a table that has been through float32
-_RANK = re.compile(r"\s*[|;]|\W(?=[a-z]__)")
+
+NEXT_RANK = re.compile(r"\s*[|;]|\W(?=[a-z]__)")
+"""What separates the steps of a lineage."""
 
 
 class DoubleCountingError(DataError):
@@ -32,13 +34,7 @@ class DoubleCountingError(DataError):
 
 def check_disjoint(amounts: Amounts, parts: Sequence[str], remedy: str = "") -> None:
     """Refuse a part that holds others, by its label or as their sum. `remedy` ends the message."""
-    for whole, held in _descendants(parts).items():
-        if (amounts[held] * (1 - _PRECISION) <= amounts[whole]).all() and amounts[held].any():
-            raise DoubleCountingError(
-                f"Part {parts[whole]!r} holds the parts that continue its lineage, such as {parts[held[0]]!r}, so "
-                "they would be counted twice. Keep the parts of one rank. If it is only what was not classified "
-                "further, add ';unclassified' to its name."
-            )
+    check_one_rank(amounts, parts)
     if len(parts) > 2 and amounts.shape[1] >= FEWEST_ROWS:
         for whole, terms in _sums(amounts):
             raise DoubleCountingError(
@@ -47,13 +43,29 @@ def check_disjoint(amounts: Amounts, parts: Sequence[str], remedy: str = "") -> 
             )
 
 
-def _descendants(parts: Sequence[str]) -> dict[int, list[int]]:
+def check_one_rank(amounts: Amounts, parts: Sequence[str]) -> None:
+    """Refuse a part that holds those which continue its lineage."""
+    for whole, held in descendants(parts).items():
+        if holds(amounts[whole], amounts[held]) and amounts[held].any():
+            raise DoubleCountingError(
+                f"Part {parts[whole]!r} holds the parts that continue its lineage, such as {parts[held[0]]!r}, so "
+                "they would be counted twice. Keep one rank, with --rank species or jc.read(..., rank='species'). If "
+                "it is only what was not classified further, add ';unclassified' to its name."
+            )
+
+
+def holds(whole: Float[np.ndarray, " n"], held: Amounts) -> bool:
+    """Whether a part is never smaller than any of some others."""
+    return not (held * (1 - _PRECISION) > whole).any()
+
+
+def descendants(parts: Sequence[str]) -> dict[int, list[int]]:
     """For each part whose label is the start of others' lineages, those others."""
     found = collections.defaultdict(list)
     if any(map("".join(parts).__contains__, ("|", ";", "__"))):
         positions = {name.rstrip("|; "): j for j, name in enumerate(parts)}
         for name, j in positions.items():
-            for rank in _RANK.finditer(name):
+            for rank in NEXT_RANK.finditer(name):
                 if (above := name[: rank.start()]) in positions:
                     found[positions[above]].append(j)
     return found

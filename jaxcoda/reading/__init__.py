@@ -1,4 +1,4 @@
-"""Reading a table as people save it: CSV, TSV, xlsx or Parquet. It needs no JAX.
+"""Reading a table as people save it: text, xlsx, Parquet, Stata, SPSS or BIOM. It needs no JAX.
 
 A file gives the clean file's table or a `DataError` that names the cause. Rows are labeled by their numbers in the
 file, so that the messages of the fit point into it too.
@@ -10,11 +10,11 @@ from pathlib import Path
 
 import pandas as pd
 
-from jaxcoda.errors import DataError, listing, unknown, warn
-from jaxcoda.reading import files, layout, totals, units, workbook
+from jaxcoda.errors import DataError, listing, warn
+from jaxcoda.reading import files, formats, layout, totals, units, workbook
 from jaxcoda.reading.columns import Column, missing_codes
 from jaxcoda.reading.numerals import plain_numbers
-from jaxcoda.reading.request import Options, Request, tidy
+from jaxcoda.reading.request import Options, Request, loose, tidy
 
 __all__ = ["Options", "Request", "Table", "read_table"]
 
@@ -32,6 +32,7 @@ class Table:
         separator: What separates its cells, if it is text.
         source: The file's name, with the sheet's.
         unnamed: The columns that have cells but no header, such as the row names that R and pandas write.
+        key: The cells that name its rows, as saved: those of the request's `key`, or of the first column.
     """
 
     frame: pd.DataFrame
@@ -42,6 +43,7 @@ class Table:
     separator: str | None
     source: str
     unnamed: pd.DataFrame
+    key: pd.Series
 
 
 def read_table(path: Path, request: Request, options: Options | None = None) -> Table:
@@ -54,22 +56,37 @@ def read_table(path: Path, request: Request, options: Options | None = None) -> 
 
 def _read(path: Path, request: Request, options: Options) -> Table:
     data = files.read_bytes(path)
-    if data.startswith(b"PAR1") and b"\0" in data:
-        grid, cells = files.Grid([]), files.read_parquet(data)
+    labels, factors = {}, set[str]()
+    if stored := formats.read_stored(data, path):
+        if stored.parts_in_rows and not request.parts_in_rows:
+            raise DataError("A BIOM table has a row for each part. Name their composition with --parts-in-rows taxa.")
+        grid, cells = files.Grid([]), stored.cells
         header = request.respell(list(map(tidy, cells.columns)))
-        used, parts = _choose_columns(header, request)
+        labels = {name: stored.labels[own] for name, own in zip(header, cells, strict=True) if own in stored.labels}
+        request, used, parts = _choose_columns(header, request)
         cells = cells.set_axis(header, axis=1)[~cells.index.isin(list(options.skip_rows))]
     else:
         grid = (workbook.read_workbook if data.startswith(b"PK\x03\x04") else files.read_text)(data, request, options)
         header, body = layout.split(grid, request, options.skip_rows)
         header = request.respell(header)
-        used, parts = _choose_columns(header, request)
-        cells = layout.tabulate(header, body, used, grid.separator)
+        body, factors = layout.qiime_types(header, body)
+        request, used, parts = _choose_columns(header, request)
+        gaps = request.everything or (request.key == "" and not request.parts_in_rows)  # no formula, or covariates
+        cells = layout.tabulate(header, body, used, grid.separator, gaps)
         body.clear()
     if cells.empty:
         raise DataError("The table has a header but no rows.")
     groups = [*parts.values(), [name for name in request.summed if name in used]]
     amounts = {*request.columns, *request.optional, *(name for group in groups for name in group)}
+    key = cells.iloc[:, _key_position(list(cells.columns), request)]
+    if key.name in labels:
+        key = formats.labeled(key, labels[key.name], (), factor=True)
+    for name in used:
+        if name in labels:
+            factor = False if name in amounts and request.summed != [name] else request.names.get(name) or None
+            cells[name] = formats.labeled(cells[name], labels[name], options.missing, factor)
+        elif name in factors and name not in amounts and not (column := Column(cells[name], options.missing)).words:
+            cells[name] = column.as_labels().astype(object).astype("category")
     headings = [row for number, row in grid.rows if number <= cells.index[0] or number in options.skip_rows]
     grid.rows.clear()
     # A file with another separator was written by other rules, so its decimal mark is no evidence.
@@ -81,33 +98,44 @@ def _read(path: Path, request: Request, options: Options) -> Table:
     if not options.keep_totals:
         totals.check_labels(cells)
     cells, unnamed = cells.loc[:, cells.columns != ""], cells.loc[:, cells.columns == ""]
+    if request.everything and not request.names and unnamed.shape[1] > (key.name == ""):
+        raise DataError(
+            "The first row does not name every column. Leave out any rows above the header with --skip-rows, or give "
+            "a formula, by whose names the header is found."
+        )
     shown, commas = shown.union(alike.get("marks", ())), grid.separator == "," and len(header) > 1
     frame, signs, marks = _typed(cells, used, amounts, request, options, shown, commas)
     for group in groups:
         units.check_signs(frame[group], signs)
-    for name in request.globs:
+    for name in () if options.rank else request.globs:
         totals.check_pattern(frame[parts[name]], name)
     if not options.keep_totals:
         totals.check_numbers(frame[used].select_dtypes(["float", "int64"]))
     if percent := [name for name in signs if signs[name] == "%"]:
         warn(f"Percentages in {listing(map(repr, percent))} are read as shown: 12% is 12.")
     source = path.name + (f", sheet {grid.sheet}" if grid.sheet else "")
-    return Table(frame, used, parts, percent, marks, grid.separator, source, unnamed)
+    return Table(frame, used, parts, percent, marks, grid.separator, source, unnamed, key)
 
 
-def _choose_columns(header: list[str], request: Request) -> tuple[list[str], dict[str, list[str]]]:
+def _key_position(header: list[str], request: Request) -> int:
+    return next((i for i, name in enumerate(header) if request.key and loose(name) == loose(request.key)), 0)
+
+
+def _choose_columns(header: list[str], request: Request) -> tuple[Request, list[str], dict[str, list[str]]]:
+    """What is asked of this file, the columns to read, and those of each composition."""
+    others = set(header) if request.takes_all or request.everything else set()
+    if request.key is not None:
+        request = request.within(header)
+        others.discard(header[_key_position(header, request)])
     request.check_backticks(header)
     parts = request.resolve(header)
-    members = [name for group in parts.values() for name in group]
-    for name in (*members, *request.columns, *request.labels, *request.texts):
-        if name not in header:
-            raise unknown("column", name, filter(None, header))
-    wanted = {*request.names, *members}
-    used = [name for name in header if name and (name in wanted or request.takes_all)]
+    request.check_present(header, parts)
+    wanted = others.union(request.names, *parts.values())
+    used = [name for name in header if name and name in wanted]
     if twice := pd.Index(used)[pd.Index(used).duplicated()].tolist():
         places = listing(i + 1 for i, name in enumerate(header) if name == twice[0])
         raise DataError(f"Columns {places} are all called {twice[0]!r}. Rename those that the model should not use.")
-    return used, parts
+    return request, used, parts
 
 
 def _read_plain(cells: pd.DataFrame, names: list[str], decimal: str | None) -> set[str]:
@@ -137,6 +165,11 @@ def _typed(
             frame[name] = raw.mask(raw.isin([*options.missing, *missing_codes(options.missing)]))
             continue
         column = Column(raw, options.missing, None if label else options.below_limit)
+        if request.everything and name not in amounts and column.words and not column.is_logical:
+            frame[name] = column.as_text(exact=True)
+            if column.numbers:
+                warn(f"Column {name!r} has both numbers and words, and is read as text.")
+            continue
         column.check_cells()
         chosen = request.summed == [name] and not column.is_measured  # a response that names a part, or says yes or no
         if name in request.texts:

@@ -5,19 +5,18 @@ import csv
 import io
 import itertools
 import re
+import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-import pandas as pd
 
 from jaxcoda.errors import DataError
 from jaxcoda.reading.request import Options, Request
 
 MAX_CELLS = 5_000_000
 MAX_BYTES = 100_000_000
-"""The largest file, and the most that a workbook or a Parquet file may unpack to."""
+"""The largest file, and the most that a compressed one may unpack to."""
 
 HEADER_SEARCH = 200
 """How many rows from the top are searched for the header."""
@@ -49,6 +48,11 @@ def read_bytes(path: Path) -> bytes:
         raise DataError("The file is empty.")
     if data.startswith(b"\xd0\xcf\x11\xe0"):
         raise DataError("This is an old xls workbook, or one with a password. Save it as plain xlsx, or as CSV.")
+    if path.suffix.lower() in (".qza", ".qzv"):
+        raise DataError(
+            f"This is a QIIME 2 archive. Unpack it with `qiime tools export --input-path {shlex.quote(str(path))} "
+            "--output-path exported`, and read the table in that folder, such as feature-table.biom."
+        )
     return data
 
 
@@ -56,13 +60,16 @@ def check_size(size: int = 0, cells: int = 0) -> None:
     """Refuse a table past the limits."""
     if size > MAX_BYTES or cells > MAX_CELLS:
         limit = f"{MAX_CELLS:,} cells" if cells > MAX_CELLS else f"{MAX_BYTES / 1e6:g} MB (unpacked, if compressed)"
-        raise DataError(f"The table is over the limit of {limit}. Remove unused columns, or fit it from Python.")
+        raise DataError(f"The table is over the limit of {limit}. Remove unused columns, or load it with pandas.")
 
 
 def best_row(rows: Iterable[Row], request: Request) -> tuple[int, int]:
-    """The score and position of the likeliest header: the first row with the most names, or else with any cell."""
+    """The score and position of the likeliest header: the first row with the most names, or else the first of all.
+
+    A row that is empty, or a lone cell that starts with #, is passed over.
+    """
     top = itertools.islice(rows, HEADER_SEARCH)
-    ranks = [(request.score(cells), any(cell != "" for cell in cells), -i) for i, (_, cells) in enumerate(top)]
+    ranks = [(request.score(cells), not _is_comment(cells), -i) for i, (_, cells) in enumerate(top)]
     score, _, position = max(ranks, default=(0, False, 0))
     return score, -position
 
@@ -79,16 +86,17 @@ def read_text(data: bytes, request: Request, options: Options) -> Grid:
     text = text.rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
     head = [line + "\n" for line in text.split("\n", HEADER_SEARCH)[:HEADER_SEARCH]]
 
-    def merit(separator: str) -> tuple[int, bool, int]:
+    def merit(separator: str) -> tuple[int, bool, bool, int]:
         try:
             top = list(_split(head, separator))
         except DataError:  # under the wrong separator, a wide row is one huge cell
             top = list(_split([line[:1000] for line in head[:100]], separator))
         score, at = best_row(top, request)
-        width = len(top[at][1]) if score else max((len(cells) for _, cells in top), default=0)
+        headers = top[at : at + 1] if score or not request.needs_header else top
+        width = max((len(cells) for _, cells in headers), default=0)
         if separator == " " and top and set("".join(top[at][1])) & set(SEPARATORS) - {" "}:
             score = 0  # these are the words of longer names: sand (%),silt (%)
-        return score, separator != " ", width
+        return score, bool(score) or width > 1, separator != " ", width
 
     separator = max(SEPARATORS, key=merit)
     check_size(cells=text.count("\n") + (text.count(separator) if separator != " " else 0))
@@ -100,34 +108,32 @@ def read_text(data: bytes, request: Request, options: Options) -> Grid:
     for number, line in enumerate(lines[first - 1 :], first):
         if not line.isascii() and re.search("[\udc80-\udcff]", line):
             raise DataError(f"Line {number} is not {encoding} text. {_NAME_ENCODING}")
-    _check_quotes(rows, lines, separator, len(rows[best_row(rows, request)[1]][1]) if rows else 0)
+    if rows:
+        number, header = rows[at := best_row(rows, request)[1]]
+        _check_quotes(rows, lines, separator, len(header))
+        body = [row for row in rows[at + 1 :] if any(row[1]) and row[0] not in options.skip_rows]
+        if _has_row_names(body, lines, separator, len(header)):
+            rows[at] = number, ["", *header]
     return Grid(rows, separator)
 
 
-def read_parquet(data: bytes) -> pd.DataFrame:
-    """A Parquet table with its rows numbered from 1."""
-    import pyarrow as pa
-    from pyarrow import parquet
+def _is_comment(cells: Sequence[Any]) -> bool:
+    return all(cell == "" or (i == 0 and str(cell).startswith("#")) for i, cell in enumerate(cells))
 
-    try:
-        file = parquet.ParquetFile(pa.BufferReader(data))
-        about, fields = file.metadata, list(file.schema_arrow)
-        unpacked = sum(about.row_group(i).total_byte_size for i in range(about.num_row_groups))
-        values = (about.row_group(i).column(j) for i in range(about.num_row_groups) for j in range(about.num_columns))
-        check_size(unpacked, max(about.num_rows * about.num_columns, sum(chunk.num_values for chunk in values)))
-        # Read as dictionaries, a text that recurs in every row is held once.
-        kinds = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
-        texts = [field.name for field in fields if field.type in kinds]
-        table = parquet.ParquetFile(pa.BufferReader(data), read_dictionary=texts).read()
-        columns = {i: column.to_pandas() for i, column in enumerate(table.columns)}
-    except (pa.ArrowException, OSError) as error:
-        raise DataError(f"The Parquet file is damaged: {error}") from None
-    for i, field in enumerate(fields):
-        if field.name in texts or pa.types.is_decimal(field.type):
-            columns[i] = columns[i].astype(object if field.name in texts else float)
-        elif pa.types.is_nested(field.type):
-            columns[i] = columns[i].map(str)
-    return pd.DataFrame(columns).set_axis(table.column_names, axis=1).set_axis(pd.RangeIndex(1, len(table) + 1))
+
+def _has_row_names(body: list[Row], lines: list[str], separator: str, width: int) -> bool:
+    """Whether the header leaves out the first column, as R's `write.table` does with its distinct row names.
+
+    Between commas the names must be quoted, or the extra cell could as well be the half of a number: 1,200.
+    """
+    longer = [(number, cells) for number, cells in body if len(cells) == width + 1]
+    return (
+        2 * len(longer) > len(body)
+        and all(len(cells) != width for _, cells in body)
+        and len({cells[0] for _, cells in longer}) == len(longer)
+        and any(cells[-1] for _, cells in longer)
+        and (separator != "," or all(lines[number - 1].startswith('"') for number, _ in longer))
+    )
 
 
 def _split(lines: Sequence[str], separator: str) -> Iterator[Row]:

@@ -11,9 +11,10 @@ import pandas as pd
 from jaxcoda.errors import DataError, in_rows, listing, warn
 from jaxcoda.reading.files import HEADER_SEARCH, Grid, Row, best_row, check_size
 from jaxcoda.reading.numerals import numeral
-from jaxcoda.reading.request import Request, tidy
+from jaxcoda.reading.request import Request, loose, tidy
 
 _RULE = re.compile(r":?-{3,}:?|={3,}|`{3}\w*")
+_INSDC = ("not applicable", "missing", "not collected", "not provided", "restricted access")
 
 
 def split(grid: Grid, request: Request, skip: Collection[int]) -> tuple[list[str], list[Row]]:
@@ -22,7 +23,7 @@ def split(grid: Grid, request: Request, skip: Collection[int]) -> tuple[list[str
     if not rows:
         raise DataError("The file has no rows.")
     score, at = best_row(rows, request)
-    if not score and (request.names or request.globs):
+    if not score and request.needs_header:
         wanted = listing([*request.names, *request.globs.values()], 8)
         number, cells = max(rows[:HEADER_SEARCH], key=lambda row: sum(cell != "" for cell in row[1]))
         raise DataError(
@@ -43,12 +44,32 @@ def split(grid: Grid, request: Request, skip: Collection[int]) -> tuple[list[str
     return list(map(tidy, header)), body
 
 
-def tabulate(header: list[str], body: list[Row], used: Collection[str], separator: str | None) -> pd.DataFrame:
-    """The cells by row number, without empty unnamed columns or any notes below the table."""
+def qiime_types(header: list[str], body: list[Row]) -> tuple[list[Row], set[str]]:
+    """The samples of QIIME 2 metadata without its directives and comments, and the columns declared categorical."""
+    directives = {str(cells[0]).lower(): cells for _, cells in body[:HEADER_SEARCH] if str(cells[0]).startswith("#")}
+    if not directives.keys() & {"#q2:types", "#q2:missing"}:
+        return body, set()
+    schemes = {i for i, scheme in enumerate(directives.get("#q2:missing", ())) if scheme == "INSDC:missing"}
+    samples: list[Row] = [
+        (number, ["" if i in schemes and cell in _INSDC else cell for i, cell in enumerate(cells)])
+        for number, cells in body
+        if not str(cells[0]).startswith("#")
+    ]
+    types = zip(header, directives.get("#q2:types", ()), strict=False)
+    return samples, {name for name, kind in types if loose(kind) == "categorical"}
+
+
+def tabulate(
+    header: list[str], body: list[Row], used: Collection[str], separator: str | None, gaps: bool
+) -> pd.DataFrame:
+    """The cells by row number, without empty unnamed columns or any notes below the table.
+
+    Where rows with `gaps` are wanted too, a row of the table's full width is no note.
+    """
     named = [i for i, name in enumerate(header) if name]
     needed = [i for i in named if header[i] in used]
     stop = len(body)
-    while stop > 1 and _is_note(body[stop - 1][1], needed, len(named)):
+    while stop > 1 and _is_note(last := body[stop - 1][1], needed, len(named)) and not (gaps and last[named[-1] :]):
         stop -= 1
     if notes := body[stop:]:
         text = " ".join(tidy(cell) for cell in notes[0][1]).strip()
@@ -85,7 +106,7 @@ def _check_widths(header: list[str], body: list[Row], needed: list[int], separat
     numeric = [i for i, name in enumerate(header) if name and any(i < len(row) and numeral(row[i]) for row in sample)]
     for number, cells in body:
         if len(cells) == usual == len(header) + 1 and cells[-1] != "":
-            remedy = f"Name every column (R leaves out the first name), or quote any cell that contains {separator!r}."
+            remedy = f"Name every column, row names too, or quote any cell that contains {separator!r}."
         elif separator == " " and len(cells) != len(header):
             remedy = "Write NA in an empty cell, quote any cell with a space, and remove any # before the header."
         elif len(cells) > max(len(header), usual) or any(cells[len(header) :]):

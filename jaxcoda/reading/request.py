@@ -6,11 +6,12 @@ import itertools
 import re
 import unicodedata
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from jaxcoda.errors import DataError, listing
+from jaxcoda.errors import DataError, listing, unknown
 
+DECIMAL_MARKS = {"point": ".", "comma": ","}
 _INVISIBLE = dict.fromkeys([0xAD, 0x200B, 0x200E, 0x200F, 0x2060, 0xFEFF])
 _TOKEN = re.compile(
     r"""(?P<factor>\bC\(\s*)?(?:`(?P<ticked>[^`]+)`|\bQ\(\s*(?P<mark>["'])(?P<quoted>.*?)(?P=mark)\s*\)"""
@@ -45,7 +46,12 @@ class Options:
     skip_rows: Collection[int] = ()
     keep_totals: bool = False
     below_limit: float | None = None
+    rank: str | None = None
     fitted: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.below_limit is not None and not 0 <= self.below_limit <= 1:
+            raise DataError(f"--below-limit takes a fraction from 0 to 1, such as 0.65; not {self.below_limit:g}.")
 
 
 @dataclass(frozen=True)
@@ -59,6 +65,10 @@ class Request:
         labels: Columns that name groups, such as the clusters.
         texts: Columns that are text, whatever they look like.
         optional: Columns of numbers that are read if they are there.
+        everything: Whether to read all other columns too, each as numbers only if it holds nothing else.
+        key: For a file that is joined to another, and so may lack any of the above: the column that names its rows.
+            Where it has no such column, that is its first.
+        parts_in_rows: Whether the file's rows are parts.
     """
 
     formulas: Sequence[str] = ()
@@ -67,6 +77,9 @@ class Request:
     labels: Sequence[str] = ()
     texts: Sequence[str] = ()
     optional: Sequence[str] = ()
+    everything: bool = False
+    key: str | None = None
+    parts_in_rows: bool = False
 
     @functools.cached_property
     def names(self) -> dict[str, bool]:
@@ -81,6 +94,11 @@ class Request:
     @functools.cached_property
     def globs(self) -> dict[str, str]:
         return {name: given for name, given in self.parts.items() if isinstance(given, str)}
+
+    @property
+    def needs_header(self) -> bool:
+        """Whether the file's header must hold one of the names. Otherwise it may just be the first row."""
+        return bool(self.names or self.globs) and (self.key is None or self.parts_in_rows)
 
     @property
     def takes_all(self) -> bool:
@@ -116,6 +134,24 @@ class Request:
             lacking = any(piece not in header and piece not in self.parts for piece in pieces) or "%" in name
             if lacking and len(name) > 1 and re.search(rf"(?<![^\W_]){re.escape(loose(name))}(?![^\W_])", bare):
                 raise DataError(f"Put the column's name in backticks in the formula: `{name}`.")
+
+    def within(self, header: Sequence[str]) -> "Request":
+        """What is asked of one of two joined files: the columns and the compositions that it has."""
+        spelled = list(map(loose, header))
+        parts = {
+            name: own
+            for name, own in self.parts.items()
+            if (len(fnmatch.filter(spelled, loose(own))) > 1 if isinstance(own, str) else set(own) & set(header))
+        }
+        columns, labels = ([name for name in names if name in header] for names in (self.columns, self.labels))
+        return replace(self, parts=parts, columns=columns, labels=labels)
+
+    def check_present(self, header: Sequence[str], parts: Mapping[str, Sequence[str]]) -> None:
+        """Refuse a header that lacks a column which is asked for by name, or is among the `parts`."""
+        present = set(header)
+        for name in itertools.chain(*parts.values(), self.columns, self.labels, self.texts):
+            if name not in present:
+                raise unknown("column", name, filter(None, header))
 
     def resolve(self, header: Sequence[str]) -> dict[str, list[str]]:
         """Each composition's columns. A pattern ignores letter case, unless another takes the column as spelled."""

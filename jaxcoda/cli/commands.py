@@ -58,6 +58,7 @@ def explore(
     parts: Annotated[list[str] | None, option("--parts", "NAME=A,B,C", "The parts, or a pattern: 'age=age_*'.")] = None,
     parts_in_rows: o.PartsInRows = None,
     covariates: o.Covariates = None,
+    rank: o.Rank = None,
     weights: o.Weights = None,
     zero_value: o.ZeroValue = None,
     zero_delta: o.ZeroDelta = None,

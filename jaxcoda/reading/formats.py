@@ -15,7 +15,7 @@ from jaxcoda.reading.columns import missing_codes
 from jaxcoda.reading.files import MAX_CELLS, check_size
 from jaxcoda.reading.request import tidy
 
-ValueLabels = Mapping[float | str, str]
+ValueLabels = Mapping[float, str] | Mapping[float | str, str]
 
 _STATA = re.compile(rb"<stata_dta>|[\x66-\x73][\x01\x02]\x01")
 _HDF5 = b"\x89HDF\r\n"

@@ -55,8 +55,9 @@ def _depths(lineages: list[list[str]], rank: str) -> list[int]:
     else:
         raise unknown("rank", rank, PREFIXES)
     if not any(depths):
+        longest = max(lineages, key=len)
         raise DataError(
-            f"No part's lineage has the rank {rank}: the longest is {';'.join(max(lineages, key=len))!r}. Lineages "
+            f"No part's lineage has the rank {rank}: the longest is {';'.join(longest)!r}. Lineages "
             "are the parts' names, or a column called taxonomy. Where their steps have no prefixes such as g__, give "
             "the rank as a number of steps: --rank 6."
         )

@@ -144,6 +144,13 @@ def counts(folder: Path | None) -> Job:
     )
 
 
+def explore(n: int, D: int) -> Job:
+    """The center, the variation matrix and the components with their scores. The objective is the total variance."""
+    data = frame(*simulate(n, 2, D))
+    peer = partial(peers.r_model, "compositions", data)
+    return Job(partial(jc.explore, data, "y*"), attrgetter("total_variance"), {"compositions": peer})
+
+
 def lasso_path(n: int, p: int, D: int, grouped: bool = False) -> Job:
     x, y = lasso.simulate(n, p, D)
     return Job(

@@ -24,6 +24,13 @@ model <- switch(given[1],
     ways = list(function() MGLMreg.fit(y, X = cbind(1, x), dist = "DM")),
     objective = function(fit) -fit@logL
   ),
+  compositions = list(
+    ways = list(function() {
+      parts <- acomp(y)
+      list(center = mean(parts), variation = variation(parts), components = princomp(parts))
+    }),
+    objective = function(found) sum(found$variation) / (2 * ncol(y))
+  ),
   glmnet = list(
     ways = list(function() cv.glmnet(log(x), y, foldid = seq_len(nrow(x)) %% 10 + 1)),
     objective = function(fit) NaN

@@ -76,6 +76,12 @@ BESIDE_PEERS = {
     ),
     "juice": Row("own prices on orange_juice with errors, from the long table", "fit, tidy", jobs.juice, "6x fepois"),
     "counts": Row("dirichlet_multinomial with errors on throat's common taxa", "fit, tidy", jobs.counts, "8x MGLM"),
+    "explore": Row(
+        "center, variation and principal components, 100,000 rows and 50 parts",
+        "explore",
+        lambda _: jobs.explore(100_000, 50),
+        "2x compositions",
+    ),
     "lasso-small": Row(
         "10-fold lasso, 150 x 20 x 5", "fit_path", lambda _: jobs.lasso_path(150, 20, 5), "2x cv.glmnet"
     ),

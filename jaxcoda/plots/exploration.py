@@ -14,7 +14,7 @@ from matplotlib.transforms import Bbox
 
 from jaxcoda.design.frames import as_names, is_number, missing_rows, number_levels, select
 from jaxcoda.errors import DataError, listing, unknown
-from jaxcoda.plots.images import image
+from jaxcoda.plots.images import MOST_TICKS, image
 from jaxcoda.plots.style import FAINT, GRAY, INK, SEQUENTIAL, Figure, legend, new_figure, palette, plain, quiet, room
 from jaxcoda.plots.ternary import name_corners
 from jaxcoda.transforms.geometry import Compositions, Geometry
@@ -50,7 +50,7 @@ class ExplorationPlots:
         ax = figure.add_subplot(aspect="equal")
         self._dots(figure, ax, points, color)
         drawn = Bbox(np.quantile(np.vstack([points, tips]), [0, 1], axis=0))
-        view = drawn.padded(*(0.59 * drawn.size.max() - drawn.size / 2))  # a square, with room for the names
+        view = drawn.padded(*(0.59 * max(drawn.size) - np.divide(drawn.size, 2)))  # square, with room for names
         ax.set(xlim=view.intervalx, ylim=view.intervaly)
         for axis, rule, name, share in zip(
             (ax.xaxis, ax.yaxis), (ax.axvline, ax.axhline), "12", explained, strict=True
@@ -62,7 +62,8 @@ class ExplorationPlots:
         top.tick_params(labelsize=9, colors=_RAY)
         note = f" (the {MOST_RAYS} longest of {len(rays):,}; a cross for each other part)" * (len(rays) > MOST_RAYS)
         top.set_xlabel(f"Rays, in log-ratio units{note}", fontsize=9, color=_RAY)
-        ax.scatter(*tips[longest[MOST_RAYS:]].T, marker="+", s=12, color=_RAY, linewidths=0.5, alpha=0.6)
+        short = tips[longest[MOST_RAYS:]]
+        ax.scatter(short[:, 0], short[:, 1], marker="+", s=12, color=_RAY, linewidths=0.5, alpha=0.6)
         _rays(ax, tips[longest[:MOST_RAYS]], geometry.loadings.index[longest[:MOST_RAYS]], view)
         return figure
 
@@ -70,7 +71,8 @@ class ExplorationPlots:
         """The variation matrix. A bright block is a group of parts that keep nearly the same ratios."""
         table = self._geometry.variation
         cells, names = np.where(np.eye(len(table)), np.nan, table), list(table.index)
-        figure, _ = image(cells, names, names, "Variation matrix", "variance of the log-ratio", sizes=True)
+        title = "Variation matrix" + f" of {len(names):,} parts, some of them named" * (len(names) > MOST_TICKS)
+        figure, _ = image(cells, names, names, title, "variance of the log-ratio", sizes=True)
         figure.set_size_inches(np.minimum(figure.get_size_inches(), (11.5, 10.5)))
         return figure
 
@@ -92,10 +94,11 @@ class ExplorationPlots:
         amounts = self._rows.amounts[known.get_indexer(corners)].T
         amounts = amounts / self._geometry.center[corners].to_numpy() if centered else amounts
         title = f"3 of {len(known):,} parts" if len(known) > 3 else "The three parts"
-        figure = new_figure(7.2, 5.6, title + ", each divided by its center" * centered, layout="none")
+        figure = new_figure(7.2, 5.6, layout="none")
         ax = figure.add_axes((0.1 + 0.09 * (color is None), 0.14, 0.62, 0.7), projection="ternary")
         self._dots(figure, ax, amounts / amounts.sum(axis=1, keepdims=True), color)
         name_corners(ax, corners)
+        ax.set_title(title + ", each divided by its center" * centered, fontsize=11, pad=34)
         return figure
 
     def zeros(self) -> Figure:
@@ -131,7 +134,7 @@ class ExplorationPlots:
         order = np.random.default_rng(0).permutation(n)
         size, alpha = np.clip(350 / n**0.5, 1.5, 26), np.clip(15 / n**0.5, 0.2, 0.85)
         paint = _DOT if color is None else shades[order]
-        ax.scatter(*points[order].T, c=paint, s=size, alpha=alpha, linewidths=0, rasterized=n > 200)
+        ax.scatter(*points[order].T, alpha=alpha, linewidths=0, rasterized=n > 200, color=paint, sizes=[size])
 
 
 def _shades(figure: Figure, ax: Axes, column: pd.Series) -> Float[np.ndarray, "n 4"]:

@@ -121,6 +121,6 @@ def image(
         ax.text(x, y, text, ha="center", va="center", size=8, color="white" if dark else INK)
     bar = figure.colorbar(drawn, ax=ax, aspect=8 * height)
     bar.set_label(plain(label, int(14 * height)), fontsize=9)
-    bar.ax.locator_params(nbins=5)
+    bar.ax.locator_params(nbins=10 if sizes else 5)
     bar.ax.tick_params(labelsize=9)
     return figure, ax

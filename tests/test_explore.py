@@ -148,6 +148,8 @@ def test_plots_refuse_what_they_cannot_draw(data):
         plot.ternary(["a", "a", "b"])
     with pytest.raises(jc.DataError, match="Did you mean 'site'"):
         plot.biplot("sites")
+    with pytest.raises(jc.DataError, match="name of a column"):
+        plot.biplot(data.w)
     with pytest.raises(jc.DataError, match="two components"):
         jc.explore(data, ["a", "b"]).plot.biplot()
 

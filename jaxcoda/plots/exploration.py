@@ -12,7 +12,7 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.lines import Line2D
 from matplotlib.transforms import Bbox
 
-from jaxcoda.design.frames import as_names, is_number, missing_rows, number_levels, select
+from jaxcoda.design.frames import as_names, is_number, missing_rows, number_levels
 from jaxcoda.errors import DataError, listing, unknown
 from jaxcoda.plots.images import MOST_TICKS, image
 from jaxcoda.plots.style import FAINT, GRAY, INK, SEQUENTIAL, Figure, legend, new_figure, palette, plain, quiet, room
@@ -130,10 +130,9 @@ class ExplorationPlots:
     def _dots(self, figure: Figure, ax: Axes, points: Float[np.ndarray, "n k"], color: str | None) -> None:
         """Every row, smaller and fainter the more there are, and shuffled so that no group hides another."""
         n = len(points)
-        shades = np.full(n, _DOT) if color is None else _shades(figure, ax, select(self._rows.frame, [color])[color])
         order = np.random.default_rng(0).permutation(n)
         size, alpha = np.clip(350 / n**0.5, 1.5, 26), np.clip(15 / n**0.5, 0.2, 0.85)
-        paint = _DOT if color is None else shades[order]
+        paint = _DOT if color is None else _shades(figure, ax, self._rows.column(color))[order]
         ax.scatter(*points[order].T, alpha=alpha, linewidths=0, rasterized=n > 200, color=paint, sizes=[size])
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from jaxcoda.design.frames import select
 from jaxcoda.front.exploration import Exploration
 from jaxcoda.report.blocks import OPEN_ROWS, Block, Section, bullets, facts, page, paragraph, picture, table
 from jaxcoda.tables.exploration import COMPONENTS, OUTLIERS, PAIRS, PARTS, PATTERNS
@@ -40,7 +39,8 @@ def render_exploration(
         notes: Remarks on the data.
         color: A column of the data that colors the rows.
     """
-    select(look._rows.frame, [] if color is None else [color])  # or a wrong name would only leave the plots out
+    if color is not None:
+        look._rows.column(color)  # or a wrong name would only leave the plots out
     summary, plot, D = look.summary(), look.plot, len(look.center)
 
     def listed(name: str) -> list[Block]:

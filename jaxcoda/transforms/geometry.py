@@ -46,6 +46,12 @@ class Compositions:
     rule: ZeroReplacement | None
     weights: Float[np.ndarray, " n"]
 
+    def column(self, name: str) -> pd.Series:
+        """The column that colors a plot."""
+        if not isinstance(name, str):
+            raise DataError(f"`color` is the name of a column of the data, not a {type(name).__name__}.")
+        return select(self.frame, [name])[name]
+
     @cached_property
     def zero_patterns(self) -> pd.DataFrame:
         """Each set of `parts` that are 0 together, with its number of `rows`; the commonest first."""

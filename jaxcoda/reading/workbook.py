@@ -16,6 +16,7 @@ from jaxcoda.errors import DataError, in_rows, listing, unknown, warn
 from jaxcoda.reading.files import Grid, Row, best_row, check_size
 from jaxcoda.reading.numerals import Percent, Uncalculated
 from jaxcoda.reading.request import Options, Request, loose
+from jaxcoda.threads import FILTERS_LOCK
 
 _MERGED = re.compile(rb'mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"')
 _HIDDEN = re.compile(rb'row r="(\d+)"[^>]* hidden="(?:1|true)"')
@@ -23,7 +24,7 @@ _HIDDEN = re.compile(rb'row r="(\d+)"[^>]* hidden="(?:1|true)"')
 
 def read_workbook(data: bytes, request: Request, options: Options) -> Grid:
     """The sheet named, or the only one that holds the most of the requested names."""
-    with warnings.catch_warnings():
+    with FILTERS_LOCK, warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="openpyxl")  # of the styles and extensions that it skips
         return _read(data, request, options)
 

@@ -14,6 +14,7 @@ from jaxcoda.errors import DataError, listing, warn
 from jaxcoda.reading.columns import missing_codes
 from jaxcoda.reading.files import MAX_CELLS, check_size
 from jaxcoda.reading.request import tidy
+from jaxcoda.threads import FILTERS_LOCK
 
 ValueLabels = Mapping[float, str] | Mapping[float | str, str]
 
@@ -99,7 +100,7 @@ def _parquet(data: bytes) -> Stored:
 
 
 def _stata(data: bytes) -> Stored:
-    with warnings.catch_warnings(), pd.read_stata(io.BytesIO(data), iterator=True) as reader:
+    with FILTERS_LOCK, warnings.catch_warnings(), pd.read_stata(io.BytesIO(data), iterator=True) as reader:
         warnings.simplefilter("ignore")  # of its own conversions, such as that of an older file's Latin-1
         cells, sets = reader.read(convert_categoricals=False), reader.value_labels()
         # pandas has no public list of each column's set of labels, and its own conversion refuses a repeated label.

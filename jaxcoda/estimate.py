@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxcoda.covariance.hessians import size_limit
-from jaxcoda.covariance.record import Covariance
+from jaxcoda.covariance.record import Covariance, Errors
 from jaxcoda.covariance.textbook import NeweyWest
 from jaxcoda.design.points import Points, points
 from jaxcoda.design.specification import Sample, Specification
@@ -19,6 +19,7 @@ from jaxcoda.losses.base import Fitted
 from jaxcoda.models import Model
 from jaxcoda.penalties import ElasticNet
 from jaxcoda.rows import Rows
+from jaxcoda.sampling import Mix, Sampling
 from jaxcoda.uncertainty import Resampling, Solved
 
 
@@ -26,7 +27,7 @@ class Saved(NamedTuple):
     """What a fit that was read from a file knows without its rows.
 
     Attributes:
-        covariance: As it was saved; or `None`, and then `why_no_errors` says why.
+        covariance: As it was saved; or `None` if it comes from the rows, or `why_no_errors` says why not.
         measures: The fields of `Measures`.
         facts: What a summary says about the rows.
         reading: How the table fitted was read.
@@ -110,15 +111,20 @@ class Estimate:
         """That of `flatten(model)`, or `None` if there are no errors."""
         if self.why_no_errors:
             return None
-        if self.saved is not None:
+        if self.saved is not None and self.saved.covariance is not None:
             return self.saved.covariance
         draws = self.draws[~np.isnan(self.draws).any(axis=1)] if self.vcov == "bootstrap" else None
-        return self.require_solved().covariance(self.vcov, draws)
+        return dataclasses.replace(self._sampling.covariance(), draws=draws)
+
+    def each_part(self, mix: Mix) -> Errors | None:
+        """See `Sampling.each_part`."""
+        stored = self.saved is not None and self.saved.covariance is not None
+        return None if stored or self.why_no_errors else self._sampling.each_part(mix)
 
     @functools.cached_property
-    def clr_errors(self) -> Covariance | None:
-        """See `Solved.clr_errors`."""
-        return None if self.solved is None or self.why_no_errors else self.solved.clr_errors(self.vcov)
+    def _sampling(self) -> Sampling:
+        solved = self.require_solved()
+        return Sampling(solved.setup, solved.model, self.vcov)
 
     @functools.cached_property
     def draws(self) -> Float[np.ndarray, "B P"]:
@@ -166,12 +172,8 @@ class Estimate:
         return self.solved or self._solved_again
 
     def unsaved(self) -> "Estimate":
-        """The estimate with `solved` in place of `saved`, and so with the solver's reference part."""
-        if self.saved is None:
-            return self
-        solved = self.require_solved()
-        dense = solved.model.dense.replace(unidentified=None).from_full(self.model.dense.full)
-        return self.replace(model=self.model.replace(dense=dense), solved=solved, saved=None, replicates=None)
+        """The estimate with `solved` in place of `saved`."""
+        return self.replace(solved=self.require_solved(), saved=None, replicates=None)
 
     @functools.cached_property
     def _solved_again(self) -> Solved:

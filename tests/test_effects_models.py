@@ -11,7 +11,7 @@ from samples import close, simulated
 
 import jaxcoda as jc
 from jaxcoda.covariance import delta
-from jaxcoda.covariance.record import Covariance
+from jaxcoda.covariance.formed import Formed, Stack
 from jaxcoda.effects.derivatives import Slopes
 from jaxcoda.models import Linear
 
@@ -212,7 +212,7 @@ def test_chunks_add_up_and_tiny_errors_survive(monkeypatch):
         jax.tree_util.Partial(lambda model, row: model(row)),
         Linear(np.ones((2, 1))),
         x,
-        Covariance(root.T, None, 2, 9),
+        Formed.of([Stack(root.T, 2)], np.asarray, 9),
     )
     for values, rows in ((delta.evaluate(*arguments), x), (delta.evaluate(*arguments, weights=weights), weights @ x)):
         assert_allclose(values.estimate[..., 0], rows.sum(axis=-1))

@@ -47,13 +47,31 @@ def test_total_variation_gives_a_level_with_one_row_the_same_error():
 
 
 def test_a_mean_of_three_rows_mixes_its_own_variance_with_the_pooled_one():
-    data, h = with_rare(3), 1 / 3
+    data, h = with_rare(3).assign(a=np.random.default_rng(0).uniform(size=60)), 1 / 3
     fit = jc.fit("a ~ 0 + g", data)
     pooled = smf.ols("a ~ g", data).fit().scale
     want = (1 + h / 2) ** 2 * (1 - h) * data.a[:3].var() / 3 + h**2 * pooled / 3
     assert_allclose(fit.bse.loc["g[rare]"], np.sqrt(want))
     common, rare = df_of(fit.tidy())
-    assert 1 <= rare <= 1 / ((1 - h) * (1 + h) ** 2 * h) < common <= 58
+    assert_allclose([common, rare], fit.tidy().df)
+    assert 1 <= rare <= 1 / (h * (1 - h) ** 2 * (1 + 2 * h) ** 2) < common <= 58
+
+
+def test_under_heavy_tails_a_small_group_gets_at_least_the_pooled_error():
+    data = with_rare(3).assign(a=lambda table: table.a**2)
+    assert data.a[:3].var() < data.a.var() / 4 and data.a.kurt() > 6
+    assert_allclose(*(jc.fit("a ~ 0 + g", data, vcov=vcov).bse.loc["g[rare]"] for vcov in (None, "classical")))
+
+
+@pytest.mark.parametrize(("cases", "rows"), [(6, 60), (30, 60)])
+def test_a_group_that_misses_the_tail_is_no_discovery(cases, rows):
+    rng, found = np.random.default_rng(1), []
+    for _ in range(100):
+        data = (
+            pd.DataFrame(np.exp(1.5 * rng.normal(size=(rows, 12)))).add_prefix("t").assign(x=lambda d: d.index < cases)
+        )
+        found.append(jc.fit("y ~ x", data, parts={"y": "t*"}).changed_parts("x").q_value.min() < 0.05)
+    assert np.mean(found) <= 0.1
 
 
 def test_every_table_has_the_degrees_of_freedom_of_its_own_quantity():

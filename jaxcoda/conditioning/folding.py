@@ -5,7 +5,6 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxcoda.covariance.leverage import is_nested
 from jaxcoda.design.matrix import Design
 from jaxcoda.design.problem import Problem
 
@@ -38,6 +37,13 @@ class Fold(NamedTuple):
             effects = effects[..., 1:, :] - effects[..., :1, :]
         coef[..., self.columns.start : self.columns.stop, :] = effects
 
+    def gather(self, gradient: Float[np.ndarray, "... c d"]) -> Float[np.ndarray, "... L d"]:
+        """The transpose of `place`."""
+        own = gradient[..., self.columns.start : self.columns.stop, :]
+        if self.intercept is None:
+            return own
+        return np.concatenate([gradient[..., [self.intercept], :] - own.sum(axis=-2, keepdims=True), own], axis=-2)
+
 
 def largest_factor(design: Design) -> tuple[str, range]:
     """The term and the columns of the largest factor of many levels that stands alone; or no columns."""
@@ -47,8 +53,8 @@ def largest_factor(design: Design) -> tuple[str, range]:
 
 
 def find_fold(problem: Problem) -> Fold | None:
-    """The factor to absorb, if its columns are plain dummies and its levels' noises are independent."""
-    design, family, sample = problem.spec.design, problem.spec.family, problem.sample
+    """The factor to absorb, if its columns are plain dummies."""
+    design, family = problem.spec.design, problem.spec.family
     term, columns = largest_factor(design)
     if not columns or design.absorbed or not (family.loss.smooth and family.link.linear) or family.loss.models_total:
         return None
@@ -59,7 +65,4 @@ def find_fold(problem: Problem) -> Fold | None:
     fold = Fold(term, columns, intercept, codes.astype(np.int32) - (intercept is None), problem)
     if fold.codes.min() < 0 or not np.bincount(fold.codes, minlength=fold.levels).all():
         return None
-    nested = all(
-        is_nested(fold.codes[: sample.n], units) for units in (() if sample.clusters is None else sample.clusters)
-    )
-    return fold if nested and (intercept is None or problem.x[intercept, 0] == 1) else None
+    return fold if intercept is None or problem.x[intercept, 0] == 1 else None

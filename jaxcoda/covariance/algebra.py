@@ -1,11 +1,17 @@
 """Products on the host of arrays that have their columns first and their rows last, and any other axes between."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import scipy.linalg
 from jaxtyping import Float
+
+if TYPE_CHECKING:
+    from scipy.sparse import csc_array
+
+MAX_VALUES = 150_000_000
+"""The most values in any one array of a covariance."""
 
 
 def gram(a: Float[np.ndarray, "p ... n"], b: Float[np.ndarray, "q ... n"]) -> Float[np.ndarray, "... p q"]:
@@ -50,10 +56,10 @@ def part_forms(
     return forms
 
 
-def inverse_root(grams: Float[np.ndarray, "... k k"]) -> Float[np.ndarray, "... k k"]:
-    """The symmetric root of the generalized inverse."""
+def inverse_root(grams: Float[np.ndarray, "... k k"], size: float = 0.0) -> Float[np.ndarray, "... k k"]:
+    """The symmetric root of the generalized inverse. An eigenvalue far below the largest, or `size`, counts as 0."""
     values, vectors = np.linalg.eigh(grams)
-    seen = values > 1e-12 * np.abs(values[..., -1:])
+    seen = values > 1e-12 * np.maximum(np.abs(values[..., -1:]), size)
     return (vectors * (seen / np.sqrt(np.where(seen, values, 1)))[..., None, :]) @ vectors.mT
 
 
@@ -86,7 +92,19 @@ def stacked_rows(pieces: Sequence[np.ndarray]) -> tuple[np.ndarray, list[slice]]
     return np.concatenate(pieces), [slice(stop - len(piece), stop) for piece, stop in zip(pieces, stops, strict=True)]
 
 
-def membership(units: np.ndarray, values: Any = 1.0) -> Any:
+def squared(rows: Float[np.ndarray, "R ..."]) -> np.ndarray:
+    """The sum of squares over the first axis."""
+    return np.einsum("r...,r...->...", rows, rows)
+
+
+def summed(matrix: "csc_array", cells: Float[np.ndarray, "... n"]) -> Float[np.ndarray, "... G"]:
+    """A sparse matrix times the last axis."""
+    flat = cells.reshape(-1, cells.shape[-1])
+    found = np.array([matrix @ row for row in flat]) if len(flat) * 2000 < flat.shape[1] else (matrix @ flat.T).T
+    return found.reshape(*cells.shape[:-1], matrix.shape[0])
+
+
+def membership(units: np.ndarray, values: np.ndarray | float = 1.0) -> "csc_array":
     """A sparse matrix of units x rows, with `values` where a row belongs to the unit."""
     from scipy import sparse  # here, because it takes a tenth of a second to import
 

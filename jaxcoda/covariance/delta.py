@@ -69,19 +69,19 @@ def evaluate(
         return blocks[0] if callable(then) else joined(blocks, -1)
 
     if weights is None:
-        directions, pieces = None, []
-        if covariance is not None:
-            directions = covariance.directions(apart=model.dense.coef.size if covariance.levels else 0)
-        copies = 1 + sum(len(vectors) for vectors in (directions, draws) if vectors is not None)
+        covariance = covariance and covariance.for_many(len(jax.tree.leaves(inputs)[0]) * outputs * len(members))
+        whole, pieces = covariance is not None and covariance.needs_jacobian(False), []
+        directions = None if covariance is None or whole else covariance.directions(jointly=True)
+        copies = 1 + whole * count(model) + sum(len(vectors) for vectors in (directions, draws) if vectors is not None)
         for held, chunk in chunks(inputs, max(given * min(copies, 8), outputs * len(members) * copies)):
-            values, changes, drawn = each(partial(_by_row, model, chunk, directions, draws))
+            values, changes, drawn = each(partial(_by_row, model, chunk, directions, draws, whole=whole))
             kept = np.s_[:, : held.stop - held.start]
             changes = None if covariance is None else changes[kept]
             pieces.append(finish(values[kept[1]], changes, None if drawn is None else drawn[kept]))
         return joined(pieces, 0)
     size = count(model)
-    whole = covariance is not None and (bool(covariance.levels) or outputs * size <= LARGEST_JACOBIAN)
-    directions = None if whole or covariance is None else covariance.basis
+    whole = covariance is not None and (covariance.needs_jacobian(True) or outputs * size <= LARGEST_JACOBIAN)
+    directions = None if whole or covariance is None else covariance.directions()
     copies = min(outputs, size) if whole else 1
     totals: Any = None
     for held, (chunk, w) in chunks((inputs, weights), max(given * min(copies, 8), outputs * copies)):
@@ -98,14 +98,17 @@ def _call(quantity: Quantity, model: Any, row: Any) -> Array:
     return quantity(model, row)
 
 
-@host_jit
-def _by_row(model: Any, chunk: Any, directions: Any, draws: Any, quantity: Quantity) -> tuple[Any, ...]:
-    """The values, their changes along any directions, and the values at any draws."""
+@host_jit(static_argnames="whole")
+def _by_row(model: Any, chunk: Any, directions: Any, draws: Any, quantity: Quantity, whole: bool) -> tuple[Any, ...]:
+    """The values; each row's `whole` Jacobian, or their changes along any directions; and the values at any draws."""
 
     def values(vector: Array) -> Array:
         return jax.vmap(partial(quantity, unflatten(model, vector)))(chunk)
 
     vector, drawn = flatten(model), None if draws is None else jax.lax.map(values, draws)
+    if whole:
+        jacobians = jax.vmap(lambda row: jax.jacrev(lambda vector: quantity(unflatten(model, vector), row))(vector))
+        return values(vector), jnp.moveaxis(jacobians(chunk), -1, 0), drawn
     if directions is None:
         return values(vector), None, drawn
     return *jax.vmap(lambda change: jax.jvp(values, (vector,), (change,)), out_axes=(None, 0))(directions), drawn

@@ -1,19 +1,21 @@
-"""Linearizing a fit, with its Hessian in the form that suits it: formed, of low rank, or known by its products."""
+"""Linearizing a fit, with its Hessian formed, of low rank, in blocks, or known by its products, as suits it."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
 from jaxcoda.batch.engine import map_members
 from jaxcoda.batch.members import working_set
-from jaxcoda.covariance.inverses import MAX_DENSE, by_elimination, by_woodbury
-from jaxcoda.covariance.linearization import Linearization, Slopes
+from jaxcoda.covariance.algebra import MAX_VALUES
+from jaxcoda.covariance.inverses import MAX_DENSE, Solve, by_elimination, by_schur, by_woodbury
+from jaxcoda.covariance.linearization import Linearization, Scores
 from jaxcoda.curvature.kernel import border_rows
-from jaxcoda.curvature.objective import MANY_PARTS, Objective
+from jaxcoda.curvature.objective import DENSE_LIMIT, MANY_PARTS, Objective
+from jaxcoda.curvature.operators import Implicit
 from jaxcoda.errors import DataError
 from jaxcoda.estimation.search import widened
 from jaxcoda.host import host_jit
@@ -23,8 +25,8 @@ from jaxcoda.models import Eta, Model
 from jaxcoda.parameters import count, flatten, unflatten
 from jaxcoda.rows import Rows, row_sum
 
-MAX_VALUES = 150_000_000
-"""The most values in the directions of a covariance."""
+PRODUCTS_PER_SOLVE = 12
+"""About how many products with the Hessian conjugate gradients take for one coefficient."""
 
 
 def size_limit(loss: Loss, model: Model, n: int) -> str | None:
@@ -45,25 +47,19 @@ def linearize(loss: Loss, model: Model, rows: Rows, n: int, null: bool = False) 
     At a `null` model, the observed Hessian can be indefinite. It is then that of a response equal to its fitted value
     (but for counts, which would be rounded), with the loss's own parameters held.
     """
-    size, more = count(model) - count(model.absorbed), dict[str, Any]()
-    free, curved = np.arange(count(model)) < size, None
+    size = count(model) - count(model.absorbed)
+    free, curved = np.ones(count(model), bool), None
     if null and not loss.quadratic:
-        free[size - count(model.dispersion) :] = False
+        free[size - count(model.dispersion) : size] = False
         curved = None if loss.reads_totals else np.exp(model.fitted(rows))
     y = rows.y if curved is None else curved
     if model.absorbed is not None:
-        read, adjoints = np.flatnonzero(free[:size] & (flatten(_read(model, rows)) > 0)), np.zeros((size, len(free)))
-        free[size:] = True
-        cells, curvature, found, sound = _adjoints(loss, model, rows, y, free, np.resize(read, max(len(read), 1)))
-        if not sound[: len(read)].all():
-            raise DataError("The rows do not determine every coefficient beside the absorbed effects. Use fewer terms.")
-        adjoints[read] = found[: len(read)]
-        more = {"adjoints": adjoints, "curvature": np.abs(curvature[:, :n])}
+        cells, solve = _with_levels(loss, model, rows, y, free)
     elif _is_wide(loss, model, rows, n):
         cells, expansion, border = _expansion(loss, model, rows)
         expansion, border = (expansion, border) if curved is None else _expansion(loss, model, rows.replace(y=y))[1:]
         border = None if border is None else border * free * free[-len(border) :, None]
-        more = {"solve": by_woodbury(model.dense, rows.x[:, :n], jax.tree.map(lambda a: a[:, :n], expansion), border)}
+        solve = by_woodbury(model.dense, rows.x[:, :n], jax.tree.map(lambda a: a[:, :n], expansion), border)
     else:
         wide, wide_rows = widened(model, rows)
         cells, hessian = _dense_on_host(loss, wide, wide_rows)
@@ -71,9 +67,9 @@ def linearize(loss: Loss, model: Model, rows: Rows, n: int, null: bool = False) 
         kept = np.r_[: model.dense.coef.size, wide.dense.coef.size : len(hessian)]
         # A null model can leave a lambda determined by rounding error alone.
         cutoff = 1e-11 * (null and not model.link.linear)
-        more = {"solve": by_elimination(hessian[np.ix_(kept, kept)] * free * free[:, None], cutoff)}
-    fitted, dispersion, slopes = jax.tree.map(lambda a: a[:, :n], cells)
-    return Linearization(loss, model, Fitted(rows.take(slice(n)), fitted, dispersion, np.nan, 0), slopes, **more)
+        solve = by_elimination(hessian[np.ix_(kept, kept)] * free * free[:, None], cutoff)
+    fitted, dispersion, scores = jax.tree.map(lambda a: a[:, :n], cells)
+    return Linearization(loss, model, Fitted(rows.take(slice(n)), fitted, dispersion, np.nan, 0), scores, solve)
 
 
 def linearize_batch(loss: Loss, template: Model, vectors: np.ndarray, rows: Rows) -> Linearization:
@@ -84,9 +80,9 @@ def linearize_batch(loss: Loss, template: Model, vectors: np.ndarray, rows: Rows
 
     work = working_set(loss, template, rows.weights.shape[-1])
     cells, hessians = map_members(_Member(loss), template, own, len(vectors), work)
-    (fitted, dispersion, slopes), rows = jax.tree.map(lambda a: np.ascontiguousarray(a.swapaxes(0, -2)), (cells, rows))
+    (fitted, dispersion, scores), rows = jax.tree.map(lambda a: np.ascontiguousarray(a.swapaxes(0, -2)), (cells, rows))
     return Linearization(
-        loss, template, Fitted(rows, fitted, dispersion, np.nan, 0), slopes, by_elimination(hessians, 0)
+        loss, template, Fitted(rows, fitted, dispersion, np.nan, 0), scores, by_elimination(hessians, 0)
     )
 
 
@@ -96,6 +92,34 @@ class _Member:
 
     def __call__(self, template: Model, own: tuple[Array, Rows]) -> Any:
         return _dense(self.loss, unflatten(template, own[0]), own[1])
+
+
+def _with_levels(loss: Loss, model: Model, rows: Rows, y: np.ndarray, free: np.ndarray) -> tuple[Any, Solve]:
+    """`_cells` and the inverse Hessian. Conjugate gradients serve where the smaller factors have many levels too."""
+    size, D, sizes = count(model), len(rows.y), [effects.size for effects in model.absorbed.effects]
+    columns, largest = size - sum(sizes), int(np.argmax(sizes))
+    levels = slice(start := columns + sum(sizes[:largest]), start + sizes[largest])
+    others = size - sizes[largest]
+    quick = others + D <= PRODUCTS_PER_SOLVE * columns or (others + D) * rows.y.size <= MAX_VALUES // 10
+    if quick and others <= DENSE_LIMIT and (others + D) * size <= MAX_VALUES:
+        colors = np.insert(np.arange(others), start, others + np.arange(sizes[largest]) % D)
+        cells, products = _products(loss, model, rows, y, free, colors, np.arange(others + D))
+        return cells, by_schur(products, levels, D)
+    free = free & np.pad(flatten(_read(model, rows)) > 0, (0, size - columns), constant_values=True)
+    return _cells_on_host(loss, model, rows), partial(_by_gradients, loss, model, rows, y, free, max(columns, 8))
+
+
+def _by_gradients(
+    loss: Loss, model: Model, rows: Rows, y: np.ndarray, free: np.ndarray, chunk: int, scores: np.ndarray
+) -> np.ndarray:
+    """Solve `chunk` at a time, so that one program serves. A right side of zeros costs no iteration."""
+    for run in (slice(start, start + chunk) for start in range(0, len(scores), chunk)):
+        wanted = len(scores[run])
+        found, sound = _solutions(loss, model, rows, y, free, np.pad(scores[run] * free, ((0, chunk - wanted), (0, 0))))
+        if not sound.all():
+            raise DataError("The rows do not determine every coefficient beside the absorbed effects. Use fewer terms.")
+        scores[run] = found[:wanted]
+    return scores
 
 
 def _is_wide(loss: Loss, model: Model, rows: Rows, n: int) -> bool:
@@ -113,12 +137,12 @@ def _read(model: Model, rows: Rows) -> Model:
     return model.replace(absorbed=None).backward(sizes, Eta(cells, cells, dispersion=cells[:1]))
 
 
-def _cells(loss: Loss, model: Model, rows: Rows) -> tuple[Array, Any, Slopes]:
-    """The fitted values, the loss's own terms, and the slopes."""
+def _cells(loss: Loss, model: Model, rows: Rows) -> tuple[Array, Any, Scores]:
+    """The fitted values, the loss's own terms, and the scores."""
     eta = model.eta(rows)
     fitted = model.link(eta, rows.available)
     found = loss.slopes(rows, eta.linear if model.link.linear else fitted, eta.dispersion)[1]
-    return fitted, eta.dispersion, Slopes(found.logits, found.dispersion)
+    return fitted, eta.dispersion, Scores(found.logits, found.dispersion)
 
 
 def _dense(loss: Loss, model: Model, rows: Rows) -> tuple[Any, Any]:
@@ -135,6 +159,7 @@ def _dense(loss: Loss, model: Model, rows: Rows) -> tuple[Any, Any]:
     return _cells(loss, model, rows), row_sum(jax.jacfwd(equations), flatten(model), rows, width)
 
 
+_cells_on_host = host_jit(_cells, static_argnames="loss")
 _dense_on_host = host_jit(_dense, static_argnames="loss")
 
 
@@ -144,15 +169,22 @@ def _expansion(loss: Loss, model: Model, rows: Rows) -> tuple[Any, ...]:
     return _cells(loss, model, rows), expansion._replace(slopes=None), border_rows(model, rows, expansion)
 
 
-@host_jit(static_argnames="loss")
-def _adjoints(loss: Loss, model: Model, rows: Rows, y: Array, free: Array, wanted: Array) -> tuple[Any, ...]:
-    """`_cells`; their curvature; and some rows of the inverse Hessian, with whether each could be found.
+def _curvature(loss: Loss, model: Model, rows: Rows, y: Array, free: Array) -> Implicit:
+    """The Hessian of the response `y`, in the `free` parameters."""
+    whole: Any = Objective.of(loss, model, rows.replace(y=y)).derivatives(flatten(model)).curvature
+    return whole._replace(multiply=lambda change: free * whole.multiply(free * change))
 
-    The Hessian is that of the response `y`, in the `free` parameters.
-    """
-    objective, vector = Objective.of(loss, model, rows.replace(y=y)), flatten(model)
-    whole: Any = objective.derivatives(vector).curvature
-    curvature = whole._replace(multiply=lambda change: free * whole.multiply(change))
-    found = jax.lax.map(lambda p: curvature.direction(-1.0 * (jnp.arange(len(vector)) == p), tol=1e-6), wanted)
-    sound = (found.pivot > 0) & (found.damping == 0)
-    return _cells(loss, model, rows), objective.cell_curvature(vector), found.step, sound
+
+@host_jit(static_argnames="loss")
+def _products(loss: Loss, model: Model, rows: Rows, y: Array, free: Array, colors: Array, wanted: Array) -> Any:
+    """`_cells`; and for each of some colors, the sum of the Hessian's rows for the parameters of that color."""
+    multiply = _curvature(loss, model, rows, y, free).multiply
+    return _cells(loss, model, rows), jax.lax.map(lambda color: multiply(1.0 * (colors == color)), wanted)
+
+
+@host_jit(static_argnames="loss")
+def _solutions(loss: Loss, model: Model, rows: Rows, y: Array, free: Array, scores: Array) -> tuple[Array, Array]:
+    """The inverse Hessian times each of some scores, and whether each could be found."""
+    curvature = _curvature(loss, model, rows, y, free)
+    found = jax.lax.map(lambda score: curvature.direction(-score, tol=1e-8), scores)
+    return found.step, (found.pivot > 0) & (found.damping == 0)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxcoda.covariance.record import Covariance, Measured
+from jaxcoda.covariance.record import Covariance, Errors
 
 
 class Estimates(NamedTuple):
@@ -38,7 +38,7 @@ def critical_value(level: float, df: Any) -> Any:
 def interval(
     estimate: np.ndarray, varied: np.ndarray | None, covariance: Covariance | None, level: float, shares: bool = False
 ) -> Estimates:
-    """Errors and intervals. `varied` holds the values at any draws, and then the changes that `measure` takes.
+    """Errors and intervals. `varied` holds the values at any draws, and then the changes that `errors` takes.
 
     With `shares`, the interval is formed on the logit scale, and so stays inside [0, 1].
     """
@@ -46,8 +46,13 @@ def interval(
         return Estimates(estimate, *(np.full_like(estimate, np.nan) for _ in range(4)))
     if covariance.draws is not None:
         count = len(covariance.draws)
-        return _percentiles(estimate, varied[:count], covariance.measure(varied[count:]), level, shares)
-    error, df, _, _ = covariance.measure(varied)
+        return _percentiles(estimate, varied[:count], covariance.errors(varied[count:]), level, shares)
+    return student(estimate, covariance.errors(varied), level, shares)
+
+
+def student(estimate: np.ndarray, errors: Errors, level: float, shares: bool = False) -> Estimates:
+    """Intervals by Student's t."""
+    error, df = errors.std_error, errors.df
     estimate = np.where(np.isinf(estimate), estimate, np.minimum(estimate, 1)) if shares else estimate
     reach = critical_value(level, df) * error / (np.maximum(estimate * (1 - estimate), 1e-300) if shares else 1)
     return Estimates(estimate, error, _moved(estimate, -reach, shares), _moved(estimate, reach, shares), df)
@@ -57,7 +62,7 @@ def joined(pieces: Sequence[Estimates], axis: int) -> Estimates:
     return Estimates(*(np.concatenate(arrays, axis) for arrays in zip(*pieces, strict=True)))
 
 
-def _percentiles(estimate: np.ndarray, draws: np.ndarray, robust: Measured, level: float, shares: bool) -> Estimates:
+def _percentiles(estimate: np.ndarray, draws: np.ndarray, robust: Errors, level: float, shares: bool) -> Estimates:
     """The draws' spread and percentiles, widened by what reweighting cannot show.
 
     Reweighting m units gives (m - 1) / (m + 1) of their mean's variance, takes that variance as known, and misses the
@@ -65,7 +70,7 @@ def _percentiles(estimate: np.ndarray, draws: np.ndarray, robust: Measured, leve
     """
     from scipy import special  # here, because it takes a tenth of a second to import
 
-    inflation, unseen = np.sqrt(1 + 2 / robust.design_df), robust.error * np.sqrt(robust.borrowed)
+    inflation, unseen = np.sqrt(1 + 2 / robust.design_df), robust.std_error * np.sqrt(robust.pooled)
     bounds, normal = np.quantile(draws, [(1 - level) / 2, (1 + level) / 2], 0), critical_value(level, np.inf)
     with np.errstate(invalid="ignore"):
         gaps = special.logit(bounds) - special.logit(estimate) if shares else bounds - estimate

@@ -1,4 +1,4 @@
-"""The inverse Hessian on the host, applied to scores: by elimination, or for many parts by Woodbury's identity."""
+"""The inverse Hessian on the host, applied to scores: by elimination, or by its structure."""
 
 from collections.abc import Callable
 from typing import Any
@@ -86,5 +86,42 @@ def by_woodbury(dense: Dense, x: np.ndarray, expansion: Any, border: np.ndarray 
     def solve(scores: np.ndarray) -> np.ndarray:
         rest = (scores[:, k * d :] - scores[:, : k * d] @ crossed.T) @ corner
         return np.hstack([solve_dense(scores[:, : k * d]) - rest @ crossed, rest])
+
+    return solve
+
+
+def by_schur(products: Float[np.ndarray, "K P"], levels: slice, parts: int) -> Solve:
+    """The effects of one factor, at `levels`, have one small block for each level. Eliminating them leaves little.
+
+    `products` are the Hessian's rows for all the other parameters, and then, for each part, the sum of its rows for
+    the levels. The effects are redundant, so this is a generalized inverse.
+    """
+    rest = np.delete(np.arange(products.shape[1]), levels)
+    border, corner = products[: len(rest), levels], products[: len(rest), rest]
+    blocks = products[len(rest) :, levels].reshape(parts, -1, parts).swapaxes(0, 1)
+
+    diagonal = np.diagonal(blocks, axis1=1, axis2=2)
+    read = diagonal > 1e-15 * diagonal.max()
+    scale = np.where(read, 1 / np.sqrt(np.where(read, diagonal, 1)), 0)
+    both = scale[:, :, None] * scale[:, None]
+    # A shift that is common to a level's parts changes no share, so it gets curvature of its own.
+    shift = diagonal * scale * ((parts > 1) / np.sqrt(np.sum(diagonal * read, axis=1, keepdims=True) + 1e-300))
+    ridge = np.where(read, 1e-13, 1)[:, None] * np.eye(parts)
+    inverses = np.linalg.inv(blocks * both + shift[:, :, None] * shift[:, None] + ridge) * both
+
+    def within(vectors: Float[np.ndarray, "R L*D"]) -> np.ndarray:
+        return (
+            (vectors.reshape(len(vectors), -1, parts).swapaxes(0, 1) @ inverses).swapaxes(0, 1).reshape(vectors.shape)
+        )
+
+    crossed, unit = within(border), unit_scale(corner)
+    values, vectors = np.linalg.eigh((corner - crossed @ border.T) / unit / unit[:, None])
+    seen = np.abs(values) > 1e-10
+    complement = (vectors[:, seen] / values[seen]) @ vectors[:, seen].T / unit / unit[:, None]
+
+    def solve(scores: np.ndarray) -> np.ndarray:
+        scores[:, rest] = (scores[:, rest] - scores[:, levels] @ crossed.T) @ complement
+        scores[:, levels] = within(scores[:, levels]) - scores[:, rest] @ crossed
+        return scores
 
     return solve

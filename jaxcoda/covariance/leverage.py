@@ -1,153 +1,182 @@
 """Leverage by unit: how much of a row's, or a cluster's, own noise the fit takes up in each equation."""
 
-import dataclasses
 import functools
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxcoda.covariance.algebra import inverse_root, membership, part_forms, part_grams
+from jaxcoda.covariance.algebra import inverse_root, membership, part_forms, part_grams, summed
 from jaxcoda.models import level_sums
 from jaxcoda.special import MaybeNone
 
+if TYPE_CHECKING:
+    from scipy.sparse import csc_array
+
 Cells = Float[np.ndarray, "... n"]
+Codes = Int[np.ndarray, " n"]
+
+EXACT_UP_TO = 4_000_000
+"""The most columns x cells at which the smaller absorbed factors join the columns, which makes the leverage exact.
+
+Past it their leverage is taken as in a balanced panel. The difference is of the order of a squared leverage.
+"""
 
 
-@dataclass(frozen=True, eq=False)
 class Hat:
     """The blocks of the hat matrix that lie within units, with each equation taken as a weighted regression.
 
-    Attributes:
-        weights: How much each cell says.
+    Arrays may have an axis for a batch of like fits before the rows, if there are neither units nor factors.
+
+    Args:
+        weights: How much each cell says, (D, n); or (1, n) if all equations are alike.
         units: Each row's cluster, or `None` if the rows are the units.
-        x: The columns that every equation has.
-        inverses: Each equation's inverse Gram matrix of those.
-        by_part: Further columns, scaled to unit length. The first `shared` span all equations at once.
-        pairs: For each absorbed factor that cuts across units, each row's number of its level and unit.
-        shares: For those factors, each cell's fraction of its level's weight.
-        nested: The sum of those fractions for the factors that lie within units. Residuals have none of them left.
+        x: The columns that every equation has, (k, n).
+        by_part: Further columns, (q, D, n), orthogonal to the others. The first `shared` span all equations at once.
+        shared: See `by_part`.
+        levels: Each row's level in each absorbed factor, (F, n).
     """
 
-    weights: Float[np.ndarray, "D n"]
-    units: Int[np.ndarray, " n"] | MaybeNone
-    x: Float[np.ndarray, "k n"]
-    inverses: Float[np.ndarray, "D k k"]
-    by_part: Float[np.ndarray, "q D n"]
-    shared: int = 0
-    pairs: tuple[np.ndarray | None, ...] = ()
-    shares: tuple[np.ndarray, ...] = ()
-    nested: Any = 0.0
-
-    @classmethod
-    def of(
-        cls, weights: Cells, units: Any, x: np.ndarray, by_part: Any = None, shared: int = 0, levels: Any = None
-    ) -> "Hat":
-        inverses = inverse_root(part_grams(x, weights))
-        by_part = np.zeros((0, *weights.shape)) if by_part is None else np.array(by_part)
-        if len(by_part):
-            first, rest = by_part[:shared], by_part[shared:]
-            first[:] = np.tensordot(inverse_root(np.tensordot(first * weights, first, ((1, 2), (1, 2)))), first, 1)
-            rest /= np.sqrt(np.sum(rest * rest * weights, axis=-1, keepdims=True) + 1e-300)
-        pairs, shares, nested = [], [], 0.0
-        for codes in () if levels is None else levels:
-            share = weights / (level_sums(weights, codes, codes.max() + 1).T + 1e-300).take(codes, 1)
-            if units is not None and is_nested(codes, units):
-                nested = np.maximum(nested, share)
-            else:
-                pairs.append(pair_numbers(codes, units))
-                shares.append(share)
-        return cls(weights, units, x, inverses @ inverses, by_part, shared, tuple(pairs), tuple(shares), nested)
+    def __init__(
+        self,
+        weights: Cells,
+        units: Codes | MaybeNone,
+        x: Cells,
+        by_part: Cells | None = None,
+        shared: int = 0,
+        levels: Int[np.ndarray, "F n"] | None = None,
+    ) -> None:
+        self.weights, self.units, self.shared = weights, units, shared
+        factors = sorted(() if levels is None else levels, key=np.max, reverse=True)
+        if len(factors) > 1 and (len(x) + sum(map(np.max, factors[1:]))) * weights.size <= EXACT_UP_TO:
+            dummies = [codes == np.arange(1, codes.max() + 1)[:, None] for codes in factors[1:]]
+            x, factors = np.concatenate([x, *dummies]), factors[:1]
+        self.x, self.factors = x, [_Factor(codes, weights, units) for codes in factors]
+        self.by_part = np.zeros((0, *weights.shape)) if by_part is None else _unit_length(by_part, shared, weights)
+        if self.factors:
+            # A column that the factor explains leaves only rounding error, which must not count as a direction.
+            sizes = (x**2 @ weights.T).max(axis=0)
+            found = [_regression(*own) for own in zip(self._within(), weights[:, None], sizes, strict=True)]
+            self.inverses, forms = (np.concatenate(arrays) for arrays in zip(*found, strict=True))
+        else:
+            self.inverses, forms = _regression(x, weights)
+        self._of_columns = weights * (forms + sum(column**2 for column in self.by_part))
 
     @functools.cached_property
     def diagonal(self) -> Float[np.ndarray, "D n"]:
-        """Each cell's leverage, but for the `nested` factors."""
-        forms = part_forms(self.x, self.inverses) + sum(column**2 for column in self.by_part)
-        return self.weights * forms + sum(self.shares)
-
-    @property
-    def unweighted(self) -> Float[np.ndarray, "D n"]:
-        """The squared influence of a unit slope in each cell, in the metric of the fit."""
-        return self.diagonal / (self.weights + 1e-300)
-
-    @functools.cached_property
-    def by_unit(self) -> Float[np.ndarray, "D G"]:
-        return self.sums(self.diagonal)
+        """Each cell's leverage."""
+        if not self.factors:
+            return self._of_columns
+        first, *others = self.factors
+        return self._of_columns + first.share + (1 - first.share) * sum(other.share for other in others)
 
     @functools.cached_property
     def traces(self) -> Float[np.ndarray, " G"]:
-        """Each unit's largest leverage in any equation, or more."""
+        """Each unit's largest leverage in any equation, or more. A factor that lies within the units does not count."""
+        crossing = sum((factor.share for factor in self.factors if not factor.nested), self._of_columns)
         shared = [self.sums(np.sum(column**2 * self.weights, axis=0)) for column in self.by_part[: self.shared]]
-        return self.by_unit.max(axis=0) + sum(shared)
+        return self.sums(crossing).max(axis=0) + sum(shared)
 
-    def among(self, rows: np.ndarray) -> "Hat":
-        """The blocks of some units, given by their rows."""
+    def sums(self, cells: Cells) -> Float[np.ndarray, "... G"]:
+        """Sums within units."""
+        return cells if self.units is None else summed(self._members, cells)
 
-        def renumbered(codes: Any) -> Any:
-            return None if codes is None else np.unique(codes[rows], return_inverse=True)[1]
-
-        arrays = {name: getattr(self, name)[..., rows] for name in ("weights", "x", "by_part")}
-        shares, pairs = tuple(share[:, rows] for share in self.shares), tuple(map(renumbered, self.pairs))
-        return dataclasses.replace(self, **arrays, units=renumbered(self.units), pairs=pairs, shares=shares, nested=0.0)
-
-    def sums(self, cells: np.ndarray) -> np.ndarray:
-        """Sums within units, on the last axis."""
-        return cells if self.units is None else _summed(self._members, cells)
-
-    def spread(self, values: np.ndarray) -> np.ndarray:
+    def spread(self, values: Float[np.ndarray, "... G"]) -> Cells:
         """Each row's value of its unit."""
         return values if self.units is None else values.take(self.units, -1)
 
-    def __call__(self, slopes: Cells) -> Cells:
-        """The part of each unit's slopes that the fit would take up within that unit."""
-        z, s, D = self.by_part, self.shared, len(self.weights)
+    def __call__(self, scores: Float[np.ndarray, "... D n"]) -> Float[np.ndarray, "... D n"]:
+        """The part of each unit's scores that the fit would take up within that unit."""
         if self.units is None:
-            taken = self.diagonal * slopes
-            for a in z[:s]:
-                taken += self.weights * a * (np.sum(a * slopes, -2, keepdims=True) - a * slopes)
+            taken = self.diagonal * scores
+            for column in self.by_part[: self.shared]:  # such a column also carries a score to the row's other parts
+                own = column * scores
+                taken += self.weights * column * (own.sum(axis=-2, keepdims=True) - own)
             return taken
-        fitted = np.empty(slopes.shape).reshape(-1, *self.weights.shape)
-        step = max(1, (1 << 22) // (self._columns.shape[0] * D))
-        for start in range(0, len(fitted), step):
-            moments = _summed(self._columns, slopes.reshape(fitted.shape)[start : start + step])
-            coef = moments.reshape(len(moments), D, -1, len(self.x)) @ self.inverses
-            fitted[start : start + step] = _summed(self._columns.T, coef.reshape(moments.shape))
-        fitted = fitted.reshape(slopes.shape)
-        for c, a in enumerate(z):
-            fitted += a * self.spread(self.sums(np.sum(a * slopes, -2, keepdims=True) if c < s else a * slopes))
+        fitted = self._on_columns(scores)
+        for c, column in enumerate(self.by_part):
+            moments = np.sum(column * scores, axis=-2, keepdims=True) if c < self.shared else column * scores
+            fitted += column * self.spread(self.sums(moments))
         taken = self.weights * fitted
-        for pairs, share in zip(self.pairs, self.shares, strict=True):
-            taken += share * (slopes if pairs is None else _summed(membership(pairs), slopes).take(pairs, -1))
+        if self.factors:
+            first, *others = self.factors
+            taken += (means := first(scores))
+            for other in others:
+                further = other(scores - means)
+                taken += further - first(further)
         return taken
 
+    def transposed(self, values: Float[np.ndarray, "... D n"]) -> Float[np.ndarray, "... D n"]:
+        """The transpose of these blocks, times values on the scale of the fit."""
+        return self(self.weights * values) / (self.weights + 1e-300)
+
+    def _within(self) -> Iterator[Cells]:
+        """For one equation after another, the columns less their weighted means in the levels of the largest factor."""
+        codes = self.factors[0].codes
+        return (self.x - summed(membership(codes, share), self.x).take(codes, 1) for share in self.factors[0].share)
+
+    def _on_columns(self, scores: Cells) -> Cells:
+        """x_i' (X'WX)^-1 X_G' scores_G, for each row i of each cluster G."""
+        cells = scores.reshape(-1, *self.weights.shape)
+        fitted, k = np.empty(cells.shape), len(self.x)
+        groups: Iterable[tuple[slice, Cells]] = [(slice(None), self.x)]
+        if self.factors:
+            groups = ((slice(j, j + 1), x) for j, x in enumerate(self._within()))
+        for parts, x in groups:
+            columns = membership(self.units * k + np.arange(k)[:, None], x)
+            step = max(1, (1 << 22) // (columns.shape[0] * len(self.inverses[parts])))
+            for run in (np.s_[start : start + step, parts] for start in range(0, len(cells), step)):
+                moments = summed(columns, cells[run])
+                coef = moments.reshape(*moments.shape[:2], -1, k) @ self.inverses[parts]
+                fitted[run] = summed(columns.T, coef.reshape(moments.shape))
+        return fitted.reshape(scores.shape)
+
     @functools.cached_property
-    def _members(self) -> Any:
+    def _members(self) -> "csc_array":
         return membership(self.units)
 
+
+class _Factor:
+    """The blocks of one factor's hat matrix. `share` is each cell's fraction of its level's weight."""
+
+    def __init__(self, codes: Codes, weights: Cells, units: Codes | MaybeNone) -> None:
+        self.codes, self.size, self.units = codes, codes.max() + 1, units
+        self.share = weights / (level_sums(weights, codes, self.size).T + 1e-300).take(codes, 1)
+        self.nested = units is not None and is_nested(codes, units)
+
+    def __call__(self, scores: Cells) -> Cells:
+        return self.share * summed(self._members, scores).take(self._pairs, -1)
+
     @functools.cached_property
-    def _columns(self) -> Any:
-        """Sums each unit's rows times each column."""
-        return membership(self.units * len(self.x) + np.arange(len(self.x))[:, None], self.x)
+    def _pairs(self) -> Codes:
+        return self.codes if self.nested else crossed_codes(self.codes, self.units)
+
+    @functools.cached_property
+    def _members(self) -> "csc_array":
+        return membership(self._pairs)
 
 
-def is_nested(codes: np.ndarray, units: np.ndarray) -> bool:
+def is_nested(codes: Codes, units: Codes) -> bool:
     """Whether every level lies within one unit."""
     home = np.empty(codes.max() + 1, units.dtype)
     home[codes] = units
     return bool(np.all(home[codes] == units))
 
 
-def pair_numbers(codes: np.ndarray, units: np.ndarray | None) -> np.ndarray | None:
-    """The number of each row's level and unit together, or `None` if no two rows share both."""
-    if units is None:
-        return None
-    distinct, numbers = np.unique(codes.astype(np.int64) * (units.max() + 1) + units, return_inverse=True)
-    return None if len(distinct) == len(codes) else numbers
+def crossed_codes(first: Codes, second: Codes) -> Codes:
+    """The number of each row's pair of levels."""
+    return np.unique(first.astype(np.int64) * (second.max() + 1) + second, return_inverse=True)[1]
 
 
-def _summed(matrix: Any, cells: np.ndarray) -> np.ndarray:
-    """A sparse matrix times the last axis."""
-    flat = cells.reshape(-1, cells.shape[-1])
-    found = np.array([matrix @ row for row in flat]) if len(flat) * 2000 < flat.shape[1] else (matrix @ flat.T).T
-    return found.reshape(*cells.shape[:-1], matrix.shape[0])
+def _regression(x: Cells, weights: Cells, size: float = 0.0) -> tuple[np.ndarray, Cells]:
+    """Each equation's (X'WX)^-1, and x_i' (X'WX)^-1 x_i."""
+    roots = inverse_root(part_grams(x, weights), size)
+    return roots @ roots, part_forms(x, roots @ roots)
+
+
+def _unit_length(by_part: Cells, shared: int, weights: Cells) -> Cells:
+    """The shared columns made orthonormal over all cells, and the others of unit length in each equation."""
+    first, rest = by_part[:shared], by_part[shared:]
+    first = np.tensordot(inverse_root(np.tensordot(first * weights, first, ((1, 2), (1, 2)))), first, 1)
+    return np.concatenate([first, rest / np.sqrt(np.sum(rest * rest * weights, axis=-1, keepdims=True) + 1e-300)])

@@ -1,139 +1,137 @@
-"""The pooled model of the noise, from which a unit borrows what its own residuals cannot show."""
+"""The pooled model of the noise, which stands in for what a unit's own residuals cannot show."""
 
 import functools
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
-from jaxcoda.covariance.algebra import combine, gram, inverse_root, largest_eigenpairs
-from jaxcoda.covariance.leverage import Cells, Hat, is_nested, pair_numbers
-from jaxcoda.covariance.record import LevelNoise
-from jaxcoda.models import level_sums
+from jaxcoda.covariance.algebra import gram, largest_eigenpairs
+from jaxcoda.covariance.leverage import Cells, Hat
 
 MAX_RANK = 12
-"""The most components of the correlation across parts."""
+"""The most components of the correlation across parts. With more parts than this, it is approximate."""
 
-NEGLIGIBLE = 0.04
-"""A unit borrows nothing up to this leverage, and in full from twice it. That leaves out under 0.3% of a variance."""
+NOTABLE = 0.02
+"""The pooled model is left out unless some unit's leverage, times any excess kurtosis above 1, is this large.
+
+Below it, the borrowed variance is under 0.04% of the whole, and the floor under 2% of the pooled variance.
+"""
+
+ByEquation = Float[np.ndarray, "D 1"]
 
 
-@dataclass(frozen=True, eq=False)
+class Variances(NamedTuple):
+    """Each equation's variance of the noise of one `row`, and of that `common` to a cluster."""
+
+    row: ByEquation
+    common: ByEquation
+
+
 class Pooled:
-    """A cell's slope is `scale` times the sum of two noises: its row's, and one common to its unit.
+    """A cell's score is `scale` times the sum of two noises: its row's, and one common to its cluster.
 
-    Attributes:
-        scale: Grows with the cell's information; below the mean, only with its root, as a count's noise does.
-        row: The variance of the first noise in each equation.
-        common: That of the second.
-        df: The degrees of freedom of those variances.
-        standard: The residuals, weighted and of unit length in each equation.
+    The scale is the row's weight times the cell's information to the power 3/4. For a divergence that puts the variance
+    of a share m at m^1.5, halfway between a count's and that of noise which multiplies.
     """
 
-    scale: Float[np.ndarray, "D n"]
-    row: Float[np.ndarray, "D 1"]
-    common: Float[np.ndarray, "D 1"]
-    df: Float[np.ndarray, "D 1"]
-    standard: Float[np.ndarray, "D n"]
+    def __init__(self, hat: Hat, scores: Cells, row_weights: Float[np.ndarray, " n"]) -> None:
+        self.hat, self.scores, self.row_weights = hat, scores, row_weights
 
-    @classmethod
-    def of(cls, hat: Hat, slopes: Cells, row_weights: np.ndarray) -> "Pooled":
-        """By the method of moments, with the cells weighted as in `hat`."""
-        weights = hat.weights / _total(hat.weights)
-        mean = _total(hat.weights) / _total((hat.weights > 0) * row_weights)
-        scale = np.sqrt(hat.weights * np.maximum(hat.weights, mean * row_weights))
-        residuals = slopes * (np.sqrt(weights) / (scale + 1e-300))
-        squares = hat.sums(residuals**2)
-        one, free = _total(weights**2), _total(weights * np.maximum(1 - hat.diagonal - hat.nested, 0))
+    @functools.cached_property
+    def scale(self) -> Cells:
+        root = np.sqrt(self.hat.weights / (self.row_weights + 1e-300))
+        return self.row_weights * root * np.sqrt(root)
+
+    @property
+    def notable(self) -> bool:
+        """Whether the pooled model can matter to a quantity that does not read a factor within the clusters."""
+        leverage = self.hat.traces.max()
+        return bool(leverage > NOTABLE or leverage * self.heaviest.max() > NOTABLE)
+
+    @property
+    def heaviest(self) -> np.ndarray:
+        """The largest excess kurtosis of any equation."""
+        return self._tails[0].max(axis=0)
+
+    @functools.cached_property
+    def df(self) -> ByEquation:
+        """Satterthwaite's degrees of freedom of each equation's variances: the units less 1, or fewer by its tails."""
+        excess_kurtosis, units = self._tails
+        return 1 / (1 / np.maximum(units - 1, 1) + excess_kurtosis / (2 * units))
+
+    @functools.cached_property
+    def variances(self) -> Variances:
+        """By the method of moments, with the cells weighted as in the hat."""
+        hat, weights = self.hat, self._weights
+        squares = _total(self._residuals**2)
+        one_cell, residual_df = _total(weights**2), _total(weights * self.left)
         # An equation whose cells are all fitted exactly is taken to be as noisy as the typical one.
-        missing, total = np.maximum(one - free, 0), _total(squares)
-        row = (total + missing * np.median(total / (free + missing), axis=0)) / (free + missing)
-        common = np.zeros_like(row)
-        if hat.units is not None:
-            mass = hat.sums(weights) + 1e-300
-            between = _total(mass * (hat.sums(slopes) / (hat.sums(scale) + 1e-300)) ** 2)
-            left = np.maximum(1 - hat.sums(hat(weights)) / mass - (hat.sums(weights * (hat.nested > 0)) / mass), 0)
-            shown = _total(left * hat.sums(weights**2) / mass)
-            # One more cell as noisy as the whole keeps a part that few cells hold from seeming steady within a unit.
-            row = (np.maximum(total - between, 0) + one * row) / (np.maximum(free - shown, 0) + one)
-            common = np.maximum(between - row * shown, 0) / (_total(left * mass) + 0.1 * one)
-        squares *= 1 / total
-        residuals *= total**-0.5
-        df = np.where(total > 1e-290, 1 / (np.vecdot(squares, squares)[..., None] + 1e-300), 1)
-        return cls(scale, row, common, df, residuals)
+        missing = np.maximum(one_cell - residual_df, 0)
+        typical = np.median(squares / (residual_df + missing), axis=0)
+        row = (squares + missing * typical) / (residual_df + missing)
+        if hat.units is None:
+            return Variances(row, np.zeros_like(row))
+
+        # A one-way analysis of variance, in which the fit has taken up part of each cluster's mean.
+        mass = hat.sums(weights) + 1e-300
+        between = _total(mass * (hat.sums(self.scores) / (hat.sums(self.scale) + 1e-300)) ** 2)
+        mean_left = np.maximum(1 - hat.sums(hat(weights)) / mass, 0)
+        between_df = _total(mean_left * hat.sums(weights**2) / mass)
+        # One more cell as noisy as the whole keeps a part that few cells hold from seeming steady within a cluster.
+        within = np.maximum(squares - between, 0) + one_cell * row
+        row = within / (np.maximum(residual_df - between_df, 0) + one_cell)
+        return Variances(row, np.maximum(between - row * between_df, 0) / (_total(mean_left * mass) + 0.1 * one_cell))
 
     @functools.cached_property
     def correlation(self) -> Float[np.ndarray, "D r"]:
         """A root of the correlation across equations, with its largest components first."""
-        e, few = self.standard, len(self.standard) <= self.standard.shape[-1]
+        e = self._residuals / np.sqrt(_total(self._residuals**2))
+        few = len(e) <= e.shape[-1]
         values, vectors = largest_eigenpairs(gram(e, e) if few else gram(e.T, e.T), MAX_RANK)
-        values = np.abs(values[..., None, :])
-        root = np.moveaxis(vectors * np.sqrt(values) if few else np.moveaxis(e, 0, -2) @ vectors, -2, 0)
+        root = vectors * np.sqrt(np.abs(values[..., None, :])) if few else np.moveaxis(e, 0, -2) @ vectors
+        root = np.moveaxis(root, -2, 0)
         length = np.linalg.norm(root, axis=-1, keepdims=True)
         return np.where(length > 1e-8, root / np.maximum(length, 1e-8), np.eye(root.shape[-1])[0])
 
     @property
-    def doubted(self) -> Float[np.ndarray, "D 2r"]:
-        """The components of the correlation, and then those of the doubt in `Freedom`."""
-        return np.concatenate([self.correlation, self.correlation * self.df**-0.25], axis=-1)
+    def tail_weighted(self) -> Float[np.ndarray, "D r"]:
+        """`correlation`, with each equation's variance divided by the root of its degrees of freedom."""
+        return self.correlation * self.df**-0.25
 
-    def borrowed(self, hat: Hat, rows: np.ndarray) -> Float[np.ndarray, "K D a"]:
-        """Slopes along each column, on the `borrowing` rows.
+    @functools.cached_property
+    def _weights(self) -> Cells:
+        return self.hat.weights / _total(self.hat.weights)
 
-        The fit takes up the fraction h of a unit's noise, so the hat applied to pooled noise has h^2 of its variance.
-        In each equation these slopes, one at a time, give a root of what that noise does to the coefficients.
+    @functools.cached_property
+    def _residuals(self) -> Cells:
+        return self.scores * (np.sqrt(self._weights) / (self.scale + 1e-300))
+
+    @functools.cached_property
+    def left(self) -> Cells:
+        """How much of its noise each cell's residual shows."""
+        return np.maximum(1 - self.hat.diagonal, 0) * (self.hat.weights > 0)
+
+    @functools.cached_property
+    def _tails(self) -> tuple[ByEquation, ByEquation]:
+        """The excess kurtosis of the units' residuals, and how many units show any.
+
+        A tail value raises its own group's fitted scale, and hides behind it. So the residuals count both scaled and
+        as they are, whichever has the heavier tail.
         """
-        scale = self.scale[..., rows] * np.clip(hat.spread(hat.traces)[..., rows] / NEGLIGIBLE - 1, 0, 1)
-        hat = hat.among(rows) if len(rows) < hat.weights.shape[-1] else hat
-        columns = np.concatenate([hat.x[:, None] * hat.weights, hat.by_part * hat.weights])
-        reach = hat(columns) * (scale / (hat.weights + 1e-300))
-        noise = self.row * reach
-        if hat.units is not None:
-            noise += self.common * hat.spread(hat.sums(reach))
-        return hat(scale * combine(inverse_root(gram(reach, noise)), noise))
-
-    def of_levels(
-        self, hat: Hat, slopes: Cells, curvature: Cells, codes: np.ndarray, start: int, own: bool
-    ) -> list[LevelNoise]:
-        """The noise of an absorbed factor's effects, by the same rule, with a unit's share of its level as leverage.
-
-        Without `own`, only what is borrowed counts. Clusters that span levels add a noise that all levels share.
-        """
-        pairs, size, whole = pair_numbers(codes, hat.units), codes.max() + 1, slopes
-        homes, pooled, mass = codes, (self.row + self.common) * self.scale**2, hat.weights
-        if pairs is not None:
-            homes = np.empty(pairs.max() + 1, codes.dtype)
-            homes[pairs] = codes
-            cells = (slopes, mass, self.scale, self.scale**2)
-            slopes, mass, scale, squares = (level_sums(a, pairs, len(homes)).T for a in cells)
-            pooled = self.row * squares + self.common * scale**2
-        share = mass / (level_sums(mass, homes, size).T + 1e-300).take(homes, 1)
-        bends = level_sums(curvature, codes, size)
-        squares, borrowed = (1 + share) * slopes**2, level_sums(share**2 * pooled, homes, size)
-        shown = level_sums(squares, homes, size) + 1e-300
-        df = (
-            np.minimum(
-                2 / level_sums((squares / shown.T.take(homes, 1)) ** 2 + 1e-300, homes, size),
-                1 / level_sums(share**2 + 1e-300, homes, size),
-            )
-            - 1
-        )
-        doubt = (shown / (shown + borrowed)) ** 2 / np.maximum(df, 1) + (borrowed / (shown + borrowed)) ** 2 / self.df.T
-        variance, found = (own * shown + borrowed) / np.maximum(bends, 1e-150) ** 2 * (bends > 0), []
-        if own and hat.units is not None and not is_nested(codes, hat.units):
-            excess = np.sum(hat.sums(whole) ** 2, axis=1) - np.sum(slopes**2, axis=1)
-            common = np.minimum(np.maximum(excess, 0) / bends.sum(axis=0) ** 2 * size / max(size - 1, 1), variance)
-            variance = variance - common
-            root = (np.sqrt(common)[..., None] * self.correlation).reshape(1, common.size, -1)
-            found.append(LevelNoise(start, root, root * (hat.units.max() + 1) ** -0.25))
-        root = np.sqrt(variance)[..., None] * self.correlation
-        return [LevelNoise(start, root, root * doubt[..., None] ** 0.25), *found]
+        hat = self.hat
+        cells = np.maximum(hat.sums(1.0 * (hat.weights > 0)), 1)
+        units = _effective_count(hat.sums(self.left) / cells)
+        scales = [self.row_weights] + [self.scale] * (len(hat.weights) > 1)
+        counts = [_effective_count(hat.sums((self.scores / (scale + 1e-300)) ** 2) / cells) for scale in scales]
+        return np.maximum(units / np.min(counts, axis=0) - 3, 0), units
 
 
-def borrowing(hat: Hat) -> np.ndarray:
-    """The rows of the units whose leverage is not negligible."""
-    notable = hat.spread(hat.traces > NEGLIGIBLE)
-    return np.flatnonzero(notable.reshape(-1, notable.shape[-1]).any(axis=0))
+def _effective_count(sizes: np.ndarray) -> ByEquation:
+    """How many equal terms would make a sum as steady as this one; at least 1."""
+    shares = sizes / _total(sizes)
+    squares = np.vecdot(shares, shares)[..., None]
+    return 1 / np.where(squares > 1e-30, squares, 1)
 
 
 def _total(cells: np.ndarray) -> np.ndarray:

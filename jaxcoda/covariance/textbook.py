@@ -1,16 +1,17 @@
 """The classical, White and Newey-West covariances, as the textbooks have them. Each gives a root of influences."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
-from jaxcoda.covariance.algebra import matrix_root
+from jaxcoda.covariance.algebra import matrix_root, squared
 from jaxcoda.covariance.leverage import Hat
-from jaxcoda.covariance.linearization import Linearization, Slopes
+from jaxcoda.covariance.linearization import Linearization, Scores
+from jaxcoda.covariance.record import Errors
 from jaxcoda.errors import DataError, check_count
 from jaxcoda.parameters import flatten
 from jaxcoda.rows import Rows
@@ -34,40 +35,52 @@ class NeweyWest:
         return f"Newey-West, {self.lags} lags"
 
 
+class Textbook(NamedTuple):
+    """One of the formulas below as a function of a linearization, with its small-sample factor on the variance."""
+
+    formula: Callable[[Linearization], Root]
+    factor: float
+    df: float
+
+    def root(self, linear: Linearization, reads_levels: np.ndarray | None = None) -> Root:
+        return self.formula(linear) * np.sqrt(self.factor)
+
+    def errors(self, linear: Linearization, reads_levels: np.ndarray) -> Errors:
+        return Errors.textbook(np.sqrt(squared(self.root(linear))), self.df)
+
+
 def classical(linear: Linearization, df: float) -> Root:
     """For least squares, the residual covariance over `df`; for a likelihood, the inverse observed Hessian."""
     rows, model, n = linear.fit.rows, linear.model, len(linear.fit.rows.weights)
     if not linear.loss.quadratic:
         return matrix_root((linear.inverse + linear.inverse.T) / (2 * n))
-    D, slopes = len(rows.y), np.concatenate([a for a in linear.slopes if a is not None])
+    D, scores = len(rows.y), np.concatenate([a for a in linear.scores if a is not None])
     if rows.available is not None:
-        slopes = slopes / np.sqrt(rows.available @ rows.weights)[:, None]
-    root: Any = np.linalg.qr((slopes / np.sqrt(rows.weights * df)).T, mode="r")
+        scores = scores / np.sqrt(rows.available @ rows.weights)[:, None]
+    root: Any = np.linalg.qr((scores / np.sqrt(rows.weights * df)).T, mode="r")
     if model.plain and rows.available is None:  # the covariance is a Kronecker product
-        moves = (np.eye(len(rows.x))[:, None, :, None] * root[:, None] / 2).reshape(-1, len(rows.x), len(slopes))
+        moves = (np.eye(len(rows.x))[:, None, :, None] * root[:, None] / 2).reshape(-1, len(rows.x), len(scores))
         return np.hstack([flatten(model.dense.from_full(moves[..., :D]), 1), moves[..., D:].reshape(len(moves), -1)])
     offered = np.broadcast_to(rows.cell_weights > 0, (D, n))
     meat = np.zeros((linear.size, linear.size))
     for noise in root[:, :, None] * np.sqrt(rows.weights):
         cells = offered * noise[:D]
         cells = cells - offered * cells.sum(axis=0) / offered.sum(axis=0) * (D > 1)
-        meat += _meat(scores for _, scores in linear.by_row(Slopes(cells, noise[D:] if len(noise) > D else None)))
+        meat += _meat(linear.in_runs(Scores(cells, noise[D:] if len(noise) > D else None), None))
     return linear.solve(matrix_root(meat))
 
 
 def white(linear: Linearization, units: np.ndarray | None, factors: np.ndarray | float = 1.0) -> Root:
     """The sandwich of the scores, each row's times its factor, summed within any units."""
-    slopes = Slopes._make(a if a is None else a * factors for a in linear.slopes)
-    if (slopes.cells.shape[1] if units is None else units.max() + 1) <= linear.size:
-        return linear.solve(linear.by_unit(slopes, units))
-    runs = (scores for _, scores in linear.by_row(slopes)) if units is None else [linear.by_unit(slopes, units).T]
-    return linear.solve(matrix_root(_meat(runs)))
+    scores = Scores._make(a if a is None else a * factors for a in linear.scores)
+    if (scores.cells.shape[1] if units is None else units.max() + 1) <= linear.size:
+        return linear.solve(linear.by_unit(scores, units))
+    return linear.solve(matrix_root(_meat(linear.in_runs(scores, units))))
 
 
 def row_leverage(rows: Rows) -> Float[np.ndarray, " n"]:
-    """Each row's leverage in the weighted design. With several absorbed factors it is exact in a balanced panel."""
-    repeated = 0 if rows.levels is None else (len(rows.levels) - 1) * rows.weights
-    return Hat.of(rows.weights[None], None, rows.x, levels=rows.levels).diagonal[0] - repeated
+    """Each row's leverage in the weighted design."""
+    return Hat(rows.weights[None], None, rows.x, levels=rows.levels).diagonal[0]
 
 
 def hc3(linear: Linearization) -> Root:
@@ -84,19 +97,14 @@ def newey_west(linear: Linearization, lags: int) -> Root:
 
     def windows() -> Iterable[np.ndarray]:
         earlier = np.zeros((linear.size, lags))
-        for scores in itertools.chain((scores for _, scores in linear.by_row(linear.slopes)), [earlier]):
+        for scores in itertools.chain(linear.in_runs(linear.scores, None), [earlier]):
             joined = np.hstack([earlier, scores])
             running = np.cumsum(np.pad(joined, ((0, 0), (1, 0))), axis=1)
             yield (running[:, lags + 1 :] - running[:, : running.shape[1] - lags - 1]) / np.sqrt(lags + 1)
             earlier = joined[:, joined.shape[1] - lags :]
 
-    few = linear.slopes.cells.shape[1] + lags <= linear.size
+    few = linear.scores.cells.shape[1] + lags <= linear.size
     return linear.solve(np.hstack(list(windows())).T if few else matrix_root(_meat(windows())))
-
-
-def two_way(first: Root, second: Root, both: Root) -> Root:
-    """The two ways' covariances less that of their intersection, with any negative eigenvalue set to 0."""
-    return matrix_root(first.T @ first + second.T @ second - both.T @ both)
 
 
 def _meat(runs: Iterable[np.ndarray]) -> np.ndarray:

@@ -128,7 +128,7 @@ def fit_groups(
         try:
             with collect_notices() as notices:
                 problem = prepare(formula, table.iloc[rows], reserved=columns, limit=check_design, **own, **options)
-                prepared[key] = set_up(problem), choose_vcov(problem.spec, problem.sample, vcov), notices
+                prepared[key] = set_up(problem, may_fold=True), choose_vcov(problem.spec, problem.sample, vcov), notices
         except DataError as error:
             failed[key] = str(error)
     counts = {name: r.count for setup, *_ in prepared.values() for name, r in setup.spec.replaced.items() if r.count}

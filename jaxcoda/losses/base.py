@@ -148,11 +148,8 @@ class Loss(abc.ABC):
         return objective
 
     def information(self, fit: Fitted) -> Float[np.ndarray, "D n"]:
-        """On the host: how much each cell says about its logit, up to one factor.
-
-        It goes mostly by the observed share, so a unit that holds most of a sparse part has a high leverage for it.
-        """
-        return 0.8 * fit.rows.y + 0.2 * np.exp(fit.fitted)
+        """On the host: how much each cell is expected to say about its logit, up to one factor."""
+        return np.exp(fit.fitted)
 
     def assumes_distribution(self, y: Float[np.ndarray, "D n"]) -> bool:
         """Whether a fit of this response has classical errors."""

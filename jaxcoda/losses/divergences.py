@@ -96,10 +96,6 @@ class Chi2(Divergence):
     bounded = False
     cell = staticmethod(functions.chi2_cell)
 
-    def information(self, fit: Fitted) -> np.ndarray:
-        shares = np.exp(fit.fitted)
-        return 0.9 * fit.rows.y**2 / np.where(shares > 0, shares, 1) + 0.1 * shares
-
 
 @dataclass(frozen=True)
 class FDivergence(Divergence):

@@ -81,7 +81,7 @@ class Model(Record):
     between: ClassVar[Dense | MaybeNone] = _role("between")
     dissimilarity: ClassVar[Constant | MaybeNone] = _role("dissimilarity")
     dispersion: ClassVar[Dense | MaybeNone] = _role("dispersion")
-    absorbed: ClassVar[Absorbed | None] = _role("absorbed")
+    absorbed: ClassVar[Absorbed | MaybeNone] = _role("absorbed")
 
     def __init__(
         self, link: Link, *first: Predictor | None, pins: Pins | None = None, **named: Predictor | None

@@ -12,9 +12,11 @@ from jaxtyping import Float, Int
 from jaxcoda.batch.engine import map_members
 from jaxcoda.batch.members import OwnRows, plain_rows, working_set
 from jaxcoda.conditioning.whitening import whiten
+from jaxcoda.covariance.by_column import MOST_UNITS, default_stack
+from jaxcoda.covariance.formed import Formed
 from jaxcoda.covariance.hessians import linearize_batch
 from jaxcoda.covariance.record import Covariance
-from jaxcoda.covariance.robust import MOST_UNITS, Robust
+from jaxcoda.covariance.robust import Robust
 from jaxcoda.curvature.objective import MANY_PARTS
 from jaxcoda.design.factors import Categorical
 from jaxcoda.design.problem import Problem
@@ -47,7 +49,6 @@ class Alike:
     rows: Rows
     to_raw: Float[np.ndarray, "B c k"]
     limits = None
-    clr_errors = None
 
     @property
     def model(self) -> Model:
@@ -56,9 +57,12 @@ class Alike:
     @functools.cached_property
     def covariance(self) -> Covariance:
         linear = linearize_batch(self.spec.family.loss, self.template, self.vectors, self.rows)
-        stack = Robust(linear, None, None).stack()
         df = np.count_nonzero(self.rows.weights, axis=1, keepdims=True) - self.to_raw.shape[-1]
-        return Covariance(flatten(self._restored(stack.influences), 1), None, stack.rank, df, stack.freedoms)
+        stack = default_stack(linear, Robust(linear, None), df)
+        return Formed.of([stack], lambda vectors: flatten(self._restored(vectors), 1), df)
+
+    def each_part(self, mix: object) -> None:
+        return None
 
     def tidy(self, **options: Any) -> pd.DataFrame:
         """The groups' tables, one after another."""

@@ -28,7 +28,7 @@ def estimate_problem(
             return fit_penalized(for_penalty(problem), penalty, max_steps)
         vcov = choose_vcov(problem.spec, problem.sample, vcov)
         with quiet_blas(len(problem.x) * len(problem.sample.y)):
-            setup = set_up(problem, may_fold=vcov in ("robust", "bootstrap"))
+            setup = set_up(problem, may_fold=True)
             solution = solve(setup.loss, setup.template, setup.rows, optimizer, max_steps, setup.factors)
             return finish(setup, solution, vcov, max_steps if optimizer is None else None)
 

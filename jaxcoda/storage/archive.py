@@ -13,7 +13,7 @@ import numpy as np
 from jaxcoda.errors import DataError
 from jaxcoda.storage.schema import check_types
 
-FORMAT = 1
+FORMAT = 2
 MAX_BYTES = 1_000_000_000
 _DESCRIPTION = "fit.json"
 _VALUE_BYTES = 64
@@ -40,7 +40,7 @@ def unpack(path: Path, max_bytes: int) -> tuple[dict[str, Any], dict[str, np.nda
         form = json.loads(text)
         if form["format"] > FORMAT:
             raise DataError(
-                f"It is in format {form['format']}, and this release reads format {FORMAT}. Upgrade jaxcoda."
+                f"It is in format {form['format']}, and this release reads up to format {FORMAT}. Upgrade jaxcoda."
             )
         check_types(form)
         arrays = {}

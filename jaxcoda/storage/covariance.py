@@ -1,68 +1,72 @@
-"""A `Covariance` as named arrays: whole, or without anything that belongs to one row."""
+"""The covariance that a file holds, and how a fit's is reduced to that and written."""
 
+import contextlib
+import dataclasses
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from jaxtyping import Float
 
-from jaxcoda.covariance.record import Covariance, Freedom, LevelNoise
+from jaxcoda.covariance.record import Covariance
+from jaxcoda.errors import DataError, warn
 from jaxcoda.estimate import Estimate
 from jaxcoda.models import Model
 from jaxcoda.parameters import count, positions, unflatten
 from jaxcoda.storage.parameters import Arrays, read_vectors, write_vectors
+from jaxcoda.storage.stored import ByCoefficient, ByUnit, LevelNoise, Stored
 from jaxcoda.tables.coefficients import stacked
 
 _SPANS = ("units", "rest", "borrowed", "doubt", "probes")
 
 
-class Interpolated(NamedTuple):
-    """Stands in for `Freedom` where the units' influences are gone.
+def without_rows(estimate: Estimate, covariance: Covariance, for_effects: bool) -> Stored:
+    """The same errors of the coefficients, from a root that depends on the covariance matrix alone.
 
-    A quantity gets the harmonic mean of the coefficients' degrees of freedom, with the weights (r^2 / (1 - r^2))^2
-    for its correlations r with them. So each coefficient keeps its own.
-
-    Attributes:
-        loadings: Each coefficient's changes along the root, scaled to length 1.
-        known: Its degrees of freedom by the design alone, those in use, and the borrowed fraction of its variance.
+    It covers any absorbed effects only `for_effects`, and only if they are few enough.
     """
-
-    loadings: Float[np.ndarray, "K r"]
-    known: Float[np.ndarray, "3 K"]
-
-    def __call__(self, stack: np.ndarray, variance: np.ndarray, doubt: np.ndarray) -> tuple[np.ndarray, ...]:
-        own = np.maximum(np.sum(stack**2, axis=0), 1e-150)
-        squares = (self.loadings @ (stack / np.sqrt(own))) ** 2
-        weights = (squares / np.maximum(1 - squares, 1e-12)) ** 2
-        means = np.vstack([1 / self.known[:2], self.known[2]]) @ weights / (weights.sum(axis=0) + 1e-300)
-        expected, seen = means[:2] * (own / (own + variance)) ** 2 + (doubt / (own + variance)) ** 2
-        return expected, seen, means[2] * own
-
-
-def without_rows(estimate: Estimate, covariance: Covariance) -> Covariance:
-    """The same errors, from a root that depends on the covariance matrix alone."""
-    root = (covariance.basis if covariance.mix is None else covariance.mix)[: covariance.rank]
-    root = np.linalg.svd(root / (np.linalg.norm(root, axis=0) + 1e-300), full_matrices=False)[0].T @ root
-    root = root if covariance.mix is None else root @ covariance.basis
 
     def coefficients(vectors: np.ndarray) -> np.ndarray:
         own: Any = estimate.spec.precision and unflatten(estimate.model, vectors).dispersion
         return np.hstack([stacked(estimate, vectors), *([] if own is None else [own.coef[..., 0]])])
 
-    freedoms: Any = ()
-    if covariance.freedoms:
-        _, df, design_df, borrowed = covariance.replace(levels=()).measure(coefficients(covariance.basis))
-        loadings = coefficients(root) / (np.linalg.norm(coefficients(root), axis=0) + 1e-300)
-        freedoms = (Interpolated(loadings.T, np.array([design_df, df, borrowed])),)
-    return covariance.replace(basis=root, mix=None, rank=len(root), freedoms=freedoms)
+    levels: tuple[LevelNoise, ...] = ()
+    if isinstance(covariance, Stored):
+        covariance, levels = dataclasses.replace(covariance, levels=()), covariance.levels
+    root = _root(covariance, count(estimate.model) if for_effects else 0)
+    if for_effects and np.isnan(root).any():
+        warn(
+            "Without its rows, a fit with so many levels keeps the errors of its coefficients only. Its predictions "
+            "and effects will have none."
+        )
+    errors, loadings = covariance.errors(coefficients(covariance.directions())), coefficients(root)
+    length = np.hypot.reduce(np.abs(loadings), axis=0) + 1e-300
+    known, kept = np.array([errors.design_df, errors.df, errors.pooled, errors.std_error / length]), length > 1e-300
+    by_coefficient = ByCoefficient((loadings / length).T[kept], known[:, kept])
+    return Stored(root, None, len(root), (by_coefficient,), levels, df=covariance.df)
 
 
-def write_covariance(covariance: Covariance, model: Model) -> tuple[dict[str, Any], Arrays]:
+def _root(covariance: Covariance, wanted: int) -> np.ndarray:
+    """It is NaN in the parameters that it does not cover."""
+    with contextlib.suppress(DataError):
+        covariance = covariance.for_many(wanted + 1)
+    directions = covariance.directions()
+    covered = np.isfinite(directions).all(axis=0) & (directions.any(axis=0) | (not covariance.needs_jacobian(False)))
+    try:
+        found = covariance.root(directions[:, covered])
+    except DataError:  # too large
+        return np.full((1, len(covered)), np.nan)
+    found = np.linalg.svd(found / (np.abs(found).max(axis=0, initial=0) + 1e-300), full_matrices=False)[0].T @ found
+    root = np.full((len(found), len(covered)), np.nan)
+    root[:, covered] = found
+    return root
+
+
+def write_covariance(covariance: Stored, model: Model) -> tuple[dict[str, Any], Arrays]:
     """All but the bootstrap's draws."""
     arrays, freedoms = {} if covariance.mix is None else {"mix": covariance.mix}, list[dict[str, Any]]()
-    for i, freedom in enumerate(covariance.freedoms):
+    for i, freedom in enumerate(covariance.judges):
         arrays[f"freedom_{i}/loadings"] = freedom.loadings
-        if isinstance(freedom, Interpolated):
+        if isinstance(freedom, ByCoefficient):
             arrays[f"freedom_{i}/known"] = freedom.known
             freedoms.append({"kind": "coefficients"})
         else:
@@ -80,30 +84,31 @@ def write_covariance(covariance: Covariance, model: Model) -> tuple[dict[str, An
             {"first": _place(model, noise.start), "count": len(noise.root), "width": noise.root.shape[1]}
         )
         for name in ("root", "doubt"):
-            arrays |= write_vectors(f"levels_{i}/{name}", model, noise.together(getattr(noise, name), count(model)))
+            arrays |= write_vectors(f"levels_{i}/{name}", model, noise.changes(getattr(noise, name), count(model)))
     arrays |= write_vectors("basis", model, covariance.basis)
     return form, {f"covariance/{name}": array for name, array in arrays.items()}
 
 
-def read_covariance(form: dict[str, Any], arrays: Mapping[str, np.ndarray], model: Model) -> Covariance:
+def read_covariance(form: dict[str, Any], arrays: Mapping[str, np.ndarray], model: Model) -> Stored:
     own = {name.removeprefix("covariance/"): array for name, array in arrays.items()}
     freedoms: list[Any] = []
     for i, entry in enumerate(form["freedoms"]):
         loadings = own[f"freedom_{i}/loadings"]
         if entry["kind"] == "coefficients":
-            freedoms.append(Interpolated(loadings, own[f"freedom_{i}/known"]))
+            freedoms.append(ByCoefficient(loadings, own[f"freedom_{i}/known"]))
         else:
             spans: Any = {name: slice(*entry[name]) for name in _SPANS}
             rest = {"rest_df": entry["rest_df"], "loadings": loadings, "starts": own[f"freedom_{i}/starts"]}
-            freedoms.append(Freedom(**spans, **rest))
+            freedoms.append(ByUnit(**spans, **rest))
     levels = []
     for i, entry in enumerate(form["levels"]):
         start, shape = _start(model, **entry["first"]), (entry["count"], entry["width"], -1)
         vectors = (read_vectors(f"levels_{i}/{name}", model, own) for name in ("root", "doubt"))
-        levels.append(LevelNoise(start, *(a[:, start : start + shape[0] * shape[1]].T.reshape(shape) for a in vectors)))
+        root, doubt = (a[:, start : start + shape[0] * shape[1]].T.reshape(shape) for a in vectors)
+        levels.append(LevelNoise(start, root, doubt, start < model.dense.coef.size))
     basis = read_vectors("basis", model, own)
-    covariance = Covariance(basis, own.get("mix"), form["rank"], form["df"], tuple(freedoms), tuple(levels))
-    covariance.measure(covariance.directions()[:, :1])  # pieces that do not fit together fail here
+    covariance = Stored(basis, own.get("mix"), form["rank"], tuple(freedoms), tuple(levels), df=form["df"])
+    covariance.errors(covariance.directions()[:, :1])  # pieces that do not fit together fail here
     return covariance
 
 

@@ -1,5 +1,6 @@
 """An `Estimate` as a file, and back."""
 
+import dataclasses
 import os
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from jaxcoda.storage.parameters import Arrays, checked, read_model, read_vectors
 from jaxcoda.storage.plain import Plain
 from jaxcoda.storage.sample import read_sample, text_columns, write_sample
 from jaxcoda.storage.specification import read_specification, write_specification
+from jaxcoda.storage.stored import Stored
 from jaxcoda.storage.writing import check_writable, write_files
 from jaxcoda.tables.measures import measures
 from jaxcoda.tables.summary import sample_facts
@@ -77,7 +79,10 @@ def to_bytes(estimate: Estimate, data: bool, reading: dict[str, Any] | None = No
         form["penalty"] = {name: kind(getattr(penalty, name)) for name, kind in _PENALTY.items()}
         form["penalty"]["reference"] = plain.write(penalty.reference)
     if (covariance := estimate.covariance) is not None:
-        form["covariance"], own = write_covariance(covariance if sample else without_rows(estimate, covariance), model)
+        if not (sample and isinstance(covariance, Stored)):
+            form["errors_from_rows"] = sample is not None
+            covariance = without_rows(estimate, covariance, for_effects=sample is None)
+        form["covariance"], own = write_covariance(covariance, model)
         arrays |= own
         if vcov == "bootstrap":
             # In their own order, draws could be regressed on the seed's weights to give each row's influence.
@@ -100,7 +105,9 @@ def _read(form: dict[str, Any], arrays: Arrays) -> Estimate:
     if drawn is not None:
         draws = read_vectors("draws", model, arrays)
         resampling = Resampling(len(draws), drawn["seed"], drawn["kind"])
-        covariance = covariance.replace(draws=draws[~np.isnan(draws).any(axis=1)])
+        covariance = dataclasses.replace(covariance, draws=draws[~np.isnan(draws).any(axis=1)])
+    if form.get("errors_from_rows") and form["rows"]:
+        covariance = None
     if penalty is not None:
         penalty = named_penalty(*(penalty[name] for name in ("strength", "l1_ratio", "grouped", "reference")))
     found = {name: plain.read(form["measures"][name]) for name in _MEASURES}
@@ -135,7 +142,12 @@ def _solve_again(estimate: Estimate) -> Solved:
             f"This needs a refit of the saved rows, which reaches the objective {again.objective:.8g} and not the "
             f"saved {estimate.objective:.8g}. Fit the model again from its table."
         )
-    return again.require_solved()
+    solved = again.require_solved()
+    if not solved.model.link.linear:
+        return solved
+    # A loaded model holds its last part at 0, and the solver its largest.
+    dense = solved.model.dense.replace(free=estimate.model.dense.free, slots=estimate.model.dense.slots)
+    return Solved(solved.setup, solved.model.replace(dense=dense.from_full(solved.model.dense.full)))
 
 
 def _as_path(path: Any) -> Path:

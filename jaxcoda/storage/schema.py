@@ -83,6 +83,7 @@ _FIT = {
     },
     "why_no_errors": _TEXT,
     "covariance": (None, {"rank": int, "df": float, "freedoms": [dict], "levels": [{"count": int, "width": int}]}),
+    "errors_from_rows": bool,
     "bootstrap": (None, {"seed": int, "kind": str}),
     "rows": (None, {"columns": [{"name": str}], "blanks": str}),
 }

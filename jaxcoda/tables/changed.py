@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxcoda.covariance.intervals import Estimates, interval
+from jaxcoda.covariance.intervals import Estimates, interval, student
+from jaxcoda.covariance.record import Errors
 from jaxcoda.design.frames import as_names
 from jaxcoda.errors import DataError, check_level, listing, unknown
 from jaxcoda.estimate import Estimate
@@ -22,17 +23,26 @@ def changed_parts(estimate: Estimate, term: str, reference: Any, adjust: Any, le
     if not isinstance(adjust, str) or adjust not in ADJUSTMENTS:
         raise unknown("adjustment", adjust, ADJUSTMENTS)
     table = coefficients.main_table(estimate)
-    covariance = estimate.require_covariance()
+    estimate.require_errors()
     chosen = _one_column(estimate, term)
+    column, level = chosen.columns[0], check_level(level)
+    limits = np.broadcast_to(table.limits, (len(table.terms), len(table.parts)))[column]
+    values, finite = table.read(estimate.model)[column], limits == 0
 
-    def read(model: Any) -> np.ndarray:
-        return table.read(model)[..., chosen.columns[0], :]
+    def against(weights: np.ndarray) -> Estimates:
+        """The column's coefficients less their weighted mean."""
 
-    limits = np.broadcast_to(table.limits, (len(table.terms), len(table.parts)))[chosen.columns[0]]
-    values, varied, finite = read(estimate.model), coefficients.variation(estimate, read), limits == 0
-    error = interval(values, varied, covariance, check_level(level)).std_error
+        def mix(parts: np.ndarray) -> np.ndarray:
+            return parts - (parts @ weights)[..., None]
+
+        if (errors := estimate.each_part(mix)) is not None:
+            return student(mix(values), Errors(*(a[column] for a in errors)), level)
+        varied = coefficients.variation(estimate, lambda model: mix(model.dense.full[..., column, :]))
+        return interval(mix(values), varied, estimate.covariance, level)
+
+    error = against(finite / max(finite.sum(), 1)).std_error
     weights, center, own_error = _reference(reference, table.parts, values, error, finite)
-    linear = interval(values - values @ weights, varied - (varied @ weights)[:, None], covariance, level)
+    linear = against(weights)
     wider = np.hypot(linear.std_error, own_error) / np.maximum(linear.std_error, 1e-300)
     low, high = (values - center + wider * (bound - linear.estimate) for bound in (linear.conf_low, linear.conf_high))
     found = Estimates(
@@ -89,16 +99,16 @@ def _reference(
     if not finite.any():
         raise DataError("No part has a finite coefficient for this term, so there is none to compare with.")
     if isinstance(reference, str) and reference == "median":
-        # The median moves with the parts that could be the median, in proportion to their density there.
-        center, error = np.median(values[finite]), np.maximum(error, 1e-100)
-        logs = np.where(finite, -(((values - center) / error) ** 2) / 2 - np.log(error), -np.inf)
-        weights = np.exp(logs - np.logaddexp.reduce(logs))
-        # Of like parts, a median has pi / 2 times the variance of the mean.
-        return (
-            weights,
-            center,
-            np.sqrt((np.pi / 2 - 1) * np.sum((weights * error) ** 2) * max(1 - 2 * weights @ weights, 0)),
-        )
+        # The true changes scatter with the variance `spread`, as judged from the middle half of the parts. The median
+        # moves with each part in proportion to that part's density there, and is noisier than that weighted mean.
+        center, error = np.median(values[finite]), np.maximum(np.where(finite, error, 1), 1e-100)
+        scatter = 1.4826 * np.median(np.abs(values - center)[finite] / error[finite])
+        spread = max(scatter**2 - 1, 0) * np.median(error[finite]) ** 2
+        density = finite / np.sqrt(spread + error**2)
+        weights = density / density.sum()
+        of_median = min(finite @ np.arccos(spread / (spread + error**2)) / density.sum() ** 2, weights @ error**2)
+        further = max(of_median - weights**2 @ error**2, 0) * max(1 - 2 * weights @ weights, 0)
+        return weights, center, np.sqrt(further)
     chosen = finite
     if not (isinstance(reference, str) and reference == "clr"):
         for name in (names := as_names(reference, "`reference`")):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from jaxcoda.covariance.intervals import Estimates, interval
+from jaxcoda.covariance.intervals import Estimates, interval, student
 from jaxcoda.covariance.inverses import MAX_DENSE
 from jaxcoda.design.blocks import Block
 from jaxcoda.design.compositions import coordinates
@@ -14,6 +14,7 @@ from jaxcoda.design.factors import Composition
 from jaxcoda.errors import DataError, check_level, unknown
 from jaxcoda.estimate import Estimate
 from jaxcoda.parameters import unflatten
+from jaxcoda.sampling import Mix
 from jaxcoda.special import centered, softmax
 
 SPACES = ("clr", "alr", "ilr", "simplex")
@@ -29,7 +30,7 @@ class Table(NamedTuple):
         limits: Where it is not 0, what stands in a coefficient's place: an infinity, or NaN.
         span: The design columns that the terms are, if they are any.
         relative: Whether each term's coefficients sum to 0 over the parts.
-        whole_clr: Whether they are all the row-level coefficients, in clr space.
+        mix: If they are all the row-level coefficients, the function of the parts that `read` applies to them.
     """
 
     terms: Sequence[str]
@@ -39,7 +40,7 @@ class Table(NamedTuple):
     limits: Any = 0.0
     span: range | None = None
     relative: bool = False
-    whole_clr: bool = False
+    mix: Mix | None = None
 
 
 def main_table(estimate: Estimate) -> Table:
@@ -49,13 +50,13 @@ def main_table(estimate: Estimate) -> Table:
         raise DataError("A nested fit has no single coefficient matrix. See `tidy()` and `dissimilarity`.")
     table = Table(spec.design.columns, spec.response.parts, lambda model: model.dense.full, span=spec.design.spans[0])
     if not spec.response.compositional:
-        return table
+        return table._replace(mix=np.asarray)
     finite = None if limits is None else (limits == 0) | ~(limits == 0).any(axis=1, keepdims=True)
     return table._replace(
         read=lambda model: centered(model.dense.full, finite, -1),
         limits=0.0 if limits is None else limits,
         relative=True,
-        whole_clr=True,
+        mix=lambda parts: centered(parts, axis=-1),
     )
 
 
@@ -133,8 +134,8 @@ def variation(estimate: Estimate, read: Callable[[Any], np.ndarray]) -> np.ndarr
 
 
 def estimates(estimate: Estimate, table: Table, level: float = 0.95) -> Estimates:
-    if table.whole_clr and (errors := estimate.clr_errors) is not None:
-        return interval(table.read(estimate.model), errors.basis, errors, check_level(level))
+    if table.mix is not None and (errors := estimate.each_part(table.mix)) is not None:
+        return student(table.read(estimate.model), errors, check_level(level))
     values = interval(
         table.read(estimate.model), variation(estimate, table.read), estimate.covariance, check_level(level)
     )
@@ -158,22 +159,24 @@ def covariance(estimate: Estimate) -> pd.DataFrame:
 
 
 def joint_root(estimate: Estimate, read: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-    """A root of the covariance of linear functions of parameter vectors. The bootstrap's is scaled to its errors."""
+    """A root of the covariance of linear functions of parameter vectors, scaled to their standard errors."""
     spread = estimate.require_covariance()
-    changes = read(spread.directions(apart=estimate.model.dense.coef.size))
+    changes = read(spread.directions(jointly=True))
     if spread.draws is None:
-        return spread.root(changes)
-    draws = read(spread.draws)
-    error = interval(draws[0], np.concatenate([draws, changes]), spread, 0.95).std_error
-    draws -= draws.mean(axis=0)
-    return draws * (error / np.maximum(np.linalg.norm(draws, axis=0), 1e-300))
+        root, error = spread.root(changes), spread.errors(changes).std_error
+    else:
+        draws = read(spread.draws)
+        error = interval(draws[0], np.concatenate([draws, changes]), spread, 0.95).std_error
+        root = draws - draws.mean(axis=0)
+    root = root / (np.abs(root).max(axis=0, initial=0) + 1e-300)
+    return root * (error / np.maximum(np.linalg.norm(root, axis=0), 1e-300))
 
 
 def long_frame(table: Table, values: Estimates) -> pd.DataFrame:
     """The rows of `tidy()` for one table."""
     statistic, p_value = values.p_value()
     numbers = {"estimate": values.estimate, "std_error": values.std_error, "statistic": statistic, "p_value": p_value}
-    numbers |= {"conf_low": values.conf_low, "conf_high": values.conf_high}
+    numbers |= {"conf_low": values.conf_low, "conf_high": values.conf_high, "df": values.df}
     terms, parts = np.indices(values.estimate.shape)[-2:].reshape(2, -1)
     names = {"term": pd.Index(table.terms, dtype=str).take(terms), "part": pd.Index(table.parts, dtype=str).take(parts)}
     return pd.DataFrame(names | {name: array.ravel() for name, array in numbers.items()})
@@ -238,12 +241,12 @@ def _in_coordinates(table: Table, space: str, reference: Any, basis: Any) -> Tab
     with np.errstate(invalid="ignore"):
         odd = np.flatnonzero(limits.any(axis=0))
         limits = np.where(np.abs(change[odd]) > 1e-12, limits[:, odd, None] * change[odd], 0).sum(axis=1)
-    if space == "ilr":
-        return Table(table.terms, parts, lambda model: table.read(model) @ change, limits=limits)
     above, below = change.argmax(axis=0), change.argmin(axis=0)
-    return Table(
-        table.terms, parts, lambda model: (clr := table.read(model))[..., above] - clr[..., below], limits=limits
-    )
+
+    def mix(clr: np.ndarray) -> np.ndarray:
+        return clr @ change if space == "ilr" else clr[..., above] - clr[..., below]
+
+    return Table(table.terms, parts, lambda model: mix(table.read(model)), limits=limits, mix=mix)
 
 
 def _on_simplex(estimate: Estimate, table: Table, level: float) -> pd.DataFrame:

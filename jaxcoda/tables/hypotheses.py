@@ -157,11 +157,9 @@ def _wald(estimate: Estimate, matrix: np.ndarray, values: np.ndarray) -> Test:
             "Test fewer, or use term_tests() with the default `vcov`."
         )
     standardize = right[:q].T / singular[:q] / scale[:, None]
-    if covariance.freedoms:
+    if estimate.vcov in ("robust", "bootstrap"):
         # A unit's share of q squared contrasts varies less than its share of one, by the ratio of their kurtoses.
-        _, df, design_df, _ = covariance.measure(
-            constrained(covariance.directions(apart=estimate.model.dense.coef.size)) @ standardize
-        )
+        _, df, design_df, _ = covariance.errors(constrained(covariance.directions(jointly=True)) @ standardize)
         nu = max(min(max(1.5 * q / (q + 2), 1) / np.mean(1 / df), 1 / np.mean(1 / design_df)), q)
     statistic = float(np.sum((gap @ standardize) ** 2))
     # Lawley and Hotelling's trace for d responses and q / d columns. It is exact if either is 1.

@@ -51,26 +51,19 @@ class Null:
             return list(sample.clusters)
         return [np.arange(sample.n) // (2 * vcov.lags + 1) if isinstance(vcov, NeweyWest) else None]
 
-    def influences(self, units: np.ndarray | None, observed: bool = True) -> list[list[np.ndarray]]:
-        """Each unit's influence on the tested parameters: as it is, and with what the null's fit took restored.
-
-        Leverage at the `observed` shares errs on the safe side for a sparse part. Summed over many parts, that margin
-        would leave a joint test no power, so that goes by the fitted shares.
-        """
+    def influences(self, units: np.ndarray | None) -> list[list[np.ndarray]]:
+        """Each unit's influence on the tested parameters: as it is, and with what the null's fit took restored."""
         linear, n, by_part = self.linear, self.setup.sample.n, self.setup.by_part
-        if not (observed or linear.loss.quadratic):
-            fit = linear.fit._replace(rows=linear.fit.rows.replace(y=np.exp(linear.fit.fitted)))
-            linear = dataclasses.replace(linear, fit=fit)
         robust = Robust(linear, units, by_part and by_part.cells[..., :n], self.setup.rows.take(slice(n)))
         groups, model = merged(np.arange(n) if units is None else units), linear.model.replace(absorbed=None)
-        both = (linear.slopes, robust.inflated(fully=True))
-        return [self.tested(unflatten(model, linear.solve(linear.by_unit(slopes, groups)))) for slopes in both]
+        both = (linear.scores, robust.inflated(fully=True))
+        return [self.tested(unflatten(model, linear.solve(linear.by_unit(scores, groups)))) for scores in both]
 
     def flip(self) -> tuple[float, float, int]:
         """The statistic, its p-value, and the number of units. Of two ways of clustering, the weaker counts."""
         results = []
         for units in self.ways:
-            plain, inflated = self.influences(units, observed=False)
+            plain, inflated = self.influences(units)
             scales = [np.sqrt(np.mean(a**2, axis=(0, 1))) + 1e-300 for a in plain]
             scores = [
                 np.hstack([(a / s).reshape(len(a), -1) for a, s in zip(own, scales, strict=True)])
@@ -177,7 +170,8 @@ def _nested(model: Any, within: np.ndarray, carries: dict[str, np.ndarray], lamb
 
 
 def _linearized(setup: Setup) -> Linearization:
-    return linearize(setup.loss, setup.template, setup.rows, setup.sample.n, null=True)
+    linear = linearize(setup.loss, setup.template, setup.rows, setup.sample.n, null=True)
+    return linear if setup.template.absorbed is None else linear.along(np.eye(linear.columns, linear.size))
 
 
 def _held(model: Model, lambdas: np.ndarray) -> Model:

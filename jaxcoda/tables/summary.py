@@ -11,6 +11,7 @@ import pandas as pd
 
 from jaxcoda.errors import listing
 from jaxcoda.estimate import Estimate
+from jaxcoda.sampling import singletons
 from jaxcoda.tables import coefficients, prediction
 from jaxcoda.tables.layout import FIGURE_SPACE, LABELS, NO_MATH, as_text, readable, without_blank_columns
 from jaxcoda.tables.measures import Measures
@@ -102,7 +103,9 @@ def sample_facts(estimate: Estimate) -> dict[str, str]:
         facts["Absorbed"] = ", ".join(
             f"{factor.label} ({len(factor.levels):,} levels)" for factor in spec.design.absorbed
         )
-        if estimate.solved is not None and (alone := int(estimate.solved.singletons.sum())):
+        if estimate.solved is not None and (
+            alone := int(singletons(estimate.solved.setup.factors.codes[:, : sample.n], sample.n).sum())
+        ):
             facts["Absorbed"] += f"; singletons, which add nothing: {alone:,}"
     if sample.clusters is not None:
         ways = zip(spec.cluster, sample.clusters, strict=True)

@@ -112,6 +112,7 @@ def test_qiimes_directives_are_obeyed():
     [
         '"x" "day" "note"\n"p" 1.5 "2020-01-01" "a b"\n"q" NA "2020-01-02" "c"\n',
         "x\tday\tnote\np\t1.5\t2020-01-01\ta b\nq\t\t2020-01-02\tc\n",
+        "```\nx\tday\tnote\np\t1.5\t2020-01-01\ta b\nq\t\t2020-01-02\tc\n```\n",
         "# saved on Monday, by hand\n;x;day;note\np;1,5;2020-01-01;a b\nq;;2020-01-02;c\n",
     ],
 )
@@ -123,6 +124,8 @@ def test_without_a_formula_every_column_is_read(text):
 
 
 def test_without_a_formula_a_title_is_not_taken_for_the_header():
+    with pytest.raises(jc.DataError, match="Line 2 has 3 cells, and the header has 1"):
+        jc.read(saved("Survey\nid\ta\tb\np\t1\t2\n"))
     path = saved("Survey,,\nid,a,b\np,1,2\nq,3,5\n")
     with pytest.raises(jc.DataError, match="above the header"):
         jc.read(path)

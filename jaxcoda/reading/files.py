@@ -22,6 +22,7 @@ HEADER_SEARCH = 200
 """How many rows from the top are searched for the header."""
 
 _NAME_ENCODING = "Save it as UTF-8, or name its encoding: --encoding cp1252 (Western Windows), cp1251, shift_jis, ..."
+_RULE = re.compile(r":?-{3,}:?|={3,}|`{3}\w*")
 SEPARATORS = ",;\t| "
 Row = tuple[int, Sequence[Any]]
 """A row's number in the file, and its cells."""
@@ -86,17 +87,17 @@ def read_text(data: bytes, request: Request, options: Options) -> Grid:
     text = text.rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
     head = [line + "\n" for line in text.split("\n", HEADER_SEARCH)[:HEADER_SEARCH]]
 
-    def merit(separator: str) -> tuple[int, bool, bool, int]:
+    def merit(separator: str) -> tuple[int, bool, bool, int, int]:
         try:
             top = list(_split(head, separator))
         except DataError:  # under the wrong separator, a wide row is one huge cell
             top = list(_split([line[:1000] for line in head[:100]], separator))
         score, at = best_row(top, request)
-        headers = top[at : at + 1] if score or not request.needs_header else top
-        width = max((len(cells) for _, cells in headers), default=0)
+        widest = 0 if score else max((len(cells) for _, cells in top), default=0)
+        width = len(top[at][1]) if top and (score or not request.needs_header) else widest
         if separator == " " and top and set("".join(top[at][1])) & set(SEPARATORS) - {" "}:
             score = 0  # these are the words of longer names: sand (%),silt (%)
-        return score, bool(score) or width > 1, separator != " ", width
+        return score, bool(score) or width > 1, separator != " ", width, widest
 
     separator = max(SEPARATORS, key=merit)
     check_size(cells=text.count("\n") + (text.count(separator) if separator != " " else 0))
@@ -112,28 +113,38 @@ def read_text(data: bytes, request: Request, options: Options) -> Grid:
         number, header = rows[at := best_row(rows, request)[1]]
         _check_quotes(rows, lines, separator, len(header))
         body = [row for row in rows[at + 1 :] if any(row[1]) and row[0] not in options.skip_rows]
-        if _has_row_names(body, lines, separator, len(header)):
+        if _has_row_names(header, body, lines, separator):
             rows[at] = number, ["", *header]
     return Grid(rows, separator)
 
 
-def _is_comment(cells: Sequence[Any]) -> bool:
-    return all(cell == "" or (i == 0 and str(cell).startswith("#")) for i, cell in enumerate(cells))
+def is_empty(cells: Sequence[object]) -> bool:
+    """Whether a row holds nothing but blanks, or the rules and fences of a Markdown table."""
+    return all(cell == "" or (isinstance(cell, str) and _RULE.fullmatch(cell)) for cell in cells)
 
 
-def _has_row_names(body: list[Row], lines: list[str], separator: str, width: int) -> bool:
+def _is_comment(cells: Sequence[object]) -> bool:
+    return is_empty(cells[1:] if cells and str(cells[0]).startswith("#") else cells)
+
+
+def _has_row_names(header: Sequence[str], body: list[Row], lines: list[str], separator: str) -> bool:
     """Whether the header leaves out the first column, as R's `write.table` does with its distinct row names.
 
     Between commas the names must be quoted, or the extra cell could as well be the half of a number: 1,200.
     """
-    longer = [(number, cells) for number, cells in body if len(cells) == width + 1]
-    return (
-        2 * len(longer) > len(body)
-        and all(len(cells) != width for _, cells in body)
-        and len({cells[0] for _, cells in longer}) == len(longer)
-        and any(cells[-1] for _, cells in longer)
-        and (separator != "," or all(lines[number - 1].startswith('"') for number, _ in longer))
-    )
+    longer = [(number, cells) for number, cells in body if len(cells) == len(header) + 1]
+    distinct = len({cells[0] for _, cells in longer}) == len(longer)
+    if not distinct or 2 * len(longer) <= len(body) or any(len(cells) == len(header) for _, cells in body):
+        return False
+    if separator == "," and not all(lines[number - 1].startswith('"') for number, _ in longer):
+        return False
+    named = max((i for i, name in enumerate(header, 1) if name), default=0)
+    if not any(cells[named] for _, cells in longer):
+        raise DataError(
+            f"The rows have one cell more than the header, and their last is blank. Add a {separator!r} at the start "
+            "of the header if the first column holds R's row names, and otherwise at its end."
+        )
+    return True
 
 
 def _split(lines: Sequence[str], separator: str) -> Iterator[Row]:

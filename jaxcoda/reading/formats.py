@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -16,7 +17,8 @@ from jaxcoda.reading.files import MAX_CELLS, check_size
 from jaxcoda.reading.request import tidy
 from jaxcoda.threads import FILTERS_LOCK
 
-ValueLabels = Mapping[float, str] | Mapping[float | str, str]
+ValueLabels = Mapping[Any, str]
+"""The label of each code, which is a number or a text."""
 
 _STATA = re.compile(rb"<stata_dta>|[\x66-\x73][\x01\x02]\x01")
 _HDF5 = b"\x89HDF\r\n"

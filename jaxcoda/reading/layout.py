@@ -2,24 +2,22 @@
 
 import collections
 import itertools
-import re
 from collections.abc import Collection, Sequence
 
 import numpy as np
 import pandas as pd
 
 from jaxcoda.errors import DataError, in_rows, listing, warn
-from jaxcoda.reading.files import HEADER_SEARCH, Grid, Row, best_row, check_size
+from jaxcoda.reading.files import HEADER_SEARCH, Grid, Row, best_row, check_size, is_empty
 from jaxcoda.reading.numerals import numeral
 from jaxcoda.reading.request import Request, loose, tidy
 
-_RULE = re.compile(r":?-{3,}:?|={3,}|`{3}\w*")
 _INSDC = ("not applicable", "missing", "not collected", "not provided", "restricted access")
 
 
 def split(grid: Grid, request: Request, skip: Collection[int]) -> tuple[list[str], list[Row]]:
     """The header, and the rows below it that hold anything."""
-    rows = [row for row in grid.rows if row[0] not in skip and not _is_empty(row[1])]
+    rows = [row for row in grid.rows if row[0] not in skip and not is_empty(row[1])]
     if not rows:
         raise DataError("The file has no rows.")
     score, at = best_row(rows, request)
@@ -84,11 +82,6 @@ def tabulate(
     grid = np.array([row if len(row) == width else [*row, *[""] * width][:width] for _, row in body], object)
     columns = {i: pd.Series(grid.reshape(-1, width)[:, i], index, object, copy=False) for i in kept}
     return pd.DataFrame(columns, copy=False).set_axis([header[i] for i in kept], axis=1)
-
-
-def _is_empty(cells: Sequence[object]) -> bool:
-    """Whether a row holds nothing but blanks, or the rules and fences of a Markdown table."""
-    return all(cell == "" or (isinstance(cell, str) and _RULE.fullmatch(cell)) for cell in cells)
 
 
 def _is_note(cells: Sequence[object], needed: list[int], width: int) -> bool:

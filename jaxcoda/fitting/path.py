@@ -19,7 +19,7 @@ from jaxcoda.errors import DataError, check_count, collect_notices, listing, war
 from jaxcoda.fitting.folds import assign_folds, fold_average
 from jaxcoda.front.fit import carrying_fits
 from jaxcoda.front.path import PenaltyPath
-from jaxcoda.models import Eta, Model
+from jaxcoda.models import Eta, Model, level_sums
 from jaxcoda.optim.loop import Status
 from jaxcoda.penalties import ElasticNet, named_penalty
 from jaxcoda.solving.penalized import (
@@ -155,18 +155,21 @@ class _Scorer:
 
     def __init__(self, standard: Standardized, held: list[np.ndarray], y: Float[np.ndarray, "D n"]) -> None:
         sample, labels = standard.setup.sample, listing(standard.setup.factors.labels)
-        rows = standard.setup.rows.take(slice(sample.n)).replace(y=y[:, : sample.n], weights=sample.weights)
-        self.standard, self.folds = standard, []
-        for positions, pinned, predictable in zip(held, standard.pinned[1:], standard.predictable[1:], strict=True):
-            available = ~pinned[:, : sample.n] & (True if sample.available is None else sample.available)
-            self.folds.append(rows.replace(available=available).take(positions[predictable[positions]]))
-        self.sizes = np.array([fold.weights.sum() for fold in self.folds])
+        rows = standard.setup.rows.take(slice(sample.n))
+        rows = rows.replace(y=y[:, : sample.n], weights=sample.weights, available=sample.available)
+        scored = [own[standard.predictable[f, own]] for f, own in enumerate(held, 1)]
+        positions = np.concatenate([np.zeros(0, int), *scored])
+        self.fold = fold = np.repeat(np.arange(len(held)), [len(own) for own in scored])
+        self.standard, self.folds, self.rows = standard, [rows.take(own) for own in scored], rows.take(positions)
+        if (pinned := standard.pinned[fold + 1, :, positions].T).any():
+            self.rows = self.rows.replace(available=~pinned & (self.rows.cell_weights > 0))
+        self.sizes = np.bincount(fold, self.rows.weights, len(held))
         if held and np.count_nonzero(self.sizes) < 2:
             raise DataError(
                 f"The folds hold out whole levels of {labels}, whose effects they then cannot estimate. Give folds "
                 "that cut across those levels, such as the periods of a panel, and no `cluster` that contains them."
             )
-        if lost := sum(map(len, held)) - sum(len(fold.weights) for fold in self.folds):
+        if lost := sum(map(len, held)) - len(positions):
             warn(
                 f"{lost:,} of {sample.n:,} rows are left out of the held-out score at every strength: without their "
                 f"fold, the other rows do not determine their effects of {labels}, or rule out a part that they have."
@@ -174,14 +177,12 @@ class _Scorer:
 
     @np.errstate(all="ignore")  # a fold that has failed may hold anything
     def __call__(self, b: Float[np.ndarray, "S F D K"]) -> Float[np.ndarray, "S F"]:
-        sums = np.empty(b.shape[:2])
-        for f, rows in enumerate(self.folds):
-            model = self.standard.members.model(b[:, f])
-            logits = model.eta(rows).linear.swapaxes(0, 1)  # parts x strengths x rows
-            y, fitted = rows.y[:, None], model.link(Eta(logits), np.asarray(rows.available)[:, None])
-            cells = (y - fitted) ** 2 if len(y) == 1 else np.where(y > 0, y * (np.log(y) - fitted), 0)
-            sums[:, f] = cells.sum(axis=0) @ rows.weights
-        return sums / self.sizes
+        model, y, available = self.standard.setup.template, self.rows.y[:, None], self.rows.available
+        logits = [model.from_columns(b[:, f]).eta(rows).linear for f, rows in enumerate(self.folds)]
+        eta = Eta(np.concatenate([np.empty((len(b), len(y), 0)), *logits], -1).swapaxes(0, 1))  # parts x S x rows
+        fitted = model.link(eta, None if available is None else available[:, None])
+        cells = (y - fitted) ** 2 if len(y) == 1 else np.where(y > 0, y * (np.log(y) - fitted), 0)
+        return level_sums(cells.sum(axis=0) * self.rows.weights, self.fold, len(self.folds)).T / self.sizes
 
 
 def _by_term(model: Model, columns: int) -> Float[np.ndarray, "... terms D"]:

@@ -86,5 +86,5 @@ def level_preconditioner(
 def level_sums(cells: Cells, codes: Int[Values, " n"], levels: int) -> Float[Values, "L E"]:
     """Each equation's sum over the rows of each level."""
     if namespace(cells, codes) is np:
-        return np.array([np.bincount(codes, row, levels) for row in cells]).reshape(-1, levels).T
+        return np.array([np.bincount(codes, row, levels) for row in cells]).reshape(len(cells), levels).T
     return jax.ops.segment_sum(cells.T, codes, levels, mode="promise_in_bounds")

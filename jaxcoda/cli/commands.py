@@ -75,7 +75,7 @@ def explore(
 ) -> None:
     """Take a first look at a composition: its variation, principal components, outliers and zeros."""
     typed = dict(locals())
-    from jaxcoda.cli.model import Model
+    from jaxcoda.cli.model import ModelOptions
 
     with messages() as warnings_so_far:
         names = [*o.parse_parts(parts), *filter(None, [parts_in_rows])]
@@ -85,7 +85,7 @@ def explore(
             raise DataError("--color needs --report.")
         check_outputs({"--report": report}, [file, covariates])
         columns = f"`{names[0]}` ~ {f'`{color}`' if color else 1}"  # the reader takes the columns that a formula names
-        model = Model.of(dict.fromkeys(Model.__dataclass_fields__) | typed | {"formula": columns})
+        model = ModelOptions.of(dict.fromkeys(ModelOptions.__dataclass_fields__) | typed | {"formula": columns})
         table = model.read()
         zeros = model.arguments(table)["zeros"]
         if isinstance(zeros, dict) and list(zeros) != names:
@@ -161,7 +161,7 @@ def fit(
 ) -> None:
     """Fit a regression to a file, and print its summary."""
     typed = dict(locals())
-    from jaxcoda.cli.model import Model, choose_penalty, choose_vcov, cross_validated
+    from jaxcoda.cli.model import ModelOptions, choose_penalty, choose_vcov, cross_validated
     from jaxcoda.cli.predictions import as_text_file, file_facts, predictions, read_new_rows
     from jaxcoda.reading import Options
 
@@ -173,7 +173,7 @@ def fit(
         if (without_rows and not save) or (against != "median" and not changed):
             raise DataError("--without-rows needs --save, and --against needs --changed.")
         check_outputs({"--out": out, "--report": report, "--save": save}, [file, covariates, predict])
-        model = Model.of(typed)
+        model = ModelOptions.of(typed)
         table = model.read()
         arguments = {"method": model.methods([method], total)[0], "max_steps": max_steps, **model.arguments(table)}
         errors, shrinkage = choose_vcov(vcov, lags), choose_penalty(penalty, strength, l1_ratio, grouped, reference)
@@ -279,10 +279,10 @@ def compare(
 ) -> None:
     """Score methods on a file by cross-validation."""
     typed = dict(locals())
-    from jaxcoda.cli.model import Model
+    from jaxcoda.cli.model import ModelOptions
 
     with messages():
-        model, column = Model.of(typed), None if folds.isdecimal() else folds
+        model, column = ModelOptions.of(typed), None if folds.isdecimal() else folds
         table = model.read(column)
         chosen = model.methods([*o.split_list(methods)])
         split = int(folds) if column is None else model.by_row(table, column)

@@ -13,7 +13,7 @@ from jaxcoda.reading.request import DECIMAL_MARKS, loose
 
 
 @dataclass(frozen=True)
-class Model:
+class ModelOptions:
     """The options that `fit` and `compare` share, as they were typed."""
 
     file: Path
@@ -46,7 +46,7 @@ class Model:
     keep_totals: bool
 
     @classmethod
-    def of(cls, typed: dict[str, Any]) -> "Model":
+    def of(cls, typed: dict[str, Any]) -> "ModelOptions":
         """The shared options among a command's arguments."""
         return cls(**{name: typed[name] for name in cls.__dataclass_fields__})
 

@@ -20,7 +20,7 @@ _COLUMN = re.compile(rf"(?:C\()?({ALIAS.pattern})\)?")
 
 
 @dataclass(frozen=True, eq=False)
-class Absorbed:
+class AbsorbedFactor:
     """One absorbed factor.
 
     Attributes:
@@ -62,10 +62,10 @@ def absorbed_terms(names: Names, text: str) -> list[tuple[str, ...]]:
     return [aliases for aliases in dict.fromkeys(crossed) if aliases]
 
 
-def learn_absorbed(names: Names, aliases: Sequence[str], variables: Variables) -> tuple[Absorbed, np.ndarray]:
+def learn_absorbed(names: Names, aliases: Sequence[str], variables: Variables) -> tuple[AbsorbedFactor, np.ndarray]:
     """The factor that crosses these columns, and the rows' level numbers."""
     codes, levels = _found(aliases, variables)
-    return Absorbed(":".join(map(names.show, aliases)), tuple(aliases), tuple(levels)), codes
+    return AbsorbedFactor(":".join(map(names.show, aliases)), tuple(aliases), tuple(levels)), codes
 
 
 def _found(aliases: Sequence[str], variables: Variables) -> tuple[np.ndarray, list[Any]]:

@@ -34,7 +34,7 @@ class Block(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class ByPart:
+class ByPartTerms:
     """The terms that have a value for each part.
 
     Attributes:

@@ -10,11 +10,11 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int
 
-from jaxcoda.design.absorbed import Absorbed
+from jaxcoda.design.absorbed import AbsorbedFactor
 from jaxcoda.design.blocks import (
     INTERCEPT,
     Block,
-    ByPart,
+    ByPartTerms,
     by_part_blocks,
     column_names,
     is_by_part,
@@ -64,8 +64,8 @@ class Design:
     blocks: list[Block] = field(default_factory=list)
     columns: list[str] = field(default_factory=list)
     spans: list[range] = field(default_factory=list)
-    by_part: ByPart | None = None
-    absorbed: list[Absorbed] = field(default_factory=list)
+    by_part: ByPartTerms | None = None
+    absorbed: list[AbsorbedFactor] = field(default_factory=list)
     null_effects: Float[np.ndarray, " L"] | None = None
     empty: list[Block] = field(default_factory=list)
 
@@ -323,7 +323,7 @@ class Design:
         for block in (blocks := self._reached(blocks, nonzero)):
             columns += [name + ":part" * (block.term in separate) for name in column_names(block, self.factors)]
             each += [block.term in separate] * len(block.columns)
-        self.by_part = ByPart(tuple(blocks), tuple(columns), tuple(each))
+        self.by_part = ByPartTerms(tuple(blocks), tuple(columns), tuple(each))
 
     def _reached(self, blocks: list[Block], nonzero: Nonzero | None) -> list[Block]:
         if nonzero is None:

@@ -10,8 +10,8 @@ import pandas as pd
 from formulaic.transforms import contrasts
 from formulaic.utils.sentinels import UNSET
 
-from jaxcoda.design.absorbed import Absorbed
-from jaxcoda.design.blocks import Block, ByPart
+from jaxcoda.design.absorbed import AbsorbedFactor
+from jaxcoda.design.blocks import Block, ByPartTerms
 from jaxcoda.design.by_part import ByPartFactor, Cells
 from jaxcoda.design.columns import Columns
 from jaxcoda.design.expressions import stateful_calls, vet
@@ -227,9 +227,11 @@ def _read_design(form: Form, design: Design, plain: Plain) -> Design:
     design.spans += [range(start, stop) for start, stop in form["sides"]]
     if (by_part := form["by_part"]) is not None:
         blocks = tuple(_read_block(entry, design) for entry in by_part["blocks"])
-        design.by_part = ByPart(blocks, tuple(by_part["columns"]), tuple(by_part["each"]))
+        design.by_part = ByPartTerms(blocks, tuple(by_part["columns"]), tuple(by_part["each"]))
     for entry in form["absorbed"]:
-        design.absorbed.append(Absorbed(entry["label"], tuple(entry["variables"]), tuple(plain.read(entry["levels"]))))
+        design.absorbed.append(
+            AbsorbedFactor(entry["label"], tuple(entry["variables"]), tuple(plain.read(entry["levels"])))
+        )
     if "null_effects" in form:
         design.null_effects = np.reshape(plain.read(form["null_effects"]), sum(len(f.levels) for f in design.absorbed))
     _check_design(design)

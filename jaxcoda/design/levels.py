@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -12,9 +13,10 @@ from jaxtyping import Float, Int
 from jaxcoda.curvature.operators import Implicit
 from jaxcoda.errors import DataError, in_rows, listing
 from jaxcoda.models.absorbed import level_preconditioner
+from jaxcoda.models.predictor import reciprocal
 
 if TYPE_CHECKING:  # SciPy's sparse matrices take a tenth of a second to import
-    from scipy.sparse import csr_array
+    from scipy.sparse import coo_array, csr_array
 
 MANY_LAYERS = 32
 """Conjugate gradients cross one layer of levels in each iteration. From this many, solving along them saves time."""
@@ -53,7 +55,7 @@ class Factors:
         lost = np.zeros((len(self.sizes), len(self.sizes)))
         for a, b in itertools.combinations(range(len(self.sizes)), 2):
             others = sum(self.sizes) - self.sizes[a] - self.sizes[b]
-            lost[a, b] = csgraph.connected_components(self._links([(a, b)]), directed=False)[0] - others
+            lost[a, b] = csgraph.connected_components(self._links(a, b), directed=False)[0] - others
         return sum(self.sizes) + int(csgraph.minimum_spanning_tree(-lost).sum())
 
     def null_effects(self) -> Float[np.ndarray, " L"] | None:
@@ -87,7 +89,7 @@ class Factors:
             return None
         from scipy.sparse import csgraph
 
-        links = self._links([tuple(np.argsort(self.sizes)[-2:])])
+        links = self._links(*np.argsort(self.sizes)[-2:]).tocsr()
         component = csgraph.connected_components(links, directed=False)[1]
         last, depth = np.cumsum(np.bincount(component)) - 1, np.zeros(len(component))
         for _ in range(2):  # the level farthest from any other is at an end
@@ -105,22 +107,52 @@ class Factors:
         """What the factors leave of each row of `values`, and the effects that they take."""
         if not self.sizes or not len(values):
             return values, np.zeros((len(values), sum(self.sizes)))
-        dummies, layers = self._dummies, self.layers
-        mass, cross = dummies.T @ weights, self._links(list(itertools.combinations(range(len(self.sizes)), 2)), weights)
-        links = None if layers is None else np.bincount(self.at_rows(layers).max(axis=0), weights, len(mass) + 1)
-        transposed, sums = cross.T, dummies.T
-        gram = Implicit(lambda a: mass * a + cross @ a + transposed @ a, level_preconditioner(mass, layers, links))
-        left, effects = np.empty(values.shape), np.empty((len(values), len(mass)))
+        sums, solve = self._dummies.T, self._normal_equations(weights)
+        left, effects, weighted = (
+            np.empty(values.shape),
+            np.empty((len(values), sum(self.sizes))),
+            np.empty(len(weights)),
+        )
         for row, own, found in zip(values, left, effects, strict=True):
             size = max(row.max(), -row.min()) or 1.0  # squares then neither overflow nor underflow
-            weighted = weights * np.divide(row, size, out=own)
-            with np.errstate(all="ignore"):
-                solved = gram.solve(sums @ weighted, 1e-26 * (weighted @ own))
-            if not solved.pivot:
-                raise DataError("The absorbed factors are linked by too few rows to be told apart. Absorb fewer.")
-            found[:] = size * solved.step
-            np.subtract(row, dummies @ found, out=own)
+            np.multiply(weights, np.divide(row, size, out=own), out=weighted)
+            found[:] = size * solve(sums @ weighted, 1e-26 * (weighted @ own))
+            np.subtract(row, self._dummies @ found, out=own)
         return left, effects
+
+    def _normal_equations(self, weights: np.ndarray) -> Callable[[np.ndarray, float], np.ndarray]:
+        """The map from the levels' weighted sums to their effects, up to a target for the squared error.
+
+        The largest factor's block of the equations is diagonal, and is eliminated. That halves the iterations.
+        """
+        mass, layers, first = self._dummies.T @ weights, self.layers, int(np.argmax(self.sizes))
+        others, in_first = (
+            np.delete(range(len(self.sizes)), first),
+            np.repeat(range(len(self.sizes)), self.sizes) == first,
+        )
+        inverse = reciprocal(mass * in_first)
+        to_first = [self._links(first, other, weights) for other in others]
+        from_first = [links.T for links in to_first]
+        among = [self._links(a, b, weights) for a, b in itertools.permutations(others, 2)]
+        joining = None if layers is None else np.bincount(self.at_rows(layers).max(axis=0), weights, len(mass) + 1)
+        precondition = level_preconditioner(mass, layers, joining)
+
+        def times(blocks: list["coo_array"], vector: np.ndarray) -> np.ndarray | int:
+            return sum(block @ vector for block in blocks)
+
+        reduced = Implicit(
+            lambda a: mass * a + times(among, a) - times(from_first, inverse * times(to_first, a)),
+            lambda residual: ~in_first * precondition(residual),
+        )
+
+        @np.errstate(all="ignore")
+        def solve(sums: np.ndarray, target: float) -> np.ndarray:
+            rest = reduced.solve(~in_first * sums - times(from_first, inverse * sums), target)
+            if not rest.pivot:
+                raise DataError("The absorbed factors are linked by too few rows to be told apart. Absorb fewer.")
+            return rest.step + inverse * (sums - times(to_first, rest.step))
+
+        return solve
 
     @functools.cached_property
     def _positions(self) -> Int[np.ndarray, "F n"]:
@@ -136,10 +168,9 @@ class Factors:
         starts = np.arange(0, F * n + 1, F, dtype=np.int32)
         return csr_array((np.ones(F * n), columns, starts), (n, sum(self.sizes)))
 
-    def _links(self, pairs: list[tuple[int, ...]], weights: np.ndarray | None = None) -> "csr_array":
-        """Levels x levels: for these pairs of factors, the weight of the rows that a level shares with another."""
-        from scipy.sparse import csr_array
+    def _links(self, a: int, b: int, weights: np.ndarray | None = None) -> "coo_array":
+        """Levels x levels: the weights of the rows that a level of factor `a` shares with one of `b`."""
+        from scipy.sparse import coo_array
 
-        shape, weights = 2 * (sum(self.sizes),), np.ones(self.codes.shape[1]) if weights is None else weights
-        each = [csr_array((weights, (self._positions[a], self._positions[b])), shape) for a, b in pairs]
-        return sum(each[1:], each[0]) if each else csr_array(shape)
+        weights = self._dummies.data[: self.codes.shape[1]] if weights is None else weights
+        return coo_array((weights, (self._positions[a], self._positions[b])), 2 * (sum(self.sizes),))

@@ -8,7 +8,7 @@ import numpy as np
 import optax
 
 from jaxcoda.batch.devices import spread_rows
-from jaxcoda.conditioning.projection import Factors, Projection
+from jaxcoda.conditioning.projection import Factors
 from jaxcoda.conditioning.setup import Setup
 from jaxcoda.errors import warn
 from jaxcoda.estimate import Estimate
@@ -42,7 +42,11 @@ def solve(
 @np.errstate(over="ignore", invalid="ignore")
 def _projected(loss: Loss, template: Model, rows: Rows, factors: Factors) -> Solution:
     """Least squares in which each part is a regression of its own on the same columns. It compiles nothing."""
-    residuals, coef, effects = Projection(rows.x, factors, rows.weights)(loss.residuals(rows, 0.0))  # type: ignore[attr-defined]
+    residuals, effects = factors.demean(loss.residuals(rows, 0.0), rows.weights)  # type: ignore[attr-defined]
+    weighted = rows.x * rows.weights  # the columns are demeaned already, and whitened up to rounding
+    coef = residuals @ weighted.T @ np.linalg.pinv(weighted @ rows.x.T, hermitian=True)
+    for own, slopes in zip(residuals, coef, strict=True):
+        own -= slopes @ rows.x
     absorbed = template.absorbed and template.absorbed.from_columns(effects)[0]
     model = template.replace(dense=template.dense.from_full(coef.T), absorbed=absorbed)
     status = Status.CONVERGED if np.isfinite(coef).all() else Status.STALLED

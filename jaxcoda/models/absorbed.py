@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxcoda.models.predictor import Cells, Columns, Predictor, Taken, reciprocal
+from jaxcoda.parameters import flatten, unflatten
 from jaxcoda.rows import Rows
 from jaxcoda.special import Values, namespace
 
@@ -29,15 +30,22 @@ class Absorbed(Predictor):
         return self.replace(effects=tuple(level_sums(scores, codes, len(effects)) for effects, codes in pairs))
 
     def preconditioner(self, rows: Rows, weights: Cells) -> Callable[[Array], Array]:
-        if rows.layers is None:
-            return super().preconditioner(rows, weights)
-        mass, factors = (
-            self.diagonal(rows, weights).to_columns().T,
-            zip(rows.layers, rows.levels, self.effects, strict=True),
-        )
-        layers = jnp.concatenate([jnp.zeros(len(own), at.dtype).at[codes].max(at) for at, codes, own in factors])
-        inverse = level_preconditioner(mass, layers, level_sums(weights, rows.layers.max(axis=0), len(mass) + 1))
-        return lambda gradient: inverse(gradient.reshape(mass.shape)).ravel()
+        """Every factor spans a constant. Only the largest answers for it, or the step along it would be too long."""
+        masses, layers, links = self.diagonal(rows, weights), None, None
+        mass, sizes = masses.to_columns().T, [len(own) for own in self.effects]
+        if rows.layers is not None:
+            factors = zip(sizes, rows.levels, rows.layers, strict=True)
+            layers = jnp.concatenate([jnp.zeros(size, at.dtype).at[codes].max(at) for size, codes, at in factors])
+            links = level_sums(weights, rows.layers.max(axis=0), len(mass) + 1)
+        inverse, largest = level_preconditioner(mass, layers, links), int(np.argmax(sizes))
+        share = reciprocal(jnp.sum(masses.effects[int(np.argmin(sizes))], axis=0))
+
+        def apply(gradient: Array) -> Array:
+            steps = unflatten(self, inverse(gradient.reshape(mass.shape)).ravel()).effects
+            pairs = enumerate(zip(steps, unflatten(self, gradient).effects, strict=True))
+            return flatten([step if f == largest else step - share * own.sum(axis=0) for f, (step, own) in pairs])
+
+        return apply
 
     def read(self, row: Float[Values, "c ..."]) -> tuple[Values, int]:
         return row[: len(self.effects)].astype(int), len(self.effects)

@@ -155,7 +155,7 @@ def _is_held(objective: Objective, vector: Array) -> Array:
     rows = objective.rows
     holding = holding_cells(rows.y, objective.shares(vector), rows.weights).astype(float)
     even = holding / jnp.sum(holding, axis=0)
-    gram = objective.from_cells(vector, even, -even * rows.weights, jnp.zeros_like(even))[1].matrix  # type: ignore[union-attr]
+    gram = objective.from_cells(vector, even, -even * rows.weights, 0 * even)[1].matrix  # type: ignore[union-attr]
     sizes: list[Any] = [jnp.repeat(rows.x**2 @ rows.weights, len(holding) - 1)]
     if (by_part := objective.model.by_part) is not None:
         sizes.append(by_part.backward(rows.replace(by_part=rows.by_part**2), rows.cell_weights))

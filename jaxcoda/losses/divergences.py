@@ -165,7 +165,7 @@ class TV(Divergence):
         gap, width = shares - rows.y, residual_scale(rows, shares) * jnp.sum(rows.weights**2) ** 0.2
         first = rows.weights * shares * jnp.where(jnp.abs(gap) > 100 * self.width * shares, jnp.sign(gap), 0)
         second = rows.weights * (shares * width) ** 2 / (gap**2 + width**2) ** 1.5
-        expected = through_softmax(shares, jnp.zeros_like(first), second)
+        expected = through_softmax(shares, 0 * first, second)
         return jnp.sum(jnp.abs(gap) @ rows.weights), expected._replace(slopes=first - jnp.sum(first, 0) * shares)
 
 

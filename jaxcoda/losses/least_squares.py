@@ -113,7 +113,10 @@ class LogRatio(LeastSquares, keeps_shortcuts=True):
 
     def expand(self, rows: Rows, logits: Cells, dispersion: Any) -> tuple[Array, Expansion]:
         value, expansion = super().expand(rows, logits, dispersion)
-        even = softmax(jnp.zeros_like(logits), rows.available)[1]
+        offered = rows.available
+        even = (
+            jnp.full_like(logits, 1 / len(logits)) if offered is None else softmax(jnp.zeros_like(logits), offered)[1]
+        )
         expansion = expansion._replace(left=expansion.diagonal / 2, right=even)
         if not self.total:
             return value, expansion
@@ -171,7 +174,7 @@ class Gaussian(LogRatio, keeps_shortcuts=True):
 
     def row_loss(self, row: Rows, fitted: Array, dispersion: Any) -> Array:
         d, gaps = len(row.y) - 1, jnp.log(row.y) - fitted
-        factor = jnp.zeros((d, d)).at[np.tril_indices(d)].set(dispersion)
+        factor = jnp.zeros((d, d)).at[np.tril_indices(d)].set(dispersion, unique_indices=True)
         return jnp.sum((factor @ (gaps[:-1] - gaps[-1])) ** 2) / 2 - jnp.sum(jnp.log(jnp.diagonal(factor)))
 
     def likelihood(self, fit: Fitted) -> tuple[float, int] | None:

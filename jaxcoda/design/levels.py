@@ -18,7 +18,7 @@ from jaxcoda.models.predictor import reciprocal
 if TYPE_CHECKING:  # SciPy's sparse matrices take a tenth of a second to import
     from scipy.sparse import coo_array, csr_array
 
-MANY_LAYERS = 32
+MANY_LAYERS = 128
 """Conjugate gradients cross one layer of levels in each iteration. From this many, solving along them saves time."""
 
 

@@ -174,8 +174,9 @@ class Gaussian(LogRatio, keeps_shortcuts=True):
 
     def row_loss(self, row: Rows, fitted: Array, dispersion: Any) -> Array:
         d, gaps = len(row.y) - 1, jnp.log(row.y) - fitted
-        factor = jnp.zeros((d, d)).at[np.tril_indices(d)].set(dispersion, unique_indices=True)
-        return jnp.sum((factor @ (gaps[:-1] - gaps[-1])) ** 2) / 2 - jnp.sum(jnp.log(jnp.diagonal(factor)))
+        i, j = np.tril_indices(d)
+        whitened = jax.ops.segment_sum(dispersion * (gaps[j] - gaps[-1]), i, d)  # L times the residual log-ratios
+        return jnp.sum(whitened**2) / 2 - jnp.sum(jnp.log(jnp.where(i == j, dispersion, 1)))
 
     def likelihood(self, fit: Fitted) -> tuple[float, int] | None:
         found = super().likelihood(fit)

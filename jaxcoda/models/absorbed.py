@@ -83,10 +83,17 @@ def level_preconditioner(
         xp.where(layers > 0, 1 - 2 * (layers % 2), 0)[:, None],
         reciprocal(links).reshape(len(links), -1),
     )
+    chain = xp.cumsum(resistance.sum(axis=1) == 0) - 1
+    length = level_sums(xp.ones((1, len(chain))), chain, len(chain))[chain]
+
+    def varying(values: Values) -> Values:
+        """Less each chain's constant, which changes no row. Rounding error along it would grow without bound."""
+        return values - level_sums(values.T, chain, len(chain))[chain] / length
 
     def inverse(residual: Values) -> Values:
-        beyond = xp.cumsum(level_sums((signs * residual.reshape(len(mass), -1)).T, layers, len(links))[::-1], 0)[::-1]
-        return scale * residual + (signs * xp.cumsum(resistance * beyond, 0)[layers]).reshape(mass.shape)
+        sums = varying(level_sums((signs * residual.reshape(len(mass), -1)).T, layers, len(links)))
+        effects = varying(xp.cumsum(resistance * xp.cumsum(sums[::-1], 0)[::-1], 0))
+        return scale * residual + (signs * effects[layers]).reshape(mass.shape)
 
     return inverse
 

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxcoda.rows import platform
+from jaxcoda.special import Values, namespace
 
 TINY = 10
 """Up to this order, a batch is faster in a few vectorized steps than in one LAPACK call for each matrix."""
@@ -77,6 +78,16 @@ def gram_factor(x: Float[Array, "k n"], weights: Float[Array, " n"]) -> Float[Ar
     """The Cholesky factor of x W x'. A column that is all zero gets a unit pivot, and so a coefficient of 0."""
     gram = (x * weights) @ x.T
     return cholesky(gram + jnp.diag(jnp.diagonal(gram) == 0))
+
+
+def part_grams(x: Float[Values, "k ... n"], weights: Float[Values, "D ... n"]) -> Float[Values, "D ... k k"]:
+    """x diag(weights_j) x' for each part j, in JAX or NumPy. It holds k min(k, D) values for each row."""
+    xp, k = namespace(x, weights), len(x)
+    x = xp.moveaxis(x, 0, -2)
+    if k >= len(weights):
+        return (weights[..., None, :] * x[None]) @ x.mT
+    pairs = (x[..., None, :] * x[..., None, :, :]).reshape(*x.shape[:-2], k * k, x.shape[-1])
+    return xp.moveaxis(xp.moveaxis(weights, 0, -2) @ pairs.mT, -2, 0).reshape(*weights.shape[:-1], k, k)
 
 
 def log_determinant(matrix: Float[Array, "k k"]) -> Float[Array, ""]:

@@ -114,7 +114,8 @@ def _demean(x: np.ndarray, names: Any, alone: np.ndarray, weights: Any, factors:
     """Take the factors' effects out of `x`, and name each column that stands `alone` and has nothing left."""
 
     def is_lost(raw: np.ndarray, left: np.ndarray) -> np.ndarray:
-        return np.abs(left).max(axis=1) <= ABSORBED * np.ptp(raw, axis=1) + 1e-13 * np.abs(raw).max(axis=1)
+        low, high, largest = raw.min(axis=1), raw.max(axis=1), np.maximum(left.max(axis=1), -left.min(axis=1))
+        return largest <= ABSORBED * (high - low) + 1e-13 * np.maximum(high, -low)
 
     left, effects = factors.demean(x, weights)
     lost, labels = is_lost(x, left), factors.labels
@@ -126,7 +127,7 @@ def _demean(x: np.ndarray, names: Any, alone: np.ndarray, weights: Any, factors:
             f"These terms do not vary apart from the effects of a factor, which take their place: {listing(pairs)}. "
             "Leave them out. For a difference in differences, write the interaction alone: 'treated:after'."
         )
-    x[:] = np.where(lost[:, None], 0, left)
+    x[:], x[lost] = left, 0
     return effects
 
 

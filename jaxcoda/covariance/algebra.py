@@ -7,6 +7,8 @@ import numpy as np
 import scipy.linalg
 from jaxtyping import Float
 
+from jaxcoda import linalg
+
 if TYPE_CHECKING:
     from scipy.sparse import csc_array
 
@@ -31,13 +33,10 @@ def runs(n: int, width: int, least: int = 1) -> Iterator[slice]:
 def part_grams(
     x: Float[np.ndarray, "k ... n"], weights: Float[np.ndarray, "D ... n"]
 ) -> Float[np.ndarray, "D ... k k"]:
-    """x diag(weights_j) x' for each part j."""
+    """x diag(weights_j) x' for each part j, summed over runs of rows."""
     k, grams = len(x), np.zeros((*weights.shape[:-1], len(x), len(x)))
     for rows in runs(x.shape[-1], k * min(k, len(weights)), least=k):
-        if k < len(weights):
-            grams += np.moveaxis(gram(weights[..., rows], _pairs(x[..., rows])), -2, 0).reshape(grams.shape)
-        else:
-            grams += gram(x[:, None, ..., rows] * weights[..., rows], x[:, None, ..., rows])
+        grams += linalg.part_grams(x[..., rows], weights[..., rows])
     return grams
 
 

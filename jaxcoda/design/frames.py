@@ -115,6 +115,11 @@ def missing_rows(frame: pd.DataFrame) -> Bool[np.ndarray, " n"]:
 
 def number_levels(column: pd.Series) -> tuple[Int[np.ndarray, " n"], pd.Index]:
     """Each cell's position among the column's distinct values, and those in order. No cell may be missing."""
+    if column.dtype == np.int64 and len(values := column.to_numpy()):
+        least = int(values.min())
+        if int(values.max()) - least < 2 * len(values):  # a table of the whole range is quicker than hashing
+            present = np.bincount(offsets := values - least) > 0
+            return (np.cumsum(present) - 1)[offsets], pd.Index(np.flatnonzero(present) + least)
     codes, levels = pd.factorize(column)
     try:
         order = levels.argsort()
@@ -129,7 +134,7 @@ def combinations(columns: Sequence[pd.Series]) -> tuple[Int[np.ndarray, " n"], l
     labels = [first]
     for column in columns[1:]:
         own, levels = number_levels(column)
-        codes, pairs = pd.factorize(codes * len(levels) + own, sort=True)
+        codes, pairs = number_levels(pd.Series(codes * len(levels) + own, copy=False))
         labels = [*(label[pairs // len(levels)] for label in labels), levels[pairs % len(levels)]]
     return codes, labels
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxcoda.linalg import cholesky, lower_inverse
+from jaxcoda.linalg import cholesky, lower_inverse, part_grams
 from jaxcoda.models.predictor import Cells, Columns, Predictor, Taken
 from jaxcoda.parameters import Fixed
 from jaxcoda.rows import Rows, row_sum
@@ -104,7 +104,13 @@ class Dense(Predictor):
     def preconditioner(self, rows: Rows, weights: Cells) -> Callable[[Array], Array]:
         """Each part's own block. The reference is treated like any other, which is exact where shares are constant."""
         x, d = self.design(rows), self.coef.shape[1]
-        grams = row_sum(_part_grams, None, (x, weights), len(x) * min(len(x), len(weights)) + len(weights), rows.mesh)
+        grams = row_sum(
+            lambda _, block: part_grams(*block),
+            None,
+            (x, weights),
+            len(x) * min(len(x), len(weights)) + len(weights),
+            rows.mesh,
+        )
         grams = grams if self.unidentified is None else grams + self.unidentified.value
         diagonal = jnp.diagonal(grams, axis1=1, axis2=2)
         ridge = jnp.where(diagonal > 0, 1e3 * jnp.finfo(grams.dtype).eps * diagonal, 1)
@@ -132,11 +138,3 @@ class Dense(Predictor):
 
     def loaded(self, name: str, arrays: dict[str, Values]) -> Self:
         return self.from_full(arrays[name])
-
-
-def _part_grams(_: None, cells: tuple[Float[Array, "k n"], Float[Array, "D n"]]) -> Float[Array, "D k k"]:
-    """x diag(weights_j) x' for each part j."""
-    x, weights = cells
-    if (k := len(x)) < len(weights):
-        return (weights @ (x[:, None] * x[None]).reshape(k * k, -1).T).reshape(-1, k, k)
-    return (weights[:, None] * x[None]) @ x.T

@@ -21,7 +21,7 @@ _HOMES = {
     "fitting.groups": ["GroupFits", "fit_groups"],
     "fitting.path": ["fit_path"],
     "fitting.single": ["fit"],
-    "covariance.textbook": ["NeweyWest"],
+    "vcov": ["NeweyWest"],
     "losses": ["ZADR", "Dirichlet", "DirichletMultinomial", "FDivergence", "LogRatio"],
     "design.long": ["Long"],
     "penalties": ["ElasticNet", "Lasso", "Ridge"],
@@ -37,7 +37,6 @@ __all__ = [*_HOME_OF, *_MODULES]
 
 if TYPE_CHECKING:
     from jaxcoda import datasets, elasticities, losses, models, optim, simplex
-    from jaxcoda.covariance.textbook import NeweyWest
     from jaxcoda.design.amalgamation import amalgamate, pool_rare
     from jaxcoda.design.long import Long
     from jaxcoda.design.nests import Nests
@@ -56,6 +55,7 @@ if TYPE_CHECKING:
     from jaxcoda.losses import ZADR, Dirichlet, DirichletMultinomial, FDivergence, LogRatio
     from jaxcoda.penalties import ElasticNet, Lasso, Ridge
     from jaxcoda.reading.public import read
+    from jaxcoda.vcov import NeweyWest
 
 
 def __getattr__(name: str) -> Any:

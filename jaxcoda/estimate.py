@@ -2,16 +2,13 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
-from jaxcoda.covariance.hessians import size_limit
-from jaxcoda.covariance.record import Covariance, Errors
-from jaxcoda.covariance.textbook import NeweyWest
+from jaxcoda.covariance.record import Covariance
 from jaxcoda.design.points import Points, points
 from jaxcoda.design.specification import Sample, Specification
 from jaxcoda.errors import DataError
@@ -19,32 +16,26 @@ from jaxcoda.losses.base import Fitted
 from jaxcoda.models import Model
 from jaxcoda.penalties import ElasticNet
 from jaxcoda.rows import Rows
-from jaxcoda.sampling import Mix, Sampling
-from jaxcoda.uncertainty import Resampling, Solved
+from jaxcoda.uncertainty import UNCONVERGED, Solved, Uncertainty
 
 
 class Saved(NamedTuple):
     """What a fit that was read from a file knows without its rows.
 
     Attributes:
-        covariance: As it was saved; or `None` if it comes from the rows, or `why_no_errors` says why not.
         measures: The fields of `Measures`.
         facts: What a summary says about the rows.
         reading: How the table fitted was read.
-        solve: Solves an estimate's rows again.
     """
 
-    covariance: Covariance | None
-    why_no_errors: str | None
     measures: dict[str, Any]
     facts: dict[str, str]
     reading: dict[str, Any]
-    solve: Callable[["Estimate"], Solved]
 
 
 @dataclass(frozen=True, eq=False)
 class Estimate:
-    """A specification with its parameters, and on first use their covariance.
+    """A specification with its parameters and their uncertainty.
 
     Attributes:
         spec: The model, and how it reads any rows.
@@ -53,18 +44,16 @@ class Estimate:
         objective: The sum over rows of weight x loss.
         converged: Whether the solver met its tolerance.
         steps: How many steps it took.
-        vcov: The kind of covariance.
         columns: How many independent row-level columns the mean has, with those that absorbed factors stand for.
         parameters: How many independent parameters were estimated.
         limits: If parts are pinned, for each row-level coefficient: 0, the infinity to which it runs, or NaN.
         notices: The warnings that the fit gave.
         penalty: The penalty, or `None`.
         penalized: The row-level coefficients as they were penalized.
-        solved: The whitened problem and its solution, which errors and tests need. A penalized fit has none.
-        resampling: How the bootstrap is drawn, if `vcov` is that.
-        replicates: Its parameter vectors, if they have been drawn already.
+        solved: The whitened problem and its solution. A penalized or a loaded fit has none.
+        uncertainty: Its errors, which are computed when first asked for.
         max_steps: The limit on the steps of a refit.
-        saved: For a fit that was read from a file, what stands in for `solved` and the rows.
+        saved: For a fit that was read from a file, what stands in for the rows.
     """
 
     spec: Specification
@@ -73,7 +62,6 @@ class Estimate:
     objective: float
     converged: bool
     steps: int
-    vcov: str | NeweyWest
     columns: int
     parameters: int
     limits: Float[np.ndarray, "c D"] | None = None
@@ -81,8 +69,7 @@ class Estimate:
     penalty: ElasticNet | None = None
     penalized: Float[np.ndarray, "c D"] | None = None
     solved: Solved | None = None
-    resampling: Resampling = Resampling()  # noqa: RUF009
-    replicates: Float[np.ndarray, "B P"] | None = None
+    uncertainty: Uncertainty = UNCONVERGED
     max_steps: int | None = None
     saved: Saved | None = None
 
@@ -90,48 +77,9 @@ class Estimate:
         return dataclasses.replace(self, **changes)
 
     @property
-    def why_no_errors(self) -> str | None:
-        """The reason why there are no standard errors, or `None` if there are."""
-        if self.saved is not None:
-            return self.saved.why_no_errors
-        if self.penalty is not None:
-            return (
-                "A penalized fit has no standard errors: its shrinkage and selection bias them, and intervals would "
-                "not cover."
-            )
-        if not self.converged:
-            return "This fit did not converge, so it has no standard errors."
-        if (solved := self.solved) is None:
-            return None
-        reason = size_limit(solved.setup.loss, solved.model, solved.setup.sample.n)
-        return reason and f"This fit has no standard errors, since they would not fit in memory. {reason}"
-
-    @functools.cached_property
     def covariance(self) -> Covariance | None:
         """That of `flatten(model)`, or `None` if there are no errors."""
-        if self.why_no_errors:
-            return None
-        if self.saved is not None and self.saved.covariance is not None:
-            return self.saved.covariance
-        draws = self.draws[~np.isnan(self.draws).any(axis=1)] if self.vcov == "bootstrap" else None
-        return dataclasses.replace(self._sampling.covariance(), draws=draws)
-
-    def each_part(self, mix: Mix) -> Errors | None:
-        """See `Sampling.each_part`."""
-        stored = self.saved is not None and self.saved.covariance is not None
-        return None if stored or self.why_no_errors else self._sampling.each_part(mix)
-
-    @functools.cached_property
-    def _sampling(self) -> Sampling:
-        solved = self.require_solved()
-        return Sampling(solved.setup, solved.model, self.vcov)
-
-    @functools.cached_property
-    def draws(self) -> Float[np.ndarray, "B P"]:
-        """The bootstrap's parameter vectors; NaN for a replicate that failed."""
-        if self.vcov != "bootstrap":
-            raise DataError("This fit has no bootstrap draws. Call `bootstrap()` first.")
-        return self.require_solved().bootstrap(self.resampling) if self.replicates is None else self.replicates
+        return self.uncertainty.covariance
 
     @functools.cached_property
     def fitted(self) -> Fitted:
@@ -153,7 +101,7 @@ class Estimate:
             return self.model.fitted(rows), None if own is None else own(rows)
 
     def require_errors(self) -> None:
-        if reason := self.why_no_errors:
+        if reason := self.uncertainty.missing:
             raise DataError(reason)
 
     def require_covariance(self) -> Covariance:
@@ -167,15 +115,7 @@ class Estimate:
         return self.sample
 
     def require_solved(self) -> Solved:
+        """What tests and the bootstrap start from. A loaded fit solves its rows again."""
         self.require_errors()
         self.require_sample()
-        return self.solved or self._solved_again
-
-    def unsaved(self) -> "Estimate":
-        """The estimate with `solved` in place of `saved`."""
-        return self.replace(solved=self.require_solved(), saved=None, replicates=None)
-
-    @functools.cached_property
-    def _solved_again(self) -> Solved:
-        assert self.saved is not None
-        return self.saved.solve(self)
+        return self.solved or self.uncertainty.solved

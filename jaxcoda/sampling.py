@@ -20,9 +20,10 @@ from jaxcoda.covariance.hessians import linearize
 from jaxcoda.covariance.inverses import MAX_DENSE
 from jaxcoda.covariance.leverage import Codes, crossed_codes, is_nested
 from jaxcoda.covariance.linearization import Linearization, Scores
-from jaxcoda.covariance.record import Covariance, Errors, across_ways
+from jaxcoda.covariance.record import Covariance, Errors
 from jaxcoda.covariance.robust import Robust
-from jaxcoda.covariance.textbook import NeweyWest, Textbook
+from jaxcoda.covariance.textbook import Textbook
+from jaxcoda.covariance.two_way import across_ways
 from jaxcoda.curvature.objective import DENSE_LIMIT
 from jaxcoda.errors import warn
 from jaxcoda.losses import KL
@@ -31,9 +32,8 @@ from jaxcoda.models import Model
 from jaxcoda.parameters import count, flatten, positions, unflatten
 from jaxcoda.rows import Rows
 from jaxcoda.threads import quiet_blas
-
-Mix = Callable[[np.ndarray], np.ndarray]
-"""A linear function of the parts, which lie on the last axis."""
+from jaxcoda.uncertainty import Mix
+from jaxcoda.vcov import NeweyWest
 
 
 def to_raw(

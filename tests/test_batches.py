@@ -10,10 +10,10 @@ from samples import LAKE, SEDIMENT, close, simulated
 from scipy import special
 
 import jaxcoda as jc
+from jaxcoda import linalg
 from jaxcoda.batch import engine
 from jaxcoda.batch.members import fit_member, plain_rows
 from jaxcoda.batch.simulation import simulate, true_coefficients
-from jaxcoda.curvature import linear
 from jaxcoda.losses import METHODS
 from jaxcoda.models import Softmax, template
 
@@ -153,7 +153,7 @@ def test_study_finds_least_squares_unbiased():
 def test_a_cpu_batch_makes_no_batched_lapack_call(x64, method):
     """Such calls hung when two chunks ran at once."""
     loss = METHODS[method]
-    rows = plain_rows(loss, np.ones((linear.TINY + 1, 40)), np.ones((4, 40)), np.ones(40), None)
+    rows = plain_rows(loss, np.ones((linalg.TINY + 1, 40)), np.ones((4, 40)), np.ones(40), None)
     batch = jax.jit(jax.vmap(lambda w: fit_member(loss, template(loss, Softmax(), rows), rows.replace(weights=w))))
     batch_axes = set(re.findall(r'num_batch_dims = "(\d+)"', batch.lower(np.ones((5, 40))).as_text()))
     assert batch_axes == {"0"}

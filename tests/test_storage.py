@@ -19,7 +19,6 @@ import jaxcoda as jc
 from jaxcoda.errors import collect_notices
 from jaxcoda.losses import KL
 from jaxcoda.report import render
-from jaxcoda.uncertainty import Resampling
 
 N, RNG = 60, np.random.default_rng(0)
 K = np.arange(N)
@@ -57,7 +56,7 @@ FITS = {
     "panel": lambda: jc.fit("a + b + gap ~ x + g | unit + year", DATA, cluster="unit"),
     "penalty": lambda: jc.fit(f"{ABC} + w", DATA, penalty=jc.ElasticNet(0.01, 0.5, reference="b")),
     "bootstrap": lambda: jc.fit(ABC, DATA).bootstrap(20, seed=3),
-    "tv": lambda: jc.Fit(jc.fit(ABC, DATA, method="tv").estimate.replace(resampling=Resampling(8))),
+    "tv": lambda: jc.fit(ABC, DATA, method="tv").bootstrap(8),
 }
 SAVED = Path(__file__).parent / "reference" / "saved"
 

@@ -11,7 +11,8 @@ from jaxtyping import Bool, Float
 
 from jaxcoda.covariance.algebra import runs
 from jaxcoda.covariance.linearization import Linearization
-from jaxcoda.covariance.record import Covariance, Errors, across_ways, root_across_ways
+from jaxcoda.covariance.record import Covariance, Errors
+from jaxcoda.covariance.two_way import across_ways, root_across_ways
 from jaxcoda.errors import DataError
 
 MAX_WORK = 500_000_000

@@ -8,7 +8,8 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxcoda.covariance.algebra import runs, squared, stacked_rows
-from jaxcoda.covariance.record import Covariance, Errors, across_ways, root_across_ways
+from jaxcoda.covariance.record import Covariance, Errors
+from jaxcoda.covariance.two_way import across_ways, root_across_ways
 
 
 class Stack(NamedTuple):

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,27 +11,11 @@ from jaxcoda.covariance.algebra import matrix_root, squared
 from jaxcoda.covariance.leverage import Hat
 from jaxcoda.covariance.linearization import Linearization, Scores
 from jaxcoda.covariance.record import Errors
-from jaxcoda.errors import DataError, check_count
+from jaxcoda.errors import DataError
 from jaxcoda.parameters import flatten
 from jaxcoda.rows import Rows
 
 Root = Float[np.ndarray, "R m"]
-
-
-@dataclass(frozen=True)
-class NeweyWest:
-    """Errors that allow for heteroskedasticity and for autocorrelation up to `lags` rows apart.
-
-    Rows must be in time order. It uses Bartlett's weights with no small-sample factor, so 0 lags give "HC0".
-    """
-
-    lags: int
-
-    def __post_init__(self) -> None:
-        check_count("lags", self.lags, 0)
-
-    def __str__(self) -> str:
-        return f"Newey-West, {self.lags} lags"
 
 
 class Textbook(NamedTuple):

@@ -13,6 +13,7 @@ import pandas as pd
 from jaxcoda.batch.devices import lengthen
 from jaxcoda.batch.engine import map_members, warn_of_failures
 from jaxcoda.batch.members import OwnRows, working_set
+from jaxcoda.computed import with_errors
 from jaxcoda.conditioning.columns import check_design
 from jaxcoda.conditioning.setup import Setup, set_up
 from jaxcoda.design.frames import as_frame, as_names, missing_rows, select
@@ -27,7 +28,7 @@ from jaxcoda.solving.alike import Alike, is_shared, solve_alike
 from jaxcoda.solving.problems import estimate_problem
 from jaxcoda.solving.unpenalized import finish
 from jaxcoda.threads import FILTERS_LOCK, quiet_blas
-from jaxcoda.uncertainty import choose_vcov
+from jaxcoda.vcov import choose_vcov
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -137,7 +138,8 @@ def fit_groups(
     for key, (setup, chosen, notices) in prepared.items():
         try:
             with collect_notices() as later:
-                fits[key] = Fit(finish(setup, solutions[key], chosen, max_steps).replace(notices=(*notices, *later)))
+                estimate = with_errors(finish(setup, solutions[key], chosen, max_steps), chosen)
+            fits[key] = Fit(estimate.replace(notices=(*notices, *later)))
             notes += [f"Group {key!r}: {notice}" for notice in fits[key].estimate.notices]
         except (DataError, ConvergenceError) as error:
             failed[key] = str(error)

@@ -6,7 +6,6 @@ from typing import Any
 import optax
 
 from jaxcoda.conditioning.columns import check_design
-from jaxcoda.covariance.textbook import NeweyWest
 from jaxcoda.design.compositions import Parts
 from jaxcoda.design.long import Long
 from jaxcoda.design.nests import Nests
@@ -17,6 +16,7 @@ from jaxcoda.front.fit import Fit
 from jaxcoda.losses import Loss
 from jaxcoda.solving.penalized import check_penalty
 from jaxcoda.solving.problems import estimate_problem
+from jaxcoda.vcov import NeweyWest
 
 
 def fit(

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from jaxcoda.covariance.textbook import NeweyWest
+from jaxcoda.computed import bootstrapped
 from jaxcoda.errors import ConvergenceError, DataError, kept_notices
 from jaxcoda.estimate import Estimate
 from jaxcoda.front.effects import Interpretation
@@ -18,12 +18,13 @@ from jaxcoda.front.table import Tabulated
 from jaxcoda.losses import Loss
 from jaxcoda.models import as_module
 from jaxcoda.parameters import flatten, unflatten
-from jaxcoda.solving.problems import bootstrapped, zero_sensitivity
+from jaxcoda.solving.problems import zero_sensitivity
 from jaxcoda.storage import estimates
 from jaxcoda.storage.archive import MAX_BYTES
 from jaxcoda.tables import absorbed, anova, changed, coefficients, hypotheses, measures, prediction
 from jaxcoda.tables.summary import Summary, sample_facts, summarize
 from jaxcoda.uncertainty import Resampling
+from jaxcoda.vcov import NeweyWest
 
 if TYPE_CHECKING:
     from jaxcoda.front.plots import Plots
@@ -76,7 +77,7 @@ class Fit(Interpretation, Tabulated):
     @property
     def vcov(self) -> str | NeweyWest:
         """The covariance in use."""
-        return self.estimate.vcov
+        return self.estimate.uncertainty.vcov
 
     @property
     def penalty(self) -> Any:
@@ -262,21 +263,21 @@ class Fit(Interpretation, Tabulated):
                 a part. "resample" draws with replacement.
             progress: Show a bar on a terminal or in a notebook.
         """
-        return Fit(bootstrapped(self.estimate.unsaved(), Resampling(replicates, seed, kind), progress))
+        return Fit(bootstrapped(self.estimate, Resampling(replicates, seed, kind), progress))
 
     @property
     def draws(self) -> np.ndarray:
         """The bootstrap's coefficients, replicates x terms x parts (x rows of `tidy()` if nested); NaN if it failed."""
         if self.estimate.spec.family.nests is not None:
-            return coefficients.stacked(self.estimate, self.estimate.draws)
+            return coefficients.stacked(self.estimate, self.estimate.uncertainty.draws)
         table = coefficients.params_table(self.estimate)
-        return table.read(unflatten(self.estimate.model, self.estimate.draws)) + table.limits
+        return table.read(unflatten(self.estimate.model, self.estimate.uncertainty.draws)) + table.limits
 
     @property
     def bias(self) -> Any:
         """The mean of the bootstrap's draws less the estimate."""
         estimate = self.estimate
-        gap = np.nanmean(estimate.draws, axis=0) - flatten(estimate.model)
+        gap = np.nanmean(estimate.uncertainty.draws, axis=0) - flatten(estimate.model)
         if estimate.spec.family.nests is not None:
             return pd.Series(coefficients.stacked(estimate, gap[None])[0], coefficients.labels(estimate))
         table = coefficients.params_table(estimate)
@@ -287,7 +288,7 @@ class Fit(Interpretation, Tabulated):
     @property
     def failed(self) -> int:
         """How many bootstrap replicates had no finite optimum or did not converge."""
-        return int(np.isnan(self.estimate.draws).any(axis=1).sum())
+        return int(np.isnan(self.estimate.uncertainty.draws).any(axis=1).sum())
 
     @property
     def dissimilarity(self) -> pd.DataFrame:

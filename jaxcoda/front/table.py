@@ -109,7 +109,9 @@ def table(
     footer = [across(name[1], (own.get(name, "") for own in facts)) for name in names]
     note = "Standard errors in parentheses."
     note += "".join(f" {'*' * count} p < {p}" for count, p in enumerate(STARS, 1)) * stars
-    return ModelTable(header, body, footer, stubs, note * any(not estimate.why_no_errors for estimate in estimates))
+    return ModelTable(
+        header, body, footer, stubs, note * any(not estimate.uncertainty.missing for estimate in estimates)
+    )
 
 
 def _lines(estimate: Estimate, parts: list[str] | None = None) -> pd.DataFrame:
@@ -163,6 +165,6 @@ def _facts(fit: Any, label: Any) -> dict[tuple[int, str], str]:
 
 
 def _errors(estimate: Estimate) -> str:
-    if estimate.why_no_errors:
+    if estimate.uncertainty.missing:
         return "none"
-    return str(estimate.vcov) + f", by {' and '.join(estimate.spec.cluster)}" * bool(estimate.spec.cluster)
+    return str(estimate.uncertainty.vcov) + f", by {' and '.join(estimate.spec.cluster)}" * bool(estimate.spec.cluster)

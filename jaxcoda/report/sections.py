@@ -57,7 +57,7 @@ def model(fit: "Fit", scope: Scope, summary: Summary, notes: Sequence[str]) -> S
 def changes(fit: "Fit", scope: Scope) -> list[Section]:
     """For a response with many parts, which of them change with each number and each level of a factor."""
     design, count = fit.estimate.spec.design, len(fit.estimate.spec.response.parts)
-    if count <= selection.MAX_PARTS or _nested(fit) or fit.estimate.why_no_errors:
+    if count <= selection.MAX_PARTS or _nested(fit) or fit.estimate.uncertainty.missing:
         return []
     # One column of a spline or of a composition has no meaning alone.
     terms = [

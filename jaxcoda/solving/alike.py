@@ -27,6 +27,7 @@ from jaxcoda.rows import Rows
 from jaxcoda.solving.cautions import rests_on_few
 from jaxcoda.tables import coefficients
 from jaxcoda.threads import one_at_a_time
+from jaxcoda.uncertainty import Uncertainty
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +50,7 @@ class Alike:
     rows: Rows
     to_raw: Float[np.ndarray, "B c k"]
     limits = None
+    uncertainty = Uncertainty()
 
     @property
     def model(self) -> Model:
@@ -60,9 +62,6 @@ class Alike:
         df = np.count_nonzero(self.rows.weights, axis=1, keepdims=True) - self.to_raw.shape[-1]
         stack = default_stack(linear, Robust(linear, None), df)
         return Formed.of([stack], lambda vectors: flatten(self._restored(vectors), 1), df)
-
-    def each_part(self, mix: object) -> None:
-        return None
 
     def tidy(self, **options: Any) -> pd.DataFrame:
         """The groups' tables, one after another."""

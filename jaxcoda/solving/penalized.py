@@ -17,6 +17,7 @@ from jaxcoda.parameters import flatten
 from jaxcoda.penalties import ElasticNet
 from jaxcoda.solving.failures import no_optimum, unconverged
 from jaxcoda.solving.unpenalized import frozen
+from jaxcoda.uncertainty import PENALIZED
 
 EXACT = 1e-9
 """The KKT tolerance of a `Fit`, as a fraction of a row's typical score."""
@@ -90,7 +91,7 @@ def finish_penalized(standard: Standardized, sweep: Sweep, status: int, penalty:
         objective=sample.n * float(reported(sweep.members, sweep.b[0])),
         converged=bool(status == Status.CONVERGED),
         steps=sweep.steps,
-        vcov="none",
+        uncertainty=PENALIZED,
         columns=len(dense.coef) + setup.absorbed,
         parameters=int(kept) + setup.absorbed * dense.coef.shape[1],
         penalty=penalty,

@@ -1,23 +1,23 @@
-"""A problem's `Estimate`, and the same model's under other weights or other zero replacements."""
+"""A problem's `Estimate`, and the same model's under other zero replacements."""
 
+import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
 import pandas as pd
 
+from jaxcoda.computed import with_errors
 from jaxcoda.conditioning.setup import set_up
 from jaxcoda.conditioning.standardizing import for_penalty
-from jaxcoda.covariance.textbook import NeweyWest
 from jaxcoda.design.blanks import naming_blanks
 from jaxcoda.design.problem import Problem, prepare
 from jaxcoda.design.replacement import varied_rules
-from jaxcoda.errors import DataError
 from jaxcoda.estimate import Estimate
 from jaxcoda.solving.penalized import fit_penalized
 from jaxcoda.solving.unpenalized import finish, solve
 from jaxcoda.tables.coefficients import tidy
 from jaxcoda.threads import quiet_blas
-from jaxcoda.uncertainty import Resampling, choose_vcov
+from jaxcoda.vcov import choose_vcov
 
 
 def estimate_problem(
@@ -30,23 +30,17 @@ def estimate_problem(
         with quiet_blas(len(problem.x) * len(problem.sample.y)):
             setup = set_up(problem, may_fold=True)
             solution = solve(setup.loss, setup.template, setup.rows, optimizer, max_steps, setup.factors)
-            return finish(setup, solution, vcov, max_steps if optimizer is None else None)
-
-
-def bootstrapped(estimate: Estimate, resampling: Resampling, progress: bool) -> Estimate:
-    solved = estimate.require_solved()
-    if isinstance(estimate.vcov, NeweyWest):
-        raise DataError(
-            "The bootstrap treats rows as independent, which NeweyWest denies. Refit with cluster= on blocks of time."
-        )
-    return estimate.replace(vcov="bootstrap", resampling=resampling, replicates=solved.bootstrap(resampling, progress))
+            return with_errors(finish(setup, solution, vcov, max_steps if optimizer is None else None), vcov)
 
 
 def zero_sensitivity(estimate: Estimate, values: Iterable[float], composition: str | None) -> pd.DataFrame:
     tables = []
     for value, rules in varied_rules(estimate.spec.replaced, values, composition):
-        refit = estimate_problem(read_again(estimate, rules), estimate.vcov, estimate.penalty, estimate.max_steps)
-        tables.append(tidy(refit.replace(resampling=estimate.resampling)).assign(value=value))
+        refit = estimate_problem(
+            read_again(estimate, rules), estimate.uncertainty.vcov, estimate.penalty, estimate.max_steps
+        )
+        uncertainty = dataclasses.replace(refit.uncertainty, resampling=estimate.uncertainty.resampling)
+        tables.append(tidy(refit.replace(uncertainty=uncertainty)).assign(value=value))
     return pd.concat(tables, ignore_index=True)[["value", *tables[0].columns[:-1]]]
 
 

@@ -54,7 +54,7 @@ def _projected(loss: Loss, template: Model, rows: Rows, factors: Factors) -> Sol
 
 
 def finish(setup: Setup, solution: Solution, vcov: Any, max_steps: int | None) -> Estimate:
-    """The `Estimate` of a solution, after its warnings; or the error that says why there is none."""
+    """The `Estimate` of a solution, as yet without errors, after its warnings; or the error that says why there is none."""
     setup, solution = _at_limit(setup, solution, max_steps) or (setup, solution)
     estimate = Estimate(
         spec=setup.spec,
@@ -63,7 +63,6 @@ def finish(setup: Setup, solution: Solution, vcov: Any, max_steps: int | None) -
         objective=setup.sample.n * float(solution.objective),
         converged=bool(solution.converged),
         steps=int(solution.steps),
-        vcov=vcov,
         columns=setup.columns + setup.absorbed,
         parameters=setup.parameters,
         limits=setup.limits(),

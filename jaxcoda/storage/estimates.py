@@ -1,13 +1,13 @@
 """An `Estimate` as a file, and back."""
 
-import dataclasses
+import functools
 import os
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jaxcoda.covariance.textbook import NeweyWest
+from jaxcoda.computed import Computed
 from jaxcoda.errors import DataError, check_count, collect_notices
 from jaxcoda.estimate import Estimate, Saved
 from jaxcoda.penalties import named_penalty
@@ -23,7 +23,8 @@ from jaxcoda.storage.stored import Stored
 from jaxcoda.storage.writing import check_writable, write_files
 from jaxcoda.tables.measures import measures
 from jaxcoda.tables.summary import sample_facts
-from jaxcoda.uncertainty import Resampling, Solved
+from jaxcoda.uncertainty import Resampling, Solved, Uncertainty
+from jaxcoda.vcov import NeweyWest
 
 _SCALARS = {"objective": float, "converged": bool, "steps": int, "columns": int, "parameters": int}
 _MEASURES = ("nobs", "llf", "parameters", "geometry", "rsquared", "error")
@@ -53,7 +54,12 @@ def load(path: Any, max_bytes: int) -> Estimate:
 
 def to_bytes(estimate: Estimate, data: bool, reading: dict[str, Any] | None = None) -> bytes:
     """`reading` is what the command line knows of the file that was fitted."""
-    sample, model, penalty, vcov = estimate.sample if data else None, estimate.model, estimate.penalty, estimate.vcov
+    sample, model, penalty, vcov = (
+        estimate.sample if data else None,
+        estimate.model,
+        estimate.penalty,
+        estimate.uncertainty.vcov,
+    )
     specification, arrays = write_specification(estimate.spec, data=sample is not None)
     plain, found = Plain(arrays), measures(estimate)
     arrays |= write_model(model)
@@ -70,7 +76,7 @@ def to_bytes(estimate: Estimate, data: bool, reading: dict[str, Any] | None = No
         "measures": {name: plain.write(getattr(found, name)) for name in _MEASURES},
         "facts": sample_facts(estimate),
         "reading": how_read(estimate) | (reading or {}),
-        "why_no_errors": estimate.why_no_errors,
+        "why_no_errors": estimate.uncertainty.missing,
         "covariance": None,
         "bootstrap": None,
         "rows": sample and write_sample(sample, plain),
@@ -86,9 +92,16 @@ def to_bytes(estimate: Estimate, data: bool, reading: dict[str, Any] | None = No
         arrays |= own
         if vcov == "bootstrap":
             # In their own order, draws could be regressed on the seed's weights to give each row's influence.
-            draws = estimate.draws if sample else estimate.draws[np.argsort(estimate.draws.sum(axis=1))]
+            draws = (
+                estimate.uncertainty.draws
+                if sample
+                else estimate.uncertainty.draws[np.argsort(estimate.uncertainty.draws.sum(axis=1))]
+            )
             arrays |= write_vectors("draws", model, draws)
-            form["bootstrap"] = {"seed": int(estimate.resampling.seed), "kind": estimate.resampling.kind}
+            form["bootstrap"] = {
+                "seed": int(estimate.uncertainty.resampling.seed),
+                "kind": estimate.uncertainty.resampling.kind,
+            }
     return pack(form, arrays)
 
 
@@ -105,7 +118,6 @@ def _read(form: dict[str, Any], arrays: Arrays) -> Estimate:
     if drawn is not None:
         draws = read_vectors("draws", model, arrays)
         resampling = Resampling(len(draws), drawn["seed"], drawn["kind"])
-        covariance = dataclasses.replace(covariance, draws=draws[~np.isnan(draws).any(axis=1)])
     if form.get("errors_from_rows") and form["rows"]:
         covariance = None
     if penalty is not None:
@@ -115,28 +127,31 @@ def _read(form: dict[str, Any], arrays: Arrays) -> Estimate:
     sample = form["rows"] and read_sample(form["rows"], plain, spec)
     if sample and len(design.absorbed) > 1 and design.null_effects is None:  # a file need not say which rows link
         design.link_levels(design.levels(design.variables(sample.frame, sample.available), sample.frame.index))
-    return Estimate(
+    estimate = Estimate(
         spec=spec,
         sample=sample,
         model=model,
-        vcov=NeweyWest(form["lags"]) if form["vcov"] == "newey-west" else form["vcov"],
         limits=checked(arrays, "limits", shape) if "limits" in arrays else None,
         notices=tuple(form["notices"]),
         penalty=penalty,
         penalized=penalty and checked(arrays, "penalized", shape),
-        resampling=resampling,
-        replicates=draws,
         max_steps=form["max_steps"],
-        saved=Saved(covariance, form["why_no_errors"], found, dict(form["facts"]), dict(form["reading"]), _solve_again),
+        saved=Saved(found, dict(form["facts"]), dict(form["reading"])),
         **{name: kind(plain.read(form[name])) for name, kind in _SCALARS.items()},
     )
+    vcov = NeweyWest(form["lags"]) if form["vcov"] == "newey-west" else form["vcov"]
+    if form["why_no_errors"]:
+        return estimate.replace(uncertainty=Uncertainty(vcov=vcov, missing=form["why_no_errors"]))
+    source = functools.partial(_solve_again, estimate, vcov)
+    uncertainty = Computed(vcov=vcov, resampling=resampling, source=source, replicates=draws, stored=covariance)
+    return estimate.replace(uncertainty=uncertainty)
 
 
-def _solve_again(estimate: Estimate) -> Solved:
+def _solve_again(estimate: Estimate, vcov: str | NeweyWest) -> Solved:
     """The whitened problem and its solution, which are no part of the format."""
     rules = {name: replaced.rule for name, replaced in estimate.spec.replaced.items()}
     with collect_notices():
-        again = estimate_problem(read_again(estimate, rules or None), estimate.vcov, None, estimate.max_steps)
+        again = estimate_problem(read_again(estimate, rules or None), vcov, None, estimate.max_steps)
     if not np.isclose(again.objective, estimate.objective, rtol=1e-6, atol=1e-9):
         raise DataError(
             f"This needs a refit of the saved rows, which reaches the objective {again.objective:.8g} and not the "

@@ -35,7 +35,7 @@ def changed_parts(estimate: Estimate, term: str, reference: Any, adjust: Any, le
         def mix(parts: np.ndarray) -> np.ndarray:
             return parts - (parts @ weights)[..., None]
 
-        if (errors := estimate.each_part(mix)) is not None:
+        if (errors := estimate.uncertainty.each_part(mix)) is not None:
             return student(mix(values), Errors(*(a[column] for a in errors)), level)
         varied = coefficients.variation(estimate, lambda model: mix(model.dense.full[..., column, :]))
         return interval(mix(values), varied, estimate.covariance, level)

@@ -14,8 +14,8 @@ from jaxcoda.design.factors import Composition
 from jaxcoda.errors import DataError, check_level, unknown
 from jaxcoda.estimate import Estimate
 from jaxcoda.parameters import unflatten
-from jaxcoda.sampling import Mix
 from jaxcoda.special import centered, softmax
+from jaxcoda.uncertainty import Mix
 
 SPACES = ("clr", "alr", "ilr", "simplex")
 SHARED = "(all)"
@@ -134,7 +134,7 @@ def variation(estimate: Estimate, read: Callable[[Any], np.ndarray]) -> np.ndarr
 
 
 def estimates(estimate: Estimate, table: Table, level: float = 0.95) -> Estimates:
-    if table.mix is not None and (errors := estimate.each_part(table.mix)) is not None:
+    if table.mix is not None and (errors := estimate.uncertainty.each_part(table.mix)) is not None:
         return student(table.read(estimate.model), errors, check_level(level))
     values = interval(
         table.read(estimate.model), variation(estimate, table.read), estimate.covariance, check_level(level)

@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 
 from jaxcoda.covariance.inverses import MAX_DENSE
-from jaxcoda.covariance.textbook import NeweyWest
 from jaxcoda.errors import DataError, listing, warn
 from jaxcoda.estimate import Estimate
 from jaxcoda.losses.base import Fitted
@@ -18,6 +17,7 @@ from jaxcoda.tables import coefficients, nulls
 from jaxcoda.tables.constraints import read_constraints
 from jaxcoda.tables.terms import Chosen, choose, formula_terms
 from jaxcoda.threads import quiet_blas
+from jaxcoda.vcov import NeweyWest
 
 FLIP = "sign-flip score"
 
@@ -75,7 +75,7 @@ def iia_test(estimate: Estimate) -> Test:
         )
     if nests.sequential:
         result = _wald(estimate, np.eye(len(coefficients.labels(estimate)))[-q:], np.ones(q))
-    elif estimate.vcov == "classical" and spec.weights is None:
+    elif estimate.uncertainty.vcov == "classical" and spec.weights is None:
         result = _likelihood_ratio(estimate, q)
     else:
         result = _flipped(nulls.at_ordinary_logit(estimate))
@@ -90,7 +90,7 @@ def f_tail(statistic: float, df1: float, df2: float) -> float:
 
 def _of_columns(estimate: Estimate, chosen: Chosen) -> Test:
     """Wald's test under classical errors, if the coefficients are finite; otherwise sign flips of the null's scores."""
-    if estimate.vcov == "classical":
+    if estimate.uncertainty.vcov == "classical":
         tested = coefficients.labels(estimate).get_level_values("term").isin(chosen.names(estimate.spec.design))
         if not coefficients.stacked_limits(estimate)[tested].any():
             return _wald(
@@ -147,7 +147,7 @@ def _wald(estimate: Estimate, matrix: np.ndarray, values: np.ndarray) -> Test:
     root = coefficients.joint_root(estimate, constrained)
     scale = np.linalg.norm(root, axis=0) + 1e-300
     _, singular, right = np.linalg.svd(root / scale, full_matrices=False)
-    classical, nu = estimate.vcov == "classical", covariance.df
+    classical, nu = estimate.uncertainty.vcov == "classical", covariance.df
     if not classical:
         _check_supported(estimate, q)
     d = q if not classical else _responses(estimate, matrix, q) if estimate.spec.family.loss.quadratic else 1
@@ -157,7 +157,7 @@ def _wald(estimate: Estimate, matrix: np.ndarray, values: np.ndarray) -> Test:
             "Test fewer, or use term_tests() with the default `vcov`."
         )
     standardize = right[:q].T / singular[:q] / scale[:, None]
-    if estimate.vcov in ("robust", "bootstrap"):
+    if estimate.uncertainty.vcov in ("robust", "bootstrap"):
         # A unit's share of q squared contrasts varies less than its share of one, by the ratio of their kurtoses.
         _, df, design_df, _ = covariance.errors(constrained(covariance.directions(jointly=True)) @ standardize)
         nu = max(min(max(1.5 * q / (q + 2), 1) / np.mean(1 / df), 1 / np.mean(1 / design_df)), q)
@@ -169,7 +169,7 @@ def _wald(estimate: Estimate, matrix: np.ndarray, values: np.ndarray) -> Test:
 
 
 def _check_supported(estimate: Estimate, q: int) -> None:
-    covariance, vcov = estimate.require_covariance(), estimate.vcov
+    covariance, vcov = estimate.require_covariance(), estimate.uncertainty.vcov
     units = int(covariance.df if covariance.draws is None else min(covariance.df, len(covariance.draws)))
     if q > (most := max(1, units // (vcov.lags + 1 if isinstance(vcov, NeweyWest) else 1) // 8)):
         raise DataError(

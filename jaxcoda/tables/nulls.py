@@ -13,7 +13,6 @@ from jaxcoda.covariance.flips import flip_test, merged
 from jaxcoda.covariance.hessians import linearize
 from jaxcoda.covariance.linearization import Linearization
 from jaxcoda.covariance.robust import Robust
-from jaxcoda.covariance.textbook import NeweyWest
 from jaxcoda.errors import ConvergenceError
 from jaxcoda.estimate import Estimate
 from jaxcoda.estimation.search import estimate_on_host, holding_cells
@@ -23,6 +22,7 @@ from jaxcoda.parameters import unflatten
 from jaxcoda.rows import Rows
 from jaxcoda.special import centered
 from jaxcoda.tables.terms import Chosen
+from jaxcoda.vcov import NeweyWest
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +46,7 @@ class Null:
     @property
     def ways(self) -> list[np.ndarray | None]:
         """The independent units in each way: clusters, stretches of time twice as long as the lags, or the rows."""
-        sample, vcov = self.setup.sample, self.estimate.vcov
+        sample, vcov = self.setup.sample, self.estimate.uncertainty.vcov
         if sample.clusters is not None:
             return list(sample.clusters)
         return [np.arange(sample.n) // (2 * vcov.lags + 1) if isinstance(vcov, NeweyWest) else None]

@@ -57,7 +57,7 @@ class Summary:
 
 def summarize(estimate: Estimate, measures: Measures, facts: dict[str, str], level: float) -> Summary:
     """`facts` are the `sample_facts`."""
-    spec, reason, phi = estimate.spec, estimate.why_no_errors, estimate.spec.precision
+    spec, reason, phi = estimate.spec, estimate.uncertainty.missing, estimate.spec.precision
     found = {"Formula": spec.formula, "Method": method_name(estimate), "Rows": facts["Rows"]}
     if "Absorbed" in facts:
         found["Absorbed"] = facts["Absorbed"]
@@ -200,9 +200,9 @@ def method_name(estimate: Estimate) -> str:
 
 
 def _errors(estimate: Estimate) -> str:
-    if estimate.vcov != "bootstrap":
-        return str(estimate.vcov)
-    return f"bootstrap, {len(estimate.draws):,} replicates ({np.isnan(estimate.draws).any(axis=1).sum()} failed)"
+    if estimate.uncertainty.vcov != "bootstrap":
+        return str(estimate.uncertainty.vcov)
+    return f"bootstrap, {len(estimate.uncertainty.draws):,} replicates ({np.isnan(estimate.uncertainty.draws).any(axis=1).sum()} failed)"
 
 
 def _nest_notes(estimate: Estimate) -> list[str]:

@@ -1,0 +1,59 @@
+"""The kinds of errors, and which of them suit a fit."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from jaxcoda.design.long import check_time_order
+from jaxcoda.design.specification import Sample, Specification
+from jaxcoda.errors import DataError, check_count, unknown
+
+VCOVS = ("robust", "classical", "HC0", "HC1", "HC3", "bootstrap")
+
+
+@dataclass(frozen=True)
+class NeweyWest:
+    """Errors that allow for heteroskedasticity and for autocorrelation up to `lags` rows apart.
+
+    Rows must be in time order. It uses Bartlett's weights with no small-sample factor, so 0 lags give "HC0".
+    """
+
+    lags: int
+
+    def __post_init__(self) -> None:
+        check_count("lags", self.lags, 0)
+
+    def __str__(self) -> str:
+        return f"Newey-West, {self.lags} lags"
+
+
+def choose_vcov(spec: Specification, sample: Sample, vcov: Any) -> str | NeweyWest:
+    """The covariance to use, if it suits the method."""
+    loss = spec.family.loss
+    if vcov is None:
+        vcov = "robust" if loss.smooth else "bootstrap"
+    elif not isinstance(vcov, NeweyWest):
+        if str(vcov).lower() not in (names := {name.lower(): name for name in VCOVS}):
+            raise unknown("vcov", vcov, [*VCOVS, "NeweyWest(lags)"])
+        vcov = names[str(vcov).lower()]
+    if not loss.smooth and vcov != "bootstrap":
+        raise DataError(
+            f"Method {loss.name!r} has no Hessian, so its errors come from the bootstrap. Leave `vcov` out."
+        )
+    if vcov == "classical" and not loss.assumes_distribution(sample.y):
+        raise DataError(
+            f"This {loss.name!r} fit assumes no distribution, so it has no classical errors. Leave `vcov` out."
+        )
+    if spec.cluster and vcov not in ("robust", "HC0", "HC1", "bootstrap"):
+        raise DataError(f"With `cluster`, `vcov` is 'robust' (the default), 'HC0', 'HC1' or 'bootstrap'; not {vcov!r}.")
+    if isinstance(vcov, NeweyWest) and spec.long is not None:
+        check_time_order(sample.frame.index)
+    if isinstance(vcov, NeweyWest) and vcov.lags >= sample.n:
+        raise DataError(f"NeweyWest needs fewer lags than the {sample.n} rows, not {vcov.lags}.")
+    if vcov == "bootstrap":
+        check_one_way(spec)
+    return vcov
+
+
+def check_one_way(spec: Specification) -> None:
+    if len(spec.cluster) > 1:
+        raise DataError("The bootstrap redraws one kind of cluster. Name one in `cluster`, or use the default errors.")

@@ -11,24 +11,34 @@ from jaxcoda.runtime import sources as _sources  # notes the files before any ot
 __version__ = "0.2.0"
 
 _HOMES = {
-    "design.amalgamation": ["amalgamate", "pool_rare"],
+    "transforms.amalgamation": ["amalgamate", "pool_rare"],
     "design.nests": ["Nests"],
-    "design.replacement": ["ZeroReplacement"],
-    "design.tables": ["alr", "alr_inv", "balances", "closure", "clr", "clr_inv", "ilr", "ilr_inv", "replace_zeros"],
+    "transforms.replacement": ["ZeroReplacement"],
+    "transforms.coordinates": [
+        "alr",
+        "alr_inv",
+        "balances",
+        "closure",
+        "clr",
+        "clr_inv",
+        "ilr",
+        "ilr_inv",
+        "replace_zeros",
+    ],
     "errors": ["ConvergenceError", "DataError"],
-    "fitting.arrays": ["BatchFit", "fit_batch"],
-    "fitting.comparison": ["bias_study", "compare_methods"],
-    "fitting.groups": ["GroupFits", "fit_groups"],
-    "fitting.path": ["fit_path"],
-    "fitting.single": ["fit"],
-    "vcov": ["NeweyWest"],
+    "api.batch": ["BatchFit", "fit_batch"],
+    "api.comparison": ["bias_study", "compare_methods"],
+    "api.groups": ["GroupFits", "fit_groups"],
+    "api.cross_validation": ["fit_path"],
+    "api.regression": ["fit"],
+    "estimation.vcov": ["NeweyWest"],
     "losses": ["ZADR", "Dirichlet", "DirichletMultinomial", "FDivergence", "LogRatio"],
     "design.long": ["Long"],
     "penalties": ["ElasticNet", "Lasso", "Ridge"],
-    "front.exploration": ["Exploration", "explore"],
-    "front.fit": ["Fit", "load"],
-    "front.path": ["PenaltyPath"],
-    "front.table": ["table"],
+    "api.exploration": ["Exploration", "explore"],
+    "api.fit": ["Fit", "load"],
+    "api.path": ["PenaltyPath"],
+    "api.table": ["table"],
     "reading.public": ["read"],
 }
 _MODULES = ["datasets", "elasticities", "losses", "models", "optim", "simplex"]
@@ -37,25 +47,35 @@ __all__ = [*_HOME_OF, *_MODULES]
 
 if TYPE_CHECKING:
     from jaxcoda import datasets, elasticities, losses, models, optim, simplex
-    from jaxcoda.design.amalgamation import amalgamate, pool_rare
+    from jaxcoda.api.batch import BatchFit, fit_batch
+    from jaxcoda.api.comparison import bias_study, compare_methods
+    from jaxcoda.api.cross_validation import fit_path
+    from jaxcoda.api.exploration import Exploration, explore
+    from jaxcoda.api.fit import Fit, load
+    from jaxcoda.api.groups import GroupFits, fit_groups
+    from jaxcoda.api.path import PenaltyPath
+    from jaxcoda.api.regression import fit
+    from jaxcoda.api.table import table
     from jaxcoda.design.long import Long
     from jaxcoda.design.nests import Nests
-    from jaxcoda.design.replacement import ZeroReplacement
-    from jaxcoda.design.tables import alr, alr_inv, balances, closure, clr, clr_inv, ilr, ilr_inv, replace_zeros
     from jaxcoda.errors import ConvergenceError, DataError
-    from jaxcoda.fitting.arrays import BatchFit, fit_batch
-    from jaxcoda.fitting.comparison import bias_study, compare_methods
-    from jaxcoda.fitting.groups import GroupFits, fit_groups
-    from jaxcoda.fitting.path import fit_path
-    from jaxcoda.fitting.single import fit
-    from jaxcoda.front.exploration import Exploration, explore
-    from jaxcoda.front.fit import Fit, load
-    from jaxcoda.front.path import PenaltyPath
-    from jaxcoda.front.table import table
+    from jaxcoda.estimation.vcov import NeweyWest
     from jaxcoda.losses import ZADR, Dirichlet, DirichletMultinomial, FDivergence, LogRatio
     from jaxcoda.penalties import ElasticNet, Lasso, Ridge
     from jaxcoda.reading.public import read
-    from jaxcoda.vcov import NeweyWest
+    from jaxcoda.transforms.amalgamation import amalgamate, pool_rare
+    from jaxcoda.transforms.coordinates import (
+        alr,
+        alr_inv,
+        balances,
+        closure,
+        clr,
+        clr_inv,
+        ilr,
+        ilr_inv,
+        replace_zeros,
+    )
+    from jaxcoda.transforms.replacement import ZeroReplacement
 
 
 def __getattr__(name: str) -> Any:

@@ -10,12 +10,12 @@ from sklearn.base import BaseEstimator, OneToOneFeatureMixin, RegressorMixin, Tr
 from sklearn.metrics import r2_score
 from sklearn.utils import validation
 
-from jaxcoda.design import tables
+from jaxcoda.api.regression import fit
 from jaxcoda.design.compositions import check_amounts, coordinates
-from jaxcoda.design.replacement import ZeroReplacement
 from jaxcoda.errors import DataError, unknown
-from jaxcoda.fitting.single import fit
 from jaxcoda.penalties import ElasticNet
+from jaxcoda.transforms import coordinates as tables
+from jaxcoda.transforms.replacement import ZeroReplacement
 
 __all__ = ["CompositionalRegressor", "LogRatioTransformer"]
 

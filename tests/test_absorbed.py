@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from samples import close
 
 import jaxcoda as jc
-from jaxcoda.conditioning import folding
+from jaxcoda.estimation import folding
 
 pytestmark = pytest.mark.filterwarnings("ignore:These coefficients rest on few")
 NUMBERS = ["estimate", "std_error"]

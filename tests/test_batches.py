@@ -10,12 +10,12 @@ from samples import LAKE, SEDIMENT, close, simulated
 from scipy import special
 
 import jaxcoda as jc
-from jaxcoda import linalg
-from jaxcoda.batch import engine
-from jaxcoda.batch.members import fit_member, plain_rows
-from jaxcoda.batch.simulation import simulate, true_coefficients
+from jaxcoda.estimation.members import fit_member, plain_rows
+from jaxcoda.estimation.simulation import simulate, true_coefficients
 from jaxcoda.losses import METHODS
 from jaxcoda.models import Softmax, template
+from jaxcoda.runtime import batches as engine
+from jaxcoda.runtime import linalg
 
 TABLES = [simulated(seed=seed) for seed in range(3)]
 Y, X = np.stack([t[list("abc")] for t in TABLES]), np.stack([t[["x"]] for t in TABLES])

@@ -10,17 +10,16 @@ from numpy.testing import assert_allclose
 from samples import close
 
 import jaxcoda as jc
-from jaxcoda import linalg
-from jaxcoda import rows as rows_module
-from jaxcoda.covariance import hessians
-from jaxcoda.curvature.objective import Objective, differentiate
 from jaxcoda.estimation import search
-from jaxcoda.host import host_jit
+from jaxcoda.inference import coefficients, hessians
 from jaxcoda.losses import METHODS
 from jaxcoda.models import ByPart, Softmax, template
-from jaxcoda.parameters import count, flatten
-from jaxcoda.rows import Rows
-from jaxcoda.tables import coefficients
+from jaxcoda.optim.objective import Objective, differentiate
+from jaxcoda.runtime import linalg
+from jaxcoda.runtime import rows as rows_module
+from jaxcoda.runtime.host import host_jit
+from jaxcoda.runtime.parameters import count, flatten
+from jaxcoda.runtime.rows import Rows
 
 
 def random_problem(name, k, D, n=70):

@@ -10,9 +10,9 @@ from numpy.testing import assert_allclose
 from samples import close, simulated
 
 import jaxcoda as jc
-from jaxcoda.covariance import delta
-from jaxcoda.covariance.formed import Formed, Stack
 from jaxcoda.effects.derivatives import Slopes
+from jaxcoda.inference import delta
+from jaxcoda.inference.formed import Formed, Stack
 from jaxcoda.models import Linear
 
 RNG = np.random.default_rng(1)

@@ -13,7 +13,7 @@ from scipy import optimize, special
 import jaxcoda as jc
 from jaxcoda.losses import KL, TV, functions
 from jaxcoda.losses.base import SHORTCUTS
-from jaxcoda.rows import Rows
+from jaxcoda.runtime.rows import Rows
 
 DATA = simulated().assign(unit=np.arange(50) % 5)
 Y, X = close(DATA[list("abc")]), np.c_[np.ones(50), DATA.x, DATA.z]

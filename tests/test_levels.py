@@ -9,8 +9,8 @@ from samples import close
 from test_absorbed import DATA, NUMBERS, dense  # noqa: F401
 
 import jaxcoda as jc
-from jaxcoda.curvature import operators
 from jaxcoda.design.levels import Factors
+from jaxcoda.optim import curvature as operators
 
 pytestmark = pytest.mark.filterwarnings("ignore:These coefficients rest on few")
 

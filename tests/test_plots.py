@@ -10,8 +10,8 @@ from numpy.testing import assert_allclose
 from samples import close, simulated
 
 import jaxcoda as jc
-from jaxcoda.plots import intervals
-from jaxcoda.plots.style import dashes, log_axis, new_figure, palette
+from jaxcoda.presentation.plots import intervals
+from jaxcoda.presentation.plots.style import dashes, log_axis, new_figure, palette
 
 Y, X = ["$x^{$", "_under", r"a\$b"], ["$p_{$", "_q", "r", "s"]
 RNG = np.random.default_rng(2)

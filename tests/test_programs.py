@@ -22,9 +22,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from samples import simulated
 
 import jaxcoda as jc
-from jaxcoda import host, losses, simplex
-from jaxcoda.host import host_jit
-from jaxcoda.runtime import fingerprint, internals, programs, sources, store
+from jaxcoda import losses, simplex
+from jaxcoda.runtime import fingerprint, host, internals, programs, sources, store
+from jaxcoda.runtime.host import host_jit
 
 X = np.array([[1.0, 2.0, 4.0]])
 clr = host_jit(simplex.clr)

@@ -12,9 +12,9 @@ from numpy.testing import assert_allclose
 from samples import LAKE, SEDIMENT
 
 import jaxcoda as jc
+from jaxcoda.presentation import selection
 from jaxcoda.report import blocks, effects, render, scope
 from jaxcoda.report.readings import WORDINGS, read
-from jaxcoda.tables import selection
 
 NESTS = jc.Nests({"coarse": ["sand"], "fine": ["silt", "clay"]}, "w", sequential=True)
 KINDS = {

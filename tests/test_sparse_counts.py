@@ -8,7 +8,7 @@ from samples import close, simulated
 from scipy import optimize, special, stats
 
 import jaxcoda as jc
-from jaxcoda.tables import nulls, terms
+from jaxcoda.inference import nulls, terms
 
 pytestmark = pytest.mark.filterwarnings("ignore:A part that is zero")
 ABC = list("abc")

@@ -7,8 +7,8 @@ from numpy.testing import assert_allclose
 from samples import LAKE
 
 import jaxcoda as jc
-from jaxcoda.tables import summary
-from jaxcoda.tables.layout import as_text, readable
+from jaxcoda.presentation import summary
+from jaxcoda.presentation.layout import as_text, readable
 
 
 def test_a_binary_outcome_has_the_odds_ratios_of_a_logistic_regression(lake):

@@ -9,8 +9,8 @@ import pytest
 from samples import LAKE
 
 import jaxcoda as jc
-from jaxcoda.batch.engine import progress_bar
-from jaxcoda.threads import FILTERS_LOCK
+from jaxcoda.runtime.batches import progress_bar
+from jaxcoda.runtime.threads import FILTERS_LOCK
 
 
 def closed():

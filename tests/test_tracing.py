@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 from jaxcoda.design.points import points
 from jaxcoda.design.problem import prepare
 from jaxcoda.design.tracing import RowMap
-from jaxcoda.host import host_jit
+from jaxcoda.runtime.host import host_jit
 
 RNG = np.random.default_rng(3)
 DATA = pd.DataFrame(

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 from samples import simulated
 
 import jaxcoda as jc
-from jaxcoda import zeros
+from jaxcoda.transforms import zeros
 
 ROW = pd.DataFrame([[60.0, 20.0, 0.0, 20.0, 0.0]], columns=list("abcde"), index=["r"])
 NESTS = {"first": ["a", "b", "c"], "second": ["d", "e"]}

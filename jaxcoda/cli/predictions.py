@@ -14,7 +14,7 @@ from jaxcoda.reading import Options, Request, Table, read_table
 from jaxcoda.reading.numerals import Percent, numeral
 
 if TYPE_CHECKING:
-    from jaxcoda.front.fit import Fit
+    from jaxcoda.api.fit import Fit
 
 _INHERITED = ("encoding", "missing", "below_limit")
 

@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float, Int
 from pandas.api import types
 
 from jaxcoda.errors import DataError, in_rows, listing, unknown
-from jaxcoda.threads import one_at_a_time
+from jaxcoda.runtime.threads import one_at_a_time
 
 MAX_VALUES = 500_000_000
 """The most values in a design or a response: 4 GB."""

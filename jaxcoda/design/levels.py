@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
 
-from jaxcoda.curvature.operators import Implicit
 from jaxcoda.errors import DataError, in_rows, listing
 from jaxcoda.models.absorbed import level_preconditioner
 from jaxcoda.models.predictor import reciprocal

@@ -31,10 +31,10 @@ from jaxcoda.design.factors import Categorical, Composition, Factor, Numeric, le
 from jaxcoda.design.formula import PART, Names, Source, Term
 from jaxcoda.design.frames import check_values
 from jaxcoda.design.levels import Factors
-from jaxcoda.design.replacement import Replaced
 from jaxcoda.errors import DataError
+from jaxcoda.runtime.threads import one_at_a_time
 from jaxcoda.simplex import helmert_basis
-from jaxcoda.threads import one_at_a_time
+from jaxcoda.transforms.replacement import Replaced
 
 Offered = Bool[np.ndarray, "D n"] | None
 

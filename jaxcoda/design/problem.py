@@ -21,14 +21,14 @@ from jaxcoda.design.levels import Factors
 from jaxcoda.design.long import Long, lines_offered
 from jaxcoda.design.matrix import Design
 from jaxcoda.design.outline import Outline, outline
-from jaxcoda.design.replacement import Replaced, ZeroReplacement, assign_rules
 from jaxcoda.design.response import read_response
 from jaxcoda.design.specification import Sample, Specification
 from jaxcoda.design.wholes import check_response, read_compositions
 from jaxcoda.errors import DataError, listing, unknown, warn
-from jaxcoda.host import empty
-from jaxcoda.rows import padded_size
-from jaxcoda.threads import one_at_a_time
+from jaxcoda.runtime.host import empty
+from jaxcoda.runtime.rows import padded_size
+from jaxcoda.runtime.threads import one_at_a_time
+from jaxcoda.transforms.replacement import Replaced, ZeroReplacement, assign_rules
 
 _OPTIONS = ("parts", "method", "weights", "cluster", "zeros", "available", "nests", "by_part", "long")
 

@@ -10,8 +10,8 @@ from jaxcoda.design.compositions import Parts
 from jaxcoda.design.family import Family
 from jaxcoda.design.long import Long
 from jaxcoda.design.matrix import Design
-from jaxcoda.design.replacement import Replaced
 from jaxcoda.design.response import Response
+from jaxcoda.transforms.replacement import Replaced
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jaxcoda.errors import DataError, listing
-from jaxcoda.threads import quiet_blas
+from jaxcoda.runtime.threads import quiet_blas
 
 Amounts = Float[np.ndarray, "D n"]
 

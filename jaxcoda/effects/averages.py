@@ -11,10 +11,10 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxcoda.covariance.delta import evaluate
-from jaxcoda.covariance.intervals import Estimates
 from jaxcoda.errors import DataError
-from jaxcoda.estimate import Estimate
+from jaxcoda.estimation.estimate import Estimate
+from jaxcoda.inference.delta import evaluate
+from jaxcoda.inference.intervals import Estimates
 
 
 class Subset(NamedTuple):

@@ -9,7 +9,7 @@ from jaxcoda.design.availability import read_available
 from jaxcoda.design.long import wide_names
 from jaxcoda.design.points import Points
 from jaxcoda.effects.variables import FEW, Variable, all_variables, fitted_rows, mean
-from jaxcoda.estimate import Estimate
+from jaxcoda.estimation.estimate import Estimate
 
 
 def center(estimate: Estimate, available: Any = None) -> Points:

@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Array, Float
 
-from jaxcoda.covariance.intervals import Estimates
 from jaxcoda.design.expressions import Variables
 from jaxcoda.design.moves import Move
 from jaxcoda.design.points import Points
@@ -18,6 +17,7 @@ from jaxcoda.effects.derivatives import moving, slopes
 from jaxcoda.effects.rows import COLUMNS, Request
 from jaxcoda.effects.variables import FEW, Variable, check_number, check_numbers, mean
 from jaxcoda.errors import DataError, in_rows, listing
+from jaxcoda.inference.intervals import Estimates
 
 STEPS = 41
 """How many steps a default scenario spreads over the data's range."""

@@ -16,7 +16,7 @@ from jaxcoda.effects.changes import check_finite, mean_response
 from jaxcoda.effects.derivatives import is_aggregate
 from jaxcoda.effects.rows import Request, check_grouping, group_keys, read_rows
 from jaxcoda.errors import DataError, check_level, in_rows, listing, warn
-from jaxcoda.estimate import Estimate
+from jaxcoda.estimation.estimate import Estimate
 
 SIDES = ("before", "after")
 SIZES = (None, "totals", "weights")

@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Array, Float, Int
 
-from jaxcoda.covariance.intervals import Estimates
 from jaxcoda.design.blocks import product
 from jaxcoda.design.by_part import as_column
 from jaxcoda.design.expressions import Variables
@@ -22,6 +21,7 @@ from jaxcoda.effects.derivatives import directions, moving
 from jaxcoda.effects.rows import Request, names
 from jaxcoda.effects.variables import FEW, Variable
 from jaxcoda.errors import DataError
+from jaxcoda.inference.intervals import Estimates
 
 
 class LevelChange(eqx.Module):

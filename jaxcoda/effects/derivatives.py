@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Array, Bool, Float
 
-from jaxcoda.covariance.intervals import Estimates
 from jaxcoda.design.moves import Move
 from jaxcoda.design.points import Points
 from jaxcoda.design.tracing import RowMap
@@ -19,6 +18,7 @@ from jaxcoda.effects.rows import Request, names
 from jaxcoda.effects.variables import Variable
 from jaxcoda.elasticities import jacobian
 from jaxcoda.errors import DataError, in_rows, unknown
+from jaxcoda.inference.intervals import Estimates
 
 KINDS = ("eyex", "eydx", "dyex", "dydx")
 

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxcoda.covariance.intervals import Estimates
 from jaxcoda.effects.changes import Change
 from jaxcoda.effects.derivatives import choose_kind, directions, slopes
 from jaxcoda.effects.rows import Request, names
 from jaxcoda.effects.variables import Variable
 from jaxcoda.errors import DataError
+from jaxcoda.inference.intervals import Estimates
 
 
 def share_ratios(request: Request, variable: Variable, direction: Any) -> pd.DataFrame:

@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Array, Int
 
-from jaxcoda.covariance.intervals import Estimates
 from jaxcoda.design.frames import as_frame, as_names, missing_rows, select
 from jaxcoda.design.points import Average, Points, as_wide, points
 from jaxcoda.design.response import Response
@@ -18,7 +17,8 @@ from jaxcoda.effects.averages import Averages, Groups, Subset, stacked, wrapped
 from jaxcoda.effects.center import center
 from jaxcoda.effects.variables import Variable, find, fitted_rows, mean
 from jaxcoda.errors import DataError, check_level, in_rows, listing, warn
-from jaxcoda.estimate import Estimate
+from jaxcoda.estimation.estimate import Estimate
+from jaxcoda.inference.intervals import Estimates
 
 COLUMNS = ("estimate", "std_error", "conf_low", "conf_high")
 """The fields of `Estimates` in which a table ends."""

@@ -20,7 +20,7 @@ from jaxcoda.design.moves import Move
 from jaxcoda.design.points import Average, Points, points
 from jaxcoda.design.tracing import RowMap
 from jaxcoda.errors import DataError, listing, unknown
-from jaxcoda.estimate import Estimate
+from jaxcoda.estimation.estimate import Estimate
 
 FEW = 12
 """A column with up to this many distinct values is taken value by value."""

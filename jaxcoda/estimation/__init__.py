@@ -1,1 +1,1 @@
-"""Fitting a model to whitened rows inside one compiled program: its starts, and the search among them."""
+"""From a design to an `Estimate`: conditioning, starts, penalties, batches and failures."""

@@ -8,17 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxcoda.curvature.objective import Derivatives, Objective, differentiate
 from jaxcoda.estimation.starts import regress, rough_kl, with_dispersion
-from jaxcoda.linalg import cholesky, cholesky_solve, gram_factor, log_determinant, lower_inverse
 from jaxcoda.losses import Loss
 from jaxcoda.losses.least_squares import Gaussian, TwoStep
 from jaxcoda.models import Dense, Model, Softmax, membership
 from jaxcoda.optim.loop import Solution, Status, solve
 from jaxcoda.optim.newton import newton
+from jaxcoda.optim.objective import Derivatives, Objective, differentiate
 from jaxcoda.optim.solvers import newton_solver
-from jaxcoda.parameters import count, flatten, unflatten
-from jaxcoda.rows import Rows, row_sum
+from jaxcoda.runtime.linalg import cholesky, cholesky_solve, gram_factor, log_determinant, lower_inverse
+from jaxcoda.runtime.parameters import count, flatten, unflatten
+from jaxcoda.runtime.rows import Rows, row_sum
 
 
 def search(loss: Loss, model: Any, rows: Rows, max_steps: Any, warm: bool) -> Solution:

@@ -8,20 +8,20 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float
 
-from jaxcoda.curvature.objective import DENSE_LIMIT, Objective, is_implicit
 from jaxcoda.errors import DataError
 from jaxcoda.estimation import nested
 from jaxcoda.estimation.starts import is_tall, start
-from jaxcoda.host import host_jit
-from jaxcoda.linalg import cholesky, gram_factor, lower_inverse
 from jaxcoda.losses import KL, Loss
 from jaxcoda.losses.divergences import QuickKL
 from jaxcoda.models import Model
 from jaxcoda.optim.loop import Solution, Status, verdict
 from jaxcoda.optim.newton import lazy_newton, newton
+from jaxcoda.optim.objective import DENSE_LIMIT, Objective, is_implicit
 from jaxcoda.optim.solvers import descend
-from jaxcoda.parameters import count, flatten, unflatten
-from jaxcoda.rows import Rows
+from jaxcoda.runtime.host import host_jit
+from jaxcoda.runtime.linalg import cholesky, gram_factor, lower_inverse
+from jaxcoda.runtime.parameters import count, flatten, unflatten
+from jaxcoda.runtime.rows import Rows
 
 MAX_STEPS = 300
 """The default limit on Newton steps."""

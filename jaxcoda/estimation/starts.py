@@ -5,14 +5,14 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxcoda.curvature.objective import Objective
-from jaxcoda.linalg import cholesky_solve, gram_factor
 from jaxcoda.losses import KL, Loss
 from jaxcoda.models import Model, level_sums
 from jaxcoda.optim.newton import newton
+from jaxcoda.optim.objective import Objective
 from jaxcoda.optim.solvers import descend
-from jaxcoda.parameters import flatten
-from jaxcoda.rows import Rows
+from jaxcoda.runtime.linalg import cholesky_solve, gram_factor
+from jaxcoda.runtime.parameters import flatten
+from jaxcoda.runtime.rows import Rows
 
 TALL = 30_000
 """The fewest rows for which the solver starts on a sample, and keeps Hessians between steps."""

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 
 from jaxcoda.losses.expansion import Cells, Expansion
 from jaxcoda.models import Constant, Dense, Eta, Link
-from jaxcoda.rows import Rows
+from jaxcoda.runtime.rows import Rows
 from jaxcoda.special import MaybeNone, softmax
 
 MAX_LOG_PRECISION = float(np.log(1e9))

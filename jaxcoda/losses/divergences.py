@@ -11,11 +11,11 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxcoda.errors import DataError
-from jaxcoda.host import host_jit
 from jaxcoda.losses import functions
 from jaxcoda.losses.base import Fitted, Loss
 from jaxcoda.losses.expansion import Cells, Expansion, Spread, elementwise, through_softmax, weighted_cells
-from jaxcoda.rows import Rows
+from jaxcoda.runtime.host import host_jit
+from jaxcoda.runtime.rows import Rows
 from jaxcoda.special import softmax
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxcoda.models import Eta
-from jaxcoda.rows import Rows
+from jaxcoda.runtime.rows import Rows
 
 Cells = Float[Array, "D n"]
 

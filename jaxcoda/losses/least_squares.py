@@ -13,7 +13,7 @@ from jaxcoda.losses import functions
 from jaxcoda.losses.base import DRAWS, Fitted, Loss, simulated
 from jaxcoda.losses.expansion import Cells, Expansion
 from jaxcoda.models import Constant, Dense, Eta, membership
-from jaxcoda.rows import Rows
+from jaxcoda.runtime.rows import Rows
 from jaxcoda.special import Values, centered, namespace, softmax
 
 

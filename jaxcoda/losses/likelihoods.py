@@ -13,7 +13,7 @@ from jaxcoda.errors import DataError
 from jaxcoda.losses import functions
 from jaxcoda.losses.base import DRAWS, Fitted, Loss, simulated
 from jaxcoda.losses.expansion import Cells, Expansion, elementwise, through_softmax, weighted_cells
-from jaxcoda.rows import Rows
+from jaxcoda.runtime.rows import Rows
 from jaxcoda.special import log_gamma, log_gamma_exp, softmax
 
 

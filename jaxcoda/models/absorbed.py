@@ -9,8 +9,8 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxcoda.models.predictor import Cells, Columns, Predictor, Taken, reciprocal
-from jaxcoda.parameters import flatten, unflatten
-from jaxcoda.rows import Rows
+from jaxcoda.runtime.parameters import flatten, unflatten
+from jaxcoda.runtime.rows import Rows
 from jaxcoda.special import Values, namespace
 
 
@@ -103,3 +103,10 @@ def level_sums(cells: Cells, codes: Int[Values, " n"], levels: int) -> Float[Val
     if namespace(cells, codes) is np:
         return np.array([np.bincount(codes, row, levels) for row in cells]).reshape(len(cells), levels).T
     return jax.ops.segment_sum(cells.T, codes, levels, mode="promise_in_bounds")
+
+
+def is_nested(codes: Int[np.ndarray, " n"], units: Int[np.ndarray, " n"]) -> bool:
+    """Whether every level lies within one unit."""
+    home = np.empty(codes.max() + 1, units.dtype)
+    home[codes] = units
+    return bool(np.all(home[codes] == units))

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxcoda.models.predictor import Cells, Predictor
-from jaxcoda.rows import Rows
+from jaxcoda.runtime.rows import Rows
 from jaxcoda.special import Values, namespace
 
 

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxcoda.linalg import cholesky, lower_inverse, part_grams
 from jaxcoda.models.predictor import Cells, Columns, Predictor, Taken
-from jaxcoda.parameters import Fixed
-from jaxcoda.rows import Rows, row_sum
+from jaxcoda.runtime.linalg import cholesky, lower_inverse, part_grams
+from jaxcoda.runtime.parameters import Fixed
+from jaxcoda.runtime.rows import Rows, row_sum
 from jaxcoda.special import MaybeNone, Values, namespace
 
 

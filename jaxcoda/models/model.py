@@ -14,8 +14,8 @@ from jaxcoda.models.constant import Constant
 from jaxcoda.models.dense import Dense
 from jaxcoda.models.links import Eta, Link
 from jaxcoda.models.predictor import Columns, Predictor, Taken
-from jaxcoda.parameters import Fixed, Record, count, flatten
-from jaxcoda.rows import Rows
+from jaxcoda.runtime.parameters import Fixed, Record, count, flatten
+from jaxcoda.runtime.rows import Rows
 from jaxcoda.special import MaybeNone, Values, array_settings, namespace
 
 ROLES = {

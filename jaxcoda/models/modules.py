@@ -15,7 +15,7 @@ from jaxcoda.models.constant import Constant
 from jaxcoda.models.dense import Dense
 from jaxcoda.models.links import Link, Nested, Softmax
 from jaxcoda.models.model import Model
-from jaxcoda.rows import Rows
+from jaxcoda.runtime.rows import Rows
 from jaxcoda.special import Values, array_settings, centered
 
 

@@ -6,8 +6,8 @@ from typing import NamedTuple, Self
 
 from jaxtyping import Array, Float
 
-from jaxcoda.parameters import Record, count, flatten, unflatten
-from jaxcoda.rows import Rows
+from jaxcoda.runtime.parameters import Record, count, flatten, unflatten
+from jaxcoda.runtime.rows import Rows
 from jaxcoda.special import Values, namespace
 
 Cells = Float[Values, "E n"]

@@ -12,11 +12,11 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
-from jaxcoda.curvature.objective import Objective
-from jaxcoda.curvature.operators import Curvature, Vector
 from jaxcoda.losses.divergences import residual_scale
 from jaxcoda.losses.expansion import Cells
+from jaxcoda.optim.curvature import Curvature, Vector
 from jaxcoda.optim.loop import Solver, verdict
+from jaxcoda.optim.objective import Objective
 
 
 class Kinks(NamedTuple):

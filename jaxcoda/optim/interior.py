@@ -13,10 +13,10 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
-from jaxcoda.curvature.objective import Objective
-from jaxcoda.curvature.operators import Curvature, Vector, damped_direction
 from jaxcoda.optim.absolute import Kinks
+from jaxcoda.optim.curvature import Curvature, Vector, damped_direction
 from jaxcoda.optim.loop import Solver, Status, verdict
+from jaxcoda.optim.objective import Objective
 from jaxcoda.optim.shrinkage import Coef, Multipliers, Shrinkage
 
 

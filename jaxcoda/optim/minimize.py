@@ -12,16 +12,16 @@ import optax
 from jaxtyping import Array, Float
 
 from jaxcoda import losses
-from jaxcoda.curvature.objective import DENSE_LIMIT, Objective
 from jaxcoda.losses.divergences import residual_scale
 from jaxcoda.models import Eta, Linear, Link, LogitShares, Model
 from jaxcoda.optim.absolute import Kinks
 from jaxcoda.optim.loop import Solution
+from jaxcoda.optim.objective import DENSE_LIMIT, Objective
 from jaxcoda.optim.solvers import descend, last_width
 from jaxcoda.optim.stacking import stacked
-from jaxcoda.parameters import flatten, unflatten
 from jaxcoda.penalties import ElasticNet
-from jaxcoda.rows import Rows
+from jaxcoda.runtime.parameters import flatten, unflatten
+from jaxcoda.runtime.rows import Rows
 from jaxcoda.special import array_settings
 
 _KNOWN = {getattr(losses, name): losses.METHODS[name] for name in ("kl", "js", "hellinger", "chi2", "tv")}

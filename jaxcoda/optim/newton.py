@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
-from jaxcoda.curvature.operators import Direction, Implicit, Matrix
+from jaxcoda.optim.curvature import Direction, Implicit, Matrix
 from jaxcoda.optim.loop import Status
-from jaxcoda.parameters import flatten, unflatten
+from jaxcoda.runtime.parameters import flatten, unflatten
 from jaxcoda.special import array_settings
 
 

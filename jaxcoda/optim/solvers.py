@@ -8,17 +8,17 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array
 
-from jaxcoda.curvature.objective import Derivatives, Objective
-from jaxcoda.curvature.operators import Matrix, Vector
 from jaxcoda.losses.divergences import residual_scale
 from jaxcoda.optim.absolute import absolute_solver
+from jaxcoda.optim.curvature import Matrix, Vector
 from jaxcoda.optim.interior import Gauge, Smoothed, interior_solver
 from jaxcoda.optim.loop import Solution, Solver, Status, find_state, solve, verdict
 from jaxcoda.optim.newton import LazyState, NewtonState, default_tolerance, newton
+from jaxcoda.optim.objective import Derivatives, Objective
 from jaxcoda.optim.proximal import ProximalState, spectral, spectral_solver
 from jaxcoda.optim.shrinkage import Coef
 from jaxcoda.optim.stacking import Stacked
-from jaxcoda.parameters import flatten, unflatten
+from jaxcoda.runtime.parameters import flatten, unflatten
 
 
 def descend(

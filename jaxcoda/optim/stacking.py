@@ -9,9 +9,9 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxcoda.optim.shrinkage import Coef, Shrinkage
-from jaxcoda.parameters import flatten
 from jaxcoda.penalties import ElasticNet
-from jaxcoda.rows import Rows
+from jaxcoda.runtime.parameters import flatten
+from jaxcoda.runtime.rows import Rows
 
 
 class Stacked(NamedTuple):

@@ -15,7 +15,7 @@ from jaxcoda.errors import DataError, listing, warn
 from jaxcoda.reading.columns import missing_codes
 from jaxcoda.reading.files import MAX_CELLS, check_size
 from jaxcoda.reading.request import tidy
-from jaxcoda.threads import FILTERS_LOCK
+from jaxcoda.runtime.threads import FILTERS_LOCK
 
 ValueLabels = Mapping[Any, str]
 """The label of each code, which is a number or a text."""

@@ -16,7 +16,7 @@ from jaxcoda.errors import DataError, in_rows, listing, unknown, warn
 from jaxcoda.reading.files import Grid, Row, best_row, check_size
 from jaxcoda.reading.numerals import Percent, Uncalculated
 from jaxcoda.reading.request import Options, Request, loose
-from jaxcoda.threads import FILTERS_LOCK
+from jaxcoda.runtime.threads import FILTERS_LOCK
 
 _MERGED = re.compile(rb'mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"')
 _HIDDEN = re.compile(rb'row r="(\d+)"[^>]* hidden="(?:1|true)"')

@@ -11,7 +11,7 @@ from jaxcoda.report.exploration import render_exploration
 from jaxcoda.report.scope import Scope
 
 if TYPE_CHECKING:
-    from jaxcoda.front.fit import Fit
+    from jaxcoda.api.fit import Fit
 
 __all__ = ["render", "render_exploration"]
 

@@ -15,8 +15,8 @@ import pandas as pd
 
 from jaxcoda import __version__
 from jaxcoda.errors import DataError
-from jaxcoda.tables.layout import P_VALUES, cell, p_text, without_blank_columns
-from jaxcoda.threads import FILTERS_LOCK
+from jaxcoda.presentation.layout import P_VALUES, cell, p_text, without_blank_columns
+from jaxcoda.runtime.threads import FILTERS_LOCK
 
 MAX_ROWS = 2000
 """The most rows of one table."""

@@ -12,16 +12,16 @@ from jaxcoda.effects.derivatives import elasticities
 from jaxcoda.effects.rows import Request, request
 from jaxcoda.effects.variables import Variable, all_variables
 from jaxcoda.errors import DataError, listing
-from jaxcoda.plots import intervals, scenarios, ternary
+from jaxcoda.inference.terms import formula_terms
+from jaxcoda.presentation.layout import cell
+from jaxcoda.presentation.plots import intervals, scenarios, ternary
+from jaxcoda.presentation.selection import columns_of, terms_of
 from jaxcoda.report.blocks import Block, Section, bullets, heading, paragraph, picture, table
 from jaxcoda.report.readings import WORDINGS, clearest, read, read_market
 from jaxcoda.report.scope import Scope
-from jaxcoda.tables.layout import cell
-from jaxcoda.tables.selection import columns_of, terms_of
-from jaxcoda.tables.terms import formula_terms
 
 if TYPE_CHECKING:
-    from jaxcoda.front.fit import Fit
+    from jaxcoda.api.fit import Fit
 
 MAX_VARIABLES = 40
 """The most variables whose effects are shown."""

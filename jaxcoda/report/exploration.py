@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from jaxcoda.front.exploration import Exploration
+from jaxcoda.api.exploration import Exploration
+from jaxcoda.presentation.exploration import COMPONENTS, OUTLIERS, PAIRS, PARTS, PATTERNS
 from jaxcoda.report.blocks import OPEN_ROWS, Block, Section, bullets, facts, page, paragraph, picture, table
-from jaxcoda.tables.exploration import COMPONENTS, OUTLIERS, PAIRS, PARTS, PATTERNS
 
 _VARIATION = (
     "The variance of the log-ratio of each pair of parts, in an order that puts similar parts together. "

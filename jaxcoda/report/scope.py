@@ -6,8 +6,8 @@ from typing import Any
 import pandas as pd
 
 from jaxcoda.effects.variables import sources
-from jaxcoda.estimate import Estimate
-from jaxcoda.tables.selection import columns_of, crowded_terms, find_parts, largest_parts, look_up, named_terms
+from jaxcoda.estimation.estimate import Estimate
+from jaxcoda.presentation.selection import columns_of, crowded_terms, find_parts, largest_parts, look_up, named_terms
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,14 +9,14 @@ import pandas as pd
 from jaxcoda.design.frames import is_number
 from jaxcoda.design.long import wide_names
 from jaxcoda.errors import ConvergenceError, DataError, listing
-from jaxcoda.plots import coefficients as plots
+from jaxcoda.presentation import selection
+from jaxcoda.presentation.plots import coefficients as plots
+from jaxcoda.presentation.summary import Summary, reported, scale_name
 from jaxcoda.report.blocks import Block, Section, bullets, facts, heading, paragraph, picture, table
 from jaxcoda.report.scope import Scope
-from jaxcoda.tables import selection
-from jaxcoda.tables.summary import Summary, reported, scale_name
 
 if TYPE_CHECKING:
-    from jaxcoda.front.fit import Fit
+    from jaxcoda.api.fit import Fit
 
 MAX_CHANGES = 6
 """The most design columns whose changed parts are shown."""

@@ -1,1 +1,1 @@
-"""Compiled programs: making them, and keeping them in a process and between processes."""
+"""Compiled programs, rows and their blocks, batches and devices."""

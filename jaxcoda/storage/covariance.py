@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from jaxcoda.covariance.record import Covariance
 from jaxcoda.errors import DataError, warn
-from jaxcoda.estimate import Estimate
+from jaxcoda.estimation.covariance import Covariance
+from jaxcoda.estimation.estimate import Estimate
+from jaxcoda.inference.coefficients import stacked
 from jaxcoda.models import Model
-from jaxcoda.parameters import count, positions, unflatten
+from jaxcoda.runtime.parameters import count, positions, unflatten
 from jaxcoda.storage.parameters import Arrays, read_vectors, write_vectors
 from jaxcoda.storage.stored import ByCoefficient, ByUnit, LevelNoise, Stored
-from jaxcoda.tables.coefficients import stacked
 
 _SPANS = ("units", "rest", "borrowed", "doubt", "probes")
 

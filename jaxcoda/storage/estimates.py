@@ -7,12 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from jaxcoda.computed import Computed
 from jaxcoda.errors import DataError, check_count, collect_notices
-from jaxcoda.estimate import Estimate, Saved
+from jaxcoda.estimation.estimate import Estimate, Saved
+from jaxcoda.estimation.measures import measures
+from jaxcoda.estimation.uncertainty import Resampling, Solved, Uncertainty
+from jaxcoda.estimation.unpenalized import frozen
+from jaxcoda.estimation.vcov import NeweyWest
+from jaxcoda.inference.computed import Computed
+from jaxcoda.inference.problems import estimate_problem, read_again
 from jaxcoda.penalties import named_penalty
-from jaxcoda.solving.problems import estimate_problem, read_again
-from jaxcoda.solving.unpenalized import frozen
+from jaxcoda.presentation.summary import sample_facts
 from jaxcoda.storage.archive import pack, unpack
 from jaxcoda.storage.covariance import read_covariance, without_rows, write_covariance
 from jaxcoda.storage.parameters import Arrays, checked, read_model, read_vectors, write_model, write_vectors
@@ -21,10 +25,6 @@ from jaxcoda.storage.sample import read_sample, text_columns, write_sample
 from jaxcoda.storage.specification import read_specification, write_specification
 from jaxcoda.storage.stored import Stored
 from jaxcoda.storage.writing import check_writable, write_files
-from jaxcoda.tables.measures import measures
-from jaxcoda.tables.summary import sample_facts
-from jaxcoda.uncertainty import Resampling, Solved, Uncertainty
-from jaxcoda.vcov import NeweyWest
 
 _SCALARS = {"objective": float, "converged": bool, "steps": int, "columns": int, "parameters": int}
 _MEASURES = ("nobs", "llf", "parameters", "geometry", "rsquared", "error")

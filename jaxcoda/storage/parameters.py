@@ -4,11 +4,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from jaxcoda.conditioning.setup import by_part_template
 from jaxcoda.design.specification import Specification
+from jaxcoda.estimation.setup import by_part_template
 from jaxcoda.models import Model, Pins, template
-from jaxcoda.parameters import Fixed, flatten, unflatten
-from jaxcoda.rows import Rows
+from jaxcoda.runtime.parameters import Fixed, flatten, unflatten
+from jaxcoda.runtime.rows import Rows
 
 Arrays = dict[str, np.ndarray]
 

@@ -6,7 +6,7 @@ for all the keys that it does not name. Its first key must be there; any other i
 
 from typing import Any
 
-from jaxcoda.vcov import VCOVS
+from jaxcoda.estimation.vcov import VCOVS
 
 _TEXT, _NUMBER = (str, None), (int, float, {"float": str})
 _BLOCK = {

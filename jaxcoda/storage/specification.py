@@ -22,12 +22,12 @@ from jaxcoda.design.long import Long
 from jaxcoda.design.matrix import Design
 from jaxcoda.design.nests import Nests
 from jaxcoda.design.piecewise import check_learned
-from jaxcoda.design.replacement import Replaced, ZeroReplacement
 from jaxcoda.design.response import Response
 from jaxcoda.design.specification import Specification
 from jaxcoda.errors import DataError
 from jaxcoda.losses import METHODS
 from jaxcoda.storage.plain import Plain
+from jaxcoda.transforms.replacement import Replaced, ZeroReplacement
 
 Form = dict[str, Any]
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxcoda.covariance.algebra import runs, squared
-from jaxcoda.covariance.record import Covariance, Errors
+from jaxcoda.estimation.covariance import Covariance, Errors
+from jaxcoda.inference.algebra import runs, squared
 
 
 class _Judged(NamedTuple):

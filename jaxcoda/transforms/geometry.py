@@ -15,11 +15,11 @@ from jaxcoda.design.blanks import keep_rows, naming_blanks
 from jaxcoda.design.compositions import check_present, check_whole, read_amounts, resolve_parts
 from jaxcoda.design.frames import missing_cells, select
 from jaxcoda.design.problem import pad
-from jaxcoda.design.replacement import ZeroReplacement, assign_rules
 from jaxcoda.errors import DataError, listing
-from jaxcoda.host import host_jit
-from jaxcoda.rows import padded_size
-from jaxcoda.threads import one_at_a_time
+from jaxcoda.runtime.host import host_jit
+from jaxcoda.runtime.rows import padded_size
+from jaxcoda.runtime.threads import one_at_a_time
+from jaxcoda.transforms.replacement import ZeroReplacement, assign_rules
 
 MAX_PARTS = 5000
 """The variation matrix of this many parts takes 200 MB."""

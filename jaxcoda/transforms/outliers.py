@@ -8,7 +8,7 @@ from jaxtyping import Bool, Float
 from scipy import stats
 
 from jaxcoda.errors import DataError, listing
-from jaxcoda.threads import FILTERS_LOCK, quiet_blas
+from jaxcoda.runtime.threads import FILTERS_LOCK, quiet_blas
 
 SEARCHED_ROWS = 500
 """The MCD is sought among this many rows, drawn with a fixed seed. The reweighting takes all rows."""

@@ -1,1 +1,0 @@
-"""Many fits at once, on one device or several."""

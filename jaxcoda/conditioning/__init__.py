@@ -1,1 +1,0 @@
-"""From a checked problem to the rows and the model that the solver takes, and its parameters back."""

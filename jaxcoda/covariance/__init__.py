@@ -1,1 +1,0 @@
-"""The sampling variation of an estimate: sandwiches, the delta method and sign flips, on arrays."""

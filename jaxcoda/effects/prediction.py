@@ -1,0 +1,154 @@
+"""Fitted values, predictions with intervals, and residuals."""
+
+from typing import Any
+
+import equinox as eqx
+import numpy as np
+import pandas as pd
+from jaxtyping import Array
+
+from jaxcoda.design.compositions import locate
+from jaxcoda.design.frames import as_frame, missing_rows, select
+from jaxcoda.design.points import Points, as_wide, points
+from jaxcoda.errors import DataError, check_level, in_rows, unknown
+from jaxcoda.estimation.estimate import Estimate
+from jaxcoda.inference.delta import evaluate
+from jaxcoda.inference.intervals import Estimates, critical_value
+from jaxcoda.inference.textbook import row_leverage
+from jaxcoda.special import centered
+
+
+class Mean(eqx.Module):
+    """The fitted shares (or scalar mean) of one row, given as (design row, available)."""
+
+    def __call__(self, model: Any, row: tuple[Array, Array | None]) -> Array:
+        return model.link.mean(model(*row))
+
+
+def labeled(estimate: Estimate, values: np.ndarray, index: pd.Index) -> Any:
+    """A frame of parts, or a Series for a scalar response."""
+    response = estimate.spec.response
+    if response.compositional:
+        return pd.DataFrame(values, index, list(response.parts), copy=True)
+    return pd.Series(values[:, 0], index, name=response.name, copy=True)
+
+
+def fitted_values(estimate: Estimate) -> Any:
+    return labeled(estimate, estimate.model.link.mean(estimate.fitted.fitted).T, estimate.require_sample().frame.index)
+
+
+def predict(estimate: Estimate, newdata: Any, available: Any) -> Any:
+    at = points(estimate.spec, estimate.sample, newdata, available)
+    values = estimate.model.link.mean(estimate.values(at)[0]).T
+    if not (finite := np.isfinite(values).all(axis=1)).all():
+        cause = "overflows" if estimate.model.pins is None else "overflows, or every part on offer is held at 0,"
+        raise DataError(f"The prediction {cause} {in_rows(at.frame.index[~finite])}. Check those rows' covariates.")
+    return labeled(estimate, at.spread(values), at.labels)
+
+
+def predict_amounts(estimate: Estimate, newdata: Any) -> pd.DataFrame:
+    if not estimate.spec.family.loss.models_total:
+        raise DataError("Amounts need a model of the total: fit with method=LogRatio(total=True).")
+    at = points(estimate.spec, estimate.sample, newdata)
+    log_shares, log_total = estimate.values(at)
+    return labeled(estimate, at.spread(np.exp(log_shares + log_total).T), at.labels)
+
+
+def predict_interval(estimate: Estimate, newdata: Any, kind: str, level: float, available: Any) -> pd.DataFrame:
+    if not isinstance(kind, str) or kind not in ("confidence", "prediction"):
+        raise unknown("interval kind", kind, ("confidence", "prediction"))
+    level, covariance = check_level(level), estimate.require_covariance()
+    at, response = points(estimate.spec, estimate.sample, newdata, available), estimate.spec.response
+    if not len(at.frame):
+        mean = low = high = np.zeros((0, len(response.parts)))
+    else:
+        inputs = (at.matrix(), at.available)
+        values = evaluate(Mean(), estimate.model, inputs, covariance, level=level, shares=response.compositional)
+        mean, _, low, high, _ = values
+        if kind == "prediction":
+            low, high = _new_row(estimate, at, values, newdata, level)
+    columns = {"estimate": mean, "conf_low": low, "conf_high": high}
+    names = {
+        "row": at.labels.to_flat_index().repeat(len(response.parts)),
+        "part": list(response.parts) * len(at.labels),
+    }
+    return pd.DataFrame(names | {name: at.spread(array).ravel() for name, array in columns.items()})
+
+
+def precision(estimate: Estimate) -> Any:
+    design, own = estimate.spec.precision, estimate.model.dispersion
+    if design is None or own is None:
+        return None if design is None else np.inf
+    if design.columns == ["Intercept"]:
+        return float(np.exp(own.coef.item() * design.blocks[0].scale))
+    return pd.Series(np.exp(estimate.fitted.dispersion[0]), estimate.require_sample().frame.index, name="precision")
+
+
+def residuals(estimate: Estimate, kind: str) -> Any:
+    if not isinstance(kind, str) or kind not in ("response", "clr", "pearson"):
+        raise unknown("residual kind", kind, ("response", "clr", "pearson"))
+    sample, response, fitted = estimate.require_sample(), estimate.spec.response, estimate.fitted.fitted
+    y, m, index = sample.y, estimate.model.link.mean(fitted), sample.frame.index
+    if kind == "response":
+        return labeled(estimate, (y - m).T, index)
+    if not response.compositional:
+        if kind == "clr":
+            raise DataError("clr residuals need a compositional response. Use kind='response' or 'pearson'.")
+        spread = np.sqrt(estimate.objective / max(sample.n - estimate.columns, 1)) or 1
+        return labeled(estimate, ((y - m) * np.sqrt(sample.weights * sample.n) / spread).T, index)
+    if kind == "pearson":
+        phi = precision(estimate)
+        fraction = 1 if phi is None else 1 / (1 + np.asarray(phi))
+        if estimate.spec.family.loss.reads_totals and phi is not None:
+            fraction = fraction + (1 - fraction) / sample.totals
+        variance = m * (1 - m) * fraction
+        return labeled(estimate, np.divide(y - m, np.sqrt(variance), out=np.zeros_like(m), where=variance > 0).T, index)
+    if (zero := (offered := np.isfinite(fitted)) & (y == 0)).any():
+        where = locate(zero, response.parts, index)
+        raise DataError(f"clr residuals take logarithms, and the response has zeros: {where}. Use kind='pearson'.")
+    return labeled(estimate, centered(np.log(np.where(offered, y, 1)) - fitted, offered).T, index)
+
+
+def _new_row(estimate: Estimate, at: Points, mean: Estimates, newdata: Any, level: float) -> Any:
+    """Bounds on a new row's own response: its noise, from the fitted distribution or the residuals, and the mean's."""
+    from scipy.special import expit, logit  # here, because it takes a tenth of a second to import
+
+    fit, shares, tails = estimate.fitted, mean.estimate, np.array([1 - level, 1 + level]) / 2
+    if not estimate.spec.response.compositional:
+        df = len(fit.rows.weights) - fit.columns
+        noise = critical_value(level, df) * np.sqrt(estimate.objective / df)
+        return shares - np.hypot(noise, shares - mean.conf_low), shares + np.hypot(noise, mean.conf_high - shares)
+    own = estimate.values(at, _precision_rows(estimate, at, newdata))[1]
+    bounds = estimate.spec.family.loss.quantiles(fit, shares.T, None if own is None else np.exp(own[0]), tails)
+    with np.errstate(all="ignore"):
+        shifts = _residual_quantiles(estimate, tails) if bounds is None else logit(bounds.mT) - logit(shares)
+        # The row's noise and the mean's error are independent, so on the logit scale they add in squares.
+        reach = logit(np.stack([mean.conf_low, mean.conf_high])) - logit(shares)
+        further = np.where(np.isinf(shifts), 0, np.sign(reach) * (np.hypot(shifts, reach) - np.abs(shifts)))
+        return np.where((shares > 0) & (shares < 1), expit(logit(shares) + shifts + further), shares)
+
+
+def _residual_quantiles(estimate: Estimate, tails: np.ndarray) -> np.ndarray:
+    """Of each part's residuals on the logit scale."""
+    from scipy.special import logit  # here, because it takes a tenth of a second to import
+
+    rows, fitted = estimate.fitted[:2]
+    left = 1 - row_leverage(estimate.require_solved().setup.rows.take(slice(len(rows.weights))))
+    shifts = np.zeros((2, 1, len(fitted)))
+    for j, (y, m) in enumerate(zip(rows.y, np.exp(fitted), strict=True)):
+        if (free := (m > 0) & (m < 1) & (left > 1e-8)).any():
+            # A new row is one more draw among these, so it needs this much of the sample on either side.
+            wide = np.clip(0.5 + (tails - 0.5) * (1 + 1 / free.sum()), 0, 1)
+            gaps = (logit(y) - logit(m))[free] / np.sqrt(left[free])
+            shifts[:, 0, j] = np.quantile(gaps, wide, weights=rows.weights[free], method="inverted_cdf")
+    return shifts
+
+
+def _precision_rows(estimate: Estimate, at: Points, newdata: Any) -> pd.DataFrame | None:
+    if (design := estimate.spec.precision) is None:
+        return None
+    table = estimate.require_sample().frame if newdata is None else as_wide(estimate.spec, as_frame(newdata))
+    frame = select(table, design.names.needed())[at.complete]
+    if (missing := missing_rows(frame)).any():
+        raise DataError(f"A covariate of the precision is missing {in_rows(frame.index[missing])}. Drop those rows.")
+    return frame

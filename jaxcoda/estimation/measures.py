@@ -1,0 +1,64 @@
+"""The numbers that say how well a model fits its rows."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxcoda.estimation.estimate import Estimate
+from jaxcoda.special import centered
+
+
+class Measures(NamedTuple):
+    """A fit's size, likelihood and goodness.
+
+    Attributes:
+        nobs: The number of rows.
+        llf: The log-likelihood, if there is one.
+        parameters: How many parameters it has, counting variances and the frequencies of zero patterns.
+        geometry: That of `rsquared`: "KL", "Aitchison", or "" for a scalar response.
+        rsquared: The fraction of the variation around the mean that the fit explains; NaN if there is none.
+        error: The mean absolute error.
+    """
+
+    nobs: int
+    llf: float | None
+    parameters: int
+    geometry: str
+    rsquared: float
+    error: float
+
+    @property
+    def aic(self) -> float | None:
+        return None if self.llf is None else 2 * self.parameters - 2 * self.llf
+
+    @property
+    def bic(self) -> float | None:
+        return None if self.llf is None else float(np.log(self.nobs)) * self.parameters - 2 * self.llf
+
+
+def measures(estimate: Estimate) -> Measures:
+    if estimate.saved is not None:
+        return Measures(**estimate.saved.measures)
+    loss, fit = estimate.spec.family.loss, estimate.fitted
+    llf, further = (None if estimate.penalty else loss.likelihood(fit)) or (None, 0)
+    y, w, m, offered = fit.rows.y, fit.rows.weights, estimate.model.link.mean(fit.fitted), loss.offered(fit.rows)
+    if offered is not None:  # ZADR is judged on what it models: the parts that are present
+        m = m * offered / np.sum(m * offered, axis=0)
+    if not estimate.spec.response.compositional:
+        geometry, (left, whole) = "", ((y - a)[0] ** 2 @ w for a in (m, y @ w))
+    elif loss.needs_positive and estimate.spec.precision is None:
+        logs = centered(np.log(y if offered is None else np.where(offered, y, 1)), offered)
+        mean = (logs @ w / (1 if offered is None else offered @ w))[:, None]
+        geometry, (left, whole) = (
+            "Aitchison",
+            (np.sum(centered(logs - a, offered) ** 2 @ w) for a in (fit.fitted, mean)),
+        )
+    else:
+        declared = estimate.require_sample().available if offered is fit.rows.available else offered
+        null = (y @ w)[:, None] * (np.ones(y.shape) if declared is None else declared)
+        gaps = (np.log(np.where(y > 0, y, 1) / np.maximum(a, 1e-300)) for a in (m, null / null.sum(axis=0)))
+        geometry, (left, whole) = "KL", (np.sum((y * gap) @ w) for gap in gaps)
+    rsquared, error = float(1 - left / whole) if whole > 1e-25 else np.nan, float(np.abs(y - m).mean(axis=0) @ w)
+    return Measures(
+        len(w), None if llf is None else float(llf), estimate.parameters + further, geometry, rsquared, error
+    )

@@ -1,0 +1,104 @@
+"""What a user should be told about a fit that converged."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxcoda.design.response import read_parts
+from jaxcoda.errors import listing
+from jaxcoda.estimation.projection import Projection
+from jaxcoda.estimation.setup import Setup
+from jaxcoda.models import level_sums
+from jaxcoda.models.absorbed import is_nested
+
+FEW = 5
+"""A coefficient rests on few units if they count for less than this, and for less than a fifth of all."""
+
+
+def cautions(setup: Setup, vcov: Any) -> Iterator[str]:
+    if setup.pinned is not None:
+        yield setup.pinned.notice(setup.spec.response.parts, [factor.label for factor in setup.spec.design.absorbed])
+    if vcov != "classical":
+        yield from _resting_on_few(setup, vcov)
+    yield from _following_depth(setup)
+
+
+def rests_on_few(shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """How many units count, given their shares of a variance on the last axis; and whether that is few."""
+    with np.errstate(invalid="ignore"):
+        counts = shares.sum(axis=-1) ** 2 / np.sum(shares**2, axis=-1)
+    return counts, counts < min(FEW, shares.shape[-1] / 5)
+
+
+def _resting_on_few(setup: Setup, vcov: Any) -> Iterator[str]:
+    """Name the coefficients whose variance comes from a few rows or clusters: the worst of each term."""
+    sample, design = setup.sample, setup.spec.design
+    x, weights, units = setup.rows.x[:, : sample.n], sample.weights, sample.units
+
+    def by_unit(values: np.ndarray) -> np.ndarray:
+        return values if sample.clusters is None else level_sums(values, units, units.max() + 1).T
+
+    counts, few = np.full(len(design.spans[0]), np.inf), np.zeros(len(design.spans[0]), bool)
+    if by_unit(np.einsum("kn,kn,n->n", x, x, weights)[None]).max() > 1 / FEW:  # no share can exceed a unit's leverage
+        to_raw = setup.sides["x"].to_raw
+        counts, few = rests_on_few(
+            by_unit((to_raw / (np.abs(to_raw).max(axis=1, keepdims=True) + 1e-300) @ x) ** 2 * weights)
+        )
+    if setup.fold is not None and sample.clusters is None:
+        sizes, own = np.bincount(setup.fold.codes[: sample.n]), setup.fold.columns
+        first = sizes[0] if len(sizes) > len(own) else np.inf  # each coefficient compares its level with the first
+        counts[own] = (1 / sizes[-len(own) :] + 1 / first) ** 2 / (sizes[-len(own) :] ** -3.0 + first**-3.0)
+        few[own] = counts[own] < FEW
+    # Everyone knows that a unit's own dummy rests on that unit.
+    factors = design.main_factors(sample.frame) if few.any() and sample.clusters is not None else []
+    skipped = ["Intercept", *(label for label, codes in factors if is_nested(codes, units))]
+    terms = ([c for c in own if c < len(few) and few[c]] for term, own in design.terms.items() if term not in skipped)
+    worst = sorted((min(columns, key=counts.__getitem__) for columns in terms if columns), key=counts.__getitem__)
+    if named := [f"{design.columns[c]} (about {counts[c]:.0f})" for c in worst]:
+        kind = "rows" if sample.clusters is None else "clusters"
+        consequence = f"Their errors are borrowed in part from the other {kind}, which are assumed to be as noisy."
+        if vcov not in ("robust", "bootstrap"):
+            consequence = f"Their {vcov} errors are unreliable; the default, vcov='robust', allows for this."
+        yield f"These coefficients rest on few {kind}: {listing(named)}. {consequence}"
+
+
+def _following_depth(setup: Setup) -> Iterator[str]:
+    """Name each term with which the share that stands in for a zero rises or falls."""
+    spec, sample = setup.spec, setup.sample
+    if not ((replaced := spec.replaced.get(spec.response.name)) and replaced.count and spec.response.columns):
+        return
+    zero = (read_parts(spec.response, sample.frame) == 0) & (sample.y > 0)
+    rows = np.pad(zero.any(axis=0), (0, len(setup.rows.weights) - sample.n))
+    logs = np.zeros(len(rows))
+    logs[rows] = (
+        np.sum(np.log(np.where(zero, sample.y, 1)), axis=0)[rows[: sample.n]] / zero.sum(axis=0)[rows[: sample.n]]
+    )
+    logs[rows] -= logs[rows].mean()
+
+    def unexplained(kept: np.ndarray) -> tuple[float, int]:
+        projection = Projection(kept @ setup.rows.x, setup.factors, rows / rows.sum())
+        return float(np.sum(projection(logs[None]).residuals[0, rows] ** 2)), len(kept) - projection.null.shape[1]
+
+    to_raw = setup.sides["x"].to_raw
+    least, rank = unexplained(np.eye(len(setup.rows.x)))
+    df = rows.sum() - rank - setup.absorbed
+    for term, columns in spec.design.terms.items() if df > 0 and np.ptp(logs[rows]) > 0.1 else ():
+        if term == "Intercept" or columns[-1] >= len(to_raw) or not to_raw[columns].any(axis=1).all():
+            continue
+        from scipy import linalg, special  # here, because they take a tenth of a second to import
+
+        more, lower = unexplained(
+            linalg.null_space(to_raw[columns] / np.abs(to_raw[columns]).max(axis=1, keepdims=True), 1e-10).T
+        )
+        gain = more - least
+        if (
+            rank > lower
+            and gain > 0.01 * rows.sum()
+            and special.fdtrc(rank - lower, df, gain / (rank - lower) / (least / df + 1e-300)) < 0.01
+        ):
+            yield (
+                f"{term}: the share that replaces a zero follows this term, as it does where the rows' totals do. "
+                f"{spec.family.name!r} then reads a difference in depth as an effect on the rare parts. "
+                "method='kl' and 'dirichlet_multinomial' need no replacement, and are safe from this."
+            )

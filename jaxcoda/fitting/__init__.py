@@ -1,1 +1,0 @@
-"""The public calls that fit: one model, groups, batches, paths and comparisons."""

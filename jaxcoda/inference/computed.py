@@ -1,0 +1,76 @@
+"""The `Uncertainty` of a fit that has errors: from its rows, or from its file."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Float
+
+from jaxcoda.errors import DataError
+from jaxcoda.estimation.covariance import Covariance, Errors
+from jaxcoda.estimation.estimate import Estimate
+from jaxcoda.estimation.uncertainty import Mix, Resampling, Solved, Uncertainty
+from jaxcoda.estimation.vcov import NeweyWest
+from jaxcoda.inference.bootstrap import bootstrap
+from jaxcoda.inference.hessians import size_limit
+from jaxcoda.inference.sampling import Sampling
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Computed(Uncertainty):
+    """Each piece is computed on first use.
+
+    Attributes:
+        source: The solution, or a function that finds it again.
+        replicates: The bootstrap's parameter vectors, if they have been drawn already.
+        stored: The covariance of a file, if it is not to come from the rows.
+    """
+
+    source: Solved | Callable[[], Solved]
+    replicates: Float[np.ndarray, "B P"] | None = None
+    stored: Covariance | None = None
+
+    @functools.cached_property
+    def solved(self) -> Solved:
+        return self.source if isinstance(self.source, Solved) else self.source()
+
+    @functools.cached_property
+    def covariance(self) -> Covariance:
+        draws = self.draws[~np.isnan(self.draws).any(axis=1)] if self.vcov == "bootstrap" else None
+        return dataclasses.replace(self.stored or self._sampling.covariance(), draws=draws)
+
+    @functools.cached_property
+    def draws(self) -> Float[np.ndarray, "B P"]:
+        if self.vcov != "bootstrap":
+            raise DataError("This fit has no bootstrap draws. Call `bootstrap()` first.")
+        return bootstrap(self.solved, self.resampling) if self.replicates is None else self.replicates
+
+    def each_part(self, mix: Mix) -> Errors | None:
+        return None if self.stored else self._sampling.each_part(mix)
+
+    @functools.cached_property
+    def _sampling(self) -> Sampling:
+        return Sampling(*self.solved, self.vcov)
+
+
+def with_errors(estimate: Estimate, vcov: str | NeweyWest) -> Estimate:
+    """An unpenalized estimate with errors of this kind, unless they would not fit in memory."""
+    assert estimate.solved is not None
+    setup, model = estimate.solved
+    if reason := size_limit(setup.loss, model, setup.sample.n):
+        missing = f"This fit has no standard errors, since they would not fit in memory. {reason}"
+        return estimate.replace(uncertainty=Uncertainty(vcov=vcov, missing=missing))
+    return estimate.replace(uncertainty=Computed(vcov=vcov, source=estimate.solved))
+
+
+def bootstrapped(estimate: Estimate, resampling: Resampling, progress: bool) -> Estimate:
+    solved = estimate.require_solved()
+    if isinstance(estimate.uncertainty.vcov, NeweyWest):
+        raise DataError(
+            "The bootstrap treats rows as independent, which NeweyWest denies. Refit with cluster= on blocks of time."
+        )
+    replicates = bootstrap(solved, resampling, progress)
+    uncertainty = Computed(vcov="bootstrap", resampling=resampling, source=solved, replicates=replicates)
+    return estimate.replace(uncertainty=uncertainty)

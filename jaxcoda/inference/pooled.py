@@ -1,0 +1,138 @@
+"""The pooled model of the noise, which stands in for what a unit's own residuals cannot show."""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from jaxcoda.inference.algebra import gram, largest_eigenpairs
+from jaxcoda.inference.leverage import Cells, Hat
+
+MAX_RANK = 12
+"""The most components of the correlation across parts. With more parts than this, it is approximate."""
+
+NOTABLE = 0.02
+"""The pooled model is left out unless some unit's leverage, times any excess kurtosis above 1, is this large.
+
+Below it, the borrowed variance is under 0.04% of the whole, and the floor under 2% of the pooled variance.
+"""
+
+ByEquation = Float[np.ndarray, "D 1"]
+
+
+class Variances(NamedTuple):
+    """Each equation's variance of the noise of one `row`, and of that `common` to a cluster."""
+
+    row: ByEquation
+    common: ByEquation
+
+
+class Pooled:
+    """A cell's score is `scale` times the sum of two noises: its row's, and one common to its cluster.
+
+    The scale is the row's weight times the cell's information to the power 3/4. For a divergence that puts the variance
+    of a share m at m^1.5, halfway between a count's and that of noise which multiplies.
+    """
+
+    def __init__(self, hat: Hat, scores: Cells, row_weights: Float[np.ndarray, " n"]) -> None:
+        self.hat, self.scores, self.row_weights = hat, scores, row_weights
+
+    @functools.cached_property
+    def scale(self) -> Cells:
+        root = np.sqrt(self.hat.weights / (self.row_weights + 1e-300))
+        return self.row_weights * root * np.sqrt(root)
+
+    @property
+    def notable(self) -> bool:
+        """Whether the pooled model can matter to a quantity that does not read a factor within the clusters."""
+        leverage = self.hat.traces.max()
+        return bool(leverage > NOTABLE or leverage * self.heaviest.max() > NOTABLE)
+
+    @property
+    def heaviest(self) -> np.ndarray:
+        """The largest excess kurtosis of any equation."""
+        return self._tails[0].max(axis=0)
+
+    @functools.cached_property
+    def df(self) -> ByEquation:
+        """Satterthwaite's degrees of freedom of each equation's variances: the units less 1, or fewer by its tails."""
+        excess_kurtosis, units = self._tails
+        return 1 / (1 / np.maximum(units - 1, 1) + excess_kurtosis / (2 * units))
+
+    @functools.cached_property
+    def variances(self) -> Variances:
+        """By the method of moments, with the cells weighted as in the hat."""
+        hat, weights = self.hat, self._weights
+        squares = _total(self._residuals**2)
+        one_cell, residual_df = _total(weights**2), _total(weights * self.left)
+        # An equation whose cells are all fitted exactly is taken to be as noisy as the typical one.
+        missing = np.maximum(one_cell - residual_df, 0)
+        typical = np.median(squares / (residual_df + missing), axis=0)
+        row = (squares + missing * typical) / (residual_df + missing)
+        if hat.units is None:
+            return Variances(row, np.zeros_like(row))
+
+        # A one-way analysis of variance, in which the fit has taken up part of each cluster's mean.
+        mass = hat.sums(weights) + 1e-300
+        between = _total(mass * (hat.sums(self.scores) / (hat.sums(self.scale) + 1e-300)) ** 2)
+        mean_left = np.maximum(1 - hat.sums(hat(weights)) / mass, 0)
+        between_df = _total(mean_left * hat.sums(weights**2) / mass)
+        # One more cell as noisy as the whole keeps a part that few cells hold from seeming steady within a cluster.
+        within = np.maximum(squares - between, 0) + one_cell * row
+        row = within / (np.maximum(residual_df - between_df, 0) + one_cell)
+        return Variances(row, np.maximum(between - row * between_df, 0) / (_total(mean_left * mass) + 0.1 * one_cell))
+
+    @functools.cached_property
+    def correlation(self) -> Float[np.ndarray, "D r"]:
+        """A root of the correlation across equations, with its largest components first."""
+        e = self._residuals / np.sqrt(_total(self._residuals**2))
+        few = len(e) <= e.shape[-1]
+        values, vectors = largest_eigenpairs(gram(e, e) if few else gram(e.T, e.T), MAX_RANK)
+        root = vectors * np.sqrt(np.abs(values[..., None, :])) if few else np.moveaxis(e, 0, -2) @ vectors
+        root = np.moveaxis(root, -2, 0)
+        length = np.linalg.norm(root, axis=-1, keepdims=True)
+        return np.where(length > 1e-8, root / np.maximum(length, 1e-8), np.eye(root.shape[-1])[0])
+
+    @property
+    def tail_weighted(self) -> Float[np.ndarray, "D r"]:
+        """`correlation`, with each equation's variance divided by the root of its degrees of freedom."""
+        return self.correlation * self.df**-0.25
+
+    @functools.cached_property
+    def _weights(self) -> Cells:
+        return self.hat.weights / _total(self.hat.weights)
+
+    @functools.cached_property
+    def _residuals(self) -> Cells:
+        return self.scores * (np.sqrt(self._weights) / (self.scale + 1e-300))
+
+    @functools.cached_property
+    def left(self) -> Cells:
+        """How much of its noise each cell's residual shows."""
+        return np.maximum(1 - self.hat.diagonal, 0) * (self.hat.weights > 0)
+
+    @functools.cached_property
+    def _tails(self) -> tuple[ByEquation, ByEquation]:
+        """The excess kurtosis of the units' residuals, and how many units show any.
+
+        A tail value raises its own group's fitted scale, and hides behind it. So the residuals count both scaled and
+        as they are, whichever has the heavier tail.
+        """
+        hat = self.hat
+        cells = np.maximum(hat.sums(1.0 * (hat.weights > 0)), 1)
+        units = _effective_count(hat.sums(self.left) / cells)
+        scales = [self.row_weights] + [self.scale] * (len(hat.weights) > 1)
+        counts = [_effective_count(hat.sums((self.scores / (scale + 1e-300)) ** 2) / cells) for scale in scales]
+        return np.maximum(units / np.min(counts, axis=0) - 3, 0), units
+
+
+def _effective_count(sizes: np.ndarray) -> ByEquation:
+    """How many equal terms would make a sum as steady as this one; at least 1."""
+    shares = sizes / _total(sizes)
+    squares = np.vecdot(shares, shares)[..., None]
+    return 1 / np.where(squares > 1e-30, squares, 1)
+
+
+def _total(cells: np.ndarray) -> np.ndarray:
+    return cells.sum(axis=-1, keepdims=True) + 1e-300

@@ -1,0 +1,78 @@
+"""A problem's `Estimate`, and the same model's under other zero replacements."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+import pandas as pd
+
+from jaxcoda.design.blanks import naming_blanks
+from jaxcoda.design.problem import Problem, prepare
+from jaxcoda.estimation.estimate import Estimate
+from jaxcoda.estimation.penalized_fit import fit_penalized
+from jaxcoda.estimation.setup import set_up
+from jaxcoda.estimation.standardizing import for_penalty
+from jaxcoda.estimation.unpenalized import finish, solve
+from jaxcoda.estimation.vcov import choose_vcov
+from jaxcoda.inference.coefficients import tidy
+from jaxcoda.inference.computed import with_errors
+from jaxcoda.runtime.threads import quiet_blas
+from jaxcoda.transforms.replacement import varied_rules
+
+
+def estimate_problem(
+    problem: Problem, vcov: Any, penalty: Any, max_steps: int | None, optimizer: Any = None
+) -> Estimate:
+    with naming_blanks(problem.sample.blanks):
+        if penalty is not None:
+            return fit_penalized(for_penalty(problem), penalty, max_steps)
+        vcov = choose_vcov(problem.spec, problem.sample, vcov)
+        with quiet_blas(len(problem.x) * len(problem.sample.y)):
+            setup = set_up(problem, may_fold=True)
+            solution = solve(setup.loss, setup.template, setup.rows, optimizer, max_steps, setup.factors)
+            return with_errors(finish(setup, solution, vcov, max_steps if optimizer is None else None), vcov)
+
+
+def zero_sensitivity(estimate: Estimate, values: Iterable[float], composition: str | None) -> pd.DataFrame:
+    tables = []
+    for value, rules in varied_rules(estimate.spec.replaced, values, composition):
+        refit = estimate_problem(
+            read_again(estimate, rules), estimate.uncertainty.vcov, estimate.penalty, estimate.max_steps
+        )
+        uncertainty = dataclasses.replace(refit.uncertainty, resampling=estimate.uncertainty.resampling)
+        tables.append(tidy(refit.replace(uncertainty=uncertainty)).assign(value=value))
+    return pd.concat(tables, ignore_index=True)[["value", *tables[0].columns[:-1]]]
+
+
+def read_again(estimate: Estimate, zeros: Any) -> Problem:
+    """The problem of the rows fitted, under these zero rules."""
+    spec, sample = estimate.spec, estimate.require_sample()
+    offered = None
+    if spec.restricted and sample.available is not None:
+        offered = pd.DataFrame(sample.available.T, sample.frame.index, list(spec.response.parts))
+    by_part = (
+        list(spec.by_part)
+        if spec.long
+        else {
+            name: {
+                part: column for part, column in zip(spec.response.parts, columns, strict=True) if column is not None
+            }
+            for name, columns in spec.by_part.items()
+        }
+    )
+    return prepare(
+        spec.formula,
+        sample.frame,
+        parts=spec.parts,
+        method=spec.family.method,
+        weights=spec.weights,
+        cluster=spec.cluster,
+        zeros=zeros,
+        available=offered,
+        nests=spec.family.nests,
+        by_part=by_part,
+        long=spec.long,
+        penalized=estimate.penalty is not None,
+        reserved=spec.taken,
+        columns=spec.design.names.columns,
+    )

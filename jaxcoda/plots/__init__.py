@@ -1,1 +1,0 @@
-"""Pictures of an estimate and of its tables, with matplotlib and mpltern."""

@@ -1,0 +1,222 @@
+"""The summary of a fit, as text and as HTML."""
+
+import html
+import textwrap
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxcoda.effects import prediction
+from jaxcoda.errors import listing
+from jaxcoda.estimation.estimate import Estimate
+from jaxcoda.estimation.measures import Measures
+from jaxcoda.inference import coefficients
+from jaxcoda.inference.sampling import singletons
+from jaxcoda.presentation.layout import FIGURE_SPACE, LABELS, NO_MATH, as_text, readable, without_blank_columns
+from jaxcoda.presentation.selection import columns_of, crowded_terms, largest_parts
+
+MAX_LINES = 150
+"""The most lines of one table that a summary prints."""
+
+
+@dataclass(frozen=True, eq=False)
+class Summary:
+    """Facts about a fit, its tables by title, and notes. It prints as text and renders in a notebook.
+
+    Attributes:
+        printed: The `tables` as they are printed: a long one is shortened, and its title says how.
+    """
+
+    facts: dict[str, str]
+    tables: dict[str, pd.DataFrame]
+    notes: list[str]
+    printed: dict[str, pd.DataFrame]
+
+    def __repr__(self) -> str:
+        width = max(map(len, self.facts))
+        pieces = ["\n".join(f"{name:<{width}}  {value}" for name, value in self.facts.items())]
+        pieces += [f"{textwrap.fill(title, 110)}\n{as_text(table)}" for title, table in self._readable()]
+        return "\n\n".join([*pieces, *(textwrap.fill(note, 110) for note in self.notes)])
+
+    def _repr_html_(self) -> str:
+        pieces = [pd.Series(self.facts).to_frame().to_html(header=False)]
+        for title, table in self._readable():
+            numbers = {name: table[name].str.replace(" ", FIGURE_SPACE) for name in table if name not in LABELS}
+            pieces.append(f"<h4>{html.escape(title)}</h4>{table.assign(**numbers).to_html(index=False)}")
+        pieces += [f"<p>{html.escape(note)}</p>" for note in self.notes]
+        return f'<div class="{NO_MATH}">{"".join(pieces)}</div>'
+
+    def _readable(self) -> Iterator[tuple[str, pd.DataFrame]]:
+        """A term that a note is about is marked."""
+        for title, table in self.printed.items():
+            noted = table["term"].map(lambda term: any(note.startswith(f"{term}: ") for note in self.notes))
+            yield title, readable(table.assign(term=table["term"].mask(noted, table["term"] + " (see below)")))
+
+
+def summarize(estimate: Estimate, measures: Measures, facts: dict[str, str], level: float) -> Summary:
+    """`facts` are the `sample_facts`."""
+    spec, reason, phi = estimate.spec, estimate.uncertainty.missing, estimate.spec.precision
+    found = {"Formula": spec.formula, "Method": method_name(estimate), "Rows": facts["Rows"]}
+    if "Absorbed" in facts:
+        found["Absorbed"] = facts["Absorbed"]
+    if empty := spec.design.empty:
+        found["Empty cells"] = listing(f"{len(block.columns):,} of {block.term}" for block in empty) + ", left out"
+    ending = "converged" if estimate.converged else "NOT converged"
+    found["Objective"] = f"{estimate.objective:.8g} ({ending}; steps: {estimate.steps})"
+    if measures.llf is not None:
+        found["Likelihood"] = f"log {measures.llf:.3f}, AIC {measures.aic:.3f}, BIC {measures.bic:.3f}"
+    varies = phi is not None and phi.columns != ["Intercept"] and estimate.model.dispersion is not None
+    if phi is not None and not varies:
+        found["Precision"] = f"{prediction.precision(estimate):.5g}"
+    explained = "undefined" if np.isnan(measures.rsquared) else f"{measures.rsquared:.3f}"
+    error = f"{100 * measures.error:.3g} points" if measures.geometry else f"{measures.error:.4g}"
+    found["Goodness of fit"] = f"{measures.geometry} R-squared {explained}, mean absolute error {error}".strip()
+    if estimate.penalty is not None:
+        found["Penalty"] = f"{estimate.penalty}; {len(coefficients.selected(estimate))} terms kept"
+    if reason is None:
+        found["Errors"] = (
+            ", ".join(filter(None, [_errors(estimate), facts.get("Clusters")])) + f"; {100 * level:g}% intervals"
+        )
+    if "Not available" in facts:
+        found["Not available"] = facts["Not available"]
+    for name, replaced in spec.replaced.items():
+        within = " within nests" if name == spec.response.name and spec.family.nests else ""
+        found[f"Zeros in {name}"] = f"{replaced.count:,} replaced{within} ({replaced.rule})"
+    tables = _tables(estimate, level)
+    if varies:
+        tables["Log precision"] = coefficients.precision_tidy(estimate, level).drop(columns="part")
+    notes = [*filter(None, [reason, facts.get("Note")]), *estimate.notices, *_nest_notes(estimate)]
+    tables = {title: without_blank_columns(table) for title, table in tables.items() if len(table)}
+    return Summary(found, tables, notes, dict(_shortened(estimate, *entry) for entry in tables.items()))
+
+
+def sample_facts(estimate: Estimate) -> dict[str, str]:
+    """What a summary says about the rows, in words."""
+    if estimate.saved is not None:
+        return dict(estimate.saved.facts)
+    spec, sample = estimate.spec, estimate.require_sample()
+    dropped = f" ({len(sample.dropped):,} dropped)" if len(sample.dropped) else ""
+    facts = {"Rows": f"{sample.n:,}{dropped}{f', weighted by {spec.weights}' if spec.weights else ''}"}
+    if spec.design.absorbed:
+        facts["Absorbed"] = ", ".join(
+            f"{factor.label} ({len(factor.levels):,} levels)" for factor in spec.design.absorbed
+        )
+        if estimate.solved is not None and (
+            alone := int(singletons(estimate.solved.setup.factors.codes[:, : sample.n], sample.n).sum())
+        ):
+            facts["Absorbed"] += f"; singletons, which add nothing: {alone:,}"
+    if sample.clusters is not None:
+        ways = zip(spec.cluster, sample.clusters, strict=True)
+        facts["Clusters"] = "clustered by " + " and ".join(
+            f"{name} ({codes.max() + 1:,} clusters)" for name, codes in ways
+        )
+    if sample.available is not None:
+        facts["Not available"] = f"{np.sum(~sample.available):,} cells, held at 0"
+    rows = estimate.fitted.rows
+    if (
+        (offered := spec.family.loss.offered(rows)) is not rows.available
+        and sample.available is None
+        and not offered.all()
+    ):
+        facts["Note"] = (
+            "This method models each row's non-zero parts. Its fitted shares and effects are those of a row in which "
+            "every part is present, so they overstate the mean share of a part that is often zero."
+        )
+    return facts
+
+
+def odds_parts(estimate: Estimate) -> tuple[str, ...]:
+    """For a response that is read in log odds, the part above and the part below; else nothing."""
+    family, response = estimate.spec.family, estimate.spec.response
+    if len(response.parts) != 2 or family.loss.models_total or family.nests is not None:
+        return ()
+    # A chosen category is compared with the first, as in a logistic regression; a rate with the rest.
+    return tuple(response.parts[:: -1 if response.one_hot else 1])
+
+
+def reported(estimate: Estimate, level: float = 0.95) -> pd.DataFrame:
+    """`tidy()`, but in log odds for two parts: their clr coefficients are half of what a reader expects."""
+    odds = odds_parts(estimate)
+    return coefficients.tidy(estimate, "alr" if odds else None, odds[1] if odds else None, level=level)
+
+
+def scale_name(estimate: Estimate) -> str:
+    """What the row-level coefficients of `reported` measure; nothing for a scalar response."""
+    if estimate.spec.family.nests is not None:
+        return "log-ratio"
+    return "log odds" if odds_parts(estimate) else "clr" * estimate.spec.response.compositional
+
+
+def _tables(estimate: Estimate, level: float) -> dict[str, pd.DataFrame]:
+    family, table = estimate.spec.family, reported(estimate, level)
+    by_part = "By-part terms (change in a part's log odds for a unit of its own value)"
+    if family.nests is not None:
+        table.loc[table.equation == "dissimilarity", ["statistic", "p_value"]] = np.nan  # its null is not 0
+        titles = {
+            "by_part": by_part,
+            "within": "Within nests (log-ratios to each nest's last part)",
+            "between": f"Between nests (log-ratios to {family.labels[-1]})",
+            "dissimilarity": "Dissimilarity (lambda; the ordinary logit has 1, see iia_test)",
+        }
+        return {title: table[table.equation == key].drop(columns="equation") for key, title in titles.items()}
+    title, odds = "Coefficients (clr)" if estimate.spec.response.compositional else "Coefficients", odds_parts(estimate)
+    if odds:
+        title, ends = f"Log odds of {odds[0]} against {odds[1]}", table[["estimate", "conf_low", "conf_high"]]
+        with np.errstate(over="ignore"):
+            table = table.join(np.exp(ends).set_axis(["odds_ratio", "ratio_low", "ratio_high"], axis=1))
+    own = table["term"].isin(estimate.spec.design.by_part.columns if estimate.spec.design.by_part else ())
+    return {by_part: table[own], title: table[~own].drop(columns=["part"] * bool(odds))}
+
+
+def _shortened(estimate: Estimate, title: str, table: pd.DataFrame) -> tuple[str, pd.DataFrame]:
+    """A long table loses, in turn and until it is short: zeros, small parts, factors of many levels, its end."""
+    design, parts, largest = estimate.spec.design, estimate.spec.response.parts, largest_parts(estimate)
+    crowded, kept = crowded_terms(design), table
+    removed: list[str] = []
+    cuts = {
+        "the coefficients that are 0": table["estimate"] == 0,
+        f"the {len(parts) - len(largest):,} {'later' if estimate.sample is None else 'smaller'} parts": (
+            table.isin({"part": list(set(parts) - set(largest))}).any(axis=1)
+        ),
+        listing(crowded): table["term"].isin(columns_of(design, crowded)),
+    }
+    for what, lines in cuts.items():
+        if len(kept) > MAX_LINES and 0 < (gone := lines[kept.index]).sum() < len(kept):
+            kept, removed = kept[~gone], [*removed, what]
+    if len(kept) > MAX_LINES:
+        kept, removed = kept.head(MAX_LINES), [*removed, "the last lines"]
+    if removed:
+        title += f": {len(kept):,} of the {len(table):,} lines of tidy(), without {', or '.join(removed)}"
+    return title, kept
+
+
+def method_name(estimate: Estimate) -> str:
+    family = estimate.spec.family
+    if family.nests is not None:
+        return f"{family.name}, nested logit{' in two steps' if family.nests.sequential else ''}"
+    return family.name + (", with the log total" if family.loss.models_total else "")
+
+
+def _errors(estimate: Estimate) -> str:
+    if estimate.uncertainty.vcov != "bootstrap":
+        return str(estimate.uncertainty.vcov)
+    return f"bootstrap, {len(estimate.uncertainty.draws):,} replicates ({np.isnan(estimate.uncertainty.draws).any(axis=1).sum()} failed)"
+
+
+def _nest_notes(estimate: Estimate) -> list[str]:
+    if (nests := estimate.spec.family.nests) is None:
+        return []
+    branching, notes = {label: parts for label, parts in nests.groups.items() if len(parts) > 1}, []
+    if nests.between is not None:
+        last = ", ".join(parts[-1] for parts in branching.values())
+        notes.append(f"With separate between-nest terms, the fit depends on which part is last in each nest ({last}).")
+    lambdas: Any = estimate.model.dissimilarity
+    if outside := [label for label, value in zip(branching, lambdas.value, strict=True) if not 0 < value <= 1]:
+        notes.append(
+            f"Lambda lies outside (0, 1] for {', '.join(outside)}. The fit still describes the shares, but is "
+            "not consistent with utility-maximizing choice."
+        )
+    return notes

@@ -1,1 +1,0 @@
-"""Coefficients, tests, predictions and the summary, as functions of an `Estimate`."""

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxcoda.errors import DataError
-from jaxcoda.reading import Options, Request, files, read_table, totals
+from jaxcoda.reading import Options, Wanted, files, read_table, totals
 from jaxcoda.reading.columns import Column
 from jaxcoda.reading.numerals import numeral, plain_numbers
 
@@ -37,7 +37,7 @@ def read(tmp_path):
     def read(content, formula=FORMULA, request=None, **options):
         path = tmp_path / "table.csv"
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_table(path, request or Request([formula]), Options(**options))
+        return read_table(path, request or Wanted([formula]), Options(**options))
 
     return read
 
@@ -247,7 +247,7 @@ def test_na_among_text_is_a_level_until_declared_missing(read):
 def test_codes_stay_apart(read):
     content = "y,zip,class,firm,size\n01,01,1.1,9007199254740993,10\n02,1,1.10,9007199254740992,9\n"
     with pytest.warns(UserWarning, match="'zip' has leading zeros"):
-        table = read(content, request=Request(["y ~ zip + C(`class`) + C(size)"], labels=["firm"]))
+        table = read(content, request=Wanted(["y ~ zip + C(`class`) + C(size)"], labels=["firm"]))
     assert values(table) == {
         "y": [1, 2],
         "zip": ["01", "1"],
@@ -314,7 +314,7 @@ def test_units_count_in_skipped_rows_and_in_names(read):
     for first, second in (("ppm", "mg/kg"), ("ug/g", "(ppm)"), ("Coarse sand", "Fine sand")):
         assert values(read(f"{HEADER},{first},{second},m,\n{BODY}", skip_rows={2})) == EXPECTED
     with pytest.raises(DataError, match=r"'Fe \(%\)' in %; 'Cu_ppm' in ppm"):
-        read("Fe (%),Cu_ppm\n1,2\n", request=Request(["y ~ 1"], {"y": "*"}))
+        read("Fe (%),Cu_ppm\n1,2\n", request=Wanted(["y ~ 1"], {"y": "*"}))
     assert len(read("Mg,T,H\n1,2,3\n", "mg + t + h ~ 1").frame) == 1
 
 
@@ -353,9 +353,9 @@ def test_an_odd_name_needs_backticks(read, name):
 
 
 def test_patterns(read):
-    request = Request(["y ~ age"], {"age": "age_*"})
+    request = Wanted(["y ~ age"], {"age": "age_*"})
     assert read("y,Age_1,AGE 2\n1,2,3\n", request=request).parts == {"age": ["Age_1", "AGE 2"]}
-    both = Request(["s ~ S"], {"s": "s_*", "S": "S_*"})
+    both = Wanted(["s ~ S"], {"s": "s_*", "S": "S_*"})
     assert read("s_a,s_b,S_a,S_b\n1,2,3,4\n", request=both).parts == {"s": ["s_a", "s_b"], "S": ["S_a", "S_b"]}
     with pytest.raises(DataError, match="'age_all', which is the sum"):
         read("y,age_1,age_2,age_all\n1,2,3,5\n2,1,8,9\n3,4,2,6\n", request=request)
@@ -372,7 +372,7 @@ def test_limits(read, tmp_path):
     with (tmp_path / "big.csv").open("wb") as file:
         file.truncate(files.MAX_BYTES + 1)
     with pytest.raises(DataError, match="100 MB"):
-        read_table(tmp_path / "big.csv", Request([FORMULA]))
+        read_table(tmp_path / "big.csv", Wanted([FORMULA]))
     with pytest.raises(DataError, match="5,000,000 cells"):
         read(HEADER + "p,1,2,3,x\n" * 1_000_001)
 
@@ -384,7 +384,7 @@ def test_any_text_gives_a_table_or_a_message(tmp_path_factory, text):
     path.write_text("a,b\n" * (len(text) % 2) + text)
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         try:
-            table = read_table(path, Request(["a ~ b"]))
+            table = read_table(path, Wanted(["a ~ b"]))
         except DataError as error:
             assert str(error).startswith(str(path))
         else:

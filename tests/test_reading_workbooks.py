@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 from jaxcoda.errors import DataError
-from jaxcoda.reading import Options, Request, files, read_table
+from jaxcoda.reading import Options, Wanted, files, read_table
 
 ROWS = [["a", "b", "x"], [0.775, 0.225, 10], [0.5, 0.5, 1.234], [0.07, 0.93, 30]]
 EXPECTED = {"a": [0.775, 0.5, 0.07], "b": [0.225, 0.5, 0.93], "x": [10, 1.234, 30]}
@@ -40,7 +40,7 @@ def edited(path, old, new):
 
 
 def read(path, formula="a + b ~ x", **options):
-    table = read_table(path, Request([formula]), Options(**options))
+    table = read_table(path, Wanted([formula]), Options(**options))
     return table.frame[table.used]
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import jaxcoda as jc
 from jaxcoda.cli.options import assignments, parse_parts, split_list, whole_numbers
 from jaxcoda.errors import DataError, listing, warn
-from jaxcoda.reading import Options, Request, Table
+from jaxcoda.reading import Options, Table, Wanted
 from jaxcoda.reading.joining import read_files
 from jaxcoda.reading.request import DECIMAL_MARKS, loose
 
@@ -61,7 +61,7 @@ class ModelOptions:
             raise DataError(f"A formula reads 'response ~ covariates', in quotation marks; not {self.formula!r}.")
         given = {} if self._long() else self._by_part()
         wide = {name: list(own.values()) if isinstance(own, dict) else own for name, own in given.items()}
-        request = Request(
+        request = Wanted(
             formulas=[text for text in (self.formula, self.precision, self.between) if text],
             parts=parse_parts(self.parts) | {f"--by-part {name}": columns for name, columns in wide.items()},
             columns=[self.weights] if self.weights else [],

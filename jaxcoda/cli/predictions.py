@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from jaxcoda.errors import DataError, in_rows, listing, warn
-from jaxcoda.reading import Options, Request, Table, read_table
+from jaxcoda.reading import Options, Table, Wanted, read_table
 from jaxcoda.reading.numerals import Percent, numeral
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ def read_new_rows(path: Path, fit: "Fit", fitted: dict[str, Any], options: Optio
             elif source.kind != "absorbed":
                 measured.append(name)
     labels = [source.name for source in sources if source.kind == "absorbed"]
-    request = Request(
+    request = Wanted(
         optional=_response(fit) if spec.restricted else (),
         parts={source.name: source.columns for source in sources if source.kind in ("composition", "total")},
         columns=measured,

@@ -23,7 +23,7 @@ SIZES = (None, "totals", "weights")
 """What rows may count by, from the last choice to the first."""
 
 
-class Mean(eqx.Module):
+class MeanResponse(eqx.Module):
     """The response at one design row. A part that is not on offer has the share 0."""
 
     def __call__(self, model: Any, row: tuple[tuple[Array, Array | None], Any]) -> Float[Array, " D"]:
@@ -60,12 +60,12 @@ def compare(
     inputs = np.concatenate([rows.matrix() for rows in sides])[kept], _offered(sides, kept)
     both = dataclasses.replace(sides[0], weights=weights, available=None)
     request = Request(estimate, both, True, check_level(level), groups)
-    values = request.evaluate(Mean(), inputs)
+    values = request.evaluate(MeanResponse(), inputs)
 
     def level_of(side: bool) -> np.ndarray:
         sums = [[subset for subset in subsets if later[subset.positions[0]] == side] for subsets in groups.sums]
         alone = dataclasses.replace(request, level=None, groups=groups._replace(sums=sums))
-        return check_finite(alone, alone.evaluate(Mean(), inputs)).estimate
+        return check_finite(alone, alone.evaluate(MeanResponse(), inputs)).estimate
 
     old, new = 0 - level_of(False), level_of(True)
     # Where nothing changed, the estimate and its error are both rounding, and their ratio means nothing.

@@ -14,7 +14,7 @@ from jaxcoda.estimation.projection import Factors
 from jaxcoda.estimation.search import MAX_GRADIENT_STEPS, MAX_STEPS, estimate_on_host, estimate_with
 from jaxcoda.estimation.setup import Setup
 from jaxcoda.estimation.uncertainty import Solved
-from jaxcoda.estimation.warnings import cautions
+from jaxcoda.estimation.warnings import fit_warnings
 from jaxcoda.losses import Loss
 from jaxcoda.models import Model
 from jaxcoda.optim.loop import Solution, Status
@@ -71,8 +71,8 @@ def finish(setup: Setup, solution: Solution, vcov: Any, max_steps: int | None) -
     )
     if not estimate.converged:
         raise failure(estimate, int(solution.status))
-    for caution in cautions(setup, vcov):
-        warn(caution)
+    for message in fit_warnings(setup, vcov):
+        warn(message)
     return estimate
 
 

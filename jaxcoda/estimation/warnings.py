@@ -16,7 +16,7 @@ FEW = 5
 """A coefficient rests on few units if they count for less than this, and for less than a fifth of all."""
 
 
-def cautions(setup: Setup, vcov: Any) -> Iterator[str]:
+def fit_warnings(setup: Setup, vcov: Any) -> Iterator[str]:
     if setup.pinned is not None:
         yield setup.pinned.notice(setup.spec.response.parts, [factor.label for factor in setup.spec.design.absorbed])
     if vcov != "classical":

@@ -48,7 +48,7 @@ class Loadings(NamedTuple):
         return squared(shares / np.maximum(np.sum(pooled**2, axis=(0, 1)), TINY))
 
 
-class Layout(NamedTuple):
+class StackRows(NamedTuple):
     """Which rows of a stack give which of the `Moments`.
 
     Attributes:
@@ -90,7 +90,7 @@ def default_stack(linear: Linearization, robust: Robust, df: float | np.ndarray)
             noise = [np.concatenate([a, linear.own_crossed(*pair)]) for a, pair in zip(noise, _noise(own), strict=True)]
         components, loadings = mean.correlation.shape[-1], _loadings(mean)
     scores, places = stacked_rows([apart, rest, *noise])
-    layout = Layout._make([*places, rest_count, components, loadings, robust.judge(df)])
+    layout = StackRows._make([*places, rest_count, components, loadings, robust.judge(df)])
     return Stack(linear.solve(scores), layout.borrowed.stop, layout.errors)
 
 

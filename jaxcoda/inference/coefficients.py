@@ -22,7 +22,7 @@ SHARED = "(all)"
 """The part of a coefficient that all parts share."""
 
 
-class Table(NamedTuple):
+class Coefficients(NamedTuple):
     """Labeled coefficients.
 
     Attributes:
@@ -43,12 +43,14 @@ class Table(NamedTuple):
     mix: Mix | None = None
 
 
-def main_table(estimate: Estimate) -> Table:
+def main_table(estimate: Estimate) -> Coefficients:
     """The clr coefficients, or those of a scalar response."""
     spec, limits = estimate.spec, estimate.limits
     if spec.family.nests is not None:
         raise DataError("A nested fit has no single coefficient matrix. See `tidy()` and `dissimilarity`.")
-    table = Table(spec.design.columns, spec.response.parts, lambda model: model.dense.full, span=spec.design.spans[0])
+    table = Coefficients(
+        spec.design.columns, spec.response.parts, lambda model: model.dense.full, span=spec.design.spans[0]
+    )
     if not spec.response.compositional:
         return table._replace(mix=np.asarray)
     finite = None if limits is None else (limits == 0) | ~(limits == 0).any(axis=1, keepdims=True)
@@ -60,17 +62,17 @@ def main_table(estimate: Estimate) -> Table:
     )
 
 
-def params_table(estimate: Estimate) -> Table:
+def params_table(estimate: Estimate) -> Coefficients:
     """What `params` shows: the row-level coefficients or, in a model that has none, those that all parts share."""
     table, by_part = main_table(estimate), estimate.spec.design.by_part
     if table.terms or by_part is None:
         return table
     if any(by_part.each):
         raise DataError("Every term of this fit is by-part, so it has no matrix of clr coefficients. See `tidy()`.")
-    return Table(by_part.columns, [SHARED], lambda model: model.by_part.shared[..., None], "by_part")
+    return Coefficients(by_part.columns, [SHARED], lambda model: model.by_part.shared[..., None], "by_part")
 
 
-def by_part_tables(estimate: Estimate) -> list[Table]:
+def by_part_tables(estimate: Estimate) -> list[Coefficients]:
     """One for each by-part column, without the parts that lack its variable."""
     design, own, found = estimate.spec.design, estimate.model.by_part, []
     if design.by_part is None:
@@ -82,15 +84,15 @@ def by_part_tables(estimate: Estimate) -> list[Table]:
         for c in block.columns:
             each, row = design.by_part.each[c], own.order.tolist().index(c)
             parts, at = ([design.parts[j] for j in covered], covered) if each else ([SHARED], [0])
-            found.append(Table([design.by_part.columns[c]], parts, _by_part_reader(row, at), "by_part"))
+            found.append(Coefficients([design.by_part.columns[c]], parts, _by_part_reader(row, at), "by_part"))
     return found
 
 
-def tables(estimate: Estimate) -> list[Table]:
+def tables(estimate: Estimate) -> list[Coefficients]:
     """The coefficients of the mean: row-level, by part and of any total; or a nested fit's, with its lambdas last."""
     family, design, parts = estimate.spec.family, estimate.spec.design, estimate.spec.response.parts
     if family.nests is None:
-        total = Table(design.columns, ["log_total"], lambda model: model.dispersion.coef, span=design.spans[0])
+        total = Coefficients(design.columns, ["log_total"], lambda model: model.dispersion.coef, span=design.spans[0])
         return [main_table(estimate), *by_part_tables(estimate), *[total] * family.loss.models_total]
     link: Any = family.link
     (first, x), (last, z) = ((span, [design.columns[i] for i in span]) for span in (design.spans[0], design.spans[-1]))
@@ -98,10 +100,12 @@ def tables(estimate: Estimate) -> list[Table]:
     nests = [f"{label} nest" if label in inside else label for label in family.labels[:-1]]  # labels must be unique
     lambdas = [family.labels[b] for b in link.branching]
     return [
-        Table(x, inside, lambda model: model.dense.coef, "within", span=first),
-        Table(z, nests, lambda model: model.between.coef, "between", span=last),
+        Coefficients(x, inside, lambda model: model.dense.coef, "within", span=first),
+        Coefficients(z, nests, lambda model: model.between.coef, "between", span=last),
         *by_part_tables(estimate),
-        Table(["dissimilarity"], lambdas, lambda model: model.dissimilarity.value[..., None, :], "dissimilarity"),
+        Coefficients(
+            ["dissimilarity"], lambdas, lambda model: model.dissimilarity.value[..., None, :], "dissimilarity"
+        ),
     ]
 
 
@@ -133,7 +137,7 @@ def variation(estimate: Estimate, read: Callable[[Any], np.ndarray]) -> np.ndarr
     )
 
 
-def estimates(estimate: Estimate, table: Table, level: float = 0.95) -> Estimates:
+def estimates(estimate: Estimate, table: Coefficients, level: float = 0.95) -> Estimates:
     if table.mix is not None and (errors := estimate.uncertainty.each_part(table.mix)) is not None:
         return student(table.read(estimate.model), errors, check_level(level))
     values = interval(
@@ -144,7 +148,7 @@ def estimates(estimate: Estimate, table: Table, level: float = 0.95) -> Estimate
     return Estimates(values.estimate + table.limits, *(np.where(table.limits == 0, a, np.nan) for a in values[1:]))
 
 
-def matrix_frame(table: Table, values: np.ndarray) -> pd.DataFrame:
+def matrix_frame(table: Coefficients, values: np.ndarray) -> pd.DataFrame:
     return pd.DataFrame(np.array(values), pd.Index(table.terms, name="term"), pd.Index(table.parts, name="part"))
 
 
@@ -172,7 +176,7 @@ def joint_root(estimate: Estimate, read: Callable[[np.ndarray], np.ndarray]) -> 
     return root * (error / np.maximum(np.linalg.norm(root, axis=0), 1e-300))
 
 
-def long_frame(table: Table, values: Estimates) -> pd.DataFrame:
+def long_frame(table: Coefficients, values: Estimates) -> pd.DataFrame:
     """The rows of `tidy()` for one table."""
     statistic, p_value = values.p_value()
     numbers = {"estimate": values.estimate, "std_error": values.std_error, "statistic": statistic, "p_value": p_value}
@@ -215,7 +219,7 @@ def precision_tidy(estimate: Estimate, level: float) -> pd.DataFrame:
     design = estimate.spec.precision
     if design is None or estimate.model.dispersion is None:
         raise DataError(f"This {estimate.spec.family.name!r} fit has no precision to estimate.")
-    return _frame(estimate, Table(design.columns, ["log_precision"], lambda model: model.dispersion.coef), level)
+    return _frame(estimate, Coefficients(design.columns, ["log_precision"], lambda model: model.dispersion.coef), level)
 
 
 def selected(estimate: Estimate) -> list[str]:
@@ -227,7 +231,7 @@ def selected(estimate: Estimate) -> list[str]:
     return [column for column in kept if column != "Intercept"]
 
 
-def _frame(estimate: Estimate, table: Table, level: float) -> pd.DataFrame:
+def _frame(estimate: Estimate, table: Coefficients, level: float) -> pd.DataFrame:
     return long_frame(table, estimates(estimate, table, level))
 
 
@@ -235,7 +239,7 @@ def _by_part_reader(row: int, parts: list[int]) -> Callable[[Any], np.ndarray]:
     return lambda model: model.by_part.full[..., row : row + 1, parts]
 
 
-def _in_coordinates(table: Table, space: str, reference: Any, basis: Any) -> Table:
+def _in_coordinates(table: Coefficients, space: str, reference: Any, basis: Any) -> Coefficients:
     parts, change = coordinates(table.parts, space, reference, basis)
     limits = np.broadcast_to(table.limits, (len(table.terms), len(table.parts)))
     with np.errstate(invalid="ignore"):
@@ -246,10 +250,10 @@ def _in_coordinates(table: Table, space: str, reference: Any, basis: Any) -> Tab
     def mix(clr: np.ndarray) -> np.ndarray:
         return clr @ change if space == "ilr" else clr[..., above] - clr[..., below]
 
-    return Table(table.terms, parts, lambda model: mix(table.read(model)), limits=limits, mix=mix)
+    return Coefficients(table.terms, parts, lambda model: mix(table.read(model)), limits=limits, mix=mix)
 
 
-def _on_simplex(estimate: Estimate, table: Table, level: float) -> pd.DataFrame:
+def _on_simplex(estimate: Estimate, table: Coefficients, level: float) -> pd.DataFrame:
     """Each row of clr coefficients as a composition of its finite parts. The test stays that of the clr coefficient."""
     finite = np.broadcast_to(np.equal(table.limits, 0), (len(table.terms), len(table.parts)))
     spread, varied = estimate.covariance, variation(estimate, table.read)
@@ -265,7 +269,7 @@ def _on_simplex(estimate: Estimate, table: Table, level: float) -> pd.DataFrame:
 
 
 def _scalar_tidy(
-    estimate: Estimate, table: Table, space: Any, reference: Any, basis: Any, level: float
+    estimate: Estimate, table: Coefficients, space: Any, reference: Any, basis: Any, level: float
 ) -> pd.DataFrame:
     """For a scalar response the spaces apply to the coefficients of each covariate composition's main effect."""
     design = estimate.spec.design
@@ -278,13 +282,15 @@ def _scalar_tidy(
         factor = design.factors[block.factors[0][0]] if len(block.factors) == 1 else None
         terms, change = table.terms[rows], np.eye(len(block.columns))
         if isinstance(factor, Composition) and space == "simplex":
-            turned = Table(table.parts, terms, lambda model: model.dense.coef[..., rows, :].mT)
+            turned = Coefficients(table.parts, terms, lambda model: model.dense.coef[..., rows, :].mT)
             return _on_simplex(estimate, turned, level).assign(term=terms, part=table.parts[0])
         if isinstance(factor, Composition):
             names, used = coordinates(factor.parts, space, reference if reference in factor.parts else None, basis)
             # Coefficients of coordinates change by the inverse transpose, which for alr drops the reference's.
             change = used.T if space == "ilr" else change[[factor.parts.index(name) for name in names]]
             terms = [f"{factor.label}[{name}]" for name in names]
-        return _frame(estimate, Table(terms, table.parts, lambda model: change @ model.dense.coef[..., rows, :]), level)
+        return _frame(
+            estimate, Coefficients(terms, table.parts, lambda model: change @ model.dense.coef[..., rows, :]), level
+        )
 
     return pd.concat(map(block_frame, design.blocks), ignore_index=True)

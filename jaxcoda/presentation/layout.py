@@ -30,7 +30,7 @@ def readable(table: pd.DataFrame) -> pd.DataFrame:
         if name in P_VALUES:
             shown[name] = list(map(p_text, table[name]))
         else:
-            places = decimals if name in _SCALED else [2 if name == "statistic" else 3] * len(table)
+            places = decimals if name in _SCALED else [{"statistic": 2, "df": 1}.get(name, 3)] * len(table)
             cells = map(_number, table[name], places)
             shown[name] = pad_decimals([cell or "NaN" * (name == "estimate") for cell in cells])
     return shown

@@ -203,7 +203,8 @@ def method_name(estimate: Estimate) -> str:
 def _errors(estimate: Estimate) -> str:
     if estimate.uncertainty.vcov != "bootstrap":
         return str(estimate.uncertainty.vcov)
-    return f"bootstrap, {len(estimate.uncertainty.draws):,} replicates ({np.isnan(estimate.uncertainty.draws).any(axis=1).sum()} failed)"
+    draws = estimate.uncertainty.draws
+    return f"bootstrap, {len(draws):,} replicates ({np.isnan(draws).any(axis=1).sum()} failed)"
 
 
 def _nest_notes(estimate: Estimate) -> list[str]:

@@ -14,9 +14,9 @@ from jaxcoda.errors import DataError, listing, warn
 from jaxcoda.reading import files, formats, layout, totals, units, workbook
 from jaxcoda.reading.columns import Column, missing_codes
 from jaxcoda.reading.numerals import plain_numbers
-from jaxcoda.reading.request import Options, Request, loose, tidy
+from jaxcoda.reading.request import Options, Wanted, loose, tidy
 
-__all__ = ["Options", "Request", "Table", "read_table"]
+__all__ = ["Options", "Table", "Wanted", "read_table"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +46,7 @@ class Table:
     key: pd.Series
 
 
-def read_table(path: Path, request: Request, options: Options | None = None) -> Table:
+def read_table(path: Path, request: Wanted, options: Options | None = None) -> Table:
     """The table in a file, whose format is told by its content."""
     try:
         return _read(path, request, options or Options())
@@ -54,7 +54,7 @@ def read_table(path: Path, request: Request, options: Options | None = None) -> 
         raise DataError(f"{path}: {error}") from None
 
 
-def _read(path: Path, request: Request, options: Options) -> Table:
+def _read(path: Path, request: Wanted, options: Options) -> Table:
     data = files.read_bytes(path)
     labels, factors = {}, set[str]()
     if stored := formats.read_stored(data, path):
@@ -117,11 +117,11 @@ def _read(path: Path, request: Request, options: Options) -> Table:
     return Table(frame, used, parts, percent, marks, grid.separator, source, unnamed, key)
 
 
-def _key_position(header: list[str], request: Request) -> int:
+def _key_position(header: list[str], request: Wanted) -> int:
     return next((i for i, name in enumerate(header) if request.key and loose(name) == loose(request.key)), 0)
 
 
-def _choose_columns(header: list[str], request: Request) -> tuple[Request, list[str], dict[str, list[str]]]:
+def _choose_columns(header: list[str], request: Wanted) -> tuple[Wanted, list[str], dict[str, list[str]]]:
     """What is asked of this file, the columns to read, and those of each composition."""
     others = set(header) if request.takes_all or request.everything else set()
     if request.key is not None:
@@ -152,7 +152,7 @@ def _typed(
     cells: pd.DataFrame,
     used: list[str],
     amounts: set[str],
-    request: Request,
+    request: Wanted,
     options: Options,
     shown: set[str],
     commas: bool,

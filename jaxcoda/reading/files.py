@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxcoda.errors import DataError
-from jaxcoda.reading.request import Options, Request
+from jaxcoda.reading.request import Options, Wanted
 
 MAX_CELLS = 5_000_000
 MAX_BYTES = 100_000_000
@@ -64,7 +64,7 @@ def check_size(size: int = 0, cells: int = 0) -> None:
         raise DataError(f"The table is over the limit of {limit}. Remove unused columns, or load it with pandas.")
 
 
-def best_row(rows: Iterable[Row], request: Request) -> tuple[int, int]:
+def best_row(rows: Iterable[Row], request: Wanted) -> tuple[int, int]:
     """The score and position of the likeliest header: the first row with the most names, or else the first of all.
 
     A row that is empty, or a lone cell that starts with #, is passed over.
@@ -75,7 +75,7 @@ def best_row(rows: Iterable[Row], request: Request) -> tuple[int, int]:
     return score, -position
 
 
-def read_text(data: bytes, request: Request, options: Options) -> Grid:
+def read_text(data: bytes, request: Wanted, options: Options) -> Grid:
     """Delimited text, split by the separator under which a row holds the most of the requested names."""
     encoding = options.encoding or ("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8")
     try:  # a byte that is not text stays as an escape, which is refused below unless it is in a title

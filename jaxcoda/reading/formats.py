@@ -25,7 +25,7 @@ _HDF5 = b"\x89HDF\r\n"
 
 
 @dataclass(frozen=True, eq=False)
-class Stored:
+class FileColumns:
     """A file's columns, the value labels of those that have them, and whether its rows can only be parts."""
 
     cells: pd.DataFrame
@@ -33,7 +33,7 @@ class Stored:
     parts_in_rows: bool = False
 
 
-def read_stored(data: bytes, path: Path) -> Stored | None:
+def read_stored(data: bytes, path: Path) -> FileColumns | None:
     """The table with its rows numbered from 1, if the content is in one of these formats."""
     if data.startswith(b"PAR1") and b"\0" in data:
         name, read = "Parquet", _parquet
@@ -79,7 +79,7 @@ def labeled(codes: pd.Series, labels: ValueLabels, missing: Sequence[str], facto
     return codes
 
 
-def _parquet(data: bytes) -> Stored:
+def _parquet(data: bytes) -> FileColumns:
     import pyarrow as pa
     from pyarrow import parquet
 
@@ -98,26 +98,28 @@ def _parquet(data: bytes) -> Stored:
             columns[i] = columns[i].astype(object if field.name in texts else float)
         elif pa.types.is_nested(field.type):
             columns[i] = columns[i].map(str)
-    return Stored(pd.DataFrame(columns).set_axis(table.column_names, axis=1), {})
+    return FileColumns(pd.DataFrame(columns).set_axis(table.column_names, axis=1), {})
 
 
-def _stata(data: bytes) -> Stored:
+def _stata(data: bytes) -> FileColumns:
     with FILTERS_LOCK, warnings.catch_warnings(), pd.read_stata(io.BytesIO(data), iterator=True) as reader:
         warnings.simplefilter("ignore")  # of its own conversions, such as that of an older file's Latin-1
         cells, sets = reader.read(convert_categoricals=False), reader.value_labels()
         # pandas has no public list of each column's set of labels, and its own conversion refuses a repeated label.
-        return Stored(cells, {name: sets[own] for name, own in zip(cells, reader._lbllist, strict=True) if own in sets})
+        return FileColumns(
+            cells, {name: sets[own] for name, own in zip(cells, reader._lbllist, strict=True) if own in sets}
+        )
 
 
-def _spss(data: bytes) -> Stored:
+def _spss(data: bytes) -> FileColumns:
     import pyreadstat
 
     width = pyreadstat.read_sav(io.BytesIO(data), metadataonly=True)[1].number_columns or 1
     cells, about = pyreadstat.read_sav(io.BytesIO(data), row_limit=MAX_CELLS // width + 1)
-    return Stored(cells, about.variable_value_labels)
+    return FileColumns(cells, about.variable_value_labels)
 
 
-def _biom(data: bytes, path: Path) -> Stored:
+def _biom(data: bytes, path: Path) -> FileColumns:
     import biom
     import h5py
 
@@ -134,4 +136,4 @@ def _biom(data: bytes, path: Path) -> Stored:
     lineages = [about.get("taxonomy") or about.get("Taxonomy") or "" for about in metadata]
     if any(lineages):
         cells["taxonomy"] = [steps if isinstance(steps, str) else ";".join(map(str, steps)) for steps in lineages]
-    return Stored(cells, {}, parts_in_rows=True)
+    return FileColumns(cells, {}, parts_in_rows=True)

@@ -7,7 +7,7 @@ import pandas as pd
 
 from jaxcoda.design.subtotals import NEXT_RANK, check_one_rank, descendants
 from jaxcoda.errors import DataError, in_rows, listing, warn
-from jaxcoda.reading import Options, Request, Table, read_table, totals
+from jaxcoda.reading import Options, Table, Wanted, read_table, totals
 from jaxcoda.reading.columns import Column
 from jaxcoda.reading.lineages import at_rank
 from jaxcoda.reading.request import loose, tidy
@@ -16,7 +16,7 @@ _TAXONOMY = ("taxonomy", "taxon")
 
 
 def read_files(
-    path: Path, request: Request, options: Options, covariates: Path | None = None, parts_in_rows: str | None = None
+    path: Path, request: Wanted, options: Options, covariates: Path | None = None, parts_in_rows: str | None = None
 ) -> Table:
     """The table in `path`, with the columns of `covariates`, whose first column names its rows.
 
@@ -47,7 +47,7 @@ def read_files(
 
 def _turned(path: Path, name: str, about: Table | None, options: Options) -> Table:
     """A row for each sample: those of `about`, or without it every column of numbers."""
-    request, as_saved = Request(key="", parts_in_rows=True), replace(options, keep_totals=True)
+    request, as_saved = Wanted(key="", parts_in_rows=True), replace(options, keep_totals=True)
     samples = list(_names(about, "sample")) if about else _numeric(read_table(path, request, as_saved), options)
     if not samples:
         raise DataError(f"{path} has no column of numbers, so it has no samples.")
@@ -79,7 +79,7 @@ def _turned(path: Path, name: str, about: Table | None, options: Options) -> Tab
     return replace(table, frame=amounts, used=parts, parts={name: parts}, percent=[], unnamed=amounts[[]], key=key)
 
 
-def _joined(table: Table, about: Table, request: Request) -> Table:
+def _joined(table: Table, about: Table, request: Wanted) -> Table:
     """`table` with the columns of `about`, each of whose rows may serve several, if the keys have one heading."""
     names = pd.Index(_names(about, "sample"))
     keys = _texts(table.key) if loose(table.key.name) == loose(about.key.name) else _names(table, "sample")

@@ -10,12 +10,12 @@ import pandas as pd
 from jaxcoda.errors import DataError, in_rows, listing, warn
 from jaxcoda.reading.files import HEADER_SEARCH, Grid, Row, best_row, check_size, is_empty
 from jaxcoda.reading.numerals import numeral
-from jaxcoda.reading.request import Request, loose, tidy
+from jaxcoda.reading.request import Wanted, loose, tidy
 
 _INSDC = ("not applicable", "missing", "not collected", "not provided", "restricted access")
 
 
-def split(grid: Grid, request: Request, skip: Collection[int]) -> tuple[list[str], list[Row]]:
+def split(grid: Grid, request: Wanted, skip: Collection[int]) -> tuple[list[str], list[Row]]:
     """The header, and the rows below it that hold anything."""
     rows = [row for row in grid.rows if row[0] not in skip and not is_empty(row[1])]
     if not rows:

@@ -8,7 +8,7 @@ from typing import Literal
 import pandas as pd
 
 from jaxcoda.errors import DataError, unknown
-from jaxcoda.reading import Options, Request
+from jaxcoda.reading import Options, Wanted
 from jaxcoda.reading.joining import read_files
 from jaxcoda.reading.request import DECIMAL_MARKS, tidy
 
@@ -61,7 +61,7 @@ def read(
     codes = [tidy(code) for code in ([missing] if isinstance(missing, str | int | float) else missing)]
     mark, rank = decimal and DECIMAL_MARKS[decimal], None if rank is None else str(rank)
     options = Options(sheet, mark, encoding, codes, frozenset(skip_rows), keep_totals, below_limit, rank)
-    request = Request([formula] if formula else [], parts or {}, everything=not formula)
+    request = Wanted([formula] if formula else [], parts or {}, everything=not formula)
     table = read_files(Path(path), request, options, Path(covariates) if covariates else None, parts_in_rows)
     frame = table.frame.set_axis(table.key.tolist()) if table.key.name == "" else table.frame
     return frame.copy(), table.parts

@@ -55,7 +55,7 @@ class Options:
 
 
 @dataclass(frozen=True)
-class Request:
+class Wanted:
     """The columns that a command reads.
 
     Attributes:
@@ -135,7 +135,7 @@ class Request:
             if lacking and len(name) > 1 and re.search(rf"(?<![^\W_]){re.escape(loose(name))}(?![^\W_])", bare):
                 raise DataError(f"Put the column's name in backticks in the formula: `{name}`.")
 
-    def within(self, header: Sequence[str]) -> "Request":
+    def within(self, header: Sequence[str]) -> "Wanted":
         """What is asked of one of two joined files: the columns and the compositions that it has."""
         spelled = list(map(loose, header))
         parts = {

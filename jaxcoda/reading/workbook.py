@@ -15,21 +15,21 @@ from openpyxl.utils import range_boundaries
 from jaxcoda.errors import DataError, in_rows, listing, unknown, warn
 from jaxcoda.reading.files import Grid, Row, best_row, check_size
 from jaxcoda.reading.numerals import Percent, Uncalculated
-from jaxcoda.reading.request import Options, Request, loose
+from jaxcoda.reading.request import Options, Wanted, loose
 from jaxcoda.runtime.threads import FILTERS_LOCK
 
 _MERGED = re.compile(rb'mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"')
 _HIDDEN = re.compile(rb'row r="(\d+)"[^>]* hidden="(?:1|true)"')
 
 
-def read_workbook(data: bytes, request: Request, options: Options) -> Grid:
+def read_workbook(data: bytes, request: Wanted, options: Options) -> Grid:
     """The sheet named, or the only one that holds the most of the requested names."""
     with FILTERS_LOCK, warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="openpyxl")  # of the styles and extensions that it skips
         return _read(data, request, options)
 
 
-def _read(data: bytes, request: Request, options: Options) -> Grid:
+def _read(data: bytes, request: Wanted, options: Options) -> Grid:
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             check_size(sum(member.file_size for member in archive.infolist()))
@@ -52,7 +52,7 @@ def _read(data: bytes, request: Request, options: Options) -> Grid:
     return Grid([(number, ["" if cell is None else cell for cell in cells]) for number, cells in rows], sheet=name)
 
 
-def _choose(book: Any, request: Request, name: str | None) -> str:
+def _choose(book: Any, request: Wanted, name: str | None) -> str:
     titles = [sheet.title for sheet in book.worksheets]
     if name is not None:
         if not (found := [title for title in titles if loose(title) == loose(name)]):

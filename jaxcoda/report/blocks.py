@@ -33,7 +33,7 @@ _HEADINGS |= {"q_value": "q-value", "odds_ratio": "odds ratio", "ratio_low": "95
 
 
 @dataclass(frozen=True)
-class Block:
+class Piece:
     """One piece of a section. `kind` names the part of the template that shows `content`."""
 
     kind: str
@@ -44,26 +44,26 @@ class Block:
 @dataclass(frozen=True)
 class Section:
     title: str
-    blocks: list[Block]
+    blocks: list[Piece]
 
 
-def paragraph(text: str) -> Block:
-    return Block("paragraph", text)
+def paragraph(text: str) -> Piece:
+    return Piece("paragraph", text)
 
 
-def heading(text: str) -> Block:
-    return Block("heading", text)
+def heading(text: str) -> Piece:
+    return Piece("heading", text)
 
 
-def bullets(lines: Sequence[str]) -> Block:
-    return Block("bullets", list(lines))
+def bullets(lines: Sequence[str]) -> Piece:
+    return Piece("bullets", list(lines))
 
 
-def facts(pairs: Mapping[str, str]) -> Block:
-    return Block("facts", dict(pairs))
+def facts(pairs: Mapping[str, str]) -> Piece:
+    return Piece("facts", dict(pairs))
 
 
-def table(frame: pd.DataFrame, caption: str, fold: bool = False) -> Block:
+def table(frame: pd.DataFrame, caption: str, fold: bool = False) -> Piece:
     """A table without its index and without columns that are empty, as errors are under a penalty."""
     shown = without_blank_columns(frame).head(MAX_ROWS)
     if len(frame) > MAX_ROWS:
@@ -74,10 +74,10 @@ def table(frame: pd.DataFrame, caption: str, fold: bool = False) -> Block:
         "rows": list(zip(*(map(p_text if name in P_VALUES else cell, shown[name]) for name in shown), strict=True)),
         "open": len(shown) <= OPEN_ROWS and not fold,
     }
-    return Block("table", content, caption)
+    return Piece("table", content, caption)
 
 
-def picture(draw: Callable[[], Any], caption: str) -> Block:
+def picture(draw: Callable[[], Any], caption: str) -> Piece:
     """A figure as an embedded SVG image, or the reason why this fit has none."""
     buffer = io.StringIO()
     with matplotlib.rc_context(_SVG):
@@ -92,7 +92,7 @@ def picture(draw: Callable[[], Any], caption: str) -> Block:
             warnings.filterwarnings("ignore", _NO_GLYPH)
             figure.savefig(buffer, format="svg", dpi=110, metadata={"Date": None})
     svg = re.sub(r"[\x00-\x08\x0b\x0c\x0e-\x1f]", "\ufffd", buffer.getvalue())  # XML has no way to write these
-    return Block("picture", base64.b64encode(svg.encode(errors="replace")).decode(), caption)
+    return Piece("picture", base64.b64encode(svg.encode(errors="replace")).decode(), caption)
 
 
 def page(title: str, subtitle: str, sections: Sequence[Section]) -> str:

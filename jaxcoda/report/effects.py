@@ -16,7 +16,7 @@ from jaxcoda.inference.terms import formula_terms
 from jaxcoda.presentation.layout import cell
 from jaxcoda.presentation.plots import intervals, scenarios, ternary
 from jaxcoda.presentation.selection import columns_of, terms_of
-from jaxcoda.report.blocks import Block, Section, bullets, heading, paragraph, picture, table
+from jaxcoda.report.blocks import Piece, Section, bullets, heading, paragraph, picture, table
 from jaxcoda.report.readings import WORDINGS, clearest, read, read_market
 from jaxcoda.report.scope import Scope
 
@@ -72,7 +72,7 @@ def effect_sections(fit: "Fit", scope: Scope) -> Section:
     return Section("Effects", blocks)
 
 
-def _explain(center: Request) -> Block:
+def _explain(center: Request) -> Piece:
     spec, frame = center.estimate.spec, center.rows.frame
     own = [source for source in spec.design.names.sources.values() if source.kind == "by_part"]
     by_part = [column for source in own for column in source.columns]
@@ -85,7 +85,7 @@ def _explain(center: Request) -> Block:
     )
 
 
-def _about(rows: Request, center: Request, variable: Variable, plotted: bool) -> list[Block]:
+def _about(rows: Request, center: Request, variable: Variable, plotted: bool) -> list[Piece]:
     try:
         discrete = not variable.compositional and variable.why_discrete()
         blocks = _contrasts(rows, variable, plotted) if discrete else _slopes(rows, center, variable, plotted)
@@ -94,7 +94,7 @@ def _about(rows: Request, center: Request, variable: Variable, plotted: bool) ->
     return [heading(variable.name), *blocks]
 
 
-def _contrasts(rows: Request, variable: Variable, plotted: bool) -> list[Block]:
+def _contrasts(rows: Request, variable: Variable, plotted: bool) -> list[Piece]:
     shares, name, levels = rows.response.compositional, variable.name, choose_levels(variable, None)
     wording, base = WORDINGS["discrete", "share change" if shares else "change"], intervals.level_text(levels[0])
     movers = [part for part in rows.parts if part in variable.columns] if variable.by_part else [None]
@@ -109,12 +109,12 @@ def _contrasts(rows: Request, variable: Variable, plotted: bool) -> list[Block]:
     return [bullets(lines), *plots, _numbers(worded, variable, what)]
 
 
-def _numbers(effects: pd.DataFrame, variable: Variable, what: str) -> Block:
+def _numbers(effects: pd.DataFrame, variable: Variable, what: str) -> Piece:
     names = {"part": "share of", "term": f"{variable.name} of"} if variable.by_part else {}
     return table(effects.rename(columns=names), what)
 
 
-def _slopes(rows: Request, center: Request, variable: Variable, plotted: bool) -> list[Block]:
+def _slopes(rows: Request, center: Request, variable: Variable, plotted: bool) -> list[Piece]:
     shares, name, values = rows.response.compositional, variable.name, variable.values(variable.fitted)
     values = values[~np.isnan(values)]
     # "1% higher" means nothing for a small count, for a year, or for a variable that can be 0 or negative.
@@ -138,7 +138,7 @@ def _slopes(rows: Request, center: Request, variable: Variable, plotted: bool) -
     return [readings, picture(draw, f"Average effects of {name}."), numbers, *_scenarios(center, variable, effects)]
 
 
-def _scenarios(center: Request, variable: Variable, effects: pd.DataFrame) -> list[Block]:
+def _scenarios(center: Request, variable: Variable, effects: pd.DataFrame) -> list[Piece]:
     """The response along a path through the center, on which the part with the clearest effect moves."""
     several = variable.compositional or variable.by_part
     leading = pd.concat([clearest(effects), effects])["term"].iloc[0] if several else None

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from jaxcoda.api.exploration import Exploration
 from jaxcoda.presentation.exploration import COMPONENTS, OUTLIERS, PAIRS, PARTS, PATTERNS
-from jaxcoda.report.blocks import OPEN_ROWS, Block, Section, bullets, facts, page, paragraph, picture, table
+from jaxcoda.report.blocks import OPEN_ROWS, Piece, Section, bullets, facts, page, paragraph, picture, table
 
 _VARIATION = (
     "The variance of the log-ratio of each pair of parts, in an order that puts similar parts together. "
@@ -43,7 +43,7 @@ def render_exploration(
         look._rows.column(color)  # or a wrong name would only leave the plots out
     summary, plot, D = look.summary(), look.plot, len(look.center)
 
-    def listed(name: str) -> list[Block]:
+    def listed(name: str) -> list[Piece]:
         """The start of a table, and then the whole if that is longer."""
         whole, start = summary.tables[name], summary.tables[name].head(OPEN_ROWS if name == PARTS else 10)
         return [table(start, name), *[table(whole, "The longer list", fold=True)] * (len(whole) > len(start))]

@@ -12,7 +12,7 @@ from jaxcoda.errors import ConvergenceError, DataError, listing
 from jaxcoda.presentation import selection
 from jaxcoda.presentation.plots import coefficients as plots
 from jaxcoda.presentation.summary import Summary, reported, scale_name
-from jaxcoda.report.blocks import Block, Section, bullets, facts, heading, paragraph, picture, table
+from jaxcoda.report.blocks import Piece, Section, bullets, facts, heading, paragraph, picture, table
 from jaxcoda.report.scope import Scope
 
 if TYPE_CHECKING:
@@ -78,7 +78,7 @@ def changes(fit: "Fit", scope: Scope) -> list[Section]:
     return [Section("Changes", blocks)] if columns else []
 
 
-def _changed(fit: "Fit", column: str, first: bool) -> list[Block]:
+def _changed(fit: "Fit", column: str, first: bool) -> list[Piece]:
     """Only the first column has a plot even if no part is found to change."""
     try:
         found = fit.changed_parts(column)

@@ -14,12 +14,12 @@ from jaxcoda.inference.coefficients import stacked
 from jaxcoda.models import Model
 from jaxcoda.runtime.parameters import count, positions, unflatten
 from jaxcoda.storage.parameters import Arrays, read_vectors, write_vectors
-from jaxcoda.storage.stored import ByCoefficient, ByUnit, LevelNoise, Stored
+from jaxcoda.storage.stored import ByCoefficient, ByUnit, LevelNoise, StoredCovariance
 
 _SPANS = ("units", "rest", "borrowed", "doubt", "probes")
 
 
-def without_rows(estimate: Estimate, covariance: Covariance, for_effects: bool) -> Stored:
+def without_rows(estimate: Estimate, covariance: Covariance, for_effects: bool) -> StoredCovariance:
     """The same errors of the coefficients, from a root that depends on the covariance matrix alone.
 
     It covers any absorbed effects only `for_effects`, and only if they are few enough.
@@ -30,7 +30,7 @@ def without_rows(estimate: Estimate, covariance: Covariance, for_effects: bool) 
         return np.hstack([stacked(estimate, vectors), *([] if own is None else [own.coef[..., 0]])])
 
     levels: tuple[LevelNoise, ...] = ()
-    if isinstance(covariance, Stored):
+    if isinstance(covariance, StoredCovariance):
         covariance, levels = dataclasses.replace(covariance, levels=()), covariance.levels
     root = _root(covariance, count(estimate.model) if for_effects else 0)
     if for_effects and np.isnan(root).any():
@@ -42,7 +42,7 @@ def without_rows(estimate: Estimate, covariance: Covariance, for_effects: bool) 
     length = np.hypot.reduce(np.abs(loadings), axis=0) + 1e-300
     known, kept = np.array([errors.design_df, errors.df, errors.pooled, errors.std_error / length]), length > 1e-300
     by_coefficient = ByCoefficient((loadings / length).T[kept], known[:, kept])
-    return Stored(root, None, len(root), (by_coefficient,), levels, df=covariance.df)
+    return StoredCovariance(root, None, len(root), (by_coefficient,), levels, df=covariance.df)
 
 
 def _root(covariance: Covariance, wanted: int) -> np.ndarray:
@@ -61,7 +61,7 @@ def _root(covariance: Covariance, wanted: int) -> np.ndarray:
     return root
 
 
-def write_covariance(covariance: Stored, model: Model) -> tuple[dict[str, Any], Arrays]:
+def write_covariance(covariance: StoredCovariance, model: Model) -> tuple[dict[str, Any], Arrays]:
     """All but the bootstrap's draws."""
     arrays, freedoms = {} if covariance.mix is None else {"mix": covariance.mix}, list[dict[str, Any]]()
     for i, freedom in enumerate(covariance.judges):
@@ -89,7 +89,7 @@ def write_covariance(covariance: Stored, model: Model) -> tuple[dict[str, Any], 
     return form, {f"covariance/{name}": array for name, array in arrays.items()}
 
 
-def read_covariance(form: dict[str, Any], arrays: Mapping[str, np.ndarray], model: Model) -> Stored:
+def read_covariance(form: dict[str, Any], arrays: Mapping[str, np.ndarray], model: Model) -> StoredCovariance:
     own = {name.removeprefix("covariance/"): array for name, array in arrays.items()}
     freedoms: list[Any] = []
     for i, entry in enumerate(form["freedoms"]):
@@ -107,7 +107,7 @@ def read_covariance(form: dict[str, Any], arrays: Mapping[str, np.ndarray], mode
         root, doubt = (a[:, start : start + shape[0] * shape[1]].T.reshape(shape) for a in vectors)
         levels.append(LevelNoise(start, root, doubt, start < model.dense.coef.size))
     basis = read_vectors("basis", model, own)
-    covariance = Stored(basis, own.get("mix"), form["rank"], tuple(freedoms), tuple(levels), df=form["df"])
+    covariance = StoredCovariance(basis, own.get("mix"), form["rank"], tuple(freedoms), tuple(levels), df=form["df"])
     covariance.errors(covariance.directions()[:, :1])  # pieces that do not fit together fail here
     return covariance
 

@@ -23,7 +23,7 @@ from jaxcoda.storage.parameters import Arrays, checked, read_model, read_vectors
 from jaxcoda.storage.plain import Plain
 from jaxcoda.storage.sample import read_sample, text_columns, write_sample
 from jaxcoda.storage.specification import read_specification, write_specification
-from jaxcoda.storage.stored import Stored
+from jaxcoda.storage.stored import StoredCovariance
 from jaxcoda.storage.writing import check_writable, write_files
 
 _SCALARS = {"objective": float, "converged": bool, "steps": int, "columns": int, "parameters": int}
@@ -85,7 +85,7 @@ def to_bytes(estimate: Estimate, data: bool, reading: dict[str, Any] | None = No
         form["penalty"] = {name: kind(getattr(penalty, name)) for name, kind in _PENALTY.items()}
         form["penalty"]["reference"] = plain.write(penalty.reference)
     if (covariance := estimate.covariance) is not None:
-        if not (sample and isinstance(covariance, Stored)):
+        if not (sample and isinstance(covariance, StoredCovariance)):
             form["errors_from_rows"] = sample is not None
             covariance = without_rows(estimate, covariance, for_effects=sample is None)
         form["covariance"], own = write_covariance(covariance, model)

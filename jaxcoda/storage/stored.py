@@ -108,7 +108,7 @@ class LevelNoise(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Stored(Covariance):
+class StoredCovariance(Covariance):
     """A stack of rows, of which the first `rank` are a root of the covariance.
 
     Attributes:

@@ -13,6 +13,7 @@ from jaxtyping import Float, Int
 from jaxcoda.errors import DataError, in_rows, listing
 from jaxcoda.models.absorbed import level_preconditioner
 from jaxcoda.models.predictor import reciprocal
+from jaxcoda.optim.curvature import Implicit
 
 if TYPE_CHECKING:  # SciPy's sparse matrices take a tenth of a second to import
     from scipy.sparse import coo_array, csr_array

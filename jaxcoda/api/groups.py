@@ -20,7 +20,7 @@ from jaxcoda.estimation.members import OwnRows, working_set
 from jaxcoda.estimation.search import MAX_STEPS
 from jaxcoda.estimation.setup import Setup, set_up
 from jaxcoda.estimation.unpenalized import finish
-from jaxcoda.estimation.vcov import choose_vcov
+from jaxcoda.estimation.vcov import choose_vcov, with_default_cluster
 from jaxcoda.inference.alike import Alike, is_shared, solve_alike
 from jaxcoda.inference.computed import with_errors
 from jaxcoda.inference.problems import estimate_problem
@@ -129,6 +129,7 @@ def fit_groups(
         try:
             with collect_notices() as notices:
                 problem = prepare(formula, table.iloc[rows], reserved=columns, limit=check_design, **own, **options)
+                problem = with_default_cluster(problem, options.get("cluster"), vcov)
                 prepared[key] = set_up(problem, may_fold=True), choose_vcov(problem.spec, problem.sample, vcov), notices
         except DataError as error:
             failed[key] = str(error)

@@ -1,7 +1,7 @@
 """`fit`: one regression from a formula and a table."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import optax
 
@@ -12,8 +12,9 @@ from jaxcoda.design.nests import Nests
 from jaxcoda.design.problem import prepare
 from jaxcoda.errors import DataError, check_count
 from jaxcoda.estimation.columns import check_design
+from jaxcoda.estimation.estimate import Estimate
 from jaxcoda.estimation.penalized_fit import check_penalty
-from jaxcoda.estimation.vcov import NeweyWest
+from jaxcoda.estimation.vcov import NeweyWest, with_default_cluster
 from jaxcoda.inference.problems import estimate_problem
 from jaxcoda.losses import Loss
 from jaxcoda.transforms.replacement import ZeroReplacement
@@ -27,7 +28,7 @@ def fit(
     method: str | Loss | None = None,
     weights: str | None = None,
     vcov: str | NeweyWest | None = None,
-    cluster: str | Sequence[str] | None = None,
+    cluster: str | Sequence[str] | Literal[False] | None = None,
     zeros: ZeroReplacement | Mapping[str, ZeroReplacement] | None = None,
     available: Any = None,
     nests: Mapping[str, Any] | Nests | None = None,
@@ -52,7 +53,8 @@ def fit(
         weights: A column of weights, on any scale. Weight 0 drops the row.
         vcov: "robust" (the default; "bootstrap" for "tv"); or one of the textbook formulas "classical", "HC0", "HC1",
             "HC3" and `NeweyWest(lags)`.
-        cluster: A column of cluster labels, or a list of two, for clustered errors.
+        cluster: A column of cluster labels, or a list of two, for clustered errors. By default it is the first
+            absorbed factor, unless `vcov` is a textbook formula. `False` takes the rows as independent.
         zeros: A `ZeroReplacement`, or one for each composition by name. It applies only under a logarithm.
         available: A boolean frame with the response's columns, or "nonzero": which parts were on offer.
         nests: Each nest's name with its parts, or `Nests`, for a nested logit.
@@ -76,7 +78,7 @@ def fit(
     if optimizer is not None and not isinstance(optimizer, optax.GradientTransformation):
         raise DataError(f"`optimizer` must be an optax optimizer, such as optax.lbfgs(); not {optimizer!r}.")
     if penalty is not None:
-        check_penalty(penalty, vcov=vcov, cluster=cluster, optimizer=optimizer)
+        check_penalty(penalty, vcov=vcov, cluster=None if cluster is False else cluster, optimizer=optimizer)
     reading: dict[str, Any] = {"parts": parts, "method": method, "weights": weights, "cluster": cluster, "zeros": zeros}
     reading |= {
         "available": available,
@@ -86,6 +88,10 @@ def fit(
         "penalized": penalty is not None,
     }
     limit = check_design if penalty is None else None
-    return Fit.of(
-        lambda: estimate_problem(prepare(formula, data, limit=limit, **reading), vcov, penalty, max_steps, optimizer)
-    )
+
+    def estimate() -> Estimate:
+        problem = prepare(formula, data, limit=limit, **reading)
+        problem = with_default_cluster(problem, cluster, vcov) if penalty is None else problem
+        return estimate_problem(problem, vcov, penalty, max_steps, optimizer)
+
+    return Fit.of(estimate)

@@ -120,6 +120,7 @@ def fit(
     vcov: Annotated[str | None, option("--vcov", "NAME", VCOVS)] = None,
     lags: Annotated[int | None, option("--lags", "N", "Newey-West errors, for rows in time order.", min=0)] = None,
     cluster: o.Cluster = None,
+    no_cluster: Annotated[bool, option("--no-cluster", None, "Do not cluster by the first absorbed factor.")] = False,
     zero_value: o.ZeroValue = None,
     zero_delta: o.ZeroDelta = None,
     zero_method: o.ZeroMethod = None,
@@ -172,6 +173,8 @@ def fit(
             raise DataError("--bootstrap sets the errors itself. Leave out --vcov and --lags.")
         if (without_rows and not save) or (against != "median" and not changed):
             raise DataError("--without-rows needs --save, and --against needs --changed.")
+        if cluster and no_cluster:
+            raise DataError("Give either --cluster or --no-cluster.")
         check_outputs({"--out": out, "--report": report, "--save": save}, [file, covariates, predict])
         model = ModelOptions.of(typed)
         table = model.read()
@@ -179,6 +182,7 @@ def fit(
         errors, shrinkage = choose_vcov(vcov, lags), choose_penalty(penalty, strength, l1_ratio, grouped, reference)
         if penalty and strength is None:
             shrinkage = cross_validated(shrinkage, formula, table, seed, **arguments)
+        arguments |= {"cluster": False} if no_cluster else {}
         result = jc.fit(formula, table.frame, vcov=errors, penalty=shrinkage, **arguments)
         notes = warnings_so_far()
         facts = file_facts(result, table, model.reading)

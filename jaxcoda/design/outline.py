@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -65,7 +65,7 @@ def outline(
     parts: Parts | None = None,
     method: Any = None,
     weights: str | None = None,
-    cluster: str | Sequence[str] | None = None,
+    cluster: str | Sequence[str] | Literal[False] | None = None,
     available: Any = None,
     nests: Any = None,
     by_part: Any = None,
@@ -123,7 +123,13 @@ def _checked_parts(parts: Any) -> Parts:
 
 
 def _checked_cluster(cluster: Any) -> tuple[str, ...]:
-    names = () if cluster is None else tuple(cluster) if isinstance(cluster, list | tuple) else (cluster,)
+    names = (
+        ()
+        if cluster is None or cluster is False
+        else tuple(cluster)
+        if isinstance(cluster, list | tuple)
+        else (cluster,)
+    )
     if not all(isinstance(name, str) for name in names):
         raise DataError(f"`cluster` is the name of a column, not {type(cluster).__name__}. Add it to the table.")
     if len(names) > 2 or len(set(names)) < len(names):

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -58,6 +58,14 @@ class Problem:
         """The level numbers of the absorbed factors, if there are any."""
         return self.factors.codes if self.factors.sizes else None
 
+    def clustered_by_first_factor(self) -> "Problem":
+        """The same problem with the levels of its first absorbed factor for clusters, if it has several."""
+        if not self.factors.sizes or self.factors.sizes[0] < 2:
+            return self
+        spec = dataclasses.replace(self.spec, cluster=tuple(self.factors.labels[:1]))
+        sample = dataclasses.replace(self.sample, clusters=self.factors.codes[:1, : self.sample.n].astype(int))
+        return dataclasses.replace(self, spec=spec, sample=sample)
+
 
 @one_at_a_time
 def prepare(
@@ -67,7 +75,7 @@ def prepare(
     parts: Parts | None = None,
     method: Any = None,
     weights: str | None = None,
-    cluster: str | Sequence[str] | None = None,
+    cluster: str | Sequence[str] | Literal[False] | None = None,
     zeros: ZeroReplacement | Mapping[str, ZeroReplacement] | None = None,
     available: Any = None,
     nests: Any = None,

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxcoda.design.long import check_time_order
+from jaxcoda.design.problem import Problem
 from jaxcoda.design.specification import Sample, Specification
 from jaxcoda.errors import DataError, check_count, unknown
 
@@ -24,6 +25,12 @@ class NeweyWest:
 
     def __str__(self) -> str:
         return f"Newey-West, {self.lags} lags"
+
+
+def with_default_cluster(problem: Problem, cluster: object, vcov: object) -> Problem:
+    """A unit's rows are seldom independent, so a panel is clustered unless a textbook formula is named."""
+    unasked = cluster is None and (vcov is None or str(vcov).lower() in ("robust", "bootstrap"))
+    return problem.clustered_by_first_factor() if unasked else problem
 
 
 def choose_vcov(spec: Specification, sample: Sample, vcov: Any) -> str | NeweyWest:

@@ -60,13 +60,14 @@ def read_again(estimate: Estimate, zeros: Any) -> Problem:
             for name, columns in spec.by_part.items()
         }
     )
-    return prepare(
+    by_first = bool(spec.cluster) and list(spec.cluster) == [factor.label for factor in spec.design.absorbed[:1]]
+    problem = prepare(
         spec.formula,
         sample.frame,
         parts=spec.parts,
         method=spec.family.method,
         weights=spec.weights,
-        cluster=spec.cluster,
+        cluster=None if by_first else spec.cluster,  # a crossing of columns is no column
         zeros=zeros,
         available=offered,
         nests=spec.family.nests,
@@ -76,3 +77,4 @@ def read_again(estimate: Estimate, zeros: Any) -> Problem:
         reserved=spec.taken,
         columns=spec.design.names.columns,
     )
+    return problem.clustered_by_first_factor() if by_first else problem

@@ -14,6 +14,7 @@ from jaxcoda.estimation.covariance import Covariance, Errors
 from jaxcoda.inference.algebra import runs
 from jaxcoda.inference.linearization import Linearization
 from jaxcoda.inference.two_way import across_ways, root_across_ways
+from jaxcoda.runtime.threads import quiet_blas
 
 MAX_WORK = 500_000_000
 """The most quantities x cells in one request, which take about half a minute."""
@@ -71,7 +72,7 @@ class Adjoint(Covariance):
 
     def errors(self, changes: Float[np.ndarray, "m ..."]) -> Errors:
         flat, pieces = changes.reshape(len(changes), -1), []
-        for run in runs(max(flat.shape[1], 1), max(self.linear.size, 1 << 12), least=8):
+        for run in runs(max(flat.shape[1], 1), max(self.linear.size, 1 << 10), least=8):
             found, unit = self._each(flat[:, run], lambda way: way.errors)
             errors = across_ways(found, textbook=self.textbook)
             pieces.append(errors._replace(std_error=unit * errors.std_error))
@@ -81,6 +82,7 @@ class Adjoint(Covariance):
         roots, unit = self._each(changes, lambda way: way.root)
         return unit * (root_across_ways(roots, textbook=self.textbook))
 
+    @quiet_blas(0)
     def _each(self, changes: np.ndarray, method: Callable[[Way], Callable]) -> tuple[list, np.ndarray]:
         """Each way's result for quantities in units of about 1; and those units, which are NaN where a change is."""
         known = np.isfinite(changes).all(axis=0)

@@ -108,7 +108,8 @@ def membership(units: np.ndarray, values: np.ndarray | float = 1.0) -> "csc_arra
     from scipy import sparse  # here, because it takes a tenth of a second to import
 
     entries, starts = np.broadcast_to(values, units.shape), np.arange(0, units.size + 1, units.size // units.shape[-1])
-    return sparse.csc_array((entries.T.ravel().astype(float), units.T.ravel(), starts))
+    shape = (units.max(initial=0) + 1, units.shape[-1])
+    return sparse.csc_array((entries.T.ravel().astype(float, copy=False), units.T.ravel(), starts), shape=shape)
 
 
 def _pairs(x: np.ndarray) -> np.ndarray:

@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float
 
 from jaxcoda.errors import DataError
 from jaxcoda.estimation.covariance import Errors
-from jaxcoda.inference.algebra import MAX_VALUES, membership, runs, squared, summed
+from jaxcoda.inference.algebra import MAX_VALUES, runs, squared
 from jaxcoda.inference.leverage import Cells
 from jaxcoda.inference.linearization import Linearization
 from jaxcoda.inference.moments import TINY, Moments
@@ -79,21 +79,22 @@ def each_part(
     if hat.units is None:
         own, fourth = columns**2 @ (scores**2).T, (columns**2) ** 2 @ ((scores**2) ** 2).T
     else:
-        squares = (summed(membership(hat.units, column), scores).T ** 2 for column in columns)
+        squares = (hat.sums(column * scores).T ** 2 for column in columns)
         own, fourth = np.swapaxes([(a.sum(axis=0), squared(a)) for a in squares], 0, 1)
     if not robust.notable:
         return robust.judge(df)(Moments(own, fourth))
 
-    def variance(scaled: Cells, components: np.ndarray) -> Float[np.ndarray, "c D"]:
-        row, common = (squared(mix((np.sqrt(own) * components).T)) for own in pooled.variances)
-        return np.outer(squared(scaled.T), row) + np.outer(squared(hat.sums(scaled).T), common)
+    def of_parts(factors: np.ndarray | float) -> list[Float[np.ndarray, " D"]]:
+        """The mixed parts' variances of a row's noise and, with clusters, of a cluster's."""
+        kinds = pooled.variances[: 1 if hat.units is None else 2]
+        return [squared(mix((np.sqrt(own) * factors * pooled.whole_correlation).T)) for own in kinds]
+
+    def variance(scaled: Cells, parts: list[np.ndarray]) -> Float[np.ndarray, "c D"]:
+        return np.array([squared(scaled.T), squared(hat.sums(scaled).T)][: len(parts)]).T @ parts
 
     whole, taken = columns * pooled.scale, hat.transposed(columns[:, None])[:, 0] * pooled.scale
-    sums = (
-        variance(taken, pooled.correlation),
-        variance(whole, pooled.correlation),
-        variance(whole, pooled.tail_weighted),
-    )
+    plain = of_parts(1.0)
+    sums = variance(taken, plain), variance(whole, plain), variance(whole, of_parts(pooled.df**-0.25))
     concentration = _concentration(pooled, whole[:, None], taken[:, None])[:, None]
     return robust.judge(df)(Moments(own, fourth, *sums, concentration))
 

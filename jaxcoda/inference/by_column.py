@@ -107,8 +107,8 @@ def _own(linear: Linearization, robust: Robust) -> tuple[np.ndarray, np.ndarray,
         apart, rest_count = _largest(sums**2, most)
     kept_apart, meat = [], np.zeros((linear.size, linear.size))
     for run, own in runs:
-        kept_apart.append(own[:, apart[run]].T)
-        own[:, apart[run]] = 0
+        kept_apart.append(own[:, chosen := np.flatnonzero(apart[run])].T)
+        own[:, chosen] = 0
         meat += own @ own.T
     return np.concatenate(kept_apart), matrix_root(meat), rest_count
 
@@ -118,7 +118,7 @@ def _largest(sizes: Float[np.ndarray, "E G"], most: int) -> tuple[Bool[np.ndarra
     sizes = sizes / (sizes.sum(axis=1, keepdims=True) + 1e-300)
     largest = sizes.max(axis=0)
     apart = largest > np.partition(largest, -most - 1)[-most - 1]
-    sizes[:, apart] = 0
+    sizes[:, np.flatnonzero(apart)] = 0
     return apart, (np.sum(sizes.sum(axis=1) ** 2) + 1e-300) / (np.vdot(sizes, sizes) + 1e-300)
 
 

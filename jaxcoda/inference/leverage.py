@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxcoda.inference.algebra import inverse_root, membership, part_forms, part_grams, summed
+from jaxcoda.inference.algebra import inverse_root, membership, part_forms, part_grams, squared, summed
 from jaxcoda.models import level_sums
 from jaxcoda.models.absorbed import is_nested
 from jaxcoda.special import MaybeNone
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 Cells = Float[np.ndarray, "... n"]
 Codes = Int[np.ndarray, " n"]
 
-EXACT_UP_TO = 4_000_000
+EXACT_UP_TO = 1_000_000
 """The most columns x cells at which the smaller absorbed factors join the columns, which makes the leverage exact.
 
 Past it their leverage is taken as in a balanced panel. The difference is of the order of a squared leverage.
@@ -37,6 +37,7 @@ class Hat:
         by_part: Further columns, (q, D, n), orthogonal to the others. The first `shared` span all equations at once.
         shared: See `by_part`.
         levels: Each row's level in each absorbed factor, (F, n).
+        orthonormal: Whether `x` is so under these weights, and orthogonal to the factors.
     """
 
     def __init__(
@@ -47,22 +48,26 @@ class Hat:
         by_part: Cells | None = None,
         shared: int = 0,
         levels: Int[np.ndarray, "F n"] | None = None,
+        orthonormal: bool = False,
     ) -> None:
         self.weights, self.units, self.shared = weights, units, shared
         factors = sorted(() if levels is None else levels, key=np.max, reverse=True)
         if len(factors) > 1 and (len(x) + sum(map(np.max, factors[1:]))) * weights.size <= EXACT_UP_TO:
             dummies = [codes == np.arange(1, codes.max() + 1)[:, None] for codes in factors[1:]]
-            x, factors = np.concatenate([x, *dummies]), factors[:1]
+            x, factors, orthonormal = np.concatenate([x, *dummies]), factors[:1], False
         self.x, self.factors = x, [_Factor(codes, weights, units) for codes in factors]
         self.by_part = np.zeros((0, *weights.shape)) if by_part is None else _unit_length(by_part, shared, weights)
-        if self.factors:
+        self._demeaned = bool(self.factors) and not orthonormal
+        if orthonormal:
+            self.inverses, forms = np.eye(len(x))[None], squared(x)
+        elif self.factors:
             # A column that the factor explains leaves only rounding error, which must not count as a direction.
             sizes = (x**2 @ weights.T).max(axis=0)
             found = [_regression(*own) for own in zip(self._within(), weights[:, None], sizes, strict=True)]
             self.inverses, forms = (np.concatenate(arrays) for arrays in zip(*found, strict=True))
         else:
             self.inverses, forms = _regression(x, weights)
-        self._of_columns = weights * (forms + sum(column**2 for column in self.by_part))
+        self._of_columns = weights * sum((column**2 for column in self.by_part), forms)
 
     @functools.cached_property
     def diagonal(self) -> Float[np.ndarray, "D n"]:
@@ -70,7 +75,7 @@ class Hat:
         if not self.factors:
             return self._of_columns
         first, *others = self.factors
-        return self._of_columns + first.share + (1 - first.share) * sum(other.share for other in others)
+        return self._of_columns + sum((other.share * (1 - first.share) for other in others), first.share)
 
     @functools.cached_property
     def traces(self) -> Float[np.ndarray, " G"]:
@@ -114,15 +119,15 @@ class Hat:
 
     def _within(self) -> Iterator[Cells]:
         """For one equation after another, the columns less their weighted means in the levels of the largest factor."""
-        codes = self.factors[0].codes
-        return (self.x - summed(membership(codes, share), self.x).take(codes, 1) for share in self.factors[0].share)
+        factor = self.factors[0]
+        return (self.x - summed(factor.members, self.x * share).take(factor.codes, 1) for share in factor.share)
 
     def _on_columns(self, scores: Cells) -> Cells:
         """x_i' (X'WX)^-1 X_G' scores_G, for each row i of each cluster G."""
         cells = scores.reshape(-1, *self.weights.shape)
         fitted, k = np.empty(cells.shape), len(self.x)
         groups: Iterable[tuple[slice, Cells]] = [(slice(None), self.x)]
-        if self.factors:
+        if self._demeaned:
             groups = ((slice(j, j + 1), x) for j, x in enumerate(self._within()))
         for parts, x in groups:
             columns = membership(self.units * k + np.arange(k)[:, None], x)
@@ -154,8 +159,12 @@ class _Factor:
         return self.codes if self.nested else crossed_codes(self.codes, self.units)
 
     @functools.cached_property
+    def members(self) -> "csc_array":
+        return membership(self.codes)
+
+    @functools.cached_property
     def _members(self) -> "csc_array":
-        return membership(self._pairs)
+        return self.members if self.nested else membership(self._pairs)
 
 
 def crossed_codes(first: Codes, second: Codes) -> Codes:

@@ -90,7 +90,7 @@ class Linearization:
             rows, own = whole.take(run), Eta(*(a if a is None else a[..., run] for a in eta))
             found = self._row_scores(rows, own)
             if self.adjoints is not None:
-                found = self.adjoints[:, : self.columns] @ found + self._through_levels(rows.levels, own.logits)
+                found = (self._through_levels(rows.levels, own.logits) + found.T @ self.adjoints[:, : self.columns].T).T
             yield run, found
 
     def by_unit(self, scores: Scores, units: Int[np.ndarray, " n"] | None) -> Sums:
@@ -175,12 +175,12 @@ class Linearization:
         pieces = [own.row_scores(rows, getattr(scores, target)) for _, target, own in model.predictors()]
         return np.concatenate(pieces) if len(pieces) > 1 else pieces[0]
 
-    def _through_levels(self, levels: Int[np.ndarray, "F c"], cells: np.ndarray) -> Float[np.ndarray, "m c"]:
+    def _through_levels(self, levels: Int[np.ndarray, "F c"], cells: np.ndarray) -> Float[np.ndarray, "c m"]:
         """Each row's scores times the adjoints' effects at its levels."""
         D, sizes = len(cells), [len(effects) for effects in self.model.absorbed.effects]
         positions = (levels + np.cumsum([0, *sizes[:-1]])[:, None])[:, None] * D + np.arange(D)[:, None]
         reading = membership(positions, cells).T
-        return (reading @ self._level_adjoints[: reading.shape[1]]).T
+        return reading @ self._level_adjoints[: reading.shape[1]]
 
     @functools.cached_property
     def _level_adjoints(self) -> Float[np.ndarray, "L*D m"]:

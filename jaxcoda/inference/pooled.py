@@ -86,13 +86,15 @@ class Pooled:
     @functools.cached_property
     def correlation(self) -> Float[np.ndarray, "D r"]:
         """A root of the correlation across equations, with its largest components first."""
-        e = self._residuals / np.sqrt(_total(self._residuals**2))
-        few = len(e) <= e.shape[-1]
+        e, few = self._standardized, len(self.scores) <= self.scores.shape[-1]
         values, vectors = largest_eigenpairs(gram(e, e) if few else gram(e.T, e.T), MAX_RANK)
         root = vectors * np.sqrt(np.abs(values[..., None, :])) if few else np.moveaxis(e, 0, -2) @ vectors
-        root = np.moveaxis(root, -2, 0)
-        length = np.linalg.norm(root, axis=-1, keepdims=True)
-        return np.where(length > 1e-8, root / np.maximum(length, 1e-8), np.eye(root.shape[-1])[0])
+        return _unit_rows(np.moveaxis(root, -2, 0))
+
+    @functools.cached_property
+    def whole_correlation(self) -> Float[np.ndarray, "D r"]:
+        """The same, with every component."""
+        return self.correlation if len(self.scores) <= MAX_RANK else _unit_rows(self._standardized)
 
     @property
     def tail_weighted(self) -> Float[np.ndarray, "D r"]:
@@ -107,6 +109,10 @@ class Pooled:
     def _residuals(self) -> Cells:
         return self.scores * (np.sqrt(self._weights) / (self.scale + 1e-300))
 
+    @property
+    def _standardized(self) -> Cells:
+        return self._residuals * _total(self._residuals**2) ** -0.5
+
     @functools.cached_property
     def left(self) -> Cells:
         """How much of its noise each cell's residual shows."""
@@ -120,16 +126,22 @@ class Pooled:
         as they are, whichever has the heavier tail.
         """
         hat = self.hat
-        cells = np.maximum(hat.sums(1.0 * (hat.weights > 0)), 1)
+        cells = 1 if hat.units is None else np.maximum(hat.sums(1.0 * (hat.weights > 0)), 1)
         units = _effective_count(hat.sums(self.left) / cells)
-        scales = [self.row_weights] + [self.scale] * (len(hat.weights) > 1)
+        scales = [self.row_weights] if len(hat.weights) == 1 else [self.row_weights, self.scale]
         counts = [_effective_count(hat.sums((self.scores / (scale + 1e-300)) ** 2) / cells) for scale in scales]
         return np.maximum(units / np.min(counts, axis=0) - 3, 0), units
 
 
+def _unit_rows(root: np.ndarray) -> np.ndarray:
+    """An equation that has no residual goes with the first component."""
+    length = np.linalg.norm(root, axis=-1, keepdims=True)
+    return np.where(length > 1e-8, root / np.maximum(length, 1e-8), np.arange(root.shape[-1]) == 0)
+
+
 def _effective_count(sizes: np.ndarray) -> ByEquation:
     """How many equal terms would make a sum as steady as this one; at least 1."""
-    shares = sizes / _total(sizes)
+    shares = sizes * (1 / _total(sizes))
     squares = np.vecdot(shares, shares)[..., None]
     return 1 / np.where(squares > 1e-30, squares, 1)
 

@@ -17,6 +17,9 @@ from jaxcoda.inference.moments import Moments
 from jaxcoda.inference.pooled import Pooled
 from jaxcoda.runtime.rows import Rows
 
+NEGLIGIBLE = 0.005
+"""If no cluster's leverage is this large, the scores stay as they are. No error is then 0.25% too small for it."""
+
 
 class Robust:
     """The leverage and the pooled noise of the mean's equations, and of those of the loss's own parameter.
@@ -37,7 +40,8 @@ class Robust:
         weights = rows.weights[None] if alike else linear.loss.information(linear.fit) * rows.cell_weights
         x = design.x if design.between is None else np.concatenate([design.x, design.between])
         shared = 0 if by_part is None else len(model.by_part.shared)
-        self.mean = Pooled(Hat(weights, units, x, by_part, shared, rows.levels), scores.cells, rows.weights)
+        hat = Hat(weights, units, x, by_part, shared, rows.levels, orthonormal=alike and design.between is None)
+        self.mean = Pooled(hat, scores.cells, rows.weights)
         self.own: Pooled | None = None
         if model.dispersion is not None:
             self.own = Pooled(Hat(rows.weights[None], units, model.dispersion.design(design)), scores.own, rows.weights)
@@ -72,6 +76,8 @@ class Robust:
         """The scores times 1 + h / 2, about the root of 1 + h; or `fully`, times about the inverse root of 1 - h."""
 
         def inflate(pooled: Pooled) -> Cells:
+            if self.units is not None and pooled.hat.traces.max() < NEGLIGIBLE:
+                return pooled.scores.copy()
             taken = pooled.hat(pooled.scores)
             return pooled.scores + (taken + pooled.hat(taken) if fully else taken) / 2
 

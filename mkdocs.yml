@@ -44,4 +44,5 @@ nav:
   - Validation: validation.md
   - Coming from R: from-r.md
   - API reference: api.md
+  - Formulas: formulas.md
   - Architecture and contributing: architecture.md

@@ -10,7 +10,7 @@ from test_absorbed import DATA, NUMBERS, dense  # noqa: F401
 
 import jaxcoda as jc
 from jaxcoda.design.levels import Factors
-from jaxcoda.optim import curvature as operators
+from jaxcoda.optim import curvature
 
 pytestmark = pytest.mark.filterwarnings("ignore:These coefficients rest on few")
 
@@ -74,7 +74,7 @@ def test_age_period_and_cohort_predict_only_where_they_agree():
 @pytest.mark.parametrize("method", ["logratio", "kl"])
 def test_long_chains_of_workers_and_firms_take_few_iterations(method, monkeypatch):
     """Two chains of 1,500 workers in shuffled order. Without their layers, each solve would take 3,000 iterations."""
-    monkeypatch.setattr(operators, "MAX_ITERATIONS", 200)
+    monkeypatch.setattr(curvature, "MAX_ITERATIONS", 200)
     rng = np.random.default_rng(0)
     unit, year = np.divmod(np.arange(12_000), 4)
     firm, x = rng.permutation(3002)[unit + year // 2 + (unit >= 1500)], rng.normal(size=12_000)

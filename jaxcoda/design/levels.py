@@ -14,6 +14,7 @@ from jaxcoda.errors import DataError, in_rows, listing
 from jaxcoda.models.absorbed import level_preconditioner
 from jaxcoda.models.predictor import reciprocal
 from jaxcoda.optim.curvature import Implicit
+from jaxcoda.special import Values
 
 if TYPE_CHECKING:  # SciPy's sparse matrices take a tenth of a second to import
     from scipy.sparse import coo_array, csr_array
@@ -137,7 +138,7 @@ class Factors:
         joining = None if layers is None else np.bincount(self.at_rows(layers).max(axis=0), weights, len(mass) + 1)
         precondition = level_preconditioner(mass, layers, joining)
 
-        def times(blocks: list["coo_array"], vector: np.ndarray) -> np.ndarray | int:
+        def times(blocks: list["coo_array"], vector: Values) -> Values:
             return sum(block @ vector for block in blocks)
 
         reduced = Implicit(

@@ -50,7 +50,8 @@ def _projected(loss: Loss, template: Model, rows: Rows, factors: Factors) -> Sol
     absorbed = template.absorbed and template.absorbed.from_columns(effects)[0]
     model = template.replace(dense=template.dense.from_full(coef.T), absorbed=absorbed)
     status = Status.CONVERGED if np.isfinite(coef).all() else Status.STALLED
-    return Solution(model, np.einsum("dn,dn,n->", residuals, residuals, rows.weights), np.int32(status), np.int32(1))
+    objective = np.einsum("dn,dn,n->", residuals, residuals, rows.weights)
+    return Solution._make((model, objective, np.int32(status), np.int32(1)))
 
 
 def finish(setup: Setup, solution: Solution, vcov: Any, max_steps: int | None) -> Estimate:

@@ -44,12 +44,12 @@ def _products(dense: Dense, x: Array, expansion: Expansion) -> tuple[Array | Non
     left, right = dense.pick(expansion.left), dense.pick(expansion.right)
     form = _cheapest(len(x), len(left))[0]
     (a, b), (p, q) = np.triu_indices(len(left)), np.triu_indices(len(x))
-    columns = _pick(x, p) * _pick(x, q)
+    columns = x if form == "parts" else _pick(x, p) * _pick(x, q)
     if form == "columns":
         return _kron(columns, left) @ right.T, diagonal @ columns.T
     pairs = jnp.where((a == b)[:, None], _pick(diagonal, a), 0)
     pairs -= _pick(left, a) * _pick(right, b) + _pick(right, a) * _pick(left, b)
-    return (pairs @ columns.T if form == "both" else _kron(pairs, x) @ x.T), None
+    return (pairs if form == "both" else _kron(pairs, x)) @ columns.T, None
 
 
 def border_rows(model: Model, rows: Rows, expansion: Expansion) -> Float[Array, "b P"] | None:

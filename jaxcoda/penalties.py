@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from typing import Any
+from collections.abc import Hashable
 
 import equinox as eqx
 import jax
@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxcoda.errors import DataError
+from jaxcoda.special import Values
 
 
 class ElasticNet(eqx.Module):
@@ -27,12 +28,12 @@ class ElasticNet(eqx.Module):
     19.5 10.0
     """
 
-    strength: Any
-    l1_ratio: Any
+    strength: Values
+    l1_ratio: Values
     grouped: bool = eqx.field(static=True)
-    reference: Any = eqx.field(static=True)
+    reference: Hashable = eqx.field(static=True)
 
-    def __init__(self, strength: Any, l1_ratio: Any, grouped: bool = False, reference: Any = None) -> None:
+    def __init__(self, strength: Values, l1_ratio: Values, grouped: bool = False, reference: Hashable = None) -> None:
         self.strength = _checked(strength, math.inf, "`strength` must be a finite number of at least 0")
         self.l1_ratio = _checked(l1_ratio, 1, "`l1_ratio` must be a number from 0 (ridge) to 1 (lasso)")
         if not isinstance(grouped, bool | np.bool_):
@@ -50,7 +51,7 @@ class ElasticNet(eqx.Module):
         ridge, lasso = jnp.sum(coef**2) / 2, jnp.sum(magnitude(coef, self.grouped))
         return self.strength * ((1 - self.l1_ratio) * ridge + self.l1_ratio * lasso)
 
-    def prox(self, coef: Float[Array, "... D"], step: Any) -> Float[Array, "... D"]:
+    def prox(self, coef: Float[Array, "... D"], step: Values) -> Float[Array, "... D"]:
         """The b that minimizes |b - coef|^2 / (2 step) + penalty(b). Its zeros are exact.
 
         >>> print(Lasso(1.0).prox(jnp.array([3.0, 0.5, -2.0]), 1.0))
@@ -62,18 +63,18 @@ class ElasticNet(eqx.Module):
 class Lasso(ElasticNet):
     """strength x sum |b|: `ElasticNet` with `l1_ratio=1`."""
 
-    def __init__(self, strength: Any, grouped: bool = False, reference: Any = None) -> None:
+    def __init__(self, strength: Values, grouped: bool = False, reference: Hashable = None) -> None:
         super().__init__(strength, 1.0, grouped, reference)
 
 
 class Ridge(ElasticNet):
     """strength / 2 x sum b^2: `ElasticNet` with `l1_ratio=0`. Grouping does not change it."""
 
-    def __init__(self, strength: Any, grouped: bool = False, reference: Any = None) -> None:
+    def __init__(self, strength: Values, grouped: bool = False, reference: Hashable = None) -> None:
         super().__init__(strength, 0.0, grouped, reference)
 
 
-def named_penalty(strength: float, l1_ratio: float, grouped: bool, reference: Any) -> ElasticNet:
+def named_penalty(strength: float, l1_ratio: float, grouped: bool, reference: Hashable) -> ElasticNet:
     """The penalty under its own name: `Lasso` or `Ridge` at the ends of the range of `l1_ratio`."""
     if l1_ratio in (0, 1):
         return (Lasso if l1_ratio else Ridge)(strength, grouped, reference)
@@ -88,7 +89,7 @@ def magnitude(coef: Array, grouped: bool, axis: int = -1) -> Array:
     return jnp.where(squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares)))
 
 
-def shrink(v: Array, step: Any, l1: Any, l2: Any, grouped: bool, axis: int = -1) -> Array:
+def shrink(v: Array, step: Values, l1: Values, l2: Values, grouped: bool, axis: int = -1) -> Array:
     """The proximal operator: the b that minimizes sum (b - v)^2 / (2 step) + l1 |b| + l2 / 2 b^2.
 
     `step` may differ from entry to entry. With `grouped`, |b| is the Euclidean norm along `axis`.
@@ -104,7 +105,7 @@ def shrink(v: Array, step: Any, l1: Any, l2: Any, grouped: bool, axis: int = -1)
     kept = (magnitude(v / step, True, axis) > l1) & (l1 > 0)
     u, floor = jnp.where(kept, v, 1), jnp.where(kept, cut, 1)
 
-    def rise(state: Any) -> Any:
+    def rise(state: tuple[Array, ...]) -> tuple[Array, ...]:
         r, _, rounds = state
         inverse = 1 / (ridge * r + floor)
         squares = (u * inverse) ** 2
@@ -113,17 +114,17 @@ def shrink(v: Array, step: Any, l1: Any, l2: Any, grouped: bool, axis: int = -1)
         return r + gap * total / slope, jnp.max(gap), rounds + 1
 
     limit = jnp.finfo(v.dtype).eps ** 0.5
-    start = (jnp.zeros(kept.shape, v.dtype), jnp.ones((), v.dtype), jnp.array(0))
+    start: tuple[Array, ...] = (jnp.zeros(kept.shape, v.dtype), jnp.ones((), v.dtype), jnp.array(0))
     r = jax.lax.while_loop(lambda state: (state[1] > limit) & (state[2] < 40), rise, start)[0]
     return jnp.where(kept, v * r / (ridge * r + floor), jnp.where(l1 > 0, 0, v / ridge))
 
 
-def _checked(value: Any, most: float, rule: str) -> Any:
+def _checked(value: Values, most: float, rule: str) -> Values:
     """A number as a float. A JAX scalar stays as it is, so that one compiled program serves every value."""
     if isinstance(value, jax.core.Tracer):
         return value
     scalar = isinstance(value, jax.Array | np.ndarray) and value.shape == ()
-    number: Any = value.item() if scalar else value
+    number = value.item() if scalar else value
     if isinstance(number, bool) or not isinstance(number, numbers.Real) or not 0 <= float(number) <= min(most, 1e300):
         raise DataError(f"{rule}, not {value!r}. To try several, use fit_path.")
     return value if isinstance(value, jax.Array) else float(number)

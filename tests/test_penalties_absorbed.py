@@ -131,3 +131,9 @@ def test_refusals():
         jc.fit_path(FORMULA, DATA, cluster="unit", folds=3)
     with pytest.raises(jc.DataError, match="need a smooth method"):
         jc.fit(FORMULA, DATA, method="tv", penalty=jc.Lasso(0.1))
+
+
+def test_a_long_chain_of_levels_takes_few_steps():
+    data = panel(400, 4).assign(year=lambda d: d.unit + (d.year > 1))
+    fit = jc.fit(FORMULA, data, penalty=jc.Lasso(1e-11), max_steps=2000)
+    assert_allclose(fit.params, jc.fit(FORMULA, data).params, atol=1e-7)

@@ -1,7 +1,6 @@
 """Making designs orthonormal, and refusing those that cannot determine their coefficients."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -110,7 +109,7 @@ def partial_by_part(rows: Rows, names: list[str], shared: int, design: Design, f
     return PartColumns(left, scale, coef, effects)
 
 
-def _demean(x: np.ndarray, names: Any, alone: np.ndarray, weights: Any, factors: Factors) -> np.ndarray:
+def _demean(x: np.ndarray, names: np.ndarray, alone: np.ndarray, weights: np.ndarray, factors: Factors) -> np.ndarray:
     """Take the factors' effects out of `x`, and name each column that stands `alone` and has nothing left."""
 
     def is_lost(raw: np.ndarray, left: np.ndarray) -> np.ndarray:

@@ -65,7 +65,7 @@ def fit_penalized(setup: Setup, penalty: ElasticNet, max_steps: int | None, near
 
 
 def start_sweep(standard: Standardized, max_steps: int | None, ahead: int = 1) -> Sweep:
-    return Sweep(standard.members, standard.layout, standard.start, max_steps or MAX_GRADIENT_STEPS, ahead)
+    return Sweep(standard.members, standard.lasso, standard.start, max_steps or MAX_GRADIENT_STEPS, ahead)
 
 
 def finish_penalized(standard: Standardized, sweep: Sweep, status: int, penalty: ElasticNet) -> Estimate:
@@ -124,14 +124,14 @@ def check_held(standard: Standardized, b: np.ndarray) -> None:
 
 def largest_strength(standard: Standardized, gradient: Float[np.ndarray, "D K"]) -> float:
     """The smallest lasso strength that zeroes everything, from the gradient at the null fit of the whole table."""
-    layout, factors = standard.layout, standard.layout.factors[0]
-    force = np.where(layout.open[0] & (factors > 0), gradient / np.where(factors > 0, factors, 1), 0)
-    if np.abs(force * factors).max() <= 1e-14 * layout.unit:  # rounding error alone
+    lasso, factors = standard.lasso, standard.lasso.l1[0, 0]
+    force = np.where(lasso.open[0] & (factors > 0), gradient / np.where(factors > 0, factors, 1), 0)
+    if np.abs(force * factors).max() <= 1e-14 * standard.members.unit:  # rounding error alone
         return 0.0
-    force = force[None] if layout.grouped else force[:, None]
-    top = np.linalg.norm(force, axis=1)[:, ~layout.sums.any(axis=0)].max(initial=0)
+    force = force[None] if lasso.grouped else force[:, None]
+    top = np.linalg.norm(force, axis=1)[:, ~lasso.sums.any(axis=0)].max(initial=0)
     for block in standard.blocks:
-        sums = layout.sums[:, block]
+        sums = lasso.sums[:, block]
         top = max(top, _least_maximum(force[..., block], sums[sums.any(axis=1)], top))
     return float(top)
 
@@ -148,8 +148,8 @@ def _held(standard: Standardized, b: np.ndarray, member: int) -> np.ndarray:
 def _check_determined(standard: Standardized, b: np.ndarray) -> None:
     """A strength of 0 holds nothing in place, so the rows must."""
     rows, factors = standard.setup.rows, standard.setup.factors
-    used = np.flatnonzero(standard.layout.open[0].any(axis=0)[: len(rows.x)])
-    sums = standard.layout.sums[:, used]
+    used = np.flatnonzero(standard.lasso.open[0].any(axis=0)[: len(rows.x)])
+    sums = standard.lasso.sums[:, used]
     for cells in np.unique(_held(standard, b, 0), axis=0):
         x = factors.demean(rows.x[used], rows.weights * cells)[0]
         if len(x) and np.linalg.matrix_rank(np.hstack([x[:, cells], sums.T]), rtol=COLLINEAR) < len(x):

@@ -26,7 +26,7 @@ from jaxcoda.optim.objective import Objective
 from jaxcoda.optim.proximal import spectral, spectral_solver
 from jaxcoda.optim.shrinkage import Coef, Shrinkage
 from jaxcoda.runtime.host import host_jit
-from jaxcoda.runtime.parameters import flatten
+from jaxcoda.runtime.parameters import flatten, unflatten
 from jaxcoda.runtime.rows import Rows
 from jaxcoda.special import Values
 
@@ -42,6 +42,8 @@ class Scales(NamedTuple):
     curvature: Float[Values, "F D K"]
     tolerance: Float[Values, "F D K"]
     noise: Float[Values, " F"]
+    cells: Float[Values, "F D n"] | None
+    """The curvature of each cell, where absorbed levels form long chains."""
 
 
 class Leg(NamedTuple):
@@ -67,12 +69,14 @@ class Members(eqx.Module):
         loss: The loss.
         others: The model without its dense predictor.
         rows: The rows, with `weights` and any `available` for each member.
+        unit: The size of a coefficient: 1 on the logit scale, or the spread of a scalar response.
         transposed: A row-major copy of a small design, which halves the time of the product for the gradient.
     """
 
     loss: Loss = eqx.field(static=True)
     others: Model
     rows: Rows
+    unit: Float[Values, ""]
     transposed: Float[Values, "n k"] | None = None
 
     @property
@@ -132,6 +136,15 @@ class Members(eqx.Module):
         values, scores, rest = self.each(self.scores, logits, b[..., k:])
         return values, jnp.concatenate([product(backward, scores).reshape(F, D, k), rest], axis=-1)
 
+    def effects_step(self, cells: Float[Array, "F D n"], gradient: Coef) -> Float[Array, "F D L"]:
+        """The preconditioned gradient in the absorbed effects, which are the last columns."""
+
+        def member(rows: Rows, cells: Cells, gradient: Coef) -> Coef:
+            own = self.model(gradient).absorbed
+            return unflatten(own, own.preconditioner(rows, cells)(flatten(own))).to_columns()
+
+        return self.each(member, cells, gradient)
+
     def smoothed(self, rows: Rows, b: Coef, scale: Array) -> tuple[Smoothed, Callable[[Coef], Array]]:
         """One member's loss for Newton steps, and the linear map from its coefficients to the loss's vector."""
         # A row of weight 0 may lie far outside the others, where a loss overflows.
@@ -154,13 +167,13 @@ def reported(members: Members, b: Coef) -> Float[Array, ""]:
 
 
 @host_jit
-def measure(members: Members, b: Coef, unit: Array) -> Scales:
-    """The scales at `b`, for coefficients of about the size `unit`.
+def measure(members: Members, b: Coef) -> Scales:
+    """The scales at `b`.
 
     A standardized column has about the curvature of its part's logit, and its tolerance is a row's typical score in
     that logit. For the other coefficients it is the gradient that an error of `unit` would leave.
     """
-    D, k = len(members.rows.y), len(members.rows.x)
+    D, k, unit = len(members.rows.y), len(members.rows.x), members.unit
 
     def member(rows: Rows, b: Coef) -> Scales:
         eta, w = members.model(b).eta(rows), rows.weights
@@ -171,9 +184,9 @@ def measure(members: Members, b: Coef, unit: Array) -> Scales:
             return members.factor * (scores.logits if own is None else jnp.vstack([scores.logits, scores.dispersion]))
 
         if members.loss.smooth:
-            units = jnp.eye(D + (0 if eta.dispersion is None else len(eta.dispersion)))
-            scores, product = jax.linearize(gradient, 0 * units[0])
-            cells = jax.lax.map(lambda unit: unit @ product(unit), units)
+            shifts = jnp.eye(D + (0 if eta.dispersion is None else len(eta.dispersion)))
+            scores, product = jax.linearize(gradient, 0 * shifts[0])
+            cells = jax.lax.map(lambda shift: shift @ product(shift), shifts)
             typical = jnp.sqrt(scores[:D] ** 2 @ (1 / jnp.where(w > 0, w, 1)))
         else:
             scores = cells = rows.y * w
@@ -186,8 +199,9 @@ def measure(members: Members, b: Coef, unit: Array) -> Scales:
             rest = members.others.diagonal(rows, Eta(cells[:D], cells[:D], dispersion=cells[D:])).to_columns(D)
             return jnp.hstack([jnp.tile(dense[:, None], k), jnp.where(rest > 0, rest, 1)])
 
+        chained = None if rows.layers is None else cells[:D]
         tolerance = by_column(jnp.maximum(typical, 1e-2 * parts * unit), unit * (cells + 1e-4 * jnp.sum(parts) * w))
-        return Scales(by_column(parts, cells), tolerance, 1e-14 * jnp.sum(parts) * unit**2)
+        return Scales(by_column(parts, cells), tolerance, 1e-14 * jnp.sum(parts) * unit**2, chained)
 
     return members.each(member, b)
 
@@ -206,6 +220,7 @@ def gradient_steps(
         strengths were taken.
     """
     kinked = (shrinkage.l1 + shrinkage.l2 > 0) & ~jnp.any(shrinkage.sums > 0, 0)
+    chains = None if scales.cells is None else partial(members.effects_step, scales.cells)
 
     def advance(state: tuple[Solution, Coef, Array]) -> tuple[Solution, Coef, Array]:
         (trail, _, _, steps), _, i = state
@@ -213,8 +228,8 @@ def gradient_steps(
         guess = b + leg.strides[i] * (b - trail[i])
         product = jnp.sum(guess * b, 1, keepdims=True) if shrinkage.grouped else guess * b
         start = jnp.where(jnp.isinf(tol), b, jnp.where(kinked & (product <= 0), 0, guess))  # the line stops at zero
-        own = scales._replace(tolerance=tol * scales.tolerance)
-        step = spectral(shrinkage.scaled(leg.strengths[i]), *own, jnp.isfinite(leg.tol[i]), members.screened)
+        gauges = (scales.curvature, tol * scales.tolerance, scales.noise)
+        step = spectral(shrinkage.scaled(leg.strengths[i]), *gauges, jnp.isfinite(leg.tol[i]), members.screened, chains)
         end = solve(spectral_solver(members, step), start, max_steps)
         status = end.model.status
         trail = trail.at[i + 2].set(jnp.where(status[:, None, None] == Status.STALLED, b, end.model.anchor))
@@ -230,14 +245,14 @@ def gradient_steps(
 
 @host_jit
 def newton_steps(
-    members: Members, b: Coef, shrinkage: Shrinkage, scales: Scales, working: Array, limits: tuple[Array, ...]
+    members: Members, b: Coef, shrinkage: Shrinkage, scales: Scales, working: Array, width: Array, max_steps: Array
 ) -> tuple[Solution, Coef]:
     """Solve each member by Newton steps on its `working` design columns, given by number. The others must be zero.
 
-    `limits` are the size of a coefficient, the first smoothing width and each member's most steps (0 to skip it).
+    `width` is the first smoothing width, and `max_steps` each member's most steps (0 to skip it).
     A member that needs a column outside its working set ends as `RUNNING`. Gives the Lagrangian's gradient as well.
     """
-    k, (unit, width, max_steps) = len(members.rows.x), limits
+    k, unit = len(members.rows.x), members.unit
 
     def member(b: Coef, f: Array, scales: Scales, working: Array, steps: Array) -> tuple[Solution, Coef]:
         whole = shrinkage.replace(l1=shrinkage.l1[f], l2=shrinkage.l2[f], open=shrinkage.open[f])

@@ -24,8 +24,8 @@ from jaxcoda.estimation.penalized_objective import Members
 from jaxcoda.estimation.projection import Projected, distinct_rows
 from jaxcoda.estimation.separation import Pinned, Separation
 from jaxcoda.estimation.setup import Setup, absorbed_factors, arrange, by_part_template
-from jaxcoda.estimation.sweep import Layout
-from jaxcoda.models import Dense, Model, PartColumns, Side, level_sums, template
+from jaxcoda.models import Dense, Model, PartColumns, Side, template
+from jaxcoda.optim.shrinkage import Shrinkage
 from jaxcoda.runtime.host import empty
 from jaxcoda.runtime.rows import Rows
 from jaxcoda.special import centered
@@ -43,7 +43,7 @@ class Standardized:
     Attributes:
         setup: The whole table on the standardized columns, with the way back.
         members: Its loss, with weights and available parts for each member.
-        layout: How it is penalized.
+        lasso: The lasso of strength 1. Its `l1` is what multiplies a member's coefficients before they are penalized.
         start: Each member's mean shares, as coefficients.
         offset: What was subtracted from a scalar response, as coefficients.
         scale: What turns a raw coefficient into the one that the whole table's penalty reads.
@@ -56,7 +56,7 @@ class Standardized:
 
     setup: Setup
     members: Members
-    layout: Layout
+    lasso: Shrinkage
     start: Float[np.ndarray, "F D K"]
     offset: Float[np.ndarray, "D K"]
     scale: Float[np.ndarray, "D K"]
@@ -68,8 +68,9 @@ class Standardized:
 
     def raw(self, b: Float[np.ndarray, "... D K"], l1_ratio: float) -> Model:
         """The whole table's model on the covariates' own scale, with the free shifts across parts settled."""
-        b, layout, sums, k = b + self.offset, self.layout, self.layout.sums, len(self.setup.rows.x)
-        if layout.symmetric and not layout.grouped and l1_ratio == 1:  # any value between the middle two parts' will do
+        b, sums, k = b + self.offset, self.lasso.sums, len(self.setup.rows.x)
+        symmetric = self.reference is None and b.shape[-2] > 1
+        if symmetric and not self.lasso.grouped and l1_ratio == 1:  # any value between the middle two parts' will do
             untied = np.flatnonzero(~sums[:, :k].any(axis=0))
             b[..., untied] -= np.median(b[..., untied], axis=-2, keepdims=True)
         for _ in range(3 * bool(len(sums))):  # what the tolerance left of each sum goes to its non-zero terms
@@ -77,8 +78,8 @@ class Standardized:
             b -= kept * ((b @ sums.T / np.maximum((kept * sums.sum(axis=0)) @ sums.T, 1)) @ sums)
         model = self.setup.restore(self.members.model(b + 0.0))  # no negative zeros
         coef = model.dense.coef
-        free = np.flatnonzero(layout.factors[0, : coef.shape[-2]] == 0)
-        if layout.symmetric:
+        free = np.flatnonzero(self.lasso.l1[0, 0, : coef.shape[-2]] == 0)
+        if symmetric:
             coef[..., free, :] = centered(coef[..., free, :], axis=-1)
         elif self.reference is not None:
             coef[..., free, :] -= coef[..., free, self.reference, None]
@@ -178,7 +179,9 @@ def standardized(setup: Setup, weights: Weights, grouped: bool, reference: Hasha
     if spec.response.compositional:
         logs = np.log(np.maximum(weights @ y.T, 1e-100))
         logs -= logs.mean(axis=1, keepdims=True) if held is None else logs[:, [held]]
-        start = laid_out(0.0, dense=logs[..., None] * is_intercept, absorbed=_level_logs(y, weights, factors))
+        each = [] if model.absorbed is None else [rows.replace(weights=own) for own in weights]
+        effects = np.array([model.absorbed.at_level_means(own, y, log=True).to_columns() for own in each])
+        start = laid_out(0.0, dense=logs[..., None] * is_intercept, absorbed=effects)
     else:
         mean = y @ w * is_intercept.any()
         y, effects = factors.demean(y - mean, w)
@@ -197,13 +200,16 @@ def standardized(setup: Setup, weights: Weights, grouped: bool, reference: Hasha
 
     rows = rows.replace(x=side.x, y=y, by_part=by_part and by_part.cells, weights=weights, available=available)
     transposed = side.x.T.copy() if len(side.x) >= 64 and side.x.size <= 1 << 18 else None
-    members = Members(setup.loss, model.replace(dense=None), rows, transposed)
+    members = Members(setup.loss, model.replace(dense=None), rows, np.asarray(unit), transposed)
     sides = setup.sides | {"x": side}
     setup = setup.replace(rows=members.rows_of(0), sides=sides, factors=factors, by_part=by_part, pinned=pins)
     sums = np.pad(sums, ((0, 0), (0, opened.shape[-1] - len(rows.x))))
-    layout = Layout(penalized[:, 0], opened, sums, len(parts) > 1 and held is None, grouped and len(parts) > 1, unit)
-    scale = (penalized * laid_out(0.0, dense=scale, by_part=part_scale))[0]
-    return Standardized(setup, members, layout, start, offset[0], scale, pinned, predictable, intercept, held, blocks)
+    columns, penalized = np.arange(opened.shape[-1]), penalized[:, :1]
+    shifts = (penalized[0, 0] > 0) & (columns < len(rows.x)) & (held is None) if len(parts) > 1 else None
+    few = np.flatnonzero(tied) if 0 < 4 * tied.sum() <= len(columns) else None
+    lasso = Shrinkage(penalized, 0 * penalized, opened, sums, shifts, few, grouped and len(parts) > 1)
+    scale = penalized[0] * laid_out(0.0, dense=scale, by_part=part_scale)[0]
+    return Standardized(setup, members, lasso, start, offset[0], scale, pinned, predictable, intercept, held, blocks)
 
 
 def _row_level(
@@ -274,16 +280,6 @@ def _by_part(
     scale = np.where(whole.scale > 0, whole.scale, 1)
     spreads = [columns(spread / scale) for spread in (whole.scale, *(within(own).scale for own in weights[1:]))]
     return whole._replace(cells=whole.cells / scale[..., None], scale=scale), columns(scale), np.array(spreads)
-
-
-def _level_logs(y: Float[np.ndarray, "D n"], weights: Weights, factors: Factors) -> Float[np.ndarray, "F D L"]:
-    """Each member's log mean shares in the levels of the largest factor, and 0 for the other factors."""
-    logs = np.zeros((len(weights), len(y), sum(factors.sizes)))
-    for i in np.argsort(factors.sizes)[-1:]:
-        for own, effects in zip(weights, factors.split(logs)[i], strict=True):
-            sums = level_sums(y * own, factors.codes[i], factors.sizes[i]).T
-            effects[:] = centered(np.log(np.where(sums > 0, sums, 1)), sums > 0)
-    return logs
 
 
 def _determined(factors: Factors, weights: Weights) -> Bool[np.ndarray, "F n"]:

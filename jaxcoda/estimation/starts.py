@@ -1,12 +1,10 @@
 """Where a solve starts: least squares in closed form, KL at the mean shares, and every other loss at a rough KL fit."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxcoda.losses import KL, Loss
-from jaxcoda.models import Model, level_sums
+from jaxcoda.models import Model
 from jaxcoda.optim.newton import newton
 from jaxcoda.optim.objective import Objective
 from jaxcoda.optim.solvers import descend
@@ -55,7 +53,7 @@ def regress(x: Float[Array, "k n"], targets: Float[Array, "d n"], weights: Array
 def _least_squares(targets: Array, model: Model, rows: Rows) -> Model:
     """It is the solution itself where there are only row-level terms and every part is on offer."""
     dense = model.dense.from_full(regress(rows.x, targets, rows.weights))
-    return _at_level_means(model.replace(dense=dense), rows, targets, jnp.asarray)
+    return model.replace(dense=dense, absorbed=model.absorbed and model.absorbed.at_level_means(rows, targets))
 
 
 def _kl_start(loss: Loss, model: Model, rows: Rows) -> Model:
@@ -72,22 +70,10 @@ def _kl_start(loss: Loss, model: Model, rows: Rows) -> Model:
         reach = jnp.sqrt(jnp.sum(step**2, axis=0) * jnp.max(jnp.sum(rows.x**2, axis=0) * (rows.weights > 0)))
         coef += step * 6 / jnp.maximum(reach, 6)
     cold = model.replace(dense=model.dense.with_reference(jnp.argmax(mean)).from_full(coef))
-    cold = _at_level_means(cold, rows, rows.y, lambda shares: jnp.log(jnp.where(shares > 0, shares, 1)))
+    cold = cold.replace(absorbed=cold.absorbed and cold.absorbed.at_level_means(rows, rows.y, log=True))
     if not is_tall(rows) or rows.mesh is not None or model.absorbed is not None:
         return cold
     sample = rows.take(slice(None, len(rows.weights) // 1664 * 1664, 13))
     objective = Objective.of(loss, cold, sample.replace(weights=sample.weights / jnp.sum(sample.weights)))
     warm = descend(objective, flatten(cold), 10, optimizer=newton(1e-2, strict=True, least_pivot=loss.least_pivot))
     return objective.at(jnp.where(warm.converged, warm.model, flatten(cold)))
-
-
-def _at_level_means(model: Model, rows: Rows, values: Array, transform: Any) -> Model:
-    """The absorbed factor with the most levels starts at its levels' transformed means."""
-    if model.absorbed is None:
-        return model
-    effects = list(model.absorbed.effects)
-    f = max(range(len(effects)), key=lambda f: len(effects[f]))
-    cells = jnp.concatenate([values * rows.weights, rows.weights[None]])
-    sums = level_sums(cells, rows.levels[f], len(effects[f]))
-    effects[f] = transform(sums[:, :-1] / jnp.where(sums[:, -1:] > 0, sums[:, -1:], 1))
-    return model.replace(absorbed=model.absorbed.replace(effects=tuple(effects)))

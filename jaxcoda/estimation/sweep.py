@@ -5,11 +5,9 @@ products for all the members, and one call takes them through many strengths. Me
 losses with kinks, take Newton steps.
 """
 
-from typing import NamedTuple
-
 import jax
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 
 from jaxcoda.errors import DataError
 from jaxcoda.estimation.penalized_objective import (
@@ -34,26 +32,6 @@ LEG_WORK = 1 << 27
 """About the most strengths x members x parts x columns x rows in one compiled call."""
 
 
-class Layout(NamedTuple):
-    """How the columns of `Members` are penalized.
-
-    Attributes:
-        factors: For each member, what multiplies a column's coefficients before they are penalized. 0 leaves it free.
-        open: For each member, the coefficients that may differ from zero.
-        sums: For each constraint, ones on the columns whose coefficients sum to zero.
-        symmetric: Whether every part has coefficients of its own.
-        grouped: Whether a column's coefficients are penalized by their Euclidean norm.
-        unit: The size of a coefficient: 1 on the logit scale, or the spread of a scalar response.
-    """
-
-    factors: Float[np.ndarray, "F k"]
-    open: Bool[np.ndarray, "F D k"]
-    sums: Float[np.ndarray, "m k"]
-    symmetric: bool
-    grouped: bool
-    unit: float
-
-
 class Sweep:
     """The members' current solutions, which each `solve` moves to another strength.
 
@@ -64,12 +42,12 @@ class Sweep:
         steps: How many steps have been taken in all.
     """
 
-    def __init__(self, members: Members, layout: Layout, b: np.ndarray, max_steps: int, ahead: int = 1) -> None:
-        """`b` is each member's start, and `ahead` the most strengths that one `follow` may take."""
-        self.loss, self.layout, self.max_steps, self.rows = members.loss, layout, max_steps, members.rows
+    def __init__(self, members: Members, lasso: Shrinkage, b: np.ndarray, max_steps: int, ahead: int = 1) -> None:
+        """`lasso` has a strength of 1, `b` is the start, and `ahead` the most strengths that one `follow` may take."""
+        self.loss, self.lasso, self.max_steps, self.rows = members.loss, lasso, max_steps, members.rows
         with own_settings():
             self.members = jax.device_put(members)
-        self.b, self.k, self._model = b, len(members.rows.x), members.model
+        self.b, self.k, self._model, self._unit = b, len(members.rows.x), members.model, members.unit
         self._ahead = max(1, min(ahead, LEG_WORK // (b.size * self.rows.y.shape[1])))
         if members.others.dispersion is not None:  # it rescales the loss and may run away, so the host must watch it
             self.b, self._ahead = start_dispersion(self.members, b), 1
@@ -130,8 +108,7 @@ class Sweep:
                 break
             width = 1.0 if self._cold else 1e-3 if self.loss.smooth else 1e-2
             steps = chosen * min(limit - self.steps, MAX_NEWTON_STEPS)
-            limits = (np.asarray(self.layout.unit), np.asarray(width), steps)
-            end, scores = newton_steps(self.members, self.b, shrinkage, own, working, limits)
+            end, scores = newton_steps(self.members, self.b, shrinkage, own, working, np.asarray(width), steps)
             self._take(end.model, scores, chosen, end.steps.max())
             status[chosen] = end.status[chosen]
             if not np.any(status == Status.RUNNING):
@@ -140,24 +117,14 @@ class Sweep:
 
     def _shrinkage(self, l1_ratio: float, null: bool) -> Shrinkage:
         """The penalty at a strength of 1. Under `null` only the free coefficients are open."""
-        factors = self.layout.factors[:, None]
-        shifts = (self.layout.factors[0] > 0) & (np.arange(factors.shape[-1]) < self.k)
-        tied = np.flatnonzero(self.layout.sums.any(axis=0))
-        return Shrinkage(
-            l1=l1_ratio * factors,
-            l2=(1 - l1_ratio) * factors**2,
-            open=self.layout.open & ((factors == 0) | (not null)),
-            sums=self.layout.sums,
-            shifts=shifts & self.layout.symmetric if self.b.shape[1] > 1 else None,
-            tied=tied if 0 < 4 * len(tied) <= len(shifts) else None,
-            grouped=self.layout.grouped,
-        )
+        factors, opened = self.lasso.l1, self.lasso.open & ((self.lasso.l1 == 0) | (not null))
+        return self.lasso.replace(l1=l1_ratio * factors, l2=(1 - l1_ratio) * factors**2, open=opened)
 
     def _scales(self) -> Scales:
         """The scales, measured again whenever a coefficient beside the design's has moved: it may multiply the loss."""
         own = self.b[..., self.k :]
-        if self._gauged is None or np.abs(own - self._gauged[0])[self.live].max(initial=0) > 0.5 * self.layout.unit:
-            self._gauged = own, measure(self.members, self.b, np.asarray(self.layout.unit))
+        if self._gauged is None or np.abs(own - self._gauged[0])[self.live].max(initial=0) > 0.5 * self._unit:
+            self._gauged = own, measure(self.members, self.b)
         return self._gauged[1]
 
     def _pending(self, status: np.ndarray) -> np.ndarray:
@@ -195,7 +162,7 @@ class Sweep:
         if D * K <= 200:
             return np.tile(np.arange(k), (F, 1))
         scores = np.where(shrinkage.open, self.scores, 0)[..., :k]
-        force = np.linalg.norm(scores, axis=1) if self.layout.grouped else np.abs(scores).max(axis=1)
+        force = np.linalg.norm(scores, axis=1) if shrinkage.grouped else np.abs(scores).max(axis=1)
         l1, allowed = shrinkage.l1[:, 0, :k], shrinkage.open[..., :k].any(axis=1)
         used = self.b[..., :k].any(axis=1) | (allowed & (l1 == 0))
         urge = np.where(used, np.inf, np.where(allowed, force / np.where(l1 > 0, l1, 1), -1))

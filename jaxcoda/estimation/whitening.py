@@ -1,10 +1,12 @@
 """Whitening a design by its QR factorization, so that the solver never meets its scale or near-collinearity."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float
+
+from jaxcoda.special import Values
 
 COLLINEAR = 1e-9
 """Below this ratio of singular values, after centering and scaling, a design counts as collinear. Shares that were
@@ -55,7 +57,7 @@ def whiten(
     correlation = gram / spread[..., :, None] / spread[..., None, :]
     if np.all(np.linalg.eigvalsh(correlation)[..., 0] > 1e-4):
         # Far from collinear, Cholesky gives the same R at a fraction of the cost.
-        r: Any = np.linalg.cholesky(correlation).mT
+        r: Values = np.linalg.cholesky(correlation).mT
         collinear, null = np.zeros(x.shape[:-2], bool), np.zeros(x.shape[:-1])
     else:
         r = np.zeros((*x.shape[:-2], k, k))

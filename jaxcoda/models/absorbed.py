@@ -47,6 +47,15 @@ class Absorbed(Predictor):
 
         return apply
 
+    def at_level_means(self, rows: Rows, values: Cells, log: bool = False) -> Self:
+        """A start: the factor with the most levels takes its levels' means of `values`, or their logarithms."""
+        xp, effects = namespace(values, rows.weights), list(self.effects)
+        f = max(range(len(effects)), key=lambda f: len(effects[f]))
+        sums = level_sums(xp.vstack([values * rows.weights, rows.weights]), rows.levels[f], len(effects[f]))
+        means = sums[:, :-1] / xp.where(sums[:, -1:] > 0, sums[:, -1:], 1)
+        effects[f] = xp.log(xp.where(means > 0, means, 1)) if log else means
+        return self.replace(effects=tuple(effects))
+
     def read(self, row: Float[Values, "c ..."]) -> tuple[Values, int]:
         return row[: len(self.effects)].astype(int), len(self.effects)
 

@@ -6,7 +6,7 @@ The KKT conditions are tested at that point.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ from jaxcoda.optim.curvature import Curvature, Vector, damped_direction
 from jaxcoda.optim.loop import Solver, Status, verdict
 from jaxcoda.optim.objective import Objective
 from jaxcoda.optim.shrinkage import Coef, Multipliers, Shrinkage
+from jaxcoda.special import Values
 
 
 class Smoothed(NamedTuple):
@@ -28,7 +29,7 @@ class Smoothed(NamedTuple):
     factor: float = 1.0
 
     @classmethod
-    def of(cls, objective: Objective, scale: Any, factor: float = 1.0) -> "Smoothed":
+    def of(cls, objective: Objective, scale: Array, factor: float = 1.0) -> "Smoothed":
         """`scale` is each part's typical residual, which only a loss with kinks reads."""
         if objective.loss.smooth:
             return cls(objective, None, factor)
@@ -40,13 +41,13 @@ class Smoothed(NamedTuple):
     def value(self, vector: Vector, width: Array) -> Array:
         return self.factor * self.objective.value(vector) if self.kinks is None else self.kinks.value(vector, width)
 
-    def derivatives(self, vector: Vector, width: Array, slopes: Any) -> tuple[Vector, Curvature]:
+    def derivatives(self, vector: Vector, width: Array, slopes: Values) -> tuple[Vector, Curvature]:
         if self.kinks is None:
             return jax.tree.map(lambda a: self.factor * a, self.objective.derivatives(vector)[1:])
         return self.kinks.derivatives(vector, self.objective.shares(vector), width, slopes)
 
     @property
-    def error(self) -> Any:
+    def error(self) -> Array | float:
         """About how much a width of 1 adds to the minimum."""
         return 0.0 if self.kinks is None else jnp.sum(self.kinks.scale) * jnp.sum(self.objective.rows.weights**2)
 
@@ -55,7 +56,7 @@ class InteriorState(NamedTuple):
     """The slopes of the penalty's and the loss's kinks, the width, and the last point with its zeros made exact."""
 
     slopes: Coef
-    cells: Any
+    cells: Values
     multipliers: Multipliers
     width: Float[Array, ""]
     damping: Float[Array, ""]
@@ -66,10 +67,10 @@ class InteriorState(NamedTuple):
 class Gauge(NamedTuple):
     """The problem's scales: a coefficient's size, the first width, the KKT tolerance, the value's rounding error."""
 
-    unit: Any
-    width: Any
+    unit: Array | float
+    width: Array | float
     tolerance: Coef
-    noise: Any
+    noise: Array | float
 
 
 def interior_solver(loss: Smoothed, pack: Callable[[Coef], Array], shrinkage: Shrinkage, gauge: Gauge) -> Solver:
@@ -88,7 +89,7 @@ def interior_solver(loss: Smoothed, pack: Callable[[Coef], Array], shrinkage: Sh
     def norm(b: Coef, width: Array) -> Array:
         return jnp.sqrt(across(b * b) + (0.1 * width * gauge.unit) ** 2)
 
-    def init(b: Any) -> InteriorState:
+    def init(b: Coef) -> InteriorState:
         width, zero = jnp.asarray(gauge.width, b.dtype), jnp.zeros((), b.dtype)
         multipliers = jnp.zeros((D, len(sums)), b.dtype)
         cells = None if loss.kinks is None else jnp.zeros_like(loss.objective.rows.y)
@@ -109,8 +110,10 @@ def interior_solver(loss: Smoothed, pack: Callable[[Coef], Array], shrinkage: Sh
         change = damped_direction(-normals @ (b.ravel() + steps[0]), schur, 0 * hint).step
         return (steps[0] + change @ steps[1:]).reshape(D, K), change.reshape(D, -1), damping[0]
 
-    def update(grads: Any, state: Any, params: Any = None, *, hessian: Array, **_: Any) -> tuple[Coef, InteriorState]:
-        b, width, z = params, state.width, state.slopes
+    def update(
+        grads: Coef, state: InteriorState, b: Coef, *, hessian: Array, **_: object
+    ) -> tuple[Coef, InteriorState]:
+        width, z = state.width, state.slopes
         inverse = 1 / norm(b, width)
         sign, weight = b * inverse, l1 * inverse
         coupling = (z[:, None] * sign + sign[:, None] * z) / 2
@@ -158,7 +161,7 @@ def interior_solver(loss: Smoothed, pack: Callable[[Coef], Array], shrinkage: Sh
         following = InteriorState(slopes, cells, multipliers, width, damping, snapped, status)
         return jnp.where(status == Status.RUNNING, length * step, 0), following
 
-    def evaluate(b: Coef, state: InteriorState) -> tuple[Coef, dict[str, Any]]:
+    def evaluate(b: Coef, state: InteriorState) -> tuple[Coef, dict[str, Array]]:
         def back(vector: Array) -> Array:
             return jax.linear_transpose(pack, b)(vector)[0].ravel()
 

@@ -1,6 +1,6 @@
 """The fused kernel: a model's gradient and dense Hessian from each row's `Expansion`, in a few matrix products."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -118,7 +118,7 @@ def _pair_numbers(size: int) -> np.ndarray:
     return np.maximum(numbers, numbers.T).ravel()
 
 
-def _pick(a: Array, index: Any) -> Array:
+def _pick(a: Array, index: np.ndarray) -> Array:
     return jnp.asarray(a).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 

@@ -1,12 +1,12 @@
 """Proximal gradient steps, as optax transformations."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
 from jaxcoda.optim.loop import Solver, Status
 from jaxcoda.optim.shrinkage import Coef, Multipliers, Shrinkage
@@ -19,7 +19,9 @@ class ProximalState(NamedTuple):
     updates: Array
 
 
-def proximal(penalty: ElasticNet, learning_rate: optax.ScalarOrSchedule, mask: Any = None) -> Any:
+def proximal(
+    penalty: ElasticNet, learning_rate: optax.ScalarOrSchedule, mask: PyTree = None
+) -> optax.GradientTransformation:
     """End a chain with the penalty's proximal map: params + updates becomes `penalty.prox(params + updates, rate)`.
 
     After `optax.sgd` with the same learning rate, this is the proximal gradient method. Zeros are exact.
@@ -37,12 +39,12 @@ def proximal(penalty: ElasticNet, learning_rate: optax.ScalarOrSchedule, mask: A
     [1. 0.]
     """
 
-    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, ProximalState]:
+    def update(updates: PyTree, state: ProximalState, params: PyTree = None) -> tuple[PyTree, ProximalState]:
         if params is None:
             raise ValueError("The proximal step needs the parameters: call `update(grads, state, params)`.")
         rate = learning_rate(state.updates) if callable(learning_rate) else learning_rate
 
-        def shrink(change: Array, leaf: Array, penalized: Any = True) -> Array:
+        def shrink(change: Array, leaf: Array, penalized: ArrayLike = True) -> Array:
             return jnp.where(penalized, penalty.prox(jnp.where(penalized, leaf + change, 0), rate) - leaf, change)
 
         masks = () if mask is None else (mask,)
@@ -68,7 +70,13 @@ class SpectralState(NamedTuple):
 
 
 def spectral(
-    shrinkage: Shrinkage, curvature: Coef, tolerance: Coef, noise: Array, live: Bool[Array, " F"], screen: bool = False
+    shrinkage: Shrinkage,
+    curvature: Coef,
+    tolerance: Coef,
+    noise: Array,
+    live: Bool[Array, " F"],
+    screen: bool = False,
+    free_step: Callable[[Coef], Coef] | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Proximal gradient steps of Barzilai-Borwein length, on F problems at once. Call `update(..., value=)`.
 
@@ -82,21 +90,32 @@ def spectral(
         noise: The rounding error of each member's value.
         live: The members to solve. The others stay where they are.
         screen: Leave out the columns that are far from entering, and check them again before the end.
+        free_step: For the last columns, if they are free: an inverse Hessian that is better than the diagonal's.
     """
 
     def each(a: Array) -> Array:
         return a[:, None, None]
 
-    def init(b: Any) -> SpectralState:
+    def descent(gradient: Coef) -> Coef:
+        if free_step is None:
+            return gradient / curvature
+        free = free_step(gradient)
+        return (gradient / curvature).at[..., -free.shape[-1] :].set(free)
+
+    def init(b: Coef) -> SpectralState:
         (F, D, K), half = b.shape, jnp.full(len(b), 0.5, b.dtype)
         status = jnp.where(live, Status.RUNNING, Status.CONVERGED).astype(jnp.int32)
         values, multipliers = jnp.full((F, 10), jnp.inf, b.dtype), jnp.zeros((F, D, len(shrinkage.sums)), b.dtype)
         return SpectralState(b, jnp.zeros_like(b), values, half, half, multipliers, status, jnp.ones(K, bool))
 
-    def update(grads: Any, state: Any, params: Any = None, *, value: Array, **_: Any) -> tuple[Array, SpectralState]:
-        running, b, eps = state.status == Status.RUNNING, params, jnp.finfo(params.dtype).eps
+    def update(grads: Coef, state: SpectralState, b: Coef, *, value: Array, **_: object) -> tuple[Array, SpectralState]:
+        running, eps = state.status == Status.RUNNING, jnp.finfo(b.dtype).eps
         moved, bent = b - state.anchor, jnp.where(b != 0, grads - state.gradient, 0)
-        sums = [jnp.sum(a, (1, 2)) for a in (moved * moved * curvature, moved * bent, bent * bent / curvature)]
+        pushed = moved * curvature
+        if free_step is not None:  # the move was a preconditioned gradient, so this is the Hessian's guess times it
+            last = -jax.eval_shape(free_step, b).shape[-1]
+            pushed = pushed.at[..., last:].set(-each(state.length) * state.gradient[..., last:])
+        sums = [jnp.sum(a, (1, 2)) for a in (moved * pushed, moved * bent, bent * descent(bent))]
         value += shrinkage.value(b) + jnp.sum(state.multipliers * (b @ shrinkage.sums.T), (1, 2))
         ceiling = jnp.max(state.values, 1) - 1e-4 * sums[0] / state.length + noise + 64 * eps * jnp.abs(value)
         accepted = running & jnp.isfinite(value + sums[2]) & ((value <= ceiling) | (sums[0] == 0))
@@ -112,7 +131,7 @@ def spectral(
         short = jnp.where(accepted & convex, short, state.short)
 
         screened, t = shrinkage.replace(open=shrinkage.open & state.working), each(length) / curvature
-        trial, multipliers = screened.prox(anchor - t * gradient, t, state.multipliers)
+        trial, multipliers = screened.prox(anchor - each(length) * descent(gradient), t, state.multipliers)
         scores = screened.scores(gradient, multipliers)
         met = jnp.all(screened.residual(anchor, scores) <= tolerance, (1, 2)) & (
             shrinkage.imbalance(anchor) <= eps**0.7
@@ -134,13 +153,15 @@ def spectral(
     return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
 
 
-def spectral_solver(objective: Callable[[Coef, Array], tuple[Array, Coef]], step: Any) -> Solver:
+def spectral_solver(
+    objective: Callable[[Coef, Array], tuple[Array, Coef]], step: optax.GradientTransformation
+) -> Solver:
     """Drives a `spectral` step on `objective(b, working) -> (values, gradient)`, until every member has ended.
 
     Its solution is the last `SpectralState`, with each member's last accepted point, its gradient and its status.
     """
 
-    def evaluate(b: Coef, state: SpectralState) -> tuple[Coef, dict[str, Any]]:
+    def evaluate(b: Coef, state: SpectralState) -> tuple[Coef, dict[str, Array]]:
         values, gradient = objective(b, state.working)
         return gradient, {"value": values}
 

@@ -3,23 +3,23 @@
 Coefficients have shape (..., D, K): parts by columns. Leading axes are independent problems, such as folds.
 """
 
-import dataclasses
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Self
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxcoda.penalties import magnitude, shrink
+from jaxcoda.runtime.parameters import Record
 from jaxcoda.special import Values
 
 Coef = Float[Array, "... D K"]
 Multipliers = Float[Array, "... D m"]
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Shrinkage:
+class Shrinkage(Record):
     """sum over columns of l1 |b| + l2 / 2 b^2, subject to `b @ sums.T = 0` and to b = 0 wherever it is not `open`.
 
     Attributes:
@@ -38,12 +38,9 @@ class Shrinkage:
     sums: Float[Values, "m K"]
     shifts: Bool[Values, " K"] | None = None
     tied: Int[Values, " c"] | None = None
-    grouped: bool = dataclasses.field(default=False, metadata={"static": True})
+    grouped: bool = eqx.field(default=False, static=True)
 
-    def replace(self, **changes: Any) -> Self:
-        return dataclasses.replace(self, **changes)
-
-    def scaled(self, strength: Any) -> Self:
+    def scaled(self, strength: Values) -> Self:
         """The penalty times `strength`."""
         shifts = None if self.shifts is None else self.shifts & (strength > 0)
         return self.replace(l1=strength * self.l1, l2=strength * self.l2, shifts=shifts)
@@ -92,7 +89,7 @@ class Shrinkage:
         count = jnp.maximum(jnp.sum(sums, 1), 1)
         noise = 16 * eps * (jnp.abs(v) + t * (self.l1 + jnp.abs(multipliers @ sums)))
 
-        def improve(state: Any) -> Any:
+        def improve(state: tuple[Array, ...]) -> tuple[Array, ...]:
             b, multipliers, excess, damping, rounds = state
             slope = jnp.maximum(jnp.where(b != 0, slopes, 0) @ sums.T * overlap, steepest / count)
             multipliers += excess / jnp.where(steepest > 0, jnp.minimum(damping * slope, steepest), 1)
@@ -107,7 +104,9 @@ class Shrinkage:
             return (rounds == 0) | ((rounds < 60) & jnp.any(jnp.abs(excess) > jnp.where(b != 0, noise, 0) @ sums.T))
 
         zero = jnp.zeros_like(multipliers)
-        return jax.lax.while_loop(unbalanced, improve, (v, multipliers, zero, zero + 1, jnp.array(0)))[:2]
+        start: tuple[Array, ...] = (v, multipliers, zero, zero + 1, jnp.array(0))
+        b, multipliers, *_ = jax.lax.while_loop(unbalanced, improve, start)
+        return b, multipliers
 
     def centered(self, b: Coef) -> Coef:
         """Add to each column the constant that lowers the penalty most, at no change in the loss.
@@ -134,7 +133,7 @@ class Shrinkage:
         return shrink(jnp.where(self.open, v, 0), t, self.l1, self.l2, self.grouped, -2)
 
 
-def _balance(b: Coef, below: Any) -> Coef:
+def _balance(b: Coef, below: Callable[[Array, Array], Array]) -> Coef:
     """For each entry, how many of its column are `below` it, less how many are not."""
     if b.shape[-2] > 16:
         return jnp.sum(jnp.where(below(b[..., None, :], b[..., None, :, :]), 1.0, -1.0), -3)

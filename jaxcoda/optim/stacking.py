@@ -1,12 +1,12 @@
 """Any module's arrays in the layout of the penalized steps."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from jaxcoda.optim.shrinkage import Coef, Shrinkage
 from jaxcoda.penalties import ElasticNet
@@ -41,7 +41,7 @@ class Stacked(NamedTuple):
         return vector - self.vector(jnp.where(self.penalized, self.penalty.prox(moved.T, 1.0).T, moved))
 
 
-def stacked(params: Any, rows: Rows, linear: bool, penalty: ElasticNet) -> Stacked:
+def stacked(params: PyTree, rows: Rows, linear: bool, penalty: ElasticNet) -> Stacked:
     """Penalize every array of two or more axes, but for a linear model's coefficients of a constant column."""
     if not isinstance(penalty, ElasticNet):
         raise TypeError(f"`penalty` must be a Lasso, a Ridge or an ElasticNet, not {penalty!r}.")

@@ -1,11 +1,12 @@
 """Any pytree of parameters as one vector, and back."""
 
 import math
-from typing import Any, Self
+from typing import Self
 
 import equinox as eqx
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
 from jaxcoda.special import Values, namespace
 
@@ -18,7 +19,7 @@ class Record(eqx.Module):
 
     __getattribute__ = object.__getattribute__
 
-    def replace(self, **changes: Any) -> Self:
+    def replace(self, **changes: object) -> Self:
         """A copy with other values in some fields."""
         if unknown := changes.keys() - self.__dataclass_fields__.keys():
             raise TypeError(f"{type(self).__name__} has no field {min(unknown)!r}.")
@@ -33,7 +34,7 @@ class Fixed(eqx.Module):
     value: Values
 
 
-def flatten(params: Any, leading: int = 0) -> Any:
+def flatten(params: PyTree, leading: int = 0) -> Values:
     """The floating-point leaves as one vector, after any `leading` axes. NumPy leaves compile nothing."""
     leaves = [leaf for leaf in jax.tree.leaves(params, is_leaf=_is_fixed) if eqx.is_inexact_array(leaf)]
     pieces = [leaf.reshape(*leaf.shape[:leading], math.prod(leaf.shape[leading:])) for leaf in leaves]
@@ -50,7 +51,7 @@ def flatten(params: Any, leading: int = 0) -> Any:
     return vector
 
 
-def unflatten(like: Any, vector: Any) -> Any:
+def unflatten(like: PyTree, vector: Values) -> PyTree:
     """The inverse of `flatten`. Leading axes of `vector` become leading axes of the floating-point leaves."""
     leaves, structure = jax.tree.flatten(like, is_leaf=_is_fixed)
     start = 0
@@ -61,15 +62,15 @@ def unflatten(like: Any, vector: Any) -> Any:
     return jax.tree.unflatten(structure, leaves)
 
 
-def count(params: Any) -> int:
+def count(params: PyTree) -> int:
     """How many parameters there are."""
     return sum(leaf.size for leaf in jax.tree.leaves(params, is_leaf=_is_fixed) if eqx.is_inexact_array(leaf))
 
 
-def positions(params: Any) -> Any:
+def positions(params: PyTree) -> PyTree:
     """The pytree with each floating-point entry replaced by its position in `flatten(params)`."""
     return unflatten(params, np.arange(count(params)))
 
 
-def _is_fixed(node: Any) -> bool:
+def _is_fixed(node: object) -> bool:
     return isinstance(node, Fixed)

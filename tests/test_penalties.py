@@ -128,9 +128,9 @@ def test_the_precision_and_its_covariates_are_free():
     assert_allclose(z @ result.tidy_precision().estimate, np.log(phi))
 
 
-@pytest.mark.parametrize("grouped", [False, True])
-def test_collinear_and_nearly_collinear_columns_are_fitted(grouped):
-    data = table().assign(x2=lambda d: d.x0, x3=lambda d: d.x1 + 0.1 * d.x4, x4=lambda d: d.x0 + d.x1 / 100)
+@pytest.mark.parametrize(("grouped", "seed"), [(False, 0), (True, 0), (True, 8), (True, 9), (True, 15)])
+def test_collinear_and_nearly_collinear_columns_are_fitted(grouped, seed):
+    data = table(seed=seed).assign(x2=lambda d: d.x0, x3=lambda d: d.x1 + 0.1 * d.x4, x4=lambda d: d.x0 + d.x1 / 100)
     for strength in (1e-2, 1e-8):
         result = fit(jc.Lasso(strength, grouped), data)
         assert kkt_residual(result, data[SCALARS], data[Y]) < 1e-9

@@ -147,6 +147,8 @@ def interior_solver(loss: Smoothed, pack: Callable[[Coef], Array], shrinkage: Sh
         # A slope that reached 1 would have no curvature left, and could not return.
         limit, size = 1 - 0.3 * (1 - shrinkage.size(z)), shrinkage.size(slopes)
         slopes *= jnp.where(size > limit, limit / size, 1)
+        if shrinkage.grouped:  # a group that steps across its kink would circle it, with a slope that stays near 1
+            slopes *= (size <= limit) | (across(b * (b + step)) >= 0)
         cells = None if loss.kinks is None else loss.kinks.advance(pack(b), pack(step), width, state.cells)[0]
 
         snapped = jnp.where((l1 > 0) & (shrinkage.size(b) < 0.1 * eps**-0.19 * finest * gauge.unit), 0, b)

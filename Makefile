@@ -25,8 +25,8 @@ wheel: .venv/installed
 	folder=$$(mktemp -d) && trap 'rm -rf "$$folder"' EXIT && $(PYTHON) -m venv "$$folder/env" \
 		&& "$$folder/env/bin/python" -m pip install --quiet dist/*.whl && cd "$$folder" && env/bin/jaxcoda demo
 
-# DATA is a folder with gemas.csv, cars.csv, fish.csv, throat.csv and orange_juice.csv.gz; work on a missing table is
-# skipped. ROWS="wide panel" runs those rows alone, and leaves the docs as they are.
+# DATA is a folder with gemas.csv, fish.csv and orange_juice.csv.gz; work on a missing table is skipped.
+# ROWS="wide tall" runs those rows alone, and leaves the docs as they are.
 bench: .venv/installed
 	$(BIN)/python benchmarks/speed.py $(or $(ROWS),--write) $(if $(DATA),--data "$(DATA)")
 	$(if $(ROWS),,$(BIN)/python benchmarks/scale.py --write)

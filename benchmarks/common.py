@@ -1,17 +1,20 @@
 """What the benchmark scripts share: clocks, the machine's description, and writing a table into a docs page."""
 
+import contextlib
 import multiprocessing
 import os
 import platform
 import re
 import statistics
+import tempfile
 import textwrap
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from importlib import metadata
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -20,14 +23,14 @@ ROOT = Path(__file__).resolve().parent.parent
 RESULTS = ROOT / "benchmarks" / "results"
 
 
-def timed(call: Callable[[], Any], budget: float = 2.0) -> tuple[Any, float, float]:
+def timed(call: Callable[[], Any], budget: float = 0.5) -> tuple[Any, float, float]:
     """The result, the first call's seconds, and the median of the repeats that fit the budget.
 
-    There are at least three repeats, unless fewer take ten seconds.
+    There are at least three repeats, unless fewer take a second.
     """
     start = time.perf_counter()
     result, first, repeats = call(), time.perf_counter() - start, []
-    while sum(repeats) < (10 if len(repeats) < 3 else budget) and len(repeats) < 200:
+    while sum(repeats) < (1 if len(repeats) < 3 else budget) and len(repeats) < 200:
         del result  # so that the peak memory is that of one call
         start = time.perf_counter()
         result = call()
@@ -42,8 +45,17 @@ def peak() -> float:
     return int(found[1]) * 1024 / 1e6 if found else np.nan
 
 
+@contextlib.contextmanager
+def empty_store() -> Iterator[None]:
+    """The first process that is started in here finds no compiled program, and later ones find those that it kept."""
+    with tempfile.TemporaryDirectory() as folder:
+        settings = {"JAXCODA_CACHE_DIR": folder, "JAXCODA_NO_CACHE": "", "JAX_ENABLE_COMPILATION_CACHE": "false"}
+        with mock.patch.dict(os.environ, settings):
+            yield
+
+
 def in_new_process(fn: Callable[..., Any], *args: Any) -> Any:
-    """Nothing is compiled in a new process, and its peak memory is its own."""
+    """A new process has no program in memory, and its peak memory is its own."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(fn, *args).result()
 

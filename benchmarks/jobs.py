@@ -58,25 +58,35 @@ def bootstrap(fit: jc.Fit, replicates: int, kind: str) -> pd.DataFrame:
     return result.bse
 
 
-def array_peers(y: np.ndarray, x: np.ndarray, method: str = "kl", only: tuple[str, ...] = ()) -> dict[str, Any]:
-    """The method's peers, on one set of rows or on a stack of sets."""
+def array_peers(y: np.ndarray, x: np.ndarray, method: str = "kl", kl_peer: str = "glmnet") -> dict[str, Any]:
+    """The method's fastest peer, on one set of rows or on a stack of sets."""
     y, x = (y, x) if y.ndim == 3 else (y[None], x[None])
-    return {name: partial(run, y, x) for name, run in peers.for_method(method).items() if not only or name in only}
+    known = peers.for_method(method)
+    return {name: partial(known[name], y, x) for name in ([kl_peer] if method == "kl" else known)}
 
 
 def arrays(y: np.ndarray, x: np.ndarray) -> Job:
-    return Job(lambda: jc.fit_batch(y, x), all_converged, array_peers(y, x, only=("glmnet", "MNLogit")))
+    return Job(lambda: jc.fit_batch(y, x), all_converged, array_peers(y, x))
 
 
-def single(y: np.ndarray, x: np.ndarray, method: str = "kl", only: tuple[str, ...] = ()) -> Job:
-    call = partial(jc.fit, formula(x.shape[1]), frame(y, x), parts=PARTS, method=method)
-    return Job(call, peers=array_peers(y, x, method, only))
+def single(y: np.ndarray, x: np.ndarray, method: str = "kl", fit: Callable[..., jc.Fit] = jc.fit) -> Job:
+    call = partial(fit, formula(x.shape[1]), frame(y, x), parts=PARTS, method=method)
+    return Job(call, peers=array_peers(y, x, method))
 
 
-def many_parts(n: int, p: int, D: int, method: str, lm: bool = False) -> Job:
+def many_parts(n: int, p: int, D: int, method: str) -> Job:
+    return Job(partial(with_errors, formula(p), frame(*simulate(n, p, D)), parts=PARTS, method=method))
+
+
+def changed_parts(n: int, p: int, D: int) -> Job:
     data = frame(*simulate(n, p, D))
-    call = partial(with_errors, formula(p), data, parts=PARTS, method=method)
-    return Job(call, peers={"lm": partial(peers.r_model, "stats", data)} if lm else {})
+
+    def call() -> jc.Fit:
+        fit = jc.fit(formula(p), data, parts=PARTS, method="logratio")
+        fit.changed_parts("x0")
+        return fit
+
+    return Job(call, peers={"lm": partial(peers.r_model, "lm", data)})
 
 
 def grouped_rows(n: int, p: int, D: int, units: int) -> pd.DataFrame:
@@ -88,7 +98,7 @@ def grouped_rows(n: int, p: int, D: int, units: int) -> pd.DataFrame:
 
 def slopes(p: int) -> str:
     """fixest's terms for a slope on each covariate for each part but the first."""
-    return " + ".join(f"i(part, x{j}, ref = 'y0')" for j in range(p))
+    return " + ".join(f"i(part, x{j}, ref = 0)" for j in range(p))
 
 
 def factor(n: int, p: int, D: int, levels: int) -> Job:
@@ -104,17 +114,25 @@ def panel(n: int, p: int, D: int, units: int, fepois: bool = False) -> Job:
     return Job(call, peers={"fepois": peer} if fepois else {})
 
 
+def linear_panel(n: int, p: int, D: int, units: int, scalar: bool = False) -> Job:
+    """feols gets the log-ratios to the first part as its outcomes. The `scalar` response is the first of them."""
+    data = grouped_rows(n, p, D, units)
+    ratios = {f"z{d}": np.log(data[f"y{d}"] / data.y0) for d in range(1, D)}
+    data, right = data.assign(**ratios), formula(p, " | unit + period").removeprefix("y")
+    peer = partial(peers.r_model, "feols", data, ("z1" if scalar else f"c({', '.join(ratios)})") + right, "unit")
+    options = {} if scalar else {"parts": PARTS, "method": "logratio"}
+    call = partial(with_errors, ("z1" if scalar else "y") + right, data, cluster="unit", **options)
+    return Job(call, peers={"feols": peer})
+
+
 def juice(folder: Path | None) -> Job:
     data = tables.read("orange_juice.csv.gz", folder)
     row = data.groupby(["store", "week"]).ngroup()
-    cells = data.assign(row=row, share=data.ounces / data.ounces.groupby(row).transform("sum"))
-    model = f"share ~ log(price) + deal + feature + i(brand, income, ref = '{data.brand[0]}') | row + brand"
-
-    def call() -> jc.Fit:
-        options = {"long": jc.Long(row=["store", "week"], part="brand"), "by_part": ["price", "deal", "feature"]}
-        return with_errors("ounces ~ log(price) + deal + feature + income", data, **options)
-
-    return Job(call, peers={"fepois": partial(peers.r_model, "fixest", cells, model, "row")})
+    share = data.ounces / data.ounces.groupby(row).transform("sum")
+    cells = data[["price", "deal"]].assign(row=row, share=share, brand=pd.factorize(data.brand)[0])
+    peer = partial(peers.r_model, "fepois", cells, "share ~ log(price) + deal | row + brand", "row")
+    options = {"long": jc.Long(row=["store", "week"], part="brand"), "by_part": ["price", "deal"]}
+    return Job(partial(with_errors, "ounces ~ log(price) + deal", data, **options), peers={"fepois": peer})
 
 
 def markets(n: int, D: int) -> Job:
@@ -133,10 +151,11 @@ def markets(n: int, D: int) -> Job:
     return Job(call)
 
 
-def counts(folder: Path | None) -> Job:
-    """MGLM gives each part's alpha its own slope, which is our model with the covariate in the precision too."""
-    table = tables.throat(folder, least=30)
-    data = frame(table.filter(like="otu_").to_numpy(), table[["smoker"]].to_numpy())
+def counts(n: int, D: int) -> Job:
+    """MGLM gives each part's alpha its own slope. With two groups, that is our model with x0 in the precision too."""
+    rng, x = np.random.default_rng(0), np.arange(n)[:, None] % 2
+    shares = rng.gamma(np.exp(rng.normal(size=D) + x * rng.normal(0.3, 0.5, D)))
+    data = frame(rng.multinomial(rng.integers(200, 2000, n), shares / shares.sum(axis=1, keepdims=True)), x)
     return Job(
         lambda: with_errors("y ~ x0", data, parts=PARTS, method=jc.DirichletMultinomial(precision="x0")),
         lambda fit: -fit.llf,
@@ -166,7 +185,7 @@ def log_contrast(n: int, D: int) -> Job:
     x = softmax(rng.normal(size=(n, D)), axis=1)
     data = frame(np.log(x[:, :6]) @ [1, -0.8, 0.6, -1.5, -0.5, 1.2] + rng.normal(0, 0.5, n), x)
     call = partial(jc.fit_path, "y0 ~ x", data, parts={"x": "x*"}, folds=np.arange(n) % 10, progress=False)
-    return Job(call, None, {"cv.glmnet": partial(peers.r_model, "glmnet", data)})
+    return Job(call, None, {"cv.glmnet": partial(peers.r_model, "cv.glmnet", data)})
 
 
 def groups(count: int, n: int, p: int, D: int) -> Job:
@@ -188,13 +207,15 @@ def resamples(y: np.ndarray, x: np.ndarray, replicates: int = 2000) -> Job:
     return Job(
         lambda: bootstrap(jc.fit(formula(x.shape[1]), data, parts=PARTS), replicates, "resample"),
         None,
-        array_peers(y[rows], x[rows], only=("glmnet", "MNLogit")),
+        array_peers(y[rows], x[rows], kl_peer="MNLogit"),
     )
 
 
-def panel_bootstrap(effects: str) -> Job:
+def panel_bootstrap() -> Job:
     crimes = {"crime": ["robbery", "assault", "burglary", "larceny", "motor"]}
-    fit = jc.fit(f"crime ~ post + unemployment {effects}", jc.datasets.load("castle"), parts=crimes, cluster="state")
+    fit = jc.fit(
+        "crime ~ post + unemployment | state + year", jc.datasets.load("castle"), parts=crimes, cluster="state"
+    )
     return Job(partial(bootstrap, fit, 200, "weights"), None)
 
 

@@ -1,5 +1,6 @@
 # cv.glmnet at its default tolerance, on the data, strengths and folds that lasso.py wrote to a folder.
 # Usage: Rscript lasso.R FOLDER
+source("timing.R")
 suppressMessages({
   library(glmnet)
   library(jsonlite)
@@ -11,19 +12,16 @@ read <- function(name, columns) {
 }
 x <- read("x.bin", task$p)
 y <- read("y.bin", task$D)
-times <- NULL
-for (i in seq_len(task$repeats)) {
-  times <- rbind(times, system.time(
-    cv <- cv.glmnet(
-      x, y,
-      family = "multinomial", lambda = task$strengths, foldid = task$folds,
-      type.multinomial = if (task$grouped) "grouped" else "ungrouped"
-    )
-  ))
-}
-fit <- cv$glmnet.fit
+run <- timed(function() {
+  cv.glmnet(
+    x, y,
+    family = "multinomial", lambda = task$strengths, foldid = task$folds,
+    type.multinomial = if (task$grouped) "grouped" else "ungrouped"
+  )
+})
+fit <- run$result$glmnet.fit
 writeBin(unlist(lapply(coef(fit), function(part) as.vector(as.matrix(part)))), file.path(folder, "coef.bin"))
 result <- list(
-  seconds = median(times[, "elapsed"]), strengths = length(fit$lambda), version = as.character(packageVersion("glmnet"))
+  seconds = run$seconds, strengths = length(fit$lambda), version = as.character(packageVersion("glmnet"))
 )
 write_json(result, file.path(folder, "result.json"), auto_unbox = TRUE, digits = NA)

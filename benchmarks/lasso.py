@@ -4,7 +4,6 @@ python benchmarks/lasso.py
 """
 
 import json
-import subprocess
 import tempfile
 import time
 from pathlib import Path
@@ -13,7 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from common import frame, in_new_process, peak
-from peers import Run, rscript_with
+from peers import Run, r_output, rscript_with
 from scipy.special import log_softmax, softmax, xlogy
 
 import jaxcoda as jc
@@ -53,13 +52,13 @@ def glmnet(x: np.ndarray, y: np.ndarray, grouped: bool) -> Run | None:
     if (rscript := rscript_with("glmnet", "jsonlite")) is None:
         return None
     (n, p), D, path = x.shape, y.shape[1], cross_validate(frame(y, x), grouped)
-    task = {"n": n, "p": p, "D": D, "grouped": grouped, "repeats": 3, "strengths": path.strengths.tolist()}
+    task = {"n": n, "p": p, "D": D, "grouped": grouped, "strengths": path.strengths.tolist()}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         x.tofile(folder / "x.bin")
         y.tofile(folder / "y.bin")
         (folder / "task.json").write_text(json.dumps(task | {"folds": (np.arange(n) % FOLDS + 1).tolist()}))
-        subprocess.run([rscript, str(Path(__file__).with_suffix(".R")), name], check=True)
+        r_output(rscript, "lasso.R", name)
         result = json.loads((folder / "result.json").read_text())
         coef = np.fromfile(folder / "coef.bin").reshape(D, result["strengths"], p + 1).transpose(1, 2, 0)
     total = objectives(x, y, coef, path.strengths, grouped).sum() + reached(x, y, path, grouped)[len(coef) :].sum()

@@ -1,24 +1,37 @@
 # Times one R model, with its errors, on the table that peers.py wrote to a folder. Prints seconds, objective, version.
-# Usage: Rscript models.R PACKAGE FOLDER [FORMULA CLUSTER]
+# Usage: Rscript models.R PACKAGE FOLDER MODEL [FORMULA CLUSTER]
+source("timing.R")
 given <- commandArgs(TRUE)
 suppressMessages(library(given[1], character.only = TRUE))
-data <- read.csv(file.path(given[2], "data.csv"), stringsAsFactors = TRUE)
-y <- as.matrix(data[grep("^y[0-9]", names(data))])
-x <- as.matrix(data[grep("^x[0-9]", names(data))])
+columns <- readLines(file.path(given[2], "columns.txt"))
+file <- file.path(given[2], "data.bin")
+data <- as.data.frame(matrix(readBin(file, "double", file.size(file) / 8), ncol = length(columns), byrow = TRUE))
+data[] <- lapply(data, function(column) if (all(column == round(column))) as.integer(column) else column)
+names(data) <- columns
+y <- as.matrix(data[grep("^y[0-9]", columns)])
+x <- as.matrix(data[grep("^x[0-9]", columns)])
+threaded <- function(estimator) {
+  lapply(unique(c(1, parallel::detectCores())), function(threads) {
+    function() estimator(as.formula(given[4]), data, cluster = given[5], nthreads = threads, notes = FALSE)
+  })
+}
 # Each model has one or more ways to fit it, of which the fastest counts.
-model <- switch(given[1],
-  stats = {
+model <- switch(given[3],
+  lm = {
     clr <- log(y) - rowMeans(log(y))
     list(
       ways = list(function() summary(lm(clr ~ x))),
       objective = function(fit) sum(sapply(fit, function(part) sum(part$residuals^2)))
     )
   },
-  fixest = list(
-    ways = lapply(unique(c(1, parallel::detectCores())), function(threads) {
-      function() fepois(as.formula(given[3]), data, cluster = given[4], nthreads = threads, notes = FALSE)
-    }),
-    objective = function(fit) deviance(fit) / 2
+  fepois = list(ways = threaded(fepois), objective = function(fit) deviance(fit) / 2),
+  feols = list(
+    ways = threaded(feols),
+    objective = function(fit) {
+      if (inherits(fit, "fixest")) return(deviance(fit))
+      ratios <- cbind(0, sapply(as.list(fit), resid)) # several outcomes are log-ratios to a first part
+      sum((ratios - rowMeans(ratios))^2)
+    }
   ),
   MGLM = list(
     ways = list(function() MGLMreg.fit(y, X = cbind(1, x), dist = "DM")),
@@ -31,19 +44,11 @@ model <- switch(given[1],
     }),
     objective = function(found) sum(found$variation) / (2 * ncol(y))
   ),
-  glmnet = list(
+  cv.glmnet = list(
     ways = list(function() cv.glmnet(log(x), y, foldid = seq_len(nrow(x)) %% 10 + 1)),
     objective = function(fit) NaN
   )
 )
-seconds <- Inf
-for (way in model$ways) {
-  times <- NULL
-  while (length(times) < 2 && sum(times) < 20 || sum(times) < 2) {
-    start <- Sys.time()
-    fit <- suppressWarnings(way())
-    times <- c(times, as.numeric(Sys.time() - start, units = "secs"))
-  }
-  seconds <- min(seconds, median(if (length(times) > 1) times[-1] else times))
-}
-cat("\n", seconds, format(model$objective(fit), digits = 15), as.character(packageVersion(given[1])))
+runs <- lapply(model$ways, timed)
+objective <- format(model$objective(runs[[1]]$result), digits = 15)
+cat("\n", min(sapply(runs, `[[`, "seconds")), objective, as.character(packageVersion(given[1])))

@@ -1,5 +1,6 @@
 # Times one R peer on the data sets that peers.py wrote to a folder, and writes back its fitted shares.
 # Usage: Rscript peers.R PACKAGE FOLDER SETS N P D
+source("timing.R")
 given <- commandArgs(TRUE)
 suppressMessages(library(given[1], character.only = TRUE))
 size <- as.list(setNames(as.integer(given[3:6]), c("sets", "n", "p", "D")))
@@ -32,11 +33,7 @@ if (given[1] == "glmnet") {
   shares <- function(fitted, x) fitted(fitted)
   precision <- function(fitted) fitted$fitted.values$phi[1]
 }
-times <- NULL
-while (length(times) < 2 && sum(times) < 20 || sum(times) < 2) {
-  start <- Sys.time()
-  fits <- suppressWarnings(Map(fit, y, x))
-  times <- c(times, as.numeric(Sys.time() - start, units = "secs"))
-}
+run <- timed(function() Map(fit, y, x))
+fits <- run$result
 writeBin(unlist(Map(function(f, x) as.vector(t(shares(f, x))), fits, x), use.names = FALSE), file.path(given[2], "m.bin"))
-cat(median(if (length(times) > 1) times[-1] else times), precision(fits[[1]]), as.character(packageVersion(given[1])))
+cat(run$seconds, precision(fits[[1]]), as.character(packageVersion(given[1])))

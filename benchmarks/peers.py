@@ -30,6 +30,9 @@ class Run(NamedTuple):
 
 Peer = Callable[[np.ndarray, np.ndarray], Run | None]
 
+PACKAGES = {"cv.glmnet": "glmnet", "fepois": "fixest", "feols": "fixest", "lm": "stats", "MNLogit": "statsmodels"}
+"""Where a peer is not named after its package."""
+
 
 def standardized(x: np.ndarray) -> np.ndarray:
     return (x - x.mean(axis=-2, keepdims=True)) / x.std(axis=-2, keepdims=True)
@@ -64,37 +67,31 @@ def statsmodels(y: np.ndarray, x: np.ndarray, errors: bool = False) -> Run | Non
     return Run(seconds, kl(y, [result.predict() for result, _ in fits]), metadata.version("statsmodels"))
 
 
-def scikit_learn(solver: str, y: np.ndarray, x: np.ndarray) -> Run | None:
-    if importlib.util.find_spec("sklearn") is None:
-        return None
-    from sklearn.linear_model import LogisticRegression
-
-    (_, n, D), x = y.shape, standardized(x)
-    sets = [(np.repeat(b, D, axis=0), np.tile(np.arange(D), n), a.ravel()) for a, b in zip(y, x, strict=True)]
-    with warnings.catch_warnings(action="ignore"):
-        fits, _, seconds = timed(lambda: [LogisticRegression(C=np.inf, solver=solver).fit(*one) for one in sets])
-    shares = [fit.predict_proba(b) for fit, b in zip(fits, x, strict=True)]
-    return Run(seconds, kl(y, shares), metadata.version("scikit-learn"))
-
-
 def rscript_with(*packages: str) -> str | None:
     """The first Rscript that has the packages, among those in $RSCRIPT (separated as in PATH) and the one on PATH."""
-    code = "; ".join(f"library({package})" for package in packages)
+    code = "; ".join(f"find.package({package!r})" for package in packages)
     for name in [*os.environ.get("RSCRIPT", "").split(os.pathsep), "Rscript"]:
         if (path := shutil.which(name)) and not subprocess.run([path, "-e", code], capture_output=True).returncode:
             return path
     return None
 
 
-def r_model(package: str, data: pd.DataFrame, *arguments: str) -> Run | None:
-    """One of the models in models.R, on a table."""
-    if (rscript := rscript_with(package)) is None:
+def r_output(rscript: str, script: str, *arguments: str) -> list[str]:
+    """The words that one of this folder's R scripts prints."""
+    command = [os.path.abspath(rscript), script, *arguments]
+    return subprocess.run(
+        command, cwd=Path(__file__).parent, stdout=subprocess.PIPE, text=True, check=True
+    ).stdout.split()
+
+
+def r_model(model: str, data: pd.DataFrame, *arguments: str) -> Run | None:
+    """One of the models in models.R, on a table of numbers."""
+    if (rscript := rscript_with(package := PACKAGES.get(model, model))) is None:
         return None
     with tempfile.TemporaryDirectory() as folder:
-        data.to_csv(Path(folder) / "data.csv", index=False)
-        command = [rscript, str(Path(__file__).with_name("models.R")), package, folder, *arguments]
-        output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
-    seconds, objective, version = output.split()[-3:]
+        data.to_numpy(float).tofile(Path(folder) / "data.bin")
+        (Path(folder) / "columns.txt").write_text("".join(f"{name}\n" for name in data))
+        seconds, objective, version = r_output(rscript, "models.R", package, folder, model, *arguments)[-3:]
     return Run(float(seconds), float(objective), version)
 
 
@@ -103,7 +100,7 @@ def fepois(data: pd.DataFrame, right: str, cluster: str = "row") -> Run | None:
     parts = list(data.filter(regex=r"^y\d"))
     cells = data.assign(row=np.arange(len(data)))
     cells = cells.melt(list(cells.columns.drop(parts)), parts, var_name="part", value_name="share")
-    return r_model("fixest", cells, f"share ~ {right}", cluster)
+    return r_model("fepois", cells.assign(part=pd.factorize(cells.part)[0]), f"share ~ {right}", cluster)
 
 
 def r_package(package: str, y: np.ndarray, x: np.ndarray) -> Run | None:
@@ -112,10 +109,7 @@ def r_package(package: str, y: np.ndarray, x: np.ndarray) -> Run | None:
     with tempfile.TemporaryDirectory() as folder:
         y.tofile(Path(folder) / "y.bin")
         standardized(x).tofile(Path(folder) / "x.bin")
-        command = [rscript, str(Path(__file__).with_suffix(".R")), package, folder, *map(str, (*x.shape, y.shape[-1]))]
-        seconds, precision, version = subprocess.run(
-            command, stdout=subprocess.PIPE, text=True, check=True
-        ).stdout.split()
+        seconds, precision, version = r_output(rscript, "peers.R", package, folder, *map(str, (*x.shape, y.shape[-1])))
         m = np.fromfile(Path(folder) / "m.bin").reshape(y.shape)
     objective = kl(y, m) if precision == "NA" else dirichlet(y[0], m[0], float(precision))[0]
     return Run(float(seconds), objective, version)
@@ -159,12 +153,7 @@ def bfgs(method: str, y: np.ndarray, x: np.ndarray) -> Run:
 
 def for_method(method: str) -> dict[str, Peer]:
     if method == "kl":
-        return {
-            "glmnet": partial(r_package, "glmnet"),
-            "MNLogit": statsmodels,
-            "scikit-learn lbfgs": partial(scikit_learn, "lbfgs"),
-            "scikit-learn newton-cholesky": partial(scikit_learn, "newton-cholesky"),
-        }
+        return {"glmnet": partial(r_package, "glmnet"), "MNLogit": statsmodels}
     if method == "dirichlet":
         return {"DirichletReg": partial(r_package, "DirichletReg")}
     return {"SciPy BFGS": partial(bfgs, method)}

@@ -17,15 +17,13 @@ class Row(NamedTuple):
     """From the folder of real tables."""
     target: str = ""
     """The peer's time over ours that we aim for."""
+    headline: bool = False
+    """Whether the README shows it."""
 
 
 def real(method: str, table: str) -> Row:
-    return Row(f"{method} on {table}", "fit", lambda folder: jobs.single(*tables.arrays(table, folder), method))
-
-
-def resampled(table: str, target: str) -> Row:
-    title = f"2,000 resampled fits of {table}"
-    return Row(title, "fit, bootstrap", lambda folder: jobs.resamples(*tables.arrays(table, folder)), target)
+    title, shown = f"{method} on {table}", method in ("kl", "dirichlet")
+    return Row(title, "fit", lambda folder: jobs.single(*tables.arrays(table, folder), method), headline=shown)
 
 
 def wide_errors(method: str) -> Row:
@@ -46,21 +44,17 @@ BESIDE_PEERS = {
         "6x glmnet",
     ),
     **{f"gemas-{method}": real(method, "gemas") for method in ("kl", "js", "hellinger", "chi2", "zadr", "tv")},
-    **{f"dirichlet-{table}": real("dirichlet", table) for table in ("cars", "fish")},
+    "dirichlet-fish": real("dirichlet", "fish"),
     "tall": Row(
-        "kl, 200,000 x 20 x 10",
-        "fit",
-        lambda _: jobs.single(*simulate(200_000, 20, 10), only=("glmnet", "MNLogit", "scikit-learn lbfgs")),
-        "8x glmnet",
-    ),
-    "wide": Row(
-        "kl, 500 x 5 x 100", "fit", lambda _: jobs.single(*simulate(500, 5, 100), only=("glmnet",)), "5x glmnet"
-    ),
-    "logratio": Row(
-        "logratio with errors, 500 x 5 x 250",
+        "kl with errors, 100,000 x 8 x 6 (glmnet gives none)",
         "fit, tidy",
-        lambda _: jobs.many_parts(500, 5, 250, "logratio", lm=True),
-        "2x lm",
+        lambda _: jobs.single(*simulate(100_000, 8, 6), fit=jobs.with_errors),
+        "2.5x glmnet",
+        headline=True,
+    ),
+    "wide": Row("kl, 500 x 5 x 100", "fit", lambda _: jobs.single(*simulate(500, 5, 100)), "5x glmnet"),
+    "changed-parts": Row(
+        "the parts that change, 300 x 2 x 600", "fit, changed_parts", lambda _: jobs.changed_parts(300, 2, 600), "2x lm"
     ),
     "factor": Row(
         "kl with errors, 20,000 x 2 x 5 and a factor of 100 levels",
@@ -68,14 +62,40 @@ BESIDE_PEERS = {
         lambda _: jobs.factor(20_000, 2, 5, levels=100),
         "2x fepois",
     ),
-    "panel": Row(
-        "kl with clustered errors, 100,000 x 1 x 4, 20,000 units in 5 periods",
+    "panel-kl": Row(
+        "kl with clustered errors, 90,000 x 2 x 4, 15,000 units in 6 periods",
         "fit, tidy",
-        lambda _: jobs.panel(100_000, 1, 4, units=20_000, fepois=True),
-        "3x fepois",
+        lambda _: jobs.panel(90_000, 2, 4, units=15_000, fepois=True),
+        "4x fepois",
+        headline=True,
     ),
-    "juice": Row("own prices on orange_juice with errors, from the long table", "fit, tidy", jobs.juice, "6x fepois"),
-    "counts": Row("dirichlet_multinomial with errors on throat's common taxa", "fit, tidy", jobs.counts, "8x MGLM"),
+    "panel-logratio": Row(
+        "logratio with clustered errors, 300,000 x 3 x 4, 30,000 units in 10 periods",
+        "fit, tidy",
+        lambda _: jobs.linear_panel(300_000, 3, 4, units=30_000),
+        "2x feols",
+        headline=True,
+    ),
+    "panel-scalar": Row(
+        "a scalar response with clustered errors, 300,000 x 3, 30,000 units in 10 periods",
+        "fit, tidy",
+        lambda _: jobs.linear_panel(300_000, 3, 4, units=30_000, scalar=True),
+        "1.5x feols",
+    ),
+    "juice": Row(
+        "price and deal on orange_juice's 106,000 lines, with errors",
+        "fit, tidy",
+        jobs.juice,
+        "6x fepois",
+        headline=True,
+    ),
+    "counts": Row(
+        "dirichlet_multinomial with errors, 2,000 x 1 x 10, the covariate in the precision too",
+        "fit, tidy",
+        lambda _: jobs.counts(2000, 10),
+        "8x MGLM",
+        headline=True,
+    ),
     "explore": Row(
         "center, variation and principal components, 100,000 rows and 50 parts",
         "explore",
@@ -85,15 +105,17 @@ BESIDE_PEERS = {
     "lasso-small": Row(
         "10-fold lasso, 150 x 20 x 5", "fit_path", lambda _: jobs.lasso_path(150, 20, 5), "2x cv.glmnet"
     ),
-    "lasso-large": Row("10-fold lasso, 1,000 x 200 x 10", "fit_path", lambda _: jobs.lasso_path(1000, 200, 10)),
+    "lasso-large": Row(
+        "10-fold lasso, 1,000 x 200 x 10", "fit_path", lambda _: jobs.lasso_path(1000, 200, 10), headline=True
+    ),
     "lasso-grouped": Row(
-        "10-fold grouped lasso, 1,000 x 200 x 10", "fit_path", lambda _: jobs.lasso_path(1000, 200, 10, grouped=True)
+        "10-fold grouped lasso, 150 x 20 x 5", "fit_path", lambda _: jobs.lasso_path(150, 20, 5, grouped=True)
     ),
     "lasso-log-contrast": Row(
         "10-fold log-contrast lasso, 200 rows and 500 parts (glmnet's is unconstrained)",
         "fit_path",
         lambda _: jobs.log_contrast(200, 500),
-        "1x cv.glmnet",
+        "1.5x cv.glmnet",
     ),
     "groups": Row(
         "1,000 groups of 50 x 2 x 3, with errors",
@@ -101,8 +123,13 @@ BESIDE_PEERS = {
         lambda _: jobs.groups(1000, 50, 2, 3),
         "5x MNLogit",
     ),
-    "resamples-lake": resampled("arctic_lake", "200x MNLogit"),
-    "resamples-cars": resampled("cars", "60x MNLogit"),
+    "resamples": Row(
+        "2,000 resampled fits of arctic_lake",
+        "fit, bootstrap",
+        lambda _: jobs.resamples(*tables.arrays("arctic_lake", None)),
+        "200x MNLogit",
+        headline=True,
+    ),
     "batch": Row(
         "500 kl fits of 1,000 x 3 x 7",
         "fit_batch",
@@ -127,15 +154,10 @@ ALONE = {
         "contrasts of 500 levels, 5,000 x 1 x 3", "fit, contrasts", lambda _: jobs.contrasts(5000, 3, levels=500)
     ),
     **{f"intervals-{method}": intervals(method) for method in ("dirichlet", "logratio")},
-    "bootstrap-dummies": Row(
-        "200 clustered bootstrap fits of castle, with state and year dummies",
-        "bootstrap",
-        lambda _: jobs.panel_bootstrap("+ C(state) + C(year)"),
-    ),
     "bootstrap-absorbed": Row(
         "200 clustered bootstrap fits of castle, with state and year absorbed",
         "bootstrap",
-        lambda _: jobs.panel_bootstrap("| state + year"),
+        lambda _: jobs.panel_bootstrap(),
     ),
 }
 

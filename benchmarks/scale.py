@@ -14,7 +14,7 @@ import formulaic
 import jax
 import numpy as np
 import pandas as pd
-from common import duration, machine, markdown, peak, publish, simulate, timed
+from common import duration, empty_store, machine, markdown, peak, publish, simulate, timed
 
 import jaxcoda as jc
 
@@ -46,15 +46,16 @@ def apart(job: str, *sizes: int) -> dict[str, float]:
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
 
 
-def start_up() -> tuple[float, float]:
-    """Median seconds of a process that only imports the dependencies, and of one that fits and prints."""
+def start_up() -> tuple[float, float, float]:
+    """Seconds of a process that only imports the dependencies, of the first that fits and prints, and of later ones."""
     fit = f"import jaxcoda as jc; print(jc.fit({LAKE!r}, jc.datasets.load('arctic_lake')).summary())"
     times: dict[str, list[float]] = {"import jax, optax, equinox, pandas, formulaic": [], fit: []}
-    for code in list(times) * 7:
+    for code in list(times) * 4:
         start = time.perf_counter()
         subprocess.run([sys.executable, "-c", code], stdout=subprocess.DEVNULL, check=True)
         times[code].append(time.perf_counter() - start)
-    return tuple(map(statistics.median, times.values()))
+    imports, (first, *later) = times.values()
+    return statistics.median(imports), first, statistics.median(later)
 
 
 def product_rate() -> float:
@@ -65,7 +66,7 @@ def product_rate() -> float:
 
 
 def measurements() -> list[tuple[str, str]]:
-    (imports, whole), lake = start_up(), jc.datasets.load("arctic_lake")
+    (imports, first, whole), lake = start_up(), jc.datasets.load("arctic_lake")
     own, theirs = (timed(call)[2] for call in (lambda: jc.fit(LAKE, lake), lambda: formulaic.model_matrix(LAKE, lake)))
     small, big, wide = apart("large", 200_000, 20, 10), apart("large", 2_000_000, 20, 10), apart("large", 5000, 20, 500)
     boots, rate = [apart("bootstrap", replicates) for replicates in (1000, 10_000, 100_000)], product_rate()
@@ -81,7 +82,8 @@ def measurements() -> list[tuple[str, str]]:
     return [
         (
             "A fresh process that fits `arctic_lake` and prints the summary",
-            f"{duration(whole)}: {whole / imports:.2f}x the {duration(imports)} that importing the dependencies takes",
+            f"{duration(first)} the first time, then {duration(whole)}: {whole / imports:.2f}x the "
+            f"{duration(imports)} that importing the dependencies takes",
         ),
         (
             "A repeat `jc.fit` of it",
@@ -119,7 +121,8 @@ def main() -> None:
     if options.job:
         print(json.dumps({"large": large, "bootstrap": bootstrap}[options.job[0]](*map(int, options.job[1:]))))
         return
-    table = markdown(pd.DataFrame(measurements(), columns=["Work", "Result"]))
+    with empty_store():
+        table = markdown(pd.DataFrame(measurements(), columns=["Work", "Result"]))
     publish("performance.md", "scale", f"{table}\n\nMeasured on {machine()}.", options.write)
 
 

@@ -59,9 +59,13 @@ def elasticities() -> list[Any]:
     return [table.estimate, table.std_error]
 
 
-def choices() -> list[Any]:
+def travel() -> jc.Fit:
     options = {"long": jc.Long(row="individual", part="mode"), "by_part": ["gcost", "wait"]}
-    table = jc.fit("choice ~ gcost + wait + income", jc.datasets.load("travel_mode"), **options).tidy()
+    return jc.fit("choice ~ gcost + wait + income", jc.datasets.load("travel_mode"), **options)
+
+
+def choices() -> list[Any]:
+    table = travel().tidy()
     return [table.estimate, table.std_error]
 
 
@@ -76,6 +80,11 @@ def stacked(sets: int, n: int, p: int, D: int) -> list[np.ndarray]:
 
 def bootstrap(data: pd.DataFrame, replicates: int, kind: str) -> list[Any]:
     return [jc.fit("y ~ .", data, parts=PARTS).bootstrap(replicates, kind=kind).bse]
+
+
+def nested(replicates: int) -> list[Any]:
+    nests = {f"nest{i}": [f"y{d}" for d in range(4 * i, 4 * i + 4)] for i in range(3)}
+    return [jc.fit(FORMULA, frame(*simulate(1000, 2, 12)), parts=PARTS, nests=nests).bootstrap(replicates).bse]
 
 
 def checks() -> dict[str, Call]:
@@ -99,6 +108,8 @@ def timings() -> dict[str, Call]:
         "500 kl fits of 1,000 x 3 x 7": partial(batch, *stacked(500, 1000, 3, 7)),
         "2,000 resampled fits of arctic_lake": partial(bootstrap, lake, 2000, "resample"),
         "2,000 resampled fits of 144 x 8 x 5": partial(bootstrap, frame(*simulate(144, 8, 5)), 2000, "resample"),
+        "2,000 bootstrap fits with by-part terms": lambda: [travel().bootstrap(2000).tidy().std_error],
+        "128 nested bootstrap fits of 1,000 x 2 x 12": partial(nested, 128),
         "1,000 groups of 50 x 2 x 3, with errors": lambda: [
             jc.fit_groups(FORMULA, groups, "group", parts=PARTS, progress=False).tidy()[["estimate", "std_error"]]
         ],
@@ -111,7 +122,7 @@ def work(file: Path) -> None:
     clocked = timings()
     with file.open("w", buffering=1) as lines:
         print(json.dumps({"name": "device", "kind": jax.devices()[0].device_kind, "machine": machine()}), file=lines)
-        for name, call in (clocked | checks()).items():
+        for name, call in (checks() | clocked).items():
             try:
                 arrays, *seconds = timed(call, budget=1) if name in clocked else (call(),)
                 record = {"values": [np.ravel(array).tolist() for array in arrays], "seconds": seconds}

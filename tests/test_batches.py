@@ -76,6 +76,37 @@ def test_bootstrap_agrees_with_the_sandwich_whatever_the_batch_size(lake, monkey
     assert not np.allclose(fit.bootstrap(7, seed=4).draws, boot.draws[:7])
 
 
+def outer_sums(shared, number):
+    """Takes 100 x 100 values for each member."""
+    table = jax.lax.optimization_barrier(shared[:, None] * shared + number)
+    return table.sum()
+
+
+@pytest.mark.parametrize(
+    ("budget", "fits", "tried"),
+    [(None, 64, [64]), (1 << 30, 64, [64]), (10**6, 64, [64, 8]), (None, 16, [64, 32, 16]), (10**6, 4, [64, 8, 4])],
+)
+def test_a_batch_keeps_to_its_budget_and_halves_when_memory_runs_out(budget, fits, tried, monkeypatch):
+    compiled, calls, make = [], [], engine.program
+
+    class Cramped(engine.Program):
+        def __call__(self, leaves):
+            calls.append(batch := len(leaves[-1]))
+            if batch > fits and leaves[-1][0] > 0:  # after the first chunk, whose results must be kept
+                raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+            return super().__call__(leaves)
+
+    def program(mapped, static, *rest):
+        compiled.append(static[1])
+        return Cramped(*make(mapped, static, *rest))
+
+    monkeypatch.setattr(engine, "program", program)
+    monkeypatch.setattr(engine, "memory_budget", lambda: budget)
+    sums = engine.map_members(outer_sums, np.ones(100), np.asarray, 150, working_set=1)
+    assert_allclose(sums, 10_000 * (1 + np.arange(150)))
+    assert sorted(set(compiled), reverse=True) == tried and max(calls) * 80_000 <= (budget or np.inf)
+
+
 def test_cluster_bootstrap_moves_whole_clusters():
     data = pd.concat([TABLES[0]] * 4).reset_index(names="g")
     fit = jc.fit("a ~ x", data, cluster="g")

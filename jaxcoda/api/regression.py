@@ -52,7 +52,7 @@ def fit(
             "dirichlet_multinomial"; or a `Loss` such as `LogRatio(total=True)`. A scalar response takes none.
         weights: A column of weights, on any scale. Weight 0 drops the row.
         vcov: "robust" (the default; "bootstrap" for "tv"); or one of the textbook formulas "classical", "HC0", "HC1",
-            "HC3" and `NeweyWest(lags)`.
+            "HC2", "CR2", "HC3" and `NeweyWest(lags)`.
         cluster: A column of cluster labels, or a list of two, for clustered errors. By default it is the first
             absorbed factor, unless `vcov` is a textbook formula. `False` takes the rows as independent.
         zeros: A `ZeroReplacement`, or one for each composition by name. It applies only under a logarithm.

@@ -14,7 +14,7 @@ from jaxcoda.errors import DataError, unknown
 from jaxcoda.storage.writing import write_files
 
 MAX_REPLICATES = 100_000
-VCOVS = "robust (the default; tv has bootstrap), classical, HC0, HC1, HC3, bootstrap or newey-west."
+VCOVS = "robust (the default; tv has bootstrap), classical, HC0, HC1, HC2, CR2, HC3, bootstrap or newey-west."
 METHODS = "kl (the default), js, hellinger, chi2, tv, logratio, dirichlet, zadr or dirichlet_multinomial."
 Report = Annotated[Path | None, option("--report", "OUT.html", "Write a self-contained report with plots.")]
 

@@ -8,7 +8,7 @@ from jaxcoda.design.problem import Problem
 from jaxcoda.design.specification import Sample, Specification
 from jaxcoda.errors import DataError, check_count, unknown
 
-VCOVS = ("robust", "classical", "HC0", "HC1", "HC3", "bootstrap")
+VCOVS = ("robust", "classical", "HC0", "HC1", "HC2", "CR2", "HC3", "bootstrap")
 
 
 @dataclass(frozen=True)
@@ -50,8 +50,17 @@ def choose_vcov(spec: Specification, sample: Sample, vcov: Any) -> str | NeweyWe
         raise DataError(
             f"This {loss.name!r} fit assumes no distribution, so it has no classical errors. Leave `vcov` out."
         )
-    if spec.cluster and vcov not in ("robust", "HC0", "HC1", "bootstrap"):
-        raise DataError(f"With `cluster`, `vcov` is 'robust' (the default), 'HC0', 'HC1' or 'bootstrap'; not {vcov!r}.")
+    if spec.cluster and vcov not in ("robust", "HC0", "HC1", "CR2", "bootstrap"):
+        raise DataError(
+            f"With `cluster`, `vcov` is 'robust' (the default), 'HC0', 'HC1', 'CR2' or 'bootstrap'; not {vcov!r}."
+        )
+    if vcov == "CR2" and len(spec.cluster) != 1:
+        raise DataError("vcov='CR2' needs one column in `cluster`. For independent rows, use vcov='HC2'.")
+    if vcov in ("HC2", "CR2") and (spec.design.by_part is not None or spec.family.nests is not None):
+        raise DataError(
+            f"vcov={vcov!r} corrects for the leverage of one design that all parts share, which by-part terms and "
+            "nests do not have. Use the default, which corrects for theirs too."
+        )
     if isinstance(vcov, NeweyWest) and spec.long is not None:
         check_time_order(sample.frame.index)
     if isinstance(vcov, NeweyWest) and vcov.lags >= sample.n:

@@ -157,7 +157,7 @@ def _wald(estimate: Estimate, matrix: np.ndarray, values: np.ndarray) -> Test:
             "Test fewer, or use term_tests() with the default `vcov`."
         )
     standardize = right[:q].T / singular[:q] / scale[:, None]
-    if estimate.uncertainty.vcov in ("robust", "bootstrap"):
+    if estimate.uncertainty.vcov in ("robust", "bootstrap", "CR2"):
         # A unit's share of q squared contrasts varies less than its share of one, by the ratio of their kurtoses.
         _, df, design_df, _ = covariance.errors(constrained(covariance.directions(jointly=True)) @ standardize)
         nu = max(min(max(1.5 * q / (q + 2), 1) / np.mean(1 / df), 1 / np.mean(1 / design_df)), q)

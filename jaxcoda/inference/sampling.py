@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float
 
-from jaxcoda.errors import warn
+from jaxcoda.errors import DataError, warn
 from jaxcoda.estimation.covariance import Covariance, Errors
 from jaxcoda.estimation.folding import MANY_LEVELS
 from jaxcoda.estimation.setup import Setup
@@ -18,6 +18,7 @@ from jaxcoda.inference.adjoint import MAX_WORK, Adjoint
 from jaxcoda.inference.algebra import MAX_VALUES, runs
 from jaxcoda.inference.by_cell import ByCell, each_part
 from jaxcoda.inference.by_column import default_stack
+from jaxcoda.inference.cr2 import cr2_stack
 from jaxcoda.inference.dummies import Dummies
 from jaxcoda.inference.formed import Formed, Stack
 from jaxcoda.inference.hessians import linearize
@@ -59,8 +60,14 @@ class Sampling:
 
     def covariance(self) -> Covariance:
         with quiet_blas(count(self.model.replace(absorbed=None))):
-            if max(self.setup.factors.sizes, default=0) < MANY_LEVELS and (formed := self.formed()) is not None:
+            few = max(self.setup.factors.sizes, default=0) < MANY_LEVELS
+            if (few or self.vcov == "CR2") and (formed := self.formed()) is not None:
                 return formed
+            if self.vcov == "CR2":
+                raise DataError(
+                    f"vcov='CR2' needs a column for every level, and takes at most {DENSE_LIMIT:,} parameters and "
+                    f"{MAX_VALUES // 4:,} for columns x rows x parts. Use the default, which has no such limit."
+                )
             linear = self._linearize(self.model, self.setup.rows)
             if self._is_default:
                 ways: list = [ByCell(robust, self._df) for robust in self._robust(linear)]
@@ -80,6 +87,8 @@ class Sampling:
         linear = self._linearize(model, rows)
         if self._is_default:
             stacks = [default_stack(linear, robust, self._df) for robust in self._robust(linear)]
+        elif self.vcov == "CR2":
+            stacks = [cr2_stack(linear, self.setup.sample.units)]
         else:
             stacks = [Stack(root := way.root(linear), len(root)) for way in self._textbook]
         return Formed.of(stacks, functools.partial(to_raw, self.setup, model, first=first), self._df)
@@ -203,8 +212,9 @@ class Sampling:
         vcov, df = self.vcov, self._df
         if isinstance(vcov, NeweyWest):
             return [Textbook(functools.partial(textbook.newey_west, lags=vcov.lags), 1, df)]
-        if vcov in ("classical", "HC3"):
-            return [Textbook(textbook.hc3 if vcov == "HC3" else functools.partial(textbook.classical, df=df), 1, df)]
+        by_row = {"classical": functools.partial(textbook.classical, df=df), "HC2": textbook.hc2, "HC3": textbook.hc3}
+        if vcov in by_row:
+            return [Textbook(by_row[vcov], 1, df)]
         factor = self._hc1_factor() if vcov == "HC1" else 1
         return [Textbook(functools.partial(textbook.white, units=units), factor, df) for units in self._ways]
 

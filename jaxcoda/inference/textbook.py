@@ -66,6 +66,12 @@ def row_leverage(rows: Rows) -> Float[np.ndarray, " n"]:
     return Hat(rows.weights[None], None, rows.x, levels=rows.levels).diagonal[0]
 
 
+def hc2(linear: Linearization) -> Root:
+    """A row that is fitted exactly adds nothing."""
+    left = 1 - row_leverage(linear.fit.rows)
+    return white(linear, None, (left > 1e-10) / np.sqrt(np.maximum(left, 1e-10)))
+
+
 def hc3(linear: Linearization) -> Root:
     if (left := 1 - row_leverage(linear.fit.rows)).min() < 1e-8:
         raise DataError(

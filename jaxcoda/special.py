@@ -116,3 +116,8 @@ def _trigamma(x: Array) -> Array:
 
 log_gamma.defjvps(lambda tangent, _, x: tangent * _digamma(x))
 _digamma.defjvps(lambda tangent, _, x: tangent * _trigamma(x))
+
+
+def is_whole(values: np.ndarray) -> np.ndarray:
+    """On the host: which values are whole numbers, but for the rounding error of a share times its total."""
+    return np.abs(values - np.round(values)) <= 1e-6 + 1e-12 * np.abs(values)

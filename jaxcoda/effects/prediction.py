@@ -8,14 +8,16 @@ import pandas as pd
 from jaxtyping import Array
 
 from jaxcoda.design.compositions import locate
-from jaxcoda.design.frames import as_frame, missing_rows, select
+from jaxcoda.design.frames import as_frame, missing_cells, missing_rows, number_block, select
 from jaxcoda.design.points import Points, as_wide, points
+from jaxcoda.effects.noise import share_quantiles
 from jaxcoda.errors import DataError, check_level, in_rows, unknown
 from jaxcoda.estimation.estimate import Estimate
+from jaxcoda.estimation.vcov import NeweyWest
 from jaxcoda.inference.delta import evaluate
 from jaxcoda.inference.intervals import Estimates, critical_value
 from jaxcoda.inference.textbook import row_leverage
-from jaxcoda.special import centered
+from jaxcoda.special import centered, is_whole
 
 
 class Mean(eqx.Module):
@@ -57,6 +59,12 @@ def predict_amounts(estimate: Estimate, newdata: Any) -> pd.DataFrame:
 def predict_interval(estimate: Estimate, newdata: Any, kind: str, level: float, available: Any) -> pd.DataFrame:
     if not isinstance(kind, str) or kind not in ("confidence", "prediction"):
         raise unknown("interval kind", kind, ("confidence", "prediction"))
+    if kind == "prediction" and isinstance(estimate.uncertainty.vcov, NeweyWest):
+        raise DataError(
+            "A prediction interval treats a new row's noise as independent of the rows fitted, which NeweyWest denies. "
+            "Use the confidence interval; or put the dependence in the formula, as a lagged response, and keep the "
+            "default errors."
+        )
     level, covariance = check_level(level), estimate.require_covariance()
     at, response = points(estimate.spec, estimate.sample, newdata, available), estimate.spec.response
     if not len(at.frame):
@@ -120,28 +128,41 @@ def _new_row(estimate: Estimate, at: Points, mean: Estimates, newdata: Any, leve
         return shares - np.hypot(noise, shares - mean.conf_low), shares + np.hypot(noise, mean.conf_high - shares)
     own = estimate.values(at, _precision_rows(estimate, at, newdata))[1]
     bounds = estimate.spec.family.loss.quantiles(fit, shares.T, None if own is None else np.exp(own[0]), tails)
+    if bounds is None:
+        bounds = _from_residuals(estimate, shares.T, _new_totals(estimate, at, newdata), tails)
     with np.errstate(all="ignore"):
-        shifts = _residual_quantiles(estimate, tails) if bounds is None else logit(bounds.mT) - logit(shares)
+        shifts = logit(bounds.mT) - logit(shares)
         # The row's noise and the mean's error are independent, so on the logit scale they add in squares.
         reach = logit(np.stack([mean.conf_low, mean.conf_high])) - logit(shares)
         further = np.where(np.isinf(shifts), 0, np.sign(reach) * (np.hypot(shifts, reach) - np.abs(shifts)))
         return np.where((shares > 0) & (shares < 1), expit(logit(shares) + shifts + further), shares)
 
 
-def _residual_quantiles(estimate: Estimate, tails: np.ndarray) -> np.ndarray:
-    """Of each part's residuals on the logit scale."""
-    from scipy.special import logit  # here, because it takes a tenth of a second to import
+def _from_residuals(estimate: Estimate, shares: np.ndarray, totals: np.ndarray, tails: np.ndarray) -> np.ndarray:
+    """Quantiles of the new rows' shares, given their `totals` where those are known."""
+    fit, bounds = estimate.fitted, np.empty((2, *shares.shape))
+    left = 1 - row_leverage(estimate.require_solved().setup.rows.take(slice(len(fit.rows.weights))))
+    for rows, known in ((totals > 0, totals[totals > 0]), (totals == 0, None)):
+        if rows.any():
+            bounds[..., rows] = share_quantiles(fit, left, shares[:, rows], known, tails)
+    return bounds
 
-    rows, fitted = estimate.fitted[:2]
-    left = 1 - row_leverage(estimate.require_solved().setup.rows.take(slice(len(rows.weights))))
-    shifts = np.zeros((2, 1, len(fitted)))
-    for j, (y, m) in enumerate(zip(rows.y, np.exp(fitted), strict=True)):
-        if (free := (m > 0) & (m < 1) & (left > 1e-8)).any():
-            # A new row is one more draw among these, so it needs this much of the sample on either side.
-            wide = np.clip(0.5 + (tails - 0.5) * (1 + 1 / free.sum()), 0, 1)
-            gaps = (logit(y) - logit(m))[free] / np.sqrt(left[free])
-            shifts[:, 0, j] = np.quantile(gaps, wide, weights=rows.weights[free], method="inverted_cdf")
-    return shifts
+
+def _new_totals(estimate: Estimate, at: Points, newdata: Any) -> np.ndarray:
+    """If the rows fitted are counts, the total of each new row that holds counts too; otherwise 0."""
+    spec, sample, response = estimate.spec, estimate.require_sample(), estimate.spec.response
+    if not is_whole(sample.y * sample.totals).all():
+        return np.zeros(len(at.frame))
+    if newdata is None:
+        return sample.totals
+    table = as_frame(newdata)
+    table = as_wide(spec, table, response=response.name in table)
+    if not response.columns or not {*response.columns} <= {*table.columns}:
+        return np.zeros(len(at.frame))
+    cells = select(table, response.columns)[at.complete]
+    counts = number_block(cells, missing := missing_cells(cells))
+    missing = missing if at.available is None else missing & at.available.T[: len(counts)]
+    return counts.sum(axis=0) * (is_whole(counts) & (counts >= 0) & ~missing).all(axis=0)
 
 
 def _precision_rows(estimate: Estimate, at: Points, newdata: Any) -> pd.DataFrame | None:

@@ -84,7 +84,8 @@ def bootstrap(data: pd.DataFrame, replicates: int, kind: str) -> list[Any]:
 
 def nested(replicates: int) -> list[Any]:
     nests = {f"nest{i}": [f"y{d}" for d in range(4 * i, 4 * i + 4)] for i in range(3)}
-    return [jc.fit(FORMULA, frame(*simulate(1000, 2, 12)), parts=PARTS, nests=nests).bootstrap(replicates).bse]
+    fit = jc.fit(FORMULA, frame(*simulate(1000, 2, 12)), parts=PARTS, nests=nests)
+    return [fit.bootstrap(replicates).tidy().std_error]
 
 
 def checks() -> dict[str, Call]:

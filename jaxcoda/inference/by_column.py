@@ -158,13 +158,18 @@ def _principal(columns: Float[np.ndarray, "k D n"], hat: Hat) -> tuple[Float[np.
     if hat.units is None and columns.shape[1] == 1:
         h = np.minimum(leverage[..., chosen], 1)
         return np.moveaxis(columns[:, 0][..., chosen] * np.sqrt(kept(h)), 0, -1), chosen
-    units = np.arange(len(leverage)) if hat.units is None else hat.units
+    blocks = columns[..., chosen].T if hat.units is None else _cluster_roots(columns, hat.units, chosen)
+    _, singular, directions = np.linalg.svd(blocks, full_matrices=False)
+    h = np.minimum(singular**2, 1)
+    present = (h > 1e-9) | (np.arange(h.shape[1]) == 0)
+    return (directions * np.sqrt(h * kept(h))[..., None])[present], np.broadcast_to(chosen[:, None], h.shape)[present]
+
+
+def _cluster_roots(columns: Float[np.ndarray, "k D n"], units: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    """For each chosen cluster, at most k rows that have the Gram matrix of its cells."""
     order, counts = np.argsort(units, stable=True), np.bincount(units)
     blocks = np.zeros((len(chosen), min(len(columns), counts[chosen].max() * columns.shape[1]), len(columns)))
     for block, count, stop in zip(blocks, counts[chosen], np.cumsum(counts)[chosen], strict=True):
         own = columns[..., order[stop - count : stop]].reshape(len(columns), -1).T
         block[: len(own)] = own if len(own) <= len(block) else np.linalg.qr(own, mode="r")
-    _, singular, directions = np.linalg.svd(blocks, full_matrices=False)
-    h = np.minimum(singular**2, 1)
-    present = (h > 1e-9) | (np.arange(h.shape[1]) == 0)
-    return (directions * np.sqrt(h * kept(h))[..., None])[present], np.broadcast_to(chosen[:, None], h.shape)[present]
+    return blocks

@@ -13,9 +13,9 @@ MAX_RANK = 12
 """The most components of the correlation across parts. With more parts than this, it is approximate."""
 
 NOTABLE = 0.02
-"""The pooled model is left out unless some unit's leverage, times any excess kurtosis above 1, is this large.
+"""The pooled model is left out unless a unit's leverage, or a fifth of it times the excess kurtosis, is this large.
 
-Below it, the borrowed variance is under 0.04% of the whole, and the floor under 2% of the pooled variance.
+Below it, the borrowed variance is under 0.04% of the whole, and the floor under a tenth of the pooled variance.
 """
 
 ByEquation = Float[np.ndarray, "D 1"]
@@ -47,7 +47,7 @@ class Pooled:
     def notable(self) -> bool:
         """Whether the pooled model can matter to a quantity that does not read a factor within the clusters."""
         leverage = self.hat.traces.max()
-        return bool(leverage > NOTABLE or leverage * self.heaviest.max() > NOTABLE)
+        return bool(leverage > NOTABLE or leverage * self.heaviest.max() > 5 * NOTABLE)
 
     @property
     def heaviest(self) -> np.ndarray:

@@ -3,7 +3,8 @@
 A quantity's sensitivity to the rows of one equation is a combination of the design's columns. So the pooled noise needs
 no influence for each row: one for each column and each component of the correlation across parts carries all of it.
 That is exact within each equation. Between two equations it is exact if their scales are proportional, or are constant
-within the cells of a saturated design, and close otherwise.
+within the cells of a saturated design, and close otherwise. A by-part column points another way in each equation, so
+each of its coefficients gets one influence across them all.
 """
 
 import functools
@@ -19,7 +20,7 @@ from jaxcoda.inference.formed import Stack
 from jaxcoda.inference.leverage import Cells, Hat
 from jaxcoda.inference.linearization import Linearization
 from jaxcoda.inference.moments import TINY, Moments, kept
-from jaxcoda.inference.pooled import Pooled
+from jaxcoda.inference.pooled import MAX_RANK, Pooled
 from jaxcoda.inference.robust import Robust
 
 MOST_UNITS = 400
@@ -86,6 +87,13 @@ def default_stack(linear: Linearization, robust: Robust, df: float | np.ndarray)
     if robust.notable:
         mean, own = robust.mean, robust.own
         noise = [linear.crossed(*pair, robust.portions) for pair in _noise(mean)]
+        if len(_by_part(mean.hat)[1]):
+            across = [linear.crossed(*pair, robust.portions) for pair in _noise_across(mean, robust.portions)]
+            by_component = (mean.correlation.shape[-1], -1, linear.size)
+            noise = [
+                np.hstack([a.reshape(by_component) for a in both]).reshape(-1, linear.size)
+                for both in zip(noise, across, strict=True)
+            ]
         if own is not None:
             noise = [np.concatenate([a, linear.own_crossed(*pair)]) for a, pair in zip(noise, _noise(own), strict=True)]
         components, loadings = mean.correlation.shape[-1], _loadings(mean)
@@ -124,18 +132,49 @@ def _largest(sizes: Float[np.ndarray, "E G"], most: int) -> tuple[Bool[np.ndarra
 
 def _noise(pooled: Pooled) -> list[tuple[Float[np.ndarray, "k D n"], Float[np.ndarray, "D r"]]]:
     """For the borrowed, the pooled and the tail-weighted variance: scores along each column, and their components."""
-    hat, (row, common) = pooled.hat, pooled.variances
-    columns = np.concatenate([hat.x[:, None] + np.zeros_like(hat.weights), hat.by_part])
-
-    def root(sensitivity: Cells) -> Cells:
-        """Scores that, one at a time, give these sensitivities the covariance that the pooled noise gives them."""
-        scaled = pooled.scale * sensitivity
-        noise = row * scaled if hat.units is None else row * scaled + common * hat.spread(hat.sums(scaled))
-        return pooled.scale * combine(inverse_root(gram(scaled, noise)), noise)
-
-    whole = root(columns)
-    borrowed = hat(root(hat.transposed(columns)))
+    hat, columns = pooled.hat, _columns(pooled.hat)
+    whole, borrowed = _root(pooled, columns)[0], hat(_root(pooled, hat.transposed(columns))[0])
     return [(borrowed, pooled.correlation), (whole, pooled.correlation), (whole, pooled.tail_weighted)]
+
+
+def _noise_across(pooled: Pooled, portions: Cells) -> list[tuple[Cells, Float[np.ndarray, "D r"]]]:
+    """The same along what those leave of the directions across equations. It all counts as the first component."""
+    hat, columns, across = pooled.hat, _columns(pooled.hat), _by_part(pooled.hat)[1]
+    across = across - np.sum(portions * across, axis=1, keepdims=True)
+    row, common = (np.sqrt(own) * pooled.correlation for own in pooled.variances)
+
+    def root(sensitivity: Cells, others: Cells) -> Cells:
+        scores, inverse = _root(pooled, others)
+        scaled = pooled.scale * (sensitivity - combine(gram(sensitivity, scores) @ inverse, others))
+        noise = row @ (row.T @ scaled) + hat.spread(common @ (common.T @ hat.sums(scaled)))
+        return pooled.scale * np.tensordot(inverse_root(np.tensordot(scaled, noise, ((1, 2), (1, 2)))), noise, 1)
+
+    whole, borrowed = root(across, columns), hat(root(hat.transposed(across), hat.transposed(columns)))
+    first = np.zeros_like(row) + (np.arange(row.shape[1]) == 0)
+    return [(borrowed, first), (whole, first), (whole, first * pooled.df**-0.25)]
+
+
+def _columns(hat: Hat) -> Float[np.ndarray, "k D n"]:
+    return np.concatenate([hat.x[:, None] + np.zeros_like(hat.weights), _by_part(hat)[0]])
+
+
+def _by_part(hat: Hat) -> tuple[Cells, Cells]:
+    """The by-part columns that count as columns of each equation, and the others' directions across equations.
+
+    Among many parts, one part's coefficient has little to do with the other equations, and a direction each is dear.
+    """
+    (shared, each), parts = np.split(hat.by_part, [hat.shared]), len(hat.weights)
+    if parts > MAX_RANK or not len(each):
+        return each, shared
+    return each[:0], np.concatenate([shared, *(column * np.eye(parts)[..., None] for column in each)])
+
+
+def _root(pooled: Pooled, sensitivity: Cells) -> tuple[Cells, Float[np.ndarray, "D k k"]]:
+    """Scores that, one at a time, give these sensitivities their pooled covariance; and the inverse root of that."""
+    hat, (row, common), scaled = pooled.hat, pooled.variances, pooled.scale * sensitivity
+    noise = row * scaled if hat.units is None else row * scaled + common * hat.spread(hat.sums(scaled))
+    inverse = inverse_root(gram(scaled, noise))
+    return pooled.scale * combine(inverse, noise), inverse
 
 
 def _loadings(pooled: Pooled) -> Loadings:
@@ -143,7 +182,7 @@ def _loadings(pooled: Pooled) -> Loadings:
     hat, k = pooled.hat, len(pooled.hat.x)
     x = hat.x * pooled.row_weights
     matrix, owners = _principal(combine(inverse_root(gram(x, x)), x)[:, None], hat)
-    if len(z := hat.by_part * pooled.scale):
+    if len(z := np.concatenate(_by_part(hat)) * pooled.scale):
         more, others = _principal(np.tensordot(inverse_root(np.tensordot(z, z, ((1, 2), (1, 2)))), z, 1), hat)
         matrix = np.block([[matrix, np.zeros((len(owners), len(z)))], [np.zeros((len(others), k)), more]])
         owners = np.concatenate([owners, others])
@@ -156,7 +195,8 @@ def _principal(columns: Float[np.ndarray, "k D n"], hat: Hat) -> tuple[Float[np.
     leverage = hat.sums(np.einsum("pd...,pd...->...", columns, columns))
     chosen = np.argsort(-leverage.reshape(-1, leverage.shape[-1]).max(axis=0))[: max(MOST_UNITS, 50 * len(columns))]
     if hat.units is None and columns.shape[1] == 1:
-        h = np.minimum(leverage[..., chosen], 1)
+        own = hat.diagonal[..., chosen]
+        h = np.minimum(own.sum(axis=0) / np.maximum(np.count_nonzero(own, axis=0), 1), 1)
         return np.moveaxis(columns[:, 0][..., chosen] * np.sqrt(kept(h)), 0, -1), chosen
     blocks = columns[..., chosen].T if hat.units is None else _cluster_roots(columns, hat.units, chosen)
     _, singular, directions = np.linalg.svd(blocks, full_matrices=False)

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from jaxcoda.errors import DataError, warn
-from jaxcoda.estimation.covariance import Covariance
+from jaxcoda.estimation.covariance import Covariance, Errors
 from jaxcoda.estimation.estimate import Estimate
 from jaxcoda.inference.coefficients import stacked
 from jaxcoda.models import Model
 from jaxcoda.runtime.parameters import count, positions, unflatten
+from jaxcoda.special import centered
 from jaxcoda.storage.parameters import Arrays, read_vectors, write_vectors
 from jaxcoda.storage.stored import ByCoefficient, ByUnit, LevelNoise, StoredCovariance
 
@@ -29,26 +30,34 @@ def without_rows(estimate: Estimate, covariance: Covariance, for_effects: bool) 
         own: Any = estimate.spec.precision and unflatten(estimate.model, vectors).dispersion
         return np.hstack([stacked(estimate, vectors), *([] if own is None else [own.coef[..., 0]])])
 
+    def effects(vectors: np.ndarray) -> np.ndarray:
+        own = np.concatenate(unflatten(estimate.model, vectors).absorbed.effects, axis=1)
+        return (centered(own, axis=-1) if own.shape[-1] > 1 else own).reshape(len(vectors), -1)
+
     levels: tuple[LevelNoise, ...] = ()
     if isinstance(covariance, StoredCovariance):
         covariance, levels = dataclasses.replace(covariance, levels=()), covariance.levels
-    root = _root(covariance, count(estimate.model) if for_effects else 0)
+    whole = covariance
+    with contextlib.suppress(DataError):
+        whole = covariance.for_many(count(estimate.model) + 1) if for_effects else covariance
+    root, known = _root(whole), [(coefficients, covariance)]
     if for_effects and np.isnan(root).any():
         warn(
             "Without its rows, a fit with so many levels keeps the errors of its coefficients only. Its predictions "
             "and effects will have none."
         )
-    errors, loadings = covariance.errors(coefficients(covariance.directions())), coefficients(root)
+    elif for_effects and estimate.model.absorbed is not None and not levels:
+        known.append((effects, whole))
+    found = [own.errors(read(own.directions())) for read, own in known]
+    errors, loadings = Errors.joined(found, (-1,)), np.hstack([read(root) for read, _ in known])
     length = np.hypot.reduce(np.abs(loadings), axis=0) + 1e-300
-    known, kept = np.array([errors.design_df, errors.df, errors.pooled, errors.std_error / length]), length > 1e-300
-    by_coefficient = ByCoefficient((loadings / length).T[kept], known[:, kept])
+    facts, kept = np.array([errors.design_df, errors.df, errors.pooled, errors.std_error / length]), length > 1e-300
+    by_coefficient = ByCoefficient((loadings / length).T[kept], facts[:, kept])
     return StoredCovariance(root, None, len(root), (by_coefficient,), levels, df=covariance.df)
 
 
-def _root(covariance: Covariance, wanted: int) -> np.ndarray:
+def _root(covariance: Covariance) -> np.ndarray:
     """It is NaN in the parameters that it does not cover."""
-    with contextlib.suppress(DataError):
-        covariance = covariance.for_many(wanted + 1)
     directions = covariance.directions()
     covered = np.isfinite(directions).all(axis=0) & (directions.any(axis=0) | (not covariance.needs_jacobian(False)))
     try:

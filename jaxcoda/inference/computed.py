@@ -32,6 +32,10 @@ class Computed(Uncertainty):
     replicates: Float[np.ndarray, "B P"] | None = None
     stored: Covariance | None = None
 
+    def __getstate__(self) -> dict[str, object]:
+        """A covariance may hold a solver, which cannot be pickled. It is computed again."""
+        return {name: value for name, value in vars(self).items() if name not in ("covariance", "_sampling")}
+
     @functools.cached_property
     def solved(self) -> Solved:
         return self.source if isinstance(self.source, Solved) else self.source()

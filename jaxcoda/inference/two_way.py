@@ -17,7 +17,7 @@ def across_ways(ways: Sequence[Errors], textbook: bool) -> Errors:
     if len(ways) == 1:
         return ways[0]
     first, second, both = ways
-    unit = np.maximum(np.maximum(first.std_error, second.std_error), 1e-300)
+    unit = np.max([way.std_error for way in ways], axis=0) + 1e-300
     shared, *each = ((way.std_error / unit) ** 2 for way in (both, first, second))
     variance = shared + sum(way - shared if textbook else np.maximum(way - shared, 0) for way in each)
     std_error = np.where(variance > 0, unit * np.sqrt(np.abs(variance)), np.maximum(first.std_error, second.std_error))
@@ -29,6 +29,6 @@ def root_across_ways(roots: Sequence[np.ndarray], textbook: bool) -> np.ndarray:
     if len(roots) == 1 or not textbook:
         return np.concatenate(roots[:2])
     first, second, both = roots
-    unit = np.sqrt(squared(first) + squared(second)) + 1e-300
+    unit = np.sqrt(squared(first) + squared(second) + squared(both)) + 1e-300
     first, second, both = first / unit, second / unit, both / unit
     return matrix_root(first.T @ first + second.T @ second - both.T @ both) * unit

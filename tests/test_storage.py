@@ -97,8 +97,9 @@ def test_every_kind_of_fit_comes_back(case, data, tmp_path):
     for member in ("nobs", "llf", "aic", "rsquared", "vcov", "method"):
         assert getattr(again, member) == getattr(fit, member)
     found, expected = (own.elasticities("x", at=new, **options) for own in (again, fit))
-    # Without rows the degrees of freedom are interpolated, and they widen a bootstrap's errors too.
-    exact = found.columns if data else ["estimate"] if fit.vcov == "bootstrap" else ["estimate", "std_error"]
+    # Without rows the degrees of freedom are interpolated. So are a bootstrap's errors, and two-way ones.
+    interpolated = fit.vcov == "bootstrap" or case[0] == "precision"
+    exact = found.columns if data else ["estimate"] if interpolated else ["estimate", "std_error"]
     same(found[exact], expected[exact])
 
 
@@ -200,13 +201,13 @@ def npy(array):
 @pytest.mark.parametrize(
     ("member", "change", "message"),
     [
-        ("fit.json", lambda old: old.replace(b'"format": 1', b'"format": 2'), "format 2.*Upgrade"),
+        ("fit.json", lambda old: old.replace(b'"format": 2', b'"format": 3'), "format 3.*Upgrade"),
         ("fit.json", lambda old: old.replace(b"c ~ x", b"c ~ open(x)"), "cannot hold"),
         ("fit.json", lambda old: old.replace(b'"blocks"', b'"bricks"'), "damaged"),
         ("fit.json", lambda old: b"[]", "damaged"),
         ("coefficients/row_level.npy", lambda old: npy(np.zeros((3, 3))), "damaged.*shape"),
         ("coefficients/row_level.npy", lambda old: npy(np.array([{}])), "damaged"),
-        ("covariance/mix.npy", lambda old: npy(np.zeros((3, 3))), "damaged"),
+        ("covariance/freedom_0/known.npy", lambda old: npy(np.zeros((3, 3))), "damaged"),
         ("rows/weights.npy", lambda old: old[:-8], "damaged"),
         ("rows/weights.npy", lambda old: bytes(1 << 21), "unpacks to"),
     ],
@@ -240,7 +241,9 @@ def test_a_flipped_byte_is_noticed_or_harmless(plain, tmp_path):
 def test_format_1_still_opens(name):
     """These files were written by the first release that could. They are never written again."""
     fit, expected = jc.load(SAVED / f"{name}.jaxcoda"), json.loads((SAVED / "expected.json").read_text())[name]
-    assert_allclose(fit.tidy().select_dtypes(float), np.array(expected["tidy"], float), rtol=1e-8, atol=1e-12)
+    assert_allclose(
+        fit.tidy().drop(columns="df").select_dtypes(float), np.array(expected["tidy"], float), rtol=1e-8, atol=1e-12
+    )
     found = fit.predict_interval(pd.DataFrame(expected["rows"]))[["estimate", "conf_low", "conf_high"]]
     assert_allclose(found, expected["predictions"], rtol=1e-8, atol=1e-12)
 

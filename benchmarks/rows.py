@@ -26,6 +26,11 @@ def real(method: str, table: str) -> Row:
     return Row(title, "fit", lambda folder: jobs.single(*tables.arrays(table, folder), method), headline=shown)
 
 
+def counts(n: int, D: int) -> Row:
+    title = f"dirichlet_multinomial with errors, {n:,} x 1 x {D}, the covariate in the precision too"
+    return Row(title, "fit, tidy", lambda _: jobs.counts(n, D), "8x MGLM", headline=True)
+
+
 def wide_errors(method: str) -> Row:
     title = f"{method} with errors, 500 x 20 x 2,000"
     return Row(title, "fit, tidy", lambda _: jobs.many_parts(500, 20, 2000, method))
@@ -89,13 +94,8 @@ BESIDE_PEERS = {
         "6x fepois",
         headline=True,
     ),
-    "counts": Row(
-        "dirichlet_multinomial with errors, 2,000 x 1 x 10, the covariate in the precision too",
-        "fit, tidy",
-        lambda _: jobs.counts(2000, 10),
-        "8x MGLM",
-        headline=True,
-    ),
+    "counts-small": counts(200, 20),
+    "counts-large": counts(2000, 10),
     "explore": Row(
         "center, variation and principal components, 100,000 rows and 50 parts",
         "explore",

@@ -14,7 +14,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:These coefficients rest on few")
 HERE = Path(__file__).parent / "reference"
 R = json.loads((HERE / "designs.json").read_text())
 DATA = pd.read_csv(HERE / "designs.csv").assign(a=lambda d: np.exp(d.y), b=1.0)
+DATA["subgroup"] = DATA.w * ((DATA.z > 0.5) & (DATA.site != 31))
 CR2 = {"vcov": "CR2", "cluster": "site"}
+SURVEY = {"weights": "w", "cluster": "psu", "strata": "stratum"}
 CASES = {
     "hc2_weights": ("", {"vcov": "HC2", "weights": "w"}),
     "hc2_effects": ("| site + wave", {"vcov": "HC2", "weights": "w"}),
@@ -24,6 +26,10 @@ CASES = {
     "cr2_effects": ("| site + wave", CR2),
     "cr2_both": ("| site + wave", CR2 | {"weights": "w"}),
     "cr2_many_levels": ("| pair", CR2),
+    "survey": ("", SURVEY | {"vcov": "HC1"}),
+    "survey_rows": ("", SURVEY | {"vcov": "HC1", "cluster": None}),
+    "survey_subgroup": ("", SURVEY | {"vcov": "HC1", "weights": "subgroup"}),
+    "survey_many_levels": ("| pair", SURVEY | {"vcov": "HC1"}),
 }
 
 
@@ -55,3 +61,38 @@ def test_cr2_refuses_what_it_cannot_do(monkeypatch):
     monkeypatch.setattr("jaxcoda.inference.sampling.DENSE_LIMIT", 50)
     with pytest.raises(jc.DataError, match="CR2.*at most 50 parameters"):
         jc.fit("y ~ x + z | pair", DATA, **CR2).tidy()
+
+
+def test_a_saved_survey_still_counts_the_clusters_outside_its_subgroup(tmp_path):
+    fit = jc.fit("y ~ x + z", DATA, **SURVEY | {"weights": "subgroup"})
+    fit.save(tmp_path / "fit")
+    pd.testing.assert_frame_equal(jc.load(tmp_path / "fit").tidy(), fit.tidy())
+    assert "within stratum (8 strata)" in str(jc.load(tmp_path / "fit").summary())
+
+
+def test_differences_between_strata_are_no_noise():
+    """Strata 1 to 8 have the means 10 to 80, which would be nearly all the noise of an unstratified mean."""
+    data = DATA.assign(y=DATA.y + 10 * DATA.stratum)
+    options = {"strata": "stratum", "vcov": "HC1"}
+    want = jc.fit("y ~ x + z", data, **options).tidy().std_error[0]
+    fit = jc.fit("y ~ x + z", data, strata="stratum")
+    assert want < 0.8 * jc.fit("y ~ x + z", data).tidy().std_error[0]
+    assert_allclose([own.tidy().std_error[0] for own in (fit, fit.bootstrap(400))], want, rtol=0.1)
+
+
+def test_an_effect_for_each_stratum_of_two_clusters_leaves_the_noise_in():
+    """Centering would remove all of it from a contrast between the two."""
+    pairs = DATA.assign(stratum=np.arange(120) // 10, site=np.arange(120) // 5, x=np.arange(120) // 5 % 2)
+    plain = jc.fit("y ~ x | stratum", pairs, cluster="site").tidy()
+    fit = jc.fit("y ~ x | stratum", pairs, cluster="site", strata="stratum")
+    assert_allclose(fit.tidy().std_error, plain.std_error, rtol=1e-6)
+    assert fit.tidy().df[0] <= 12
+
+
+def test_strata_refuse_what_they_cannot_honor():
+    with pytest.raises(jc.DataError, match="'stratum', stratum 3 has a single cluster of 'psu'"):
+        jc.fit("y ~ x + z", DATA.query("site != 31"), **SURVEY)
+    with pytest.raises(jc.DataError, match="With `strata`, `vcov`"):
+        jc.fit("y ~ x + z", DATA, vcov="CR2", **SURVEY)
+    with pytest.raises(jc.DataError, match="With `strata`, use kind='weights'"):
+        jc.fit("y ~ x + z", DATA, **SURVEY).bootstrap(kind="resample")

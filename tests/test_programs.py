@@ -301,6 +301,7 @@ def tour():
         fit.elasticities("secret_x"),
         fit.contrasts("kind"),
         fit.bootstrap(8).draws,
+        jc.fit(fit.formula, data, strata="unit").bootstrap(8).draws,
         jc.fit_batch(data[parts], data[["z"]], "logratio", np.ones((2, 50))).params,
         jc.fit_path(f"{left} ~ secret_x + z", data, folds=2).best,
         jc.fit(f"{left} ~ secret_x | unit", data).bse,

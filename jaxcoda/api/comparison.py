@@ -45,8 +45,8 @@ def compare_methods(
         repeats: How many random splits to average.
         seed: For the splits.
         progress: Show a bar on a terminal or in a notebook.
-        **options: `parts`, `weights`, `zeros`, `available`, `nests`, `by_part` and `long` as in `fit`; `cluster`
-            keeps clusters whole.
+        **options: `parts`, `weights`, `frequencies`, `zeros`, `available`, `nests`, `by_part` and `long` as in
+            `fit`; `cluster`, read within any `strata`, keeps clusters whole.
 
     Returns:
         By method: the mean held-out divergence per row (`kl`, `js`), its standard error over the folds of a split

@@ -76,8 +76,8 @@ def fit_path(
         reference: A response part whose coefficients are held at zero.
         max_steps: The most steps at one strength: by default 20,000.
         progress: Show a bar on a terminal or in a notebook.
-        **options: `parts`, `method`, `weights`, `zeros`, `available`, `by_part` and `long` as in `fit`; `cluster`
-            keeps clusters whole.
+        **options: `parts`, `method`, `weights`, `frequencies`, `zeros`, `available`, `by_part` and `long` as in
+            `fit`; `cluster`, read within any `strata`, keeps clusters whole.
 
     >>> data = pd.DataFrame({"a": [1, 2, 4, 3], "b": [4, 4, 1, 2], "x": [0, 1, 2, 4], "z": [1, 0, 1, 0]})
     >>> path = fit_path("a + b ~ x + z", data, folds=None)
@@ -234,7 +234,7 @@ def _observed(setup: Setup, data: Any, options: dict[str, Any]) -> np.ndarray:
     options = options | {"method": "kl"}
     with collect_notices():  # dropped rows have been reported
         plain = prepare(spec.formula, data, **options).sample
-    return plain.y[:, setup.sample.kept[plain.kept]]
+    return plain.y[:, setup.sample.kept[plain.kept].repeat(plain.repeats)]
 
 
 def _checked_strengths(strengths: Any) -> np.ndarray:

@@ -102,8 +102,8 @@ def fit_groups(
         vcov: As in `fit`.
         max_steps: The most steps for each fit.
         progress: Show a bar on a terminal or in a notebook.
-        **options: `parts`, `method`, `weights`, `cluster`, `zeros`, `available`, `nests`, `by_part` and `long`, as
-            in `fit`.
+        **options: `parts`, `method`, `weights`, `frequencies`, `cluster`, `strata`, `zeros`, `available`, `nests`,
+            `by_part` and `long`, as in `fit`.
     """
     check_options("fit_groups", options)
     if not (columns := as_names(by, "`by`")):
@@ -163,7 +163,7 @@ def _together(
     fits: dict[Hashable, Any],
 ) -> list[tuple[Alike, list[Hashable]]]:
     """Solve as whole arrays the groups that need nothing of their own, and enter in `fits` how to get each `Fit`."""
-    if any(options.get(name) is not None for name in ("cluster", "nests", "by_part", "long")):
+    if any(options.get(name) is not None for name in ("cluster", "strata", "frequencies", "nests", "by_part", "long")):
         return []
     try:
         with collect_notices():  # a group that loses a row is read again by itself

@@ -37,6 +37,8 @@ def fit(
     penalty: Any = None,
     optimizer: optax.GradientTransformation | None = None,
     max_steps: int | None = None,
+    frequencies: str | None = None,
+    strata: str | None = None,
 ) -> Fit:
     """Regress shares, or one number per row, on scalar, factor and compositional covariates.
 
@@ -48,7 +50,7 @@ def fit(
             Factors after a `|` are absorbed: each of their levels has its own intercept for each part.
         data: A pandas, Polars or Arrow table. It is never changed.
         parts: Each composition's name with its columns, as a list or a glob. Rows are closed, so any units will do.
-        method: "kl" (the default), "js", "hellinger", "chi2", "tv", "logratio", "dirichlet", "zadr" or
+        method: "kl" (the default), "js", "hellinger", "chi2", "tv", "logratio", "dirichlet", "zadr", "multinomial" or
             "dirichlet_multinomial"; or a `Loss` such as `LogRatio(total=True)`. A scalar response takes none.
         weights: A column of weights, on any scale. Weight 0 drops the row.
         vcov: "robust" (the default; "bootstrap" for "tv"); or one of the textbook formulas "classical", "HC0", "HC1",
@@ -64,6 +66,8 @@ def fit(
         penalty: `Lasso`, `Ridge` or `ElasticNet`. It excludes `vcov`, `cluster`, `nests` and `optimizer`.
         optimizer: Any optax optimizer, in place of the default. Where it stops, the default confirms the optimum.
         max_steps: The most steps: by default 300, or 20,000 with an `optimizer` or a `penalty`.
+        frequencies: A column of whole numbers. Every result is that of repeating each row so often.
+        strata: A column of a survey's strata. Cluster labels are read within them; without any, the rows are the units.
 
     Raises:
         DataError: The input cannot be used, or has no finite optimum.
@@ -78,13 +82,17 @@ def fit(
     if optimizer is not None and not isinstance(optimizer, optax.GradientTransformation):
         raise DataError(f"`optimizer` must be an optax optimizer, such as optax.lbfgs(); not {optimizer!r}.")
     if penalty is not None:
-        check_penalty(penalty, vcov=vcov, cluster=None if cluster is False else cluster, optimizer=optimizer)
+        check_penalty(
+            penalty, vcov=vcov, cluster=None if cluster is False else cluster, strata=strata, optimizer=optimizer
+        )
     reading: dict[str, Any] = {"parts": parts, "method": method, "weights": weights, "cluster": cluster, "zeros": zeros}
     reading |= {
         "available": available,
         "nests": nests,
         "by_part": by_part,
         "long": long,
+        "frequencies": frequencies,
+        "strata": strata,
         "penalized": penalty is not None,
     }
     limit = check_design if penalty is None else None

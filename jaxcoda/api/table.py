@@ -167,4 +167,6 @@ def _facts(fit: Any, label: Any) -> dict[tuple[int, str], str]:
 def _errors(estimate: Estimate) -> str:
     if estimate.uncertainty.missing:
         return "none"
-    return str(estimate.uncertainty.vcov) + f", by {' and '.join(estimate.spec.cluster)}" * bool(estimate.spec.cluster)
+    cluster, strata = estimate.spec.cluster, estimate.spec.strata
+    by = f", by {' and '.join(cluster)}" * bool(cluster) + f", within {strata}" * bool(strata)
+    return f"{estimate.uncertainty.vcov}{by}"

@@ -15,7 +15,7 @@ from jaxcoda.storage.writing import write_files
 
 MAX_REPLICATES = 100_000
 VCOVS = "robust (the default; tv has bootstrap), classical, HC0, HC1, HC2, CR2, HC3, bootstrap or newey-west."
-METHODS = "kl (the default), js, hellinger, chi2, tv, logratio, dirichlet, zadr or dirichlet_multinomial."
+METHODS = "kl (the default), js, hellinger, chi2, tv, logratio, dirichlet, zadr, multinomial or dirichlet_multinomial."
 Report = Annotated[Path | None, option("--report", "OUT.html", "Write a self-contained report with plots.")]
 
 app = typer.Typer(
@@ -119,6 +119,8 @@ def fit(
     weights: o.Weights = None,
     vcov: Annotated[str | None, option("--vcov", "NAME", VCOVS)] = None,
     lags: Annotated[int | None, option("--lags", "N", "Newey-West errors, for rows in time order.", min=0)] = None,
+    frequencies: o.Frequencies = None,
+    strata: o.Strata = None,
     cluster: o.Cluster = None,
     no_cluster: Annotated[bool, option("--no-cluster", None, "Do not cluster by the first absorbed factor.")] = False,
     zero_value: o.ZeroValue = None,
@@ -264,6 +266,8 @@ def compare(
     outside: o.Outside = False,
     precision: o.Precision = None,
     weights: o.Weights = None,
+    frequencies: o.Frequencies = None,
+    strata: o.Strata = None,
     cluster: o.Cluster = None,
     zero_value: o.ZeroValue = None,
     zero_delta: o.ZeroDelta = None,

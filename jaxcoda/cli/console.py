@@ -26,7 +26,7 @@ _IN_OPTIONS = {
     r"NeweyWest\(lags\)": "newey-west",
     r"`(l1_ratio|max_steps|n|n_covariates|n_parts|strength)`": lambda match: "--" + match[1].replace("_", "-"),
     r"To try several, use fit_path": "Leave it out to have it chosen",
-    r"`(available|cluster|folds|method|methods|parts|repeats|replicates|vcov|weights)`": r"--\1",
+    r"`(available|cluster|folds|frequencies|method|methods|parts|repeats|replicates|strata|vcov|weights)`": r"--\1",
     r'Long\(\.\.\., absent="(\w+)"\)|absent="(\w+)"': lambda match: f"--absent {match[1] or match[2]}",
     r"add it to by_part=\['(.*?)'\]": r"add --by-part \1",
     r"by_part\['(.*?)'\]": r"--by-part \1",

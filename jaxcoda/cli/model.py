@@ -24,6 +24,8 @@ class ModelOptions:
     rank: str | None
     precision: str | None
     weights: str | None
+    frequencies: str | None
+    strata: str | None
     cluster: list[str] | None
     by_part: list[str] | None
     row: list[str] | None
@@ -64,8 +66,8 @@ class ModelOptions:
         request = Wanted(
             formulas=[text for text in (self.formula, self.precision, self.between) if text],
             parts=parse_parts(self.parts) | {f"--by-part {name}": columns for name, columns in wide.items()},
-            columns=[self.weights] if self.weights else [],
-            labels=[name for name in (*(self.cluster or ()), *(self.row or ()), self.part, folds) if name],
+            columns=[name for name in (self.weights, self.frequencies) if name],
+            labels=[name for name in (*(self.cluster or ()), self.strata, *(self.row or ()), self.part, folds) if name],
         )
         table = read_files(self.file, request, self.reading, self.covariates, self.parts_in_rows)
         if self.part:
@@ -81,7 +83,9 @@ class ModelOptions:
             "by_part": self._by_part(),
             "long": self._long(),
             "weights": self.weights,
+            "frequencies": self.frequencies,
             "cluster": self.cluster,
+            "strata": self.strata,
             "zeros": self._zeros(),
             "available": self.available and str(self.available),
             "nests": self._nests(),

@@ -55,6 +55,8 @@ Covariates = Annotated[Path | None, option("--covariates", "FILE", "A second tab
 Rank = Annotated[str | None, option("--rank", "RANK", "For parts that are lineages: genus, species, ... or a depth.")]
 Precision = Annotated[str | None, option("--precision", "TERMS", "Covariates of the precision (the likelihoods).")]
 Weights = Annotated[str | None, option("--weights", "COLUMN", "Row weights, on any scale.")]
+Frequencies = Annotated[str | None, option("--frequencies", "COLUMN", "How many times each row occurs.")]
+Strata = Annotated[str | None, option("--strata", "COLUMN", "A survey's strata. Clusters are read within them.")]
 Cluster = Annotated[
     list[str] | None, option("--cluster", "COLUMN", "Labels of rows that belong together. Twice, for two-way clusters.")
 ]

@@ -42,8 +42,9 @@ def read_new_rows(path: Path, fit: "Fit", fitted: dict[str, Any], options: Optio
             elif source.kind != "absorbed":
                 measured.append(name)
     labels = [source.name for source in sources if source.kind == "absorbed"]
+    reads_totals = interval == "prediction" and spec.response.columns
     request = Wanted(
-        optional=_response(fit) if spec.restricted else (),
+        optional=_response(fit) if spec.restricted or reads_totals else (),
         parts={source.name: source.columns for source in sources if source.kind in ("composition", "total")},
         columns=measured,
         texts=sorted(texts),

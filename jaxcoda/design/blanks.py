@@ -17,11 +17,16 @@ _REMEDY = (
 
 
 def keep_rows(
-    used: pd.DataFrame, blank: Bool[np.ndarray, "columns given"], weights: str | None, remedy: str = _REMEDY
+    used: pd.DataFrame,
+    blank: Bool[np.ndarray, "columns given"],
+    weights: str | None,
+    remedy: str = _REMEDY,
+    occurs: Bool[np.ndarray, " given"] | bool = True,
 ) -> tuple[Bool[np.ndarray, " given"], Float[np.ndarray, " n"], str]:
     """The rows to fit, their weights scaled to sum to 1, and a sentence on the blanks if they took most rows."""
     missing = np.asarray(blank.any(axis=0))
-    kept, w = ~missing, np.ones(len(used) - missing.sum())
+    kept = ~missing & occurs
+    w = np.ones(kept.sum())
     if weights is not None:
         column = used[weights][kept]
         if ((w := numbers(column)) < 0).any():
@@ -35,7 +40,8 @@ def keep_rows(
     if not kept.any():
         if len(used) and missing.all():
             raise DataError(f"There are no rows to fit: each has a missing value in {names}. {remedy}")
-        raise DataError(f"There are no rows to fit{f': every weight in {weights!r} is 0' if len(used) else ''}.")
+        cause = f"every weight in {weights!r} is 0" if np.any(~missing & occurs) else "every frequency is 0"
+        raise DataError(f"There are no rows to fit{f': {cause}' if len(used) else ''}.")
     if names:
         warn(f"Dropped {dropped}; see `fit.dropped`.")
     w = w / w.max()

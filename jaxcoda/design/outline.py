@@ -65,6 +65,8 @@ def outline(
     parts: Parts | None = None,
     method: Any = None,
     weights: str | None = None,
+    frequencies: str | None = None,
+    strata: str | None = None,
     cluster: str | Sequence[str] | Literal[False] | None = None,
     available: Any = None,
     nests: Any = None,
@@ -77,8 +79,12 @@ def outline(
     left, right = split_formula(formula)
     right, effects = split_absorbed(right)
     parts, cluster = _checked_parts(parts), _checked_cluster(cluster)
-    if weights is not None and not isinstance(weights, str):
-        raise DataError(f"`weights` is the name of a column, not {type(weights).__name__}. Add it to the table.")
+    named = {"weights": weights, "frequencies": frequencies, "strata": strata}
+    for role, given in named.items():
+        if given is not None and not isinstance(given, str):
+            raise DataError(f"`{role}` is the name of a column, not {type(given).__name__}. Add it to the table.")
+    if strata is not None and len(cluster) > 1:
+        raise DataError("With `strata`, `cluster` is one column: the units that were sampled first.")
     if long is not None and not isinstance(long, Long):
         raise DataError(f"`long` describes a long table, as in long=Long(row='market', part='brand'); not {long!r}.")
     if columns is None:
@@ -99,7 +105,7 @@ def outline(
     sources = _by_part(by_part, response, long, outcome, pivoted=part_column not in table)
     covariates, nuisance = (Names(outcome.columns, parts, by_part=sources, part_column=part_column) for _ in range(2))
     absorbed = [] if effects is None else absorbed_terms(covariates, effects)
-    roles = [*([] if weights is None else [weights]), *cluster]
+    roles = [name for name in (*named.values(), *cluster) if name is not None]
     labels = [name for name in reserved if long is None or name not in (response.name, long.part)]
     taken = tuple(dict.fromkeys([*outcome.needed(), *labels, *roles]))
     skipped = [*taken, *covariates.needed(), *([] if long is None else [*long.keys, long.part])]

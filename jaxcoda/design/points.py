@@ -90,7 +90,7 @@ def points(
         complete, frame = np.ones(sample.n, bool), _covariates(spec, sample.frame)
         offered = sample.available if available is None else _offered(spec, sample.frame, complete, available, sample)
         rows = Points(spec.design, frame.index, complete, frame, _rows(offered), sample.weights)
-        if spec.weights is not None:
+        if spec.weights is not None or (spec.frequencies and not by_totals):
             return dataclasses.replace(rows, sized_by="weights")
         if by_totals and not response.columns:
             return dataclasses.replace(rows, weights=sample.totals / sample.totals.sum(), sized_by="totals")
@@ -99,22 +99,23 @@ def points(
     weighing = [spec.weights] if average and spec.weights is not None and spec.weights in table.columns else []
     held = {*(response.columns or [None])} <= {*table.columns} or (spec.long is not None and response.name in table)
     by_totals = by_totals and held and not weighing
-    table = as_wide(spec, table, weighing, response=by_totals or is_nonzero(available))
+    counting = [spec.frequencies] if average and spec.frequencies and spec.frequencies in table.columns else []
+    table = as_wide(spec, table, weighing + counting, response=by_totals or is_nonzero(available))
     by_row = select(table, spec.design.names.by_row())
     blank = missing_cells(by_row)
     complete, frame = ~np.asarray(blank.any(axis=0)), _covariates(spec, table)
     frame = frame if complete.all() else frame[complete]
     weights = np.ones(len(frame))
-    if weighing and len(frame) > 1:
-        weights = numbers(table[spec.weights][complete].fillna(-1))
-        if (weights < 0).any() or not weights.any():
-            where = in_rows(frame.index[weights <= 0])
-            raise DataError(f"The weights {spec.weights!r} are missing or not positive {where}. Drop those rows.")
+    for name in weighing + counting if len(frame) > 1 else ():
+        weights = weights * (own := numbers(table[name][complete].fillna(-1)))
+        if (own < 0).any() or not weights.any():
+            where = in_rows(frame.index[(own < 0) | (weights == 0)])
+            raise DataError(f"The weights {name!r} are missing or not positive {where}. Drop those rows.")
     offered, names = _offered(spec, table, complete, available, None), tuple(by_row.columns[blank.any(axis=1)])
     rows = Points(spec.design, table.index, complete, frame, _rows(offered), weights / (weights.sum() or 1), names)
     if by_totals and len(frame) > 1:
         return _by_totals(rows, select(table, response.columns)[complete], offered)
-    return dataclasses.replace(rows, sized_by="weights") if weighing else rows
+    return dataclasses.replace(rows, sized_by="weights") if weighing or counting else rows
 
 
 def as_wide(spec: Specification, table: pd.DataFrame, keep: Sequence[str] = (), response: bool = False) -> pd.DataFrame:
@@ -137,6 +138,7 @@ def _by_totals(rows: Points, cells: pd.DataFrame, offered: np.ndarray | None) ->
             f"Rows count by their totals here, but {locate(odd, cells.columns, cells.index)} is missing or negative. "
             "Fill it in, or drop the response's columns so that the rows count equally."
         )
+    amounts = amounts * (rows.weights / rows.weights.max())  # any frequencies
     return dataclasses.replace(rows, weights=amounts.sum(axis=0) / amounts.sum(), sized_by="totals", amounts=amounts.T)
 
 

@@ -23,6 +23,7 @@ from jaxcoda.design.matrix import Design
 from jaxcoda.design.outline import Outline, outline
 from jaxcoda.design.response import read_response
 from jaxcoda.design.specification import Sample, Specification
+from jaxcoda.design.survey import read_design, read_frequencies
 from jaxcoda.design.wholes import check_response, read_compositions
 from jaxcoda.errors import DataError, listing, unknown, warn
 from jaxcoda.runtime.host import empty
@@ -30,7 +31,19 @@ from jaxcoda.runtime.rows import padded_size
 from jaxcoda.runtime.threads import one_at_a_time
 from jaxcoda.transforms.replacement import Replaced, ZeroReplacement, assign_rules
 
-_OPTIONS = ("parts", "method", "weights", "cluster", "zeros", "available", "nests", "by_part", "long")
+_OPTIONS = (
+    "parts",
+    "method",
+    "weights",
+    "frequencies",
+    "cluster",
+    "strata",
+    "zeros",
+    "available",
+    "nests",
+    "by_part",
+    "long",
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,8 +72,8 @@ class Problem:
         return self.factors.codes if self.factors.sizes else None
 
     def clustered_by_first_factor(self) -> "Problem":
-        """The same problem with the levels of its first absorbed factor for clusters, if it has several."""
-        if not self.factors.sizes or self.factors.sizes[0] < 2:
+        """The same problem clustered by its first absorbed factor, unless that has one level or there are strata."""
+        if not self.factors.sizes or self.factors.sizes[0] < 2 or self.spec.strata:
             return self
         spec = dataclasses.replace(self.spec, cluster=tuple(self.factors.labels[:1]))
         sample = dataclasses.replace(self.sample, clusters=self.factors.codes[:1, : self.sample.n].astype(int))
@@ -75,6 +88,8 @@ def prepare(
     parts: Parts | None = None,
     method: Any = None,
     weights: str | None = None,
+    frequencies: str | None = None,
+    strata: str | None = None,
     cluster: str | Sequence[str] | Literal[False] | None = None,
     zeros: ZeroReplacement | Mapping[str, ZeroReplacement] | None = None,
     available: Any = None,
@@ -95,28 +110,34 @@ def prepare(
     table = as_frame(data)
     options: dict[str, Any] = {"parts": parts, "method": method, "weights": weights, "cluster": cluster}
     options |= {"available": available, "nests": nests, "by_part": by_part, "long": long}
+    options |= {"frequencies": frequencies, "strata": strata}
     model = outline(formula, table, reserved=reserved, columns=columns, **options)
     used = model.used(table)
     blank, excused = _blank_cells(model, used, available)
-    kept, w, blanks = keep_rows(used, blank, weights)
+    counts = read_frequencies(used, frequencies)
+    kept, w, blanks = keep_rows(used, blank, weights, occurs=counts > 0)
+    rows, repeats = kept, 1 if frequencies is None else counts[kept]
+    if frequencies is not None:
+        rows, w = np.flatnonzero(kept).repeat(repeats), w.repeat(repeats) / np.dot(w, repeats)
     with naming_blanks(blanks):
         if model.response.one_hot and not kept.all():  # the parts are those chosen in the rows kept
             model = outline(formula, table[kept], reserved=reserved, columns=columns, **options)
-        frame = used.copy() if kept.all() else used[kept]  # a copy: the caller may write to the table's arrays later
+        # A copy, since the caller may write to the table's arrays later.
+        frame = used.copy() if rows is kept and kept.all() else used.iloc[rows]
         y = read_response(
-            model.response, model.outcome, model.left, frame, None if excused is None else excused[:, kept]
+            model.response, model.outcome, model.left, frame, None if excused is None else excused[:, rows]
         )
         check_response(model, y)
-        offered = _offered(model, available, y, frame, used.index, kept)
-        replaced, response = _replacements(model, zeros, frame, y, offered, used.index, kept), model.response
+        offered = _offered(model, available, y, frame, used.index, rows)
+        replaced, response = _replacements(model, zeros, frame, y, offered, used.index, rows), model.response
         if long is not None and ((y == 0) | (y == 1)).all() and (y.sum(axis=0) == 1).all():
             response = dataclasses.replace(response, one_hot=True)
         if model.family.loss.needs_positive:
             y = _positive_response(model, y, replaced.get(response.name), frame.index, offered)
         totals = y.sum(axis=0) if response.compositional else np.ones(len(frame))
         y /= totals
-        clusters = np.array([_cluster_numbers(frame[name]) for name in model.cluster]) if model.cluster else None
-        sample = Sample(frame, kept, used.index[~kept], y, totals, w, offered, clusters, blanks)
+        clusters, stratified = read_design(used, counts, rows, model.cluster, strata)
+        sample = Sample(frame, kept, used.index[~kept], y, totals, w, offered, clusters, blanks, stratified, repeats)
         spec = Specification(
             formula=formula,
             parts=model.parts,
@@ -130,6 +151,8 @@ def prepare(
             replaced=replaced,
             taken=model.taken,
             long=long,
+            strata=strata,
+            frequencies=frequencies,
         )
         check = None if limit is None else lambda design: limit(design, *y.shape[::-1])
         return _encoded(model, spec, sample, check, penalized)
@@ -142,6 +165,8 @@ def widen(formula: str, data: Any, *, zeros: Any = None, **options: Any) -> pd.D
     A long table keeps the columns that the model reads and those `reserved`, which must not vary within a row.
     """
     table = as_frame(data)
+    if (frequencies := options.get("frequencies")) is not None:  # the limit holds for all the rows together
+        read_frequencies(outline(formula, table, **options).used(table), frequencies)
     return table if options.get("long") is None else outline(formula, table, **options).used(table)
 
 
@@ -292,13 +317,3 @@ def _positive_response(
             "zeros=ZeroReplacement(value=...) in the data's units."
         )
     return y
-
-
-def _cluster_numbers(column: pd.Series) -> np.ndarray:
-    codes, distinct = pd.factorize(column)
-    if len(distinct) < 2:
-        raise DataError(
-            f"Column {column.name!r} gives a single cluster, and clustered errors need at least two (and are "
-            "trustworthy from about 30). Choose a finer grouping, or leave `cluster` out."
-        )
-    return codes

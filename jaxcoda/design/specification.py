@@ -11,6 +11,7 @@ from jaxcoda.design.family import Family
 from jaxcoda.design.long import Long
 from jaxcoda.design.matrix import Design
 from jaxcoda.design.response import Response
+from jaxcoda.design.survey import Strata
 from jaxcoda.transforms.replacement import Replaced
 
 
@@ -31,6 +32,8 @@ class Specification:
         replaced: The zero replacements made, by composition.
         taken: The columns that a `.` in the formula skips.
         long: The layout of a long table.
+        strata: The name of the strata's column.
+        frequencies: The name of the column by which the rows fitted were repeated.
     """
 
     formula: str
@@ -45,6 +48,8 @@ class Specification:
     replaced: dict[str, Replaced]
     taken: tuple[str, ...]
     long: Long | None = None
+    strata: str | None = None
+    frequencies: str | None = None
 
     @property
     def by_part(self) -> dict[str, tuple[str | None, ...]]:
@@ -57,7 +62,7 @@ class Sample:
     """The rows fitted.
 
     Attributes:
-        frame: The rows, in the columns used. A long table has been pivoted.
+        frame: The rows, in the columns used. A long table has been pivoted, and rows repeated by their frequencies.
         kept: Which rows of the table given (or of its pivot) those are.
         dropped: The labels of the rows left out for a missing value or a weight of 0.
         y: The response as fitted: closed, and with any zeros replaced. A scalar response is one part.
@@ -66,6 +71,8 @@ class Sample:
         available: Which parts were on offer, by `available` and by the lines of a long table.
         clusters: Each row's cluster number, in each of one or two ways.
         blanks: If blanks took most rows, the sentence that `naming_blanks` adds to errors.
+        strata: A survey's strata.
+        repeats: How often each row that was kept occurs in `frame`. A saved fit does not hold it.
     """
 
     frame: pd.DataFrame
@@ -77,6 +84,8 @@ class Sample:
     available: Bool[np.ndarray, "D n"] | None
     clusters: Int[np.ndarray, "ways n"] | None
     blanks: str = ""
+    strata: Strata | None = None
+    repeats: Int[np.ndarray, " kept"] | int = 1
 
     @property
     def n(self) -> int:

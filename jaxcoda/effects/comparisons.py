@@ -42,7 +42,7 @@ def compare(
     for at, offer, what in zip((before, after), offers, SIDES, strict=True):
         sides.append(rows := read_rows(estimate, at, offer, average, what))
         keys.append(pd.DataFrame(index=rows.frame.index) if by is None else group_keys(estimate, at, rows, by))
-    sides = _weighted_alike(sides[0], sides[1], estimate.spec.weights)
+    sides = _weighted_alike(sides[0], sides[1], estimate.spec.weights or estimate.spec.frequencies)
     if (long := estimate.spec.long) is not None and long.outside and long.absent == "unavailable":
         for i, (rows, other) in enumerate([sides, sides[::-1]]):
             if len(rows.labels) < len(other.labels) and rows.labels.isin(other.labels).all():

@@ -107,8 +107,8 @@ def residuals(estimate: Estimate, kind: str) -> Any:
     if kind == "pearson":
         phi = precision(estimate)
         fraction = 1 if phi is None else 1 / (1 + np.asarray(phi))
-        if estimate.spec.family.loss.reads_totals and phi is not None:
-            fraction = fraction + (1 - fraction) / sample.totals
+        if (loss := estimate.spec.family.loss).reads_totals and not loss.models_total:
+            fraction = 1 / sample.totals if phi is None else fraction + (1 - fraction) / sample.totals
         variance = m * (1 - m) * fraction
         return labeled(estimate, np.divide(y - m, np.sqrt(variance), out=np.zeros_like(m), where=variance > 0).T, index)
     if (zero := (offered := np.isfinite(fitted)) & (y == 0)).any():

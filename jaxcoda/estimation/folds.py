@@ -37,7 +37,7 @@ def assign_folds(
     if isinstance(folds, pd.Series) and folds.index.is_unique and sample.frame.index.isin(folds.index).all():
         labels = folds.loc[sample.frame.index].to_numpy()
     elif given.shape == sample.kept.shape:
-        labels = given[sample.kept]
+        labels = given[sample.kept].repeat(sample.repeats)
     else:
         raise DataError(f"`folds` is a number, or one label for each of the table's {len(sample.kept):,} rows.")
     numbers, distinct = pd.factorize(labels)

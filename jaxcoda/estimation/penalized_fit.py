@@ -27,8 +27,8 @@ def check_penalty(penalty: object, **others: object) -> None:
     """Refuse what is not a penalty, and the arguments of `fit` that mean nothing beside one."""
     if not isinstance(penalty, ElasticNet):
         raise DataError(f"`penalty` must be Lasso(strength), Ridge(strength) or ElasticNet(...), not {penalty!r}.")
-    for name in ("vcov", "cluster"):
-        if others[name] is not None:
+    for name in ("vcov", "cluster", "strata"):
+        if others.get(name) is not None:
             hint = " In fit_path, `cluster` keeps clusters whole in the folds." * (name == "cluster")
             raise DataError(f"A penalized fit has no standard errors, so `{name}` has no use. Leave it out.{hint}")
     if others["optimizer"] is not None:

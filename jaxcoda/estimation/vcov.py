@@ -6,7 +6,7 @@ from typing import Any
 from jaxcoda.design.long import check_time_order
 from jaxcoda.design.problem import Problem
 from jaxcoda.design.specification import Sample, Specification
-from jaxcoda.errors import DataError, check_count, unknown
+from jaxcoda.errors import DataError, check_count, listing, unknown
 
 VCOVS = ("robust", "classical", "HC0", "HC1", "HC2", "CR2", "HC3", "bootstrap")
 
@@ -50,6 +50,15 @@ def choose_vcov(spec: Specification, sample: Sample, vcov: Any) -> str | NeweyWe
         raise DataError(
             f"This {loss.name!r} fit assumes no distribution, so it has no classical errors. Leave `vcov` out."
         )
+    if sample.strata is not None:
+        if vcov not in ("robust", "HC1", "bootstrap"):
+            raise DataError(f"With `strata`, `vcov` is 'robust' (the default), 'HC1' or 'bootstrap'; not {vcov!r}.")
+        if len(lonely := sample.frame[spec.strata][sample.strata.sampled < 2].unique().tolist()):
+            unit = f"cluster of {spec.cluster[0]!r}" if spec.cluster else "row"
+            raise DataError(
+                f"In column {spec.strata!r}, stratum {listing(map(repr, lonely))} has a single {unit}, which shows no "
+                "variance. Merge it with a like stratum. To fit a subgroup, give the other rows a weight of 0."
+            )
     if spec.cluster and vcov not in ("robust", "HC0", "HC1", "CR2", "bootstrap"):
         raise DataError(
             f"With `cluster`, `vcov` is 'robust' (the default), 'HC0', 'HC1', 'CR2' or 'bootstrap'; not {vcov!r}."

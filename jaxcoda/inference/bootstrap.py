@@ -1,5 +1,6 @@
 """The bootstrap: refits under random weights."""
 
+import jax
 import numpy as np
 from jaxtyping import Float
 
@@ -9,6 +10,7 @@ from jaxcoda.estimation.uncertainty import Resampling, Solved
 from jaxcoda.estimation.vcov import check_one_way
 from jaxcoda.inference.algebra import MAX_VALUES
 from jaxcoda.inference.sampling import to_raw
+from jaxcoda.inference.strata import Centering, StratifiedReplicate
 from jaxcoda.runtime.batches import map_members, warn_of_failures
 from jaxcoda.runtime.parameters import count
 
@@ -19,6 +21,10 @@ def bootstrap(solved: Solved, resampling: Resampling, progress: bool = True) -> 
     if resampling.kind not in ("weights", "resample"):
         raise unknown("bootstrap kind", resampling.kind, ("weights", "resample"))
     check_one_way(setup.spec)
+    if setup.spec.strata and resampling.kind == "resample":
+        raise DataError(
+            "Resampling a stratum's few clusters understates their variance. With `strata`, use kind='weights'."
+        )
     if replicates * count(solved.model) > MAX_VALUES:
         raise DataError(
             f"{replicates:,} replicates of {count(solved.model):,} parameters would not fit in memory: their product "
@@ -26,8 +32,12 @@ def bootstrap(solved: Solved, resampling: Resampling, progress: bool = True) -> 
         )
     rows, units = trimmed(setup.rows, setup.sample.n), setup.sample.units
     padded, seed = np.pad(units, (0, len(rows.weights) - len(units))), check_count("seed", resampling.seed, 0)
+    member: Replicate | StratifiedReplicate = Replicate(setup.loss.for_replicates, resampling.kind == "resample")
     shared = (rows, solved.model, padded, units.max() + 1, fold_seed(seed))
-    member = Replicate(setup.loss.for_replicates, resampling.kind == "resample")
+    if setup.spec.strata:
+        member, centering = StratifiedReplicate(member.loss), Centering.of(setup.sample, setup.rows)
+        centering = jax.tree.map(lambda a: np.pad(a, (0, len(padded) - len(a))), centering)
+        shared = (rows, solved.model, padded, centering, fold_seed(seed))
     work = working_set(setup.loss, solved.model, len(padded))
     vectors = map_members(member, shared, np.asarray, replicates, work, progress=progress, label="bootstrap")
     failed = int(np.isnan(vectors).any(axis=1).sum())

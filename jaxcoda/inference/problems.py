@@ -45,7 +45,7 @@ def zero_sensitivity(estimate: Estimate, values: Iterable[float], composition: s
 
 
 def read_again(estimate: Estimate, zeros: Any) -> Problem:
-    """The problem of the rows fitted, under these zero rules."""
+    """The problem of the rows fitted, under these zero rules. Any frequencies have been applied to them."""
     spec, sample = estimate.spec, estimate.require_sample()
     offered = None
     if spec.restricted and sample.available is not None:
@@ -60,7 +60,8 @@ def read_again(estimate: Estimate, zeros: Any) -> Problem:
             for name, columns in spec.by_part.items()
         }
     )
-    by_first = bool(spec.cluster) and list(spec.cluster) == [factor.label for factor in spec.design.absorbed[:1]]
+    by_first = bool(spec.cluster) and not spec.strata
+    by_first &= list(spec.cluster) == [factor.label for factor in spec.design.absorbed[:1]]
     problem = prepare(
         spec.formula,
         sample.frame,
@@ -68,6 +69,7 @@ def read_again(estimate: Estimate, zeros: Any) -> Problem:
         method=spec.family.method,
         weights=spec.weights,
         cluster=None if by_first else spec.cluster,  # a crossing of columns is no column
+        strata=spec.strata,
         zeros=zeros,
         available=offered,
         nests=spec.family.nests,
@@ -77,4 +79,7 @@ def read_again(estimate: Estimate, zeros: Any) -> Problem:
         reserved=spec.taken,
         columns=spec.design.names.columns,
     )
+    if sample.strata is not None and problem.sample.strata is not None:  # units without a row fitted still count
+        strata = problem.sample.strata._replace(sampled=sample.strata.sampled)
+        return dataclasses.replace(problem, sample=dataclasses.replace(problem.sample, strata=strata))
     return problem.clustered_by_first_factor() if by_first else problem

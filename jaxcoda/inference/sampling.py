@@ -26,6 +26,7 @@ from jaxcoda.inference.inverses import MAX_DENSE
 from jaxcoda.inference.leverage import Codes, crossed_codes
 from jaxcoda.inference.linearization import Linearization, Scores
 from jaxcoda.inference.robust import Robust
+from jaxcoda.inference.strata import Centering, Stratified, StratifiedRobust
 from jaxcoda.inference.textbook import Textbook
 from jaxcoda.inference.two_way import across_ways
 from jaxcoda.losses import KL
@@ -99,7 +100,7 @@ class Sampling:
         They are those of `covariance`, as columns x mixed parts. Any other fit gets `None`.
         """
         setup, model = self.setup, self.model
-        alike = setup.loss.quadratic and model.link.linear and setup.rows.available is None
+        alike = setup.loss.quadratic and model.link.linear and setup.rows.available is None and not setup.spec.strata
         if not alike or model.by_part or model.dispersion or setup.fold or self.vcov not in ("robust", "classical"):
             return None
         # Fourth powers must stay within float64 in any units.
@@ -159,7 +160,11 @@ class Sampling:
         return self.vcov in ("robust", "bootstrap")
 
     def _linearize(self, model: Model, rows: Rows) -> Linearization:
-        return linearize(self.setup.loss if self.setup.loss.smooth else KL(), model, rows, self.setup.sample.n)
+        setup = self.setup
+        linear = linearize(setup.loss if setup.loss.smooth else KL(), model, rows, setup.sample.n)
+        if setup.sample.strata is None:
+            return linear
+        return Stratified(**vars(linear), centering=Centering.of(setup.sample, rows if self._is_default else None))
 
     @functools.cached_property
     def _least_squares(self) -> tuple[Linearization, float]:
@@ -176,6 +181,8 @@ class Sampling:
 
     def _robust(self, linear: Linearization) -> list[Robust]:
         by_part = None if self.setup.by_part is None else self.setup.by_part.cells[..., : self.setup.sample.n]
+        if isinstance(linear, Stratified):
+            return [StratifiedRobust(linear, self._ways[0], by_part)]
         return [Robust(linear, units, by_part) for units in self._ways]
 
     @functools.cached_property
@@ -200,8 +207,10 @@ class Sampling:
 
     @functools.cached_property
     def _df(self) -> int:
-        """The rows less the columns; or the clusters less 1."""
+        """The rows less the columns; or the clusters less 1; or the units less the strata."""
         setup = self.setup
+        if setup.sample.strata is not None:
+            return max(1, int(setup.sample.units.max() - setup.sample.strata.codes.max()))
         if setup.sample.clusters is None:
             return max(1, setup.sample.n - setup.columns - setup.absorbed)
         counted = ~singletons(self._dropped, setup.sample.n)
@@ -215,7 +224,7 @@ class Sampling:
         by_row = {"classical": functools.partial(textbook.classical, df=df), "HC2": textbook.hc2, "HC3": textbook.hc3}
         if vcov in by_row:
             return [Textbook(by_row[vcov], 1, df)]
-        factor = self._hc1_factor() if vcov == "HC1" else 1
+        factor = self._hc1_factor() if vcov == "HC1" and not self.setup.spec.strata else 1
         return [Textbook(functools.partial(textbook.white, units=units), factor, df) for units in self._ways]
 
     def _hc1_factor(self) -> float:

@@ -8,11 +8,14 @@ from jaxcoda.losses.base import Loss
 from jaxcoda.losses.divergences import JS, KL, TV, Chi2, FDivergence, Hellinger
 from jaxcoda.losses.functions import aitchison, chi2, dirichlet, dirichlet_multinomial, hellinger, js, kl, tv, zadr
 from jaxcoda.losses.least_squares import LogRatio
-from jaxcoda.losses.likelihoods import ZADR, Dirichlet, DirichletMultinomial
+from jaxcoda.losses.likelihoods import ZADR, Dirichlet, DirichletMultinomial, Multinomial
 
 METHODS: dict[str, Loss] = {
     loss.name: loss
-    for loss in (KL(), JS(), Hellinger(), Chi2(), TV(), LogRatio(), Dirichlet(), ZADR(), DirichletMultinomial())
+    for loss in (
+        *(KL(), JS(), Hellinger(), Chi2(), TV(), LogRatio()),
+        *(Dirichlet(), ZADR(), DirichletMultinomial(), Multinomial()),
+    )
 }
 """The only place that knows a loss by its name."""
 

@@ -14,7 +14,7 @@ from jaxcoda.losses import functions
 from jaxcoda.losses.base import DRAWS, Fitted, Loss, simulated
 from jaxcoda.losses.expansion import Cells, Expansion, elementwise, through_softmax, weighted_cells
 from jaxcoda.runtime.rows import Rows
-from jaxcoda.special import log_gamma, log_gamma_exp, softmax
+from jaxcoda.special import is_whole, log_gamma, log_gamma_exp, softmax
 
 
 @dataclass(frozen=True)
@@ -137,7 +137,7 @@ class DirichletMultinomial(Dirichlet, keeps_shortcuts=True):
 
     @property
     def limit(self) -> Loss:
-        return Multinomial()
+        return InfinitePrecision()
 
     def row_loss(self, row: Rows, fitted: Array, dispersion: Any) -> Array:
         return functions.dirichlet_multinomial(_counts(row), fitted, dispersion[0])
@@ -149,12 +149,7 @@ class DirichletMultinomial(Dirichlet, keeps_shortcuts=True):
         return -functions.count_cell(rows.totals, log_precision)
 
     def check(self, rows: Rows) -> None:
-        counts = rows.y * rows.totals[..., None, :]
-        if np.any((np.abs(counts - np.round(counts)) > 1e-6 + 1e-12 * counts) & (rows.weights[..., None, :] > 0)):
-            raise DataError(
-                f"Method {self.name!r} takes counts, and the response is not in whole numbers. Give the raw counts, or "
-                "use method='kl' for shares and amounts."
-            )
+        _check_counts(self.name, rows)
 
     def start_dispersion(self, rows: Rows, fitted: Cells) -> Array:
         """For each degree of freedom, 2 KL(y, m) is about 1 / total + 1 / phi."""
@@ -177,7 +172,7 @@ class DirichletMultinomial(Dirichlet, keeps_shortcuts=True):
 
 @dataclass(frozen=True)
 class Multinomial(Loss):
-    """The Dirichlet-multinomial at infinite precision: KL weighted by each row's total."""
+    """Maximum likelihood for counts of independent cases: KL weighted by each row's total."""
 
     name = "multinomial"
     fused: ClassVar[bool] = True
@@ -191,6 +186,9 @@ class Multinomial(Loss):
     def dispersion(self, rows: Rows) -> None:
         return None
 
+    def check(self, rows: Rows) -> None:
+        _check_counts(self.name, rows)
+
     def row_loss(self, row: Rows, fitted: Array, dispersion: Any) -> Array:
         return functions.sum_cells(_multinomial_cell, _counts(row), fitted) - log_gamma(row.totals + 1)
 
@@ -203,10 +201,26 @@ class Multinomial(Loss):
         return super().information(fit) * fit.rows.totals
 
     def likelihood(self, fit: Fitted) -> tuple[float, int]:
-        return -fit.objective, 1
+        return -fit.objective, 0
 
     def quantiles(self, fit: Fitted, shares: np.ndarray, precision: Any, tails: Any) -> np.ndarray:
         return _of_counts(fit, lambda rows: shares[:, rows, None], shares.shape, tails)
+
+
+@dataclass(frozen=True)
+class InfinitePrecision(Multinomial):
+    """The limit of the Dirichlet-multinomial, whose precision was estimated and so counts as a parameter."""
+
+    def likelihood(self, fit: Fitted) -> tuple[float, int]:
+        return -fit.objective, 1
+
+
+def _check_counts(name: str, rows: Rows) -> None:
+    if np.any(~is_whole(rows.y * rows.totals[..., None, :]) & (rows.weights[..., None, :] > 0)):
+        raise DataError(
+            f"Method {name!r} takes counts, and the response is not in whole numbers. Give the raw counts, or "
+            "use method='kl' for shares and amounts."
+        )
 
 
 def _counts(rows: Rows) -> Array:

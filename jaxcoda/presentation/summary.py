@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from jaxcoda.design.frames import numbers
+from jaxcoda.design.specification import Sample, Specification
 from jaxcoda.effects import prediction
 from jaxcoda.errors import listing
 from jaxcoda.estimation.estimate import Estimate
@@ -17,6 +19,7 @@ from jaxcoda.inference import coefficients
 from jaxcoda.inference.sampling import singletons
 from jaxcoda.presentation.layout import FIGURE_SPACE, LABELS, NO_MATH, as_text, readable, without_blank_columns
 from jaxcoda.presentation.selection import columns_of, crowded_terms, largest_parts
+from jaxcoda.special import is_whole
 
 MAX_LINES = 150
 """The most lines of one table that a summary prints."""
@@ -78,7 +81,8 @@ def summarize(estimate: Estimate, measures: Measures, facts: dict[str, str], lev
         found["Penalty"] = f"{estimate.penalty}; {len(coefficients.selected(estimate))} terms kept"
     if reason is None:
         found["Errors"] = (
-            ", ".join(filter(None, [_errors(estimate), facts.get("Clusters")])) + f"; {100 * level:g}% intervals"
+            ", ".join(filter(None, [_errors(estimate), facts.get("Clusters"), facts.get("Strata")]))
+            + f"; {100 * level:g}% intervals"
         )
     if "Not available" in facts:
         found["Not available"] = facts["Not available"]
@@ -88,7 +92,7 @@ def summarize(estimate: Estimate, measures: Measures, facts: dict[str, str], lev
     tables = _tables(estimate, level)
     if varies:
         tables["Log precision"] = coefficients.precision_tidy(estimate, level).drop(columns="part")
-    notes = [*filter(None, [reason, facts.get("Note")]), *estimate.notices, *_nest_notes(estimate)]
+    notes = [*filter(None, [reason, facts.get("Note"), facts.get("Counts")]), *estimate.notices, *_nest_notes(estimate)]
     tables = {title: without_blank_columns(table) for title, table in tables.items() if len(table)}
     return Summary(found, tables, notes, dict(_shortened(estimate, *entry) for entry in tables.items()))
 
@@ -99,7 +103,10 @@ def sample_facts(estimate: Estimate) -> dict[str, str]:
         return dict(estimate.saved.facts)
     spec, sample = estimate.spec, estimate.require_sample()
     dropped = f" ({len(sample.dropped):,} dropped)" if len(sample.dropped) else ""
-    facts = {"Rows": f"{sample.n:,}{dropped}{f', weighted by {spec.weights}' if spec.weights else ''}"}
+    repeated = f", counted by {spec.frequencies}" if spec.frequencies else ""
+    facts = {"Rows": f"{sample.n:,}{dropped}{repeated}{f', weighted by {spec.weights}' if spec.weights else ''}"}
+    if reading := _reading_of_counts(spec, sample):
+        facts["Counts"] = reading
     if spec.design.absorbed:
         facts["Absorbed"] = ", ".join(
             f"{factor.label} ({len(factor.levels):,} levels)" for factor in spec.design.absorbed
@@ -113,6 +120,8 @@ def sample_facts(estimate: Estimate) -> dict[str, str]:
         facts["Clusters"] = "clustered by " + " and ".join(
             f"{name} ({codes.max() + 1:,} clusters)" for name, codes in ways
         )
+    if sample.strata is not None:
+        facts["Strata"] = f"within {spec.strata} ({sample.strata.codes.max() + 1:,} strata)"
     if sample.available is not None:
         facts["Not available"] = f"{np.sum(~sample.available):,} cells, held at 0"
     rows = estimate.fitted.rows
@@ -126,6 +135,25 @@ def sample_facts(estimate: Estimate) -> dict[str, str]:
             "every part is present, so they overstate the mean share of a part that is often zero."
         )
     return facts
+
+
+def _reading_of_counts(spec: Specification, sample: Sample) -> str | None:
+    """Which reading was taken of weights, or totals, that could be counts of independent cases."""
+    if spec.frequencies or spec.strata:
+        return None
+    if spec.weights:
+        weights = numbers(sample.frame[spec.weights])
+        if weights.max() > 1 and is_whole(weights).all():
+            return (
+                f"The weights {spec.weights!r} are whole numbers, and were read as weights: each row is one case. If "
+                "they count cases, pass them as frequencies instead."
+            )
+    elif spec.family.loss.canonical and np.ptp(sample.totals) > 0.5 and is_whole(sample.y * sample.totals).all():
+        return (
+            "The response is in whole numbers, and each row counted once, whatever its total. If they count "
+            "independent cases, such as events and non-events, the method 'multinomial' counts each case."
+        )
+    return None
 
 
 def odds_parts(estimate: Estimate) -> tuple[str, ...]:

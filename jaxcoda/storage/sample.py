@@ -7,6 +7,7 @@ import pandas as pd
 from pandas.api.types import infer_dtype
 
 from jaxcoda.design.specification import Sample, Specification
+from jaxcoda.design.survey import Strata
 from jaxcoda.errors import DataError
 from jaxcoda.storage.parameters import checked
 from jaxcoda.storage.plain import Plain
@@ -17,6 +18,7 @@ _NUMBERS = ("floating", "integer", "mixed-integer-float", "decimal", "boolean")
 def write_sample(sample: Sample, plain: Plain) -> dict[str, Any]:
     arrays = {"response": sample.y, "totals": sample.totals, "weights": sample.weights, "kept": sample.kept}
     arrays |= {"available": sample.available, "clusters": sample.clusters}  # type: ignore[dict-item]
+    arrays |= {} if sample.strata is None else {"strata": np.array(sample.strata)}
     plain.arrays.update({f"rows/{name}": array for name, array in arrays.items() if array is not None})
     columns = (column for _, column in sample.frame.items())
     return {
@@ -41,6 +43,7 @@ def read_sample(form: dict[str, Any], plain: Plain, spec: Specification) -> Samp
         available=checked(arrays, "rows/available", cells) if "rows/available" in arrays else None,
         clusters=checked(arrays, "rows/clusters", (len(spec.cluster), len(index))) if spec.cluster else None,
         blanks=form["blanks"],
+        strata=Strata(*checked(arrays, "rows/strata", (2, len(index)))) if spec.strata else None,
     )
 
 

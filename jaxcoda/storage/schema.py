@@ -50,6 +50,8 @@ _SPECIFICATION = {
     "response": {"name": str, "parts": [str], "compositional": bool, "one_hot": bool, "columns": [str]},
     "weights": _TEXT,
     "cluster": [str],
+    "strata": _TEXT,
+    "frequencies": _TEXT,
     "restricted": bool,
     "taken": [str],
     "long": (None, {"row": [str], "part": str, "outside": bool}),

@@ -68,6 +68,8 @@ def write_specification(spec: Specification, *, data: bool = True) -> tuple[Form
         },
         "weights": spec.weights,
         "cluster": list(spec.cluster),
+        "strata": spec.strata,
+        "frequencies": spec.frequencies,
         "restricted": spec.restricted,
         "taken": list(spec.taken),
         "long": layout,
@@ -107,6 +109,8 @@ def read_specification(form: Form, arrays: Mapping[str, np.ndarray]) -> Specific
         replaced=replaced,
         taken=tuple(form["taken"]),
         long=long,
+        strata=form.get("strata"),
+        frequencies=form.get("frequencies"),
     )
     _vet_formulas(spec)
     return spec

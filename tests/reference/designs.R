@@ -14,8 +14,8 @@ write.csv(d, "designs.csv", row.names = FALSE)
 
 slopes <- c("x", "z")
 robust <- function(fit) list(se = unname(fit$std.error[slopes]), df = unname(fit$df[slopes]))
-surveyed <- function(ids, formula = y ~ x + z) {
-  design <- svydesign(ids, strata = ~stratum, weights = ~w, data = d, nest = TRUE)
+surveyed <- function(ids, formula = y ~ x + z, kept = TRUE) {
+  design <- svydesign(ids, strata = ~stratum, weights = ~w, data = d, nest = TRUE)[rep_len(kept, n), ]
   list(se = unname(SE(svyglm(formula, design))[slopes]), df = rep(degf(design), 2))
 }
 jsonlite::write_json(list(
@@ -29,5 +29,6 @@ jsonlite::write_json(list(
   cr2_many_levels = robust(lm_robust(y ~ x + z, d, clusters = site, fixed_effects = ~pair)),
   survey = surveyed(~psu),
   survey_rows = surveyed(~1),
+  survey_subgroup = surveyed(~psu, kept = d$z > 0.5 & d$site != 31),
   survey_many_levels = surveyed(~psu, y ~ x + z + factor(pair))
 ), "designs.json", digits = 12, pretty = TRUE)

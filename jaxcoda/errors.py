@@ -5,7 +5,7 @@ import contextvars
 import difflib
 import sys
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from numbers import Real
 from typing import Any
 
@@ -51,6 +51,11 @@ def unknown(what: str, name: Any, known: Iterable[Any]) -> DataError:
     nearest = difflib.get_close_matches(str(name).casefold(), folded, n=1, cutoff=0.5)
     hint = f" Did you mean {folded[nearest[0]]!r}?" if nearest else ""
     return DataError(f"Unknown {what} {name!r}.{hint} Choose from: {listing(names, 15) or '(none)'}.")
+
+
+def check_flag(name: str, value: object) -> None:
+    if not (isinstance(value, Hashable) and value in (True, False)):
+        raise DataError(f"`{name}` is True or False, not {value!r}.")
 
 
 def check_count(name: str, value: Any, least: int = 1) -> int:

@@ -1,10 +1,13 @@
 """What a panel gets unasked: clusters, and slopes without the bias of a short panel."""
 
+import itertools
+import pickle
+
 import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
-from scipy import special
+from scipy import optimize, special
 
 import jaxcoda as jc
 
@@ -43,3 +46,99 @@ def test_a_panel_is_clustered_by_its_first_factor(tmp_path):
     for fit in (crossed, jc.fit("log(a) ~ x | unit:half", data, cluster=False)):
         fit.save(tmp_path / "fit")
         assert_allclose(jc.load(tmp_path / "fit").bse, fit.bse)
+
+
+@pytest.fixture(scope="module")
+def data():
+    return panel(1000, 2)
+
+
+@pytest.fixture(scope="module")
+def fit(data):
+    return jc.fit(FORMULA, data)
+
+
+def slopes(fit):
+    return fit.tidy("alr", reference="c").query("term == 'x'")
+
+
+def test_pairwise_slopes_and_errors_are_liangs(data):
+    y = (data[list("abc")].to_numpy() / data[list("abc")].to_numpy().sum(axis=1, keepdims=True)).reshape(-1, 2, 3)
+    change = np.diff(data[["x", "year"]].to_numpy().reshape(-1, 2, 2), axis=1)[:, 0]
+
+    def scores(coef):
+        total = 0
+        for j, k in itertools.permutations(range(3), 2):
+            z = np.kron(change, (np.eye(3)[j] - np.eye(3)[k])[:2])
+            total = total + (y[:, 1, j] * y[:, 0, k] * special.expit(-z @ coef))[:, None] * z
+        return total
+
+    coef = optimize.root(lambda coef: scores(coef).sum(axis=0), np.zeros(4)).x
+    influences = scores(coef) @ np.linalg.inv(optimize.approx_fprime(coef, lambda coef: scores(coef).sum(axis=0)))
+    got = slopes(jc.fit(FORMULA, data, cluster="unit", vcov="HC0"))
+    assert_allclose(got.estimate, coef[:2], atol=1e-7)
+    assert_allclose(got.std_error, np.linalg.norm(influences, axis=0)[:2], rtol=1e-4)
+    assert_allclose(slopes(jc.fit(FORMULA, data)).std_error, got.std_error, rtol=0.02)
+
+
+def test_two_choices_give_half_the_plain_slope():
+    """Andersen (1970): with two periods, the plain logit's slope is exactly twice the conditional logit's."""
+    data = panel(1000, 2, lambda rng, mean: rng.multinomial(1, mean)).assign(rest=lambda d: 1 - d.a)
+    got, plain = (jc.fit("a + rest ~ x | unit", data, debias=debias) for debias in (True, False))
+    assert_allclose(got.params, plain.params / 2, rtol=1e-6)
+    assert_allclose(got.bse, plain.bse / 2, rtol=0.05)
+
+
+def test_shares_stay_at_the_optimum_and_log_ratios_follow_the_slopes(data, fit):
+    plain = jc.fit(FORMULA, data, debias=False)
+    assert_allclose(fit.predict(data[:5]), plain.fittedvalues[:5])
+    pd.testing.assert_frame_equal(fit.elasticities("x", kind="dydx"), plain.elasticities("x", kind="dydx"))
+    columns = ["estimate", "std_error"]
+    assert_allclose(fit.elasticity_differences("x", "c", kind="eydx")[columns], slopes(fit)[columns], rtol=1e-3)
+    assert_allclose(fit.wald_test("x[a] - x[c] = 0").statistic, slopes(fit).statistic.iloc[0] ** 2)
+    assert_allclose(fit.changed_parts("x", "c").estimate[:2], slopes(fit).estimate)
+
+
+def test_the_bootstrap_is_of_the_corrected_slopes(fit):
+    drawn = fit.bootstrap(400)
+    assert_allclose(drawn.bse, fit.bse, rtol=0.12)
+    assert (drawn.bias.abs() < 0.2 * fit.bse).all(axis=None)
+
+
+@pytest.mark.parametrize("rows", [True, False])
+def test_a_corrected_fit_survives_a_file_and_a_pickle(data, fit, rows, tmp_path):
+    fit.save(tmp_path / "fit", data=rows)
+    for copy in (jc.load(tmp_path / "fit"), pickle.loads(pickle.dumps(fit))):
+        pd.testing.assert_frame_equal(copy.tidy(), fit.tidy(), rtol=1e-4)
+        assert_allclose(copy.predict(data[:5]), fit.fittedvalues[:5])
+        assert copy.summary().facts["Short panel"] == fit.summary().facts["Short panel"]
+
+
+def test_the_summary_says_what_was_corrected(fit):
+    summary = fit.summary()
+    assert "pairs of rows" in summary.facts["Short panel"] and "persists" in summary.notes[-1]
+    title, table = next(iter(summary.tables.items()))
+    assert "share points" in title
+    assert_allclose(table.estimate, 100 * fit.elasticities("x", kind="dydx").estimate)
+
+
+@pytest.mark.parametrize("units", [20, 50])
+def test_a_listed_factor_is_corrected_as_an_absorbed_one(units):
+    data = panel(units, 2)
+    absorbed, listed = (jc.fit(f, data, cluster="unit") for f in (FORMULA, "a + b + c ~ x + C(unit) + C(year)"))
+    assert absorbed.estimate.optimum is not None
+    assert_allclose(slopes(listed).estimate, slopes(absorbed).estimate, atol=1e-7)
+    assert_allclose(slopes(listed).std_error, slopes(absorbed).std_error, rtol=0.02)
+
+
+def test_the_analytic_correction_removes_the_bias(data, fit):
+    """Under another name KL takes the analytic correction, which must agree with the pairwise one."""
+
+    class Analytic(jc.losses.KL):
+        correction = "analytic"
+
+    got, plain = (slopes(jc.fit(FORMULA, data, method=Analytic(), debias=debias)) for debias in (True, False))
+    want = slopes(fit).estimate
+    assert ((got.estimate - want).abs() < 0.3 * (plain.estimate - want).abs()).all()
+    with pytest.raises(jc.DataError, match="too biased to correct"):
+        jc.fit(FORMULA, panel(1000, 2, lambda rng, mean: rng.multinomial(1, mean)), method=Analytic())

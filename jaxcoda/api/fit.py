@@ -100,7 +100,7 @@ class Fit(Interpretation, Tabulated):
     @property
     def model(self) -> Any:
         """The equinox module that maps a design row to log shares: a `LogitShares`, or in general a `Model`."""
-        return as_module(self.estimate.model)
+        return as_module(self.estimate.for_shares.model)
 
     @property
     def params(self) -> pd.DataFrame:

@@ -14,7 +14,7 @@ from jaxcoda.api.fit import Fit
 from jaxcoda.design.frames import as_frame, as_names, missing_rows, select
 from jaxcoda.design.problem import check_options, prepare, widen
 from jaxcoda.design.subtotals import DoubleCountingError
-from jaxcoda.errors import ConvergenceError, DataError, check_count, collect_notices, listing, warn
+from jaxcoda.errors import ConvergenceError, DataError, check_count, check_flag, collect_notices, listing, warn
 from jaxcoda.estimation.columns import check_design
 from jaxcoda.estimation.members import OwnRows, working_set
 from jaxcoda.estimation.search import MAX_STEPS
@@ -22,7 +22,7 @@ from jaxcoda.estimation.setup import Setup, set_up
 from jaxcoda.estimation.unpenalized import finish
 from jaxcoda.estimation.vcov import choose_vcov, with_default_cluster
 from jaxcoda.inference.alike import Alike, is_shared, solve_alike
-from jaxcoda.inference.computed import with_errors
+from jaxcoda.inference.computed import debiased, with_errors
 from jaxcoda.inference.problems import estimate_problem
 from jaxcoda.optim.loop import Solution
 from jaxcoda.runtime.batches import map_members, warn_of_failures
@@ -90,6 +90,7 @@ def fit_groups(
     *,
     vcov: Any = None,
     max_steps: int = MAX_STEPS,
+    debias: bool = True,
     progress: bool = True,
     **options: Any,
 ) -> GroupFits:
@@ -101,11 +102,13 @@ def fit_groups(
         by: The column, or columns, whose values make the groups.
         vcov: As in `fit`.
         max_steps: The most steps for each fit.
+        debias: As in `fit`.
         progress: Show a bar on a terminal or in a notebook.
         **options: `parts`, `method`, `weights`, `frequencies`, `cluster`, `strata`, `zeros`, `available`, `nests`,
             `by_part` and `long`, as in `fit`.
     """
     check_options("fit_groups", options)
+    check_flag("debias", debias)
     if not (columns := as_names(by, "`by`")):
         raise DataError("`by` needs at least one column.")
     table = widen(formula, data, reserved=columns, **options)
@@ -140,6 +143,7 @@ def fit_groups(
         try:
             with collect_notices() as later:
                 estimate = with_errors(finish(setup, solutions[key], chosen, max_steps), chosen)
+                estimate = debiased(estimate) if debias else estimate
             fits[key] = Fit(estimate.replace(notices=(*notices, *later)))
             notes += [f"Group {key!r}: {notice}" for notice in fits[key].estimate.notices]
         except (DataError, ConvergenceError) as error:

@@ -10,7 +10,7 @@ from jaxcoda.design.compositions import Parts
 from jaxcoda.design.long import Long
 from jaxcoda.design.nests import Nests
 from jaxcoda.design.problem import prepare
-from jaxcoda.errors import DataError, check_count
+from jaxcoda.errors import DataError, check_count, check_flag
 from jaxcoda.estimation.columns import check_design
 from jaxcoda.estimation.estimate import Estimate
 from jaxcoda.estimation.penalized_fit import check_penalty
@@ -37,6 +37,7 @@ def fit(
     penalty: Any = None,
     optimizer: optax.GradientTransformation | None = None,
     max_steps: int | None = None,
+    debias: bool = True,
     frequencies: str | None = None,
     strata: str | None = None,
 ) -> Fit:
@@ -66,6 +67,7 @@ def fit(
         penalty: `Lasso`, `Ridge` or `ElasticNet`. It excludes `vcov`, `cluster`, `nests` and `optimizer`.
         optimizer: Any optax optimizer, in place of the default. Where it stops, the default confirms the optimum.
         max_steps: The most steps: by default 300, or 20,000 with an `optimizer` or a `penalty`.
+        debias: Whether to correct the slopes of a short panel for their bias. `False` gives the plain optimum.
         frequencies: A column of whole numbers. Every result is that of repeating each row so often.
         strata: A column of a survey's strata. Cluster labels are read within them; without any, the rows are the units.
 
@@ -79,6 +81,7 @@ def fit(
     [0.23, -0.23]
     """
     max_steps = None if max_steps is None else check_count("max_steps", max_steps)
+    check_flag("debias", debias)
     if optimizer is not None and not isinstance(optimizer, optax.GradientTransformation):
         raise DataError(f"`optimizer` must be an optax optimizer, such as optax.lbfgs(); not {optimizer!r}.")
     if penalty is not None:
@@ -100,6 +103,6 @@ def fit(
     def estimate() -> Estimate:
         problem = prepare(formula, data, limit=limit, **reading)
         problem = with_default_cluster(problem, cluster, vcov) if penalty is None else problem
-        return estimate_problem(problem, vcov, penalty, max_steps, optimizer)
+        return estimate_problem(problem, vcov, penalty, max_steps, optimizer, debias=debias)
 
     return Fit.of(estimate)

@@ -123,6 +123,7 @@ def fit(
     strata: o.Strata = None,
     cluster: o.Cluster = None,
     no_cluster: Annotated[bool, option("--no-cluster", None, "Do not cluster by the first absorbed factor.")] = False,
+    no_debias: Annotated[bool, option("--no-debias", None, "Leave a short panel's slopes uncorrected.")] = False,
     zero_value: o.ZeroValue = None,
     zero_delta: o.ZeroDelta = None,
     zero_method: o.ZeroMethod = None,
@@ -185,7 +186,7 @@ def fit(
         if penalty and strength is None:
             shrinkage = cross_validated(shrinkage, formula, table, seed, **arguments)
         arguments |= {"cluster": False} if no_cluster else {}
-        result = jc.fit(formula, table.frame, vcov=errors, penalty=shrinkage, **arguments)
+        result = jc.fit(formula, table.frame, vcov=errors, penalty=shrinkage, debias=not no_debias, **arguments)
         notes = warnings_so_far()
         facts = file_facts(result, table, model.reading)
         try:

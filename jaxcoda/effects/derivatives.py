@@ -120,6 +120,7 @@ def slopes(
         )
     rows, parts, row_map = request.rows, request.response.parts, variable.row_map
     relative, logarithmic = kind.endswith("ex"), kind.startswith("ey")
+    request = dataclasses.replace(request, logarithmic=logarithmic and not aggregate)
     marked, movers = np.isin(np.arange(len(parts)), against), np.zeros((len(logs), len(parts)), bool)
     if variable.by_part:
         movers[:, variable.owners] = logs != 0
@@ -133,7 +134,7 @@ def slopes(
     matrix = variable.by_part and len(logs) > 1 and row_map.slots.aliases(together.marked) == {variable.alias}
     if matrix and request.average and not marked.any():
         whole = Substitution(row_map, together, logarithmic, aggregate)
-        averages = Blocks(request.estimate, whole, (inputs, rows.available), rows.weights, request.level)
+        averages = Blocks(request.source, whole, (inputs, rows.available), rows.weights, request.level)
         wanted = slice(None) if request.selected is None else request.selected
         values = Estimates(*(array[:, wanted][..., variable.owners] for array in request.by_group(averages, True)))
     elif aggregate:

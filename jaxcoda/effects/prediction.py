@@ -65,6 +65,7 @@ def predict_interval(estimate: Estimate, newdata: Any, kind: str, level: float, 
             "Use the confidence interval; or put the dependence in the formula, as a lagged response, and keep the "
             "default errors."
         )
+    estimate = estimate.for_shares
     level, covariance = check_level(level), estimate.require_covariance()
     at, response = points(estimate.spec, estimate.sample, newdata, available), estimate.spec.response
     if not len(at.frame):
@@ -84,7 +85,7 @@ def predict_interval(estimate: Estimate, newdata: Any, kind: str, level: float, 
 
 
 def precision(estimate: Estimate) -> Any:
-    design, own = estimate.spec.precision, estimate.model.dispersion
+    design, own = estimate.spec.precision, estimate.for_shares.model.dispersion
     if design is None or own is None:
         return None if design is None else np.inf
     if design.columns == ["Intercept"]:

@@ -45,6 +45,7 @@ class Request:
         level: The confidence level, or `None` for no errors.
         groups: The groups to average one by one, if any.
         selected: The positions of the response's parts that are wanted, or `None` for all.
+        logarithmic: Whether log shares are wanted, which unlike shares need a short panel's corrected slopes.
     """
 
     estimate: Estimate
@@ -53,6 +54,12 @@ class Request:
     level: float | None
     groups: Groups | None = None
     selected: Int[np.ndarray, " m"] | None = None
+    logarithmic: bool = False
+
+    @property
+    def source(self) -> Estimate:
+        """The estimate whose parameters are read."""
+        return self.estimate if self.logarithmic else self.estimate.for_shares
 
     @property
     def response(self) -> Response:
@@ -74,7 +81,7 @@ class Request:
         """
         quantity = quantity if self.selected is None else wrapped(partial(Selected, self.selected), quantity)
         weights = self.rows.weights if self.average else None
-        averages = Averages(self.estimate, quantity, (inputs, self.rows.available), weights, self.level)
+        averages = Averages(self.source, quantity, (inputs, self.rows.available), weights, self.level)
         if self.groups is not None or ratio:
             return self.by_group(averages, ratio)
         values = averages.evaluate(**options)

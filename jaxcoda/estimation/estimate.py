@@ -33,6 +33,14 @@ class Saved(NamedTuple):
     reading: dict[str, Any]
 
 
+class Optimum(NamedTuple):
+    """What a short panel's parameters were before their correction, and the `correction`'s name."""
+
+    model: Model
+    uncertainty: Uncertainty
+    correction: str
+
+
 @dataclass(frozen=True, eq=False)
 class Estimate:
     """A specification with its parameters and their uncertainty.
@@ -54,6 +62,7 @@ class Estimate:
         uncertainty: Its errors, which are computed when first asked for.
         max_steps: The limit on the steps of a refit.
         saved: For a fit that was read from a file, what stands in for the rows.
+        optimum: If `model` was corrected for a short panel, what it was before.
     """
 
     spec: Specification
@@ -72,9 +81,20 @@ class Estimate:
     uncertainty: Uncertainty = UNCONVERGED
     max_steps: int | None = None
     saved: Saved | None = None
+    optimum: Optimum | None = None
 
     def replace(self, **changes: Any) -> "Estimate":
         return dataclasses.replace(self, **changes)
+
+    @property
+    def for_shares(self) -> "Estimate":
+        """The estimate that gives fitted shares, and effects in share points.
+
+        In a short panel that is the optimum, where the bias of the slopes offsets the noise of the units' effects.
+        """
+        if self.optimum is None:
+            return self
+        return self.replace(model=self.optimum.model, uncertainty=self.optimum.uncertainty, optimum=None)
 
     @property
     def covariance(self) -> Covariance | None:
@@ -92,6 +112,8 @@ class Estimate:
 
     def values(self, at: Points, frame: Any = None) -> tuple[Float[np.ndarray, "D n"], np.ndarray | None]:
         """Log shares or a scalar mean at some rows; and the loss's own terms, which may read more of their `frame`."""
+        if self.optimum is not None:
+            return self.for_shares.values(at, frame)
         rows = self.model.split(at.matrix().T, None if at.available is None else at.available.T)
         own, design = self.model.dispersion, self.spec.precision
         if own is not None and design is not None:

@@ -15,8 +15,7 @@ from jaxcoda.runtime.batches import map_members, warn_of_failures
 from jaxcoda.runtime.parameters import count
 
 
-def bootstrap(solved: Solved, resampling: Resampling, progress: bool = True) -> Float[np.ndarray, "B raw"]:
-    """Raw parameter vectors of refits under random weights. A failed replicate's are NaN."""
+def check_resampling(solved: Solved, resampling: Resampling) -> None:
     setup, replicates = solved.setup, check_count("replicates", resampling.replicates, 2)
     if resampling.kind not in ("weights", "resample"):
         raise unknown("bootstrap kind", resampling.kind, ("weights", "resample"))
@@ -30,8 +29,15 @@ def bootstrap(solved: Solved, resampling: Resampling, progress: bool = True) -> 
             f"{replicates:,} replicates of {count(solved.model):,} parameters would not fit in memory: their product "
             f"is limited to {MAX_VALUES:,}. Use fewer replicates, or the default errors."
         )
+    check_count("seed", resampling.seed, 0)
+
+
+def bootstrap(solved: Solved, resampling: Resampling, progress: bool = True) -> Float[np.ndarray, "B raw"]:
+    """Raw parameter vectors of refits under random weights. A failed replicate's are NaN."""
+    check_resampling(solved, resampling)
+    setup, replicates = solved.setup, int(resampling.replicates)
     rows, units = trimmed(setup.rows, setup.sample.n), setup.sample.units
-    padded, seed = np.pad(units, (0, len(rows.weights) - len(units))), check_count("seed", resampling.seed, 0)
+    padded, seed = np.pad(units, (0, len(rows.weights) - len(units))), int(resampling.seed)
     member: Replicate | StratifiedReplicate = Replicate(setup.loss.for_replicates, resampling.kind == "resample")
     shared = (rows, solved.model, padded, units.max() + 1, fold_seed(seed))
     if setup.spec.strata:

@@ -8,14 +8,16 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float
 
-from jaxcoda.errors import DataError
+from jaxcoda.errors import DataError, listing, warn
 from jaxcoda.estimation.covariance import Covariance, Errors
-from jaxcoda.estimation.estimate import Estimate
+from jaxcoda.estimation.estimate import Estimate, Optimum
 from jaxcoda.estimation.uncertainty import Mix, Resampling, Solved, Uncertainty
+from jaxcoda.estimation.unpenalized import frozen
 from jaxcoda.estimation.vcov import NeweyWest
-from jaxcoda.inference.bootstrap import bootstrap
+from jaxcoda.inference.bootstrap import bootstrap, check_resampling
 from jaxcoda.inference.hessians import size_limit
 from jaxcoda.inference.sampling import Sampling
+from jaxcoda.inference.short_panels import Debiased, ShortPanel
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -26,11 +28,17 @@ class Computed(Uncertainty):
         source: The solution, or a function that finds it again.
         replicates: The bootstrap's parameter vectors, if they have been drawn already.
         stored: The covariance of a file, if it is not to come from the rows.
+        debiased: Whether these are the errors of a short panel's corrected parameters.
     """
 
     source: Solved | Callable[[], Solved]
     replicates: Float[np.ndarray, "B P"] | None = None
     stored: Covariance | None = None
+    debiased: bool = False
+
+    def __getstate__(self) -> dict[str, object]:
+        """Without the pieces that hold functions."""
+        return {name: value for name, value in vars(self).items() if name not in ("covariance", "sampling")}
 
     def __getstate__(self) -> dict[str, object]:
         """A covariance may hold a solver, which cannot be pickled. It is computed again."""
@@ -43,20 +51,26 @@ class Computed(Uncertainty):
     @functools.cached_property
     def covariance(self) -> Covariance:
         draws = self.draws[~np.isnan(self.draws).any(axis=1)] if self.vcov == "bootstrap" else None
-        return dataclasses.replace(self.stored or self._sampling.covariance(), draws=draws)
+        return dataclasses.replace(self.stored or self.sampling.covariance(), draws=draws)
 
     @functools.cached_property
     def draws(self) -> Float[np.ndarray, "B P"]:
         if self.vcov != "bootstrap":
             raise DataError("This fit has no bootstrap draws. Call `bootstrap()` first.")
-        return bootstrap(self.solved, self.resampling) if self.replicates is None else self.replicates
+        return self.draw(self.resampling) if self.replicates is None else self.replicates
+
+    def draw(self, resampling: Resampling, progress: bool = True) -> Float[np.ndarray, "B P"]:
+        if isinstance(self.sampling, Debiased):
+            check_resampling(self.solved, resampling)
+            return self.sampling.draws(resampling)
+        return bootstrap(self.solved, resampling, progress)
 
     def each_part(self, mix: Mix) -> Errors | None:
-        return None if self.stored else self._sampling.each_part(mix)
+        return None if self.stored else self.sampling.each_part(mix)
 
     @functools.cached_property
-    def _sampling(self) -> Sampling:
-        return Sampling(*self.solved, self.vcov)
+    def sampling(self) -> Sampling:
+        return (Debiased if self.debiased else Sampling)(*self.solved, self.vcov)
 
 
 def with_errors(estimate: Estimate, vcov: str | NeweyWest) -> Estimate:
@@ -69,12 +83,35 @@ def with_errors(estimate: Estimate, vcov: str | NeweyWest) -> Estimate:
     return estimate.replace(uncertainty=Computed(vcov=vcov, source=estimate.solved))
 
 
+def debiased(estimate: Estimate) -> Estimate:
+    """The same with a short panel's parameters corrected."""
+    assert estimate.solved is not None
+    setup, plain = estimate.solved.setup, estimate.uncertainty
+    if (panel := ShortPanel.find(setup)) is None:
+        return estimate
+    if not (isinstance(plain, Computed) and setup.loss.smooth and setup.template.link.linear):
+        warn(
+            f"With so few rows to each level of {listing(panel.factors)} the slopes are biased, and a fit by 'tv', "
+            "with nests or too large for errors is not corrected. Rely on its effects in share points."
+        )
+        return estimate
+    uncertainty = dataclasses.replace(plain, debiased=True)
+    assert isinstance(uncertainty.sampling, Debiased)
+    model = frozen(setup.restore(uncertainty.sampling.corrected))
+    return estimate.replace(
+        model=model, uncertainty=uncertainty, optimum=Optimum(estimate.model, plain, panel.correction)
+    )
+
+
 def bootstrapped(estimate: Estimate, resampling: Resampling, progress: bool) -> Estimate:
     solved = estimate.require_solved()
     if isinstance(estimate.uncertainty.vcov, NeweyWest):
         raise DataError(
             "The bootstrap treats rows as independent, which NeweyWest denies. Refit with cluster= on blocks of time."
         )
-    replicates = bootstrap(solved, resampling, progress)
-    uncertainty = Computed(vcov="bootstrap", resampling=resampling, source=solved, replicates=replicates)
-    return estimate.replace(uncertainty=uncertainty)
+    plain = Computed(vcov="bootstrap", resampling=resampling, source=solved)
+    optimum = estimate.optimum and estimate.optimum._replace(uncertainty=plain)
+    own = dataclasses.replace(plain, debiased=optimum is not None)
+    return estimate.replace(
+        uncertainty=dataclasses.replace(own, replicates=own.draw(resampling, progress)), optimum=optimum
+    )

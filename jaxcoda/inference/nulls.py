@@ -17,6 +17,7 @@ from jaxcoda.inference.flips import flip_test, merged
 from jaxcoda.inference.hessians import linearize
 from jaxcoda.inference.linearization import Linearization
 from jaxcoda.inference.robust import Robust
+from jaxcoda.inference.short_panels import ShortPanel
 from jaxcoda.inference.terms import Chosen
 from jaxcoda.models import Constant, Model
 from jaxcoda.optim.loop import Solution
@@ -120,7 +121,7 @@ def without(estimate: Estimate, chosen: Chosen) -> Null:
         sizes = np.any(whole.rows.by_part != 0, axis=2).sum(axis=1)
         df += int(np.where(np.arange(len(sizes)) < len(own.shared), 1, sizes) @ dropped)
     whole = whole.replace(rows=whole.rows.replace(available=null.rows.available), template=model, pinned=null.pinned)
-    return Null(estimate, _linearized(whole.anchored()), null, tested, df)
+    return Null(estimate, _linearized(whole.anchored(), null.rows if estimate.optimum else None), null, tested, df)
 
 
 def ordinary_logit(estimate: Estimate) -> Solution:
@@ -169,8 +170,11 @@ def _nested(model: Any, within: np.ndarray, carries: dict[str, np.ndarray], lamb
     return [*(centered(own, axis=-1) for own in inside), centered(between, axis=-1)]
 
 
-def _linearized(setup: Setup) -> Linearization:
+def _linearized(setup: Setup, debiased: Rows | None = None) -> Linearization:
+    """If a short panel's slopes are `debiased`, that is the null model's rows."""
     linear = linearize(setup.loss, setup.template, setup.rows, setup.sample.n, null=True)
+    if debiased is not None and (panel := ShortPanel.find(setup)) is not None:
+        linear = panel.at_null(linear, debiased)
     return linear if setup.template.absorbed is None else linear.along(np.eye(linear.columns, linear.size))
 
 

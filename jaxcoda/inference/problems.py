@@ -15,13 +15,13 @@ from jaxcoda.estimation.standardizing import for_penalty
 from jaxcoda.estimation.unpenalized import finish, solve
 from jaxcoda.estimation.vcov import choose_vcov
 from jaxcoda.inference.coefficients import tidy
-from jaxcoda.inference.computed import with_errors
+from jaxcoda.inference.computed import debiased, with_errors
 from jaxcoda.runtime.threads import quiet_blas
 from jaxcoda.transforms.replacement import varied_rules
 
 
 def estimate_problem(
-    problem: Problem, vcov: Any, penalty: Any, max_steps: int | None, optimizer: Any = None
+    problem: Problem, vcov: Any, penalty: Any, max_steps: int | None, optimizer: Any = None, *, debias: bool = False
 ) -> Estimate:
     with naming_blanks(problem.sample.blanks):
         if penalty is not None:
@@ -30,14 +30,19 @@ def estimate_problem(
         with quiet_blas(len(problem.x) * len(problem.sample.y)):
             setup = set_up(problem, may_fold=True)
             solution = solve(setup.loss, setup.template, setup.rows, optimizer, max_steps, setup.factors)
-            return with_errors(finish(setup, solution, vcov, max_steps if optimizer is None else None), vcov)
+            estimate = with_errors(finish(setup, solution, vcov, max_steps if optimizer is None else None), vcov)
+            return debiased(estimate) if debias else estimate
 
 
 def zero_sensitivity(estimate: Estimate, values: Iterable[float], composition: str | None) -> pd.DataFrame:
     tables = []
     for value, rules in varied_rules(estimate.spec.replaced, values, composition):
         refit = estimate_problem(
-            read_again(estimate, rules), estimate.uncertainty.vcov, estimate.penalty, estimate.max_steps
+            read_again(estimate, rules),
+            estimate.uncertainty.vcov,
+            estimate.penalty,
+            estimate.max_steps,
+            debias=estimate.optimum is not None,
         )
         uncertainty = dataclasses.replace(refit.uncertainty, resampling=estimate.uncertainty.resampling)
         tables.append(tidy(refit.replace(uncertainty=uncertainty)).assign(value=value))

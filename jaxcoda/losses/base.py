@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,7 @@ DRAWS = 2000
 SHORTCUTS = (
     *("fused", "expand", "smooth", "bounded", "quadratic", "canonical", "least_pivot", "offered", "pull_back"),
     *("reported", "information", "classical", "assumes_distribution", "likelihood", "quantiles", "for_replicates"),
-    "limit",
+    *("limit", "correction"),
 )
 """The members of a loss that follow from its formula, and so need not hold for a subclass with another."""
 
@@ -65,6 +65,8 @@ class Loss(abc.ABC):
     """Whether it assumes a distribution, and so has classical errors."""
     needs_positive: ClassVar[bool] = False
     """Whether it takes the logarithm of the response."""
+    correction: ClassVar[Literal["pairwise", "analytic"] | None] = "analytic"
+    """How a short panel's slopes lose their bias; `None` if they have none. "pairwise" holds for KL's mean alone."""
     least_pivot: ClassVar[float] = 0.0
     """The smallest pivot of its equilibrated Hessian that can be trusted. A solve that meets a smaller one gives up."""
 

@@ -42,6 +42,7 @@ class KL(Divergence):
     name = "kl"
     bounded = False
     canonical = True
+    correction = "pairwise"
     cell = staticmethod(functions.kl_cell)
 
     def expand(self, rows: Rows, logits: Cells, dispersion: Any) -> tuple[Array, Expansion]:

@@ -25,6 +25,7 @@ class LeastSquares(Loss):
     fused: ClassVar[bool] = True
     bounded: ClassVar[bool] = False
     quadratic: ClassVar[bool] = True
+    correction = None
     classical: ClassVar[bool] = True
 
     def residuals(self, rows: Rows, fitted: Values) -> Values:

@@ -17,6 +17,7 @@ from jaxcoda.estimation.estimate import Estimate
 from jaxcoda.estimation.measures import Measures
 from jaxcoda.inference import coefficients
 from jaxcoda.inference.sampling import singletons
+from jaxcoda.presentation import short_panels
 from jaxcoda.presentation.layout import FIGURE_SPACE, LABELS, NO_MATH, as_text, readable, without_blank_columns
 from jaxcoda.presentation.selection import columns_of, crowded_terms, largest_parts
 from jaxcoda.special import is_whole
@@ -84,15 +85,18 @@ def summarize(estimate: Estimate, measures: Measures, facts: dict[str, str], lev
             ", ".join(filter(None, [_errors(estimate), facts.get("Clusters"), facts.get("Strata")]))
             + f"; {100 * level:g}% intervals"
         )
+    if estimate.optimum is not None:
+        found["Short panel"] = short_panels.correction(estimate)
     if "Not available" in facts:
         found["Not available"] = facts["Not available"]
     for name, replaced in spec.replaced.items():
         within = " within nests" if name == spec.response.name and spec.family.nests else ""
         found[f"Zeros in {name}"] = f"{replaced.count:,} replaced{within} ({replaced.rule})"
-    tables = _tables(estimate, level)
+    tables = short_panels.share_points(estimate, level) | _tables(estimate, level)
     if varies:
         tables["Log precision"] = coefficients.precision_tidy(estimate, level).drop(columns="part")
     notes = [*filter(None, [reason, facts.get("Note"), facts.get("Counts")]), *estimate.notices, *_nest_notes(estimate)]
+    notes += [short_panels.ASSUMPTION] * (estimate.optimum is not None)
     tables = {title: without_blank_columns(table) for title, table in tables.items() if len(table)}
     return Summary(found, tables, notes, dict(_shortened(estimate, *entry) for entry in tables.items()))
 

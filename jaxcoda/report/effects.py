@@ -120,9 +120,10 @@ def _slopes(rows: Request, center: Request, variable: Variable, plotted: bool) -
     # "1% higher" means nothing for a small count, for a year, or for a variable that can be 0 or negative.
     counted = (values % 1 == 0).all() and (values.max() <= 12 or np.ptp(values) < 0.1 * values.max())
     relative = variable.source.kind not in ("column", "by_part") or bool((values > 0).all() and not counted)
-    measure = ("eyex" if shares else "dyex") if relative else "dydx"
+    in_points = shares and not (relative and rows.estimate.optimum is None)  # a short panel's are the safer measure
+    measure = ("eyex" if shares and not in_points else "dyex") if relative else "dydx"
     kind = "composition" if variable.compositional else "continuous"
-    wording = WORDINGS[kind, "share dydx" if shares and not relative else measure]
+    wording = WORDINGS[kind, f"share {measure}" if in_points else measure]
     effects = wording.scaled(elasticities(rows, variable, measure, None, False)).drop(columns="average")
     called = f"the total of {variable.source.name}" if variable.source.kind == "total" else name
     what = wording.measure.format(variable=called)

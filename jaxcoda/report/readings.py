@@ -45,8 +45,10 @@ WORDINGS = {
     ("continuous", "eyex"): Wording(_PERCENT, 1, "Percent change in the share per 1% of {variable} (elasticity)", "%"),
     ("continuous", "dyex"): Wording(_PERCENT, 0.01, "Change in the response per 1% of {variable}", ""),
     ("continuous", "share dydx"): Wording(_UNIT, 100, "Percentage points per unit of {variable}", _POINTS, rate=True),
+    ("continuous", "share dyex"): Wording(_PERCENT, 1, "Percentage points per 1% of {variable}", _POINTS),
     ("continuous", "dydx"): Wording(_UNIT, 1, "Change in the response per unit of {variable}", "", rate=True),
     ("composition", "eyex"): Wording(_SHARE, 1, f"Percent change in the share {_PER_PART} (elasticity)", "%"),
+    ("composition", "share dyex"): Wording(_SHARE, 1, f"Percentage points {_PER_PART}", _POINTS),
     ("composition", "dyex"): Wording(_SHARE, 0.01, f"Change in the response {_PER_PART}", ""),
     ("discrete", "share change"): Wording(
         _LEVEL, 100, "Change from {variable} = {base}, in percentage points", _POINTS

@@ -11,6 +11,7 @@ from jaxcoda.design.long import wide_names
 from jaxcoda.errors import ConvergenceError, DataError, listing
 from jaxcoda.presentation import selection
 from jaxcoda.presentation.plots import coefficients as plots
+from jaxcoda.presentation.short_panels import SHARE_POINTS
 from jaxcoda.presentation.summary import Summary, reported, scale_name
 from jaxcoda.report.blocks import Piece, Section, bullets, facts, heading, paragraph, picture, table
 from jaxcoda.report.scope import Scope
@@ -131,7 +132,7 @@ def coefficients(fit: "Fit", scope: Scope, summary: Summary) -> Section:
         if len(own := lines[lines["term"].isin(terms)]):
             draw = partial(plots.coefficients, estimate, own, None, scale, 0.95, parts=scope.parts)
             blocks.append(picture(draw, "The coefficients."))
-    tables = ((scope.lines(frame), title) for title, frame in summary.tables.items())
+    tables = ((scope.lines(frame), title) for title, frame in summary.tables.items() if title != SHARE_POINTS)
     return Section("Coefficients", [*blocks, *(table(frame, title) for frame, title in tables if len(frame))])
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxcoda.errors import DataError, check_count, collect_notices
-from jaxcoda.estimation.estimate import Estimate, Saved
+from jaxcoda.estimation.estimate import Estimate, Optimum, Saved
 from jaxcoda.estimation.measures import measures
 from jaxcoda.estimation.uncertainty import Resampling, Solved, Uncertainty
 from jaxcoda.estimation.unpenalized import frozen
@@ -54,15 +54,9 @@ def load(path: Any, max_bytes: int) -> Estimate:
 
 def to_bytes(estimate: Estimate, data: bool, reading: dict[str, Any] | None = None) -> bytes:
     """`reading` is what the command line knows of the file that was fitted."""
-    sample, model, penalty, vcov = (
-        estimate.sample if data else None,
-        estimate.model,
-        estimate.penalty,
-        estimate.uncertainty.vcov,
-    )
+    sample, penalty, vcov = estimate.sample if data else None, estimate.penalty, estimate.uncertainty.vcov
     specification, arrays = write_specification(estimate.spec, data=sample is not None)
     plain, found = Plain(arrays), measures(estimate)
-    arrays |= write_model(model)
     extras = {"limits": estimate.limits, "penalized": estimate.penalized}
     arrays |= {name: array for name, array in extras.items() if array is not None}
     form: dict[str, Any] = {name: plain.write(kind(getattr(estimate, name))) for name, kind in _SCALARS.items()}
@@ -77,32 +71,37 @@ def to_bytes(estimate: Estimate, data: bool, reading: dict[str, Any] | None = No
         "facts": sample_facts(estimate),
         "reading": how_read(estimate) | (reading or {}),
         "why_no_errors": estimate.uncertainty.missing,
-        "covariance": None,
-        "bootstrap": None,
         "rows": sample and write_sample(sample, plain),
     }
     if penalty is not None:
         form["penalty"] = {name: kind(getattr(penalty, name)) for name, kind in _PENALTY.items()}
         form["penalty"]["reference"] = plain.write(penalty.reference)
+    errors, own = _write_parameters(estimate, sample is not None)
+    form, arrays = form | errors, arrays | own
+    if estimate.optimum is not None:
+        errors, own = _write_parameters(estimate.for_shares, sample is not None)
+        form["optimum"] = errors | {"correction": estimate.optimum.correction}
+        arrays |= {f"optimum/{name}": array for name, array in own.items()}
+    return pack(form, arrays)
+
+
+def _write_parameters(estimate: Estimate, with_rows: bool) -> tuple[dict[str, Any], Arrays]:
+    """The model and its errors."""
+    model, uncertainty = estimate.model, estimate.uncertainty
+    form: dict[str, Any] = {"covariance": None, "bootstrap": None}
+    arrays = write_model(model)
     if (covariance := estimate.covariance) is not None:
-        if not (sample and isinstance(covariance, StoredCovariance)):
-            form["errors_from_rows"] = sample is not None
-            covariance = without_rows(estimate, covariance, for_effects=sample is None)
+        if not (with_rows and isinstance(covariance, StoredCovariance)):
+            form["errors_from_rows"] = with_rows
+            covariance = without_rows(estimate, covariance, for_effects=not with_rows)
         form["covariance"], own = write_covariance(covariance, model)
         arrays |= own
-        if vcov == "bootstrap":
+        if uncertainty.vcov == "bootstrap":
             # In their own order, draws could be regressed on the seed's weights to give each row's influence.
-            draws = (
-                estimate.uncertainty.draws
-                if sample
-                else estimate.uncertainty.draws[np.argsort(estimate.uncertainty.draws.sum(axis=1))]
-            )
+            draws = uncertainty.draws if with_rows else uncertainty.draws[np.argsort(uncertainty.draws.sum(axis=1))]
             arrays |= write_vectors("draws", model, draws)
-            form["bootstrap"] = {
-                "seed": int(estimate.uncertainty.resampling.seed),
-                "kind": estimate.uncertainty.resampling.kind,
-            }
-    return pack(form, arrays)
+            form["bootstrap"] = {"seed": int(uncertainty.resampling.seed), "kind": uncertainty.resampling.kind}
+    return form, arrays
 
 
 def how_read(estimate: Estimate) -> dict[str, Any]:
@@ -112,14 +111,7 @@ def how_read(estimate: Estimate) -> dict[str, Any]:
 
 def _read(form: dict[str, Any], arrays: Arrays) -> Estimate:
     spec, plain = read_specification(form["specification"], arrays), Plain(arrays)
-    model, penalty, drawn = frozen(read_model(spec, arrays)), form["penalty"], form["bootstrap"]
-    covariance = form["covariance"] and read_covariance(form["covariance"], arrays, model)
-    draws, resampling = None, Resampling()
-    if drawn is not None:
-        draws = read_vectors("draws", model, arrays)
-        resampling = Resampling(len(draws), drawn["seed"], drawn["kind"])
-    if form.get("errors_from_rows") and form["rows"]:
-        covariance = None
+    model, penalty = frozen(read_model(spec, arrays)), form["penalty"]
     if penalty is not None:
         penalty = named_penalty(*(penalty[name] for name in ("strength", "l1_ratio", "grouped", "reference")))
     found = {name: plain.read(form["measures"][name]) for name in _MEASURES}
@@ -143,8 +135,23 @@ def _read(form: dict[str, Any], arrays: Arrays) -> Estimate:
     if form["why_no_errors"]:
         return estimate.replace(uncertainty=Uncertainty(vcov=vcov, missing=form["why_no_errors"]))
     source = functools.partial(_solve_again, estimate, vcov)
-    uncertainty = Computed(vcov=vcov, resampling=resampling, source=source, replicates=draws, stored=covariance)
-    return estimate.replace(uncertainty=uncertainty)
+
+    def errors(own: dict[str, Any], arrays: Arrays, debiased: bool) -> Computed:
+        stored = own["covariance"] and read_covariance(own["covariance"], arrays, model)
+        draws, resampling = None, Resampling()
+        if (drawn := own["bootstrap"]) is not None:
+            draws = read_vectors("draws", model, arrays)
+            resampling = Resampling(len(draws), drawn["seed"], drawn["kind"])
+        stored = None if own.get("errors_from_rows") and sample else stored
+        return Computed(
+            vcov=vcov, resampling=resampling, source=source, replicates=draws, stored=stored, debiased=debiased
+        )
+
+    optimum = None
+    if plain_form := form.get("optimum"):
+        own = {name.removeprefix("optimum/"): array for name, array in arrays.items() if name.startswith("optimum/")}
+        optimum = Optimum(frozen(read_model(spec, own)), errors(plain_form, own, False), plain_form["correction"])
+    return estimate.replace(uncertainty=errors(form, arrays, optimum is not None), optimum=optimum)
 
 
 def _solve_again(estimate: Estimate, vcov: str | NeweyWest) -> Solved:

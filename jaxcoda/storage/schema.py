@@ -61,6 +61,11 @@ _SPECIFICATION = {
     "design": _DESIGN,
     "precision": (None, _DESIGN),
 }
+_ERRORS = {
+    "covariance": (None, {"rank": int, "df": float, "freedoms": [dict], "levels": [{"count": int, "width": int}]}),
+    "errors_from_rows": bool,
+    "bootstrap": (None, {"seed": int, "kind": str}),
+}
 _FIT = {
     "specification": _SPECIFICATION,
     "objective": _NUMBER,
@@ -84,9 +89,8 @@ _FIT = {
         "below_limit": (None, _NUMBER),
     },
     "why_no_errors": _TEXT,
-    "covariance": (None, {"rank": int, "df": float, "freedoms": [dict], "levels": [{"count": int, "width": int}]}),
-    "errors_from_rows": bool,
-    "bootstrap": (None, {"seed": int, "kind": str}),
+    **_ERRORS,
+    "optimum": {"correction": ("pairwise", "analytic"), **_ERRORS},
     "rows": (None, {"columns": [{"name": str}], "blanks": str}),
 }
 

@@ -1,0 +1,181 @@
+"""Short panels: which fits have biased slopes, their correction, and its errors.
+
+A unit's effect is as noisy as its few rows, and under a nonlinear loss that biases the slopes however many units there
+are. Either correction is a `Linearization` with scores that lack the bias, so every kind of errors and tests serves it.
+"""
+
+import dataclasses
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from jaxcoda.design.problem import pad
+from jaxcoda.errors import DataError, listing
+from jaxcoda.estimation.setup import Setup
+from jaxcoda.estimation.uncertainty import Resampling
+from jaxcoda.inference.algebra import MAX_VALUES, runs
+from jaxcoda.inference.incidental import score_bias
+from jaxcoda.inference.leverage import Codes
+from jaxcoda.inference.linearization import Linearization, Scores
+from jaxcoda.inference.pairwise import Expanded, Pairs
+from jaxcoda.inference.sampling import Sampling, to_raw
+from jaxcoda.models import Eta, Model, level_sums
+from jaxcoda.optim.objective import DENSE_LIMIT
+from jaxcoda.runtime.parameters import count, flatten, unflatten
+from jaxcoda.runtime.rows import Rows
+
+MAX_PAIRS = 6
+"""The most pairs for each row. The analytic correction errs by 1 / rows^2, so longer units can do without them."""
+
+MAX_WORK = 50_000_000_000
+"""The most pairs x coefficients^2."""
+
+
+class ShortPanel(NamedTuple):
+    """A setup with the rows' levels in its short `factors`, by label; and the kind of `correction` that it takes."""
+
+    setup: Setup
+    factors: dict[str, Codes]
+    correction: str
+
+    @classmethod
+    def find(cls, setup: Setup) -> "ShortPanel | None":
+        """A factor is short if it has at least four times as many levels as rows per level.
+
+        Below that, the bias is under about 0.4 standard errors.
+        """
+        design, n, correction = setup.spec.design, setup.sample.n, setup.loss.correction
+        if correction is None or (setup.columns + setup.absorbed) ** 2 < 4 * n:
+            return None
+        factors = dict(zip(setup.factors.labels, setup.factors.codes[:, :n], strict=True))
+        factors |= design.main_factors(setup.sample.frame, without=setup.factors.labels)
+        if not (short := {label: codes for label, codes in factors.items() if (codes.max() + 1) ** 2 >= 4 * n}):
+            return None
+        sizes = max(map(np.bincount, short.values()), key=len)
+        others, pairs = setup.columns + setup.absorbed - len(sizes), int(sizes @ (sizes - 1)) // 2
+        if others <= 0 and setup.by_part is None:
+            return None
+        columns = others + (0 if setup.by_part is None else len(setup.by_part.cells))
+        size = columns * len(setup.rows.y)
+        affordable = pairs <= MAX_PAIRS * n and size <= DENSE_LIMIT and pairs * size**2 <= MAX_WORK
+        if len(short) > 1 or not affordable or size * count(setup.template) > MAX_VALUES:
+            correction = "analytic"
+        return cls(setup, short, correction)
+
+    def pairs(self, rows: Rows) -> Pairs:
+        """Those of the setup's rows, or of a null model's."""
+        ((label, units),), n, by_part = self.factors.items(), self.setup.sample.n, self.setup.template.by_part
+        absorbed = zip(self.setup.factors.labels, self.setup.factors.codes[:, :n], strict=True)
+        others = [codes for name, codes in absorbed if name != label]
+        return Pairs(rows.take(slice(n)), units, others, 0 if by_part is None else len(by_part.shared))
+
+    def bias(self, model: Model) -> Scores:
+        """The bias of each row's scores. The factors' add."""
+        loss, rows, n = self.setup.loss, self.setup.rows, self.setup.sample.n
+        each = [
+            score_bias(loss, model, rows, pad(codes, len(rows.weights), 0).astype(int))
+            for codes in self.factors.values()
+        ]
+        return jax.tree.map(lambda *biases: sum(biases)[:, :n], *each)
+
+    def at_null(self, linear: Linearization, null: Rows) -> Linearization:
+        """The corrected form of a linearization at the optimum of a null model, which has the rows `null`."""
+        if self.correction == "analytic":
+            return _less(linear, self.bias(linear.model))
+        logits, restricted, whole = (
+            linear.model.eta(linear.fit.rows).linear,
+            self.pairs(null),
+            self.pairs(self.setup.rows),
+        )
+        logits = logits + restricted.logits(restricted.minimize(logits).coef)
+        return whole.linearized(linear, whole.expand(logits, np.zeros(len(whole.ties))))[0]
+
+
+@dataclass(frozen=True, eq=False)
+class Debiased(Sampling):
+    """The sampling variation of a short panel's corrected parameters. `model` is still the optimum."""
+
+    @functools.cached_property
+    def panel(self) -> ShortPanel:
+        if (found := ShortPanel.find(self.setup)) is None:
+            raise DataError("These rows are no short panel, so they have no corrected slopes. Fit the model again.")
+        return found
+
+    @functools.cached_property
+    def corrected(self) -> Model:
+        """The corrected parameters, for the solver's columns."""
+        linear, step = self._at_optimum
+        if self.panel.correction == "analytic":
+            self._check_small(linear, step)
+        return unflatten(self.model, flatten(self.model) + step)
+
+    def draws(self, resampling: Resampling) -> Float[np.ndarray, "B raw"]:
+        """The score bootstrap (Kline and Santos, 2012): one Newton step under each replicate's weights."""
+        (linear, _), units, rng = self._at_optimum, self.setup.sample.units, np.random.default_rng(resampling.seed)
+        G, steps = units.max() + 1, np.empty((resampling.replicates, linear.size))
+        for step in steps:
+            resampled = resampling.kind == "resample"
+            weights = np.bincount(rng.integers(G, size=G), minlength=G) if resampled else rng.exponential(size=G)
+            step[:] = _summed(linear, linear.scores, (weights / weights.mean() - 1)[units])
+        for run in runs(len(steps), linear.size, least=16):
+            steps[run] = linear.solve(steps[run])
+        return to_raw(self.setup, self.model, flatten(self.corrected) - steps)
+
+    def _linearize(self, model: Model, rows: Rows) -> Linearization:
+        return self._at_optimum[0] if model is self.model else self._correct(super()._linearize(model, rows))[0]
+
+    @functools.cached_property
+    def _at_optimum(self) -> tuple[Linearization, Float[np.ndarray, " P"]]:
+        return self._correct(super()._linearize(self.model, self.setup.rows))
+
+    def _correct(self, linear: Linearization) -> tuple[Linearization, Float[np.ndarray, " P"]]:
+        """The corrected linearization, and the step from the optimum."""
+        if self.panel.correction == "pairwise":
+            return self._pairwise[0].linearized(linear, self._pairwise[1])
+        bias = self.panel.bias(self.model)
+        return _less(linear, bias), linear.solve(_summed(linear, bias)[None])[0]
+
+    @functools.cached_property
+    def _pairwise(self) -> tuple[Pairs, Expanded]:
+        pairs = self.panel.pairs(self.setup.rows)
+        return pairs, pairs.minimize(self.model.eta(pairs.rows).linear)
+
+    def _check_small(self, linear: Linearization, step: Float[np.ndarray, " P"]) -> None:
+        """Refuse a correction of over half the slopes, since the next term of the series is then over a quarter.
+
+        Sizes are mean squares of the logits within units. The correction may exceed that by two standard errors.
+        """
+        units, rows, shares = max(self.panel.factors.values(), key=np.max), linear.fit.rows, np.exp(linear.fit.fitted)
+        weights = shares * rows.weights
+
+        def size(model: Model) -> float:
+            logits = model.eta(rows).linear
+            logits = logits - np.sum(shares * logits, axis=0)
+            for _ in range(5):  # less each unit's effects and each row's constant
+                totals, mass = (level_sums(a, units, units.max() + 1) for a in (weights * logits, weights))
+                logits -= (totals / (mass + 1e-300))[units].T
+                logits -= np.sum(shares * logits, axis=0)
+            return float(np.sum(weights * logits**2))
+
+        noise = 4 * np.sum((np.sqrt(rows.y) - np.sqrt(shares)) ** 2 @ rows.weights) / (len(units) - units.max())
+        slopes = max(self.setup.columns + self.setup.absorbed - units.max() - 1, 1)
+        if not size(unflatten(self.model, step)) <= size(self.model) / 4 + 4 * slopes * noise:
+            raise DataError(
+                f"With so few rows to each level of {listing(self.panel.factors)}, the slopes of this "
+                f"{self.setup.spec.family.name!r} fit are too biased to correct. Use method='kl' with one such factor, "
+                "or 'logratio'; or pass debias=False for the uncorrected slopes, whose effects in share points hold."
+            )
+
+
+def _summed(linear: Linearization, scores: Scores, weights: Float[np.ndarray, " n"] | float = 1.0) -> np.ndarray:
+    """The sum of the rows' scores, in the parameters."""
+    cells, own = (a if a is None else a * weights for a in scores)
+    return flatten(linear.model.backward(linear.fit.rows, Eta(cells, cells, dispersion=own)))
+
+
+def _less(linear: Linearization, bias: Scores) -> Linearization:
+    return dataclasses.replace(linear, scores=jax.tree.map(np.subtract, linear.scores, bias))

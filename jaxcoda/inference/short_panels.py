@@ -1,10 +1,9 @@
 """Short panels: which fits have biased slopes, their correction, and its errors.
 
 A unit's effect is as noisy as its few rows, and under a nonlinear loss that biases the slopes however many units there
-are. Either correction is a `Linearization` with scores that lack the bias, so every kind of errors and tests serves it.
+are. The corrected parameters have a `Linearization` like any others, so every kind of errors and tests serves them.
 """
 
-import dataclasses
 import functools
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -85,7 +84,7 @@ class ShortPanel(NamedTuple):
     def at_null(self, linear: Linearization, null: Rows) -> Linearization:
         """The corrected form of a linearization at the optimum of a null model, which has the rows `null`."""
         if self.correction == "analytic":
-            return _less(linear, self.bias(linear.model))
+            return linear  # the bias scales the other slopes, and the null's refit has taken that up
         logits, restricted, whole = (
             linear.model.eta(linear.fit.rows).linear,
             self.pairs(null),
@@ -109,7 +108,8 @@ class Debiased(Sampling):
     def corrected(self) -> Model:
         """The corrected parameters, for the solver's columns."""
         linear, step = self._at_optimum
-        if self.panel.correction == "analytic":
+        if step is None:
+            step = linear.solve(_summed(linear, self.panel.bias(self.model))[None])[0]
             self._check_small(linear, step)
         return unflatten(self.model, flatten(self.model) + step)
 
@@ -129,15 +129,14 @@ class Debiased(Sampling):
         return self._at_optimum[0] if model is self.model else self._correct(super()._linearize(model, rows))[0]
 
     @functools.cached_property
-    def _at_optimum(self) -> tuple[Linearization, Float[np.ndarray, " P"]]:
+    def _at_optimum(self) -> tuple[Linearization, Float[np.ndarray, " P"] | None]:
         return self._correct(super()._linearize(self.model, self.setup.rows))
 
-    def _correct(self, linear: Linearization) -> tuple[Linearization, Float[np.ndarray, " P"]]:
-        """The corrected linearization, and the step from the optimum."""
+    def _correct(self, linear: Linearization) -> tuple[Linearization, Float[np.ndarray, " P"] | None]:
+        """The pairwise linearization and its step from the optimum. The analytic correction keeps the plain errors."""
         if self.panel.correction == "pairwise":
             return self._pairwise[0].linearized(linear, self._pairwise[1])
-        bias = self.panel.bias(self.model)
-        return _less(linear, bias), linear.solve(_summed(linear, bias)[None])[0]
+        return linear, None
 
     @functools.cached_property
     def _pairwise(self) -> tuple[Pairs, Expanded]:
@@ -145,9 +144,10 @@ class Debiased(Sampling):
         return pairs, pairs.minimize(self.model.eta(pairs.rows).linear)
 
     def _check_small(self, linear: Linearization, step: Float[np.ndarray, " P"]) -> None:
-        """Refuse a correction of over half the slopes, since the next term of the series is then over a quarter.
+        """Refuse a correction that is over half the slopes, or may leave over 3% of them; unless noise is larger.
 
-        Sizes are mean squares of the logits within units. The correction may exceed that by two standard errors.
+        With T rows to a unit, whose effect has the variance v, the next term of the series is of the order of
+        v / (T - 1) of the slopes. Sizes are mean squares of the logits within units.
         """
         units, rows, shares = max(self.panel.factors.values(), key=np.max), linear.fit.rows, np.exp(linear.fit.fitted)
         weights = shares * rows.weights
@@ -161,9 +161,12 @@ class Debiased(Sampling):
                 logits -= np.sum(shares * logits, axis=0)
             return float(np.sum(weights * logits**2))
 
-        noise = 4 * np.sum((np.sqrt(rows.y) - np.sqrt(shares)) ** 2 @ rows.weights) / (len(units) - units.max())
-        slopes = max(self.setup.columns + self.setup.absorbed - units.max() - 1, 1)
-        if not size(unflatten(self.model, step)) <= size(self.model) / 4 + 4 * slopes * noise:
+        levels, slopes = units.max() + 1, size(self.model)
+        spare, columns = max(len(units) - levels, 1), max(self.setup.columns + self.setup.absorbed - levels, 1)
+        noise = 4 * np.sum((np.sqrt(rows.y) - np.sqrt(shares)) ** 2 @ rows.weights) / spare  # of one column's slopes
+        left = (noise * levels**2 / spare) ** 2 * slopes
+        small = size(unflatten(self.model, step)) <= slopes / 4 + 4 * columns * noise
+        if not small or left > max(0.03**2 * slopes, columns * noise):
             raise DataError(
                 f"With so few rows to each level of {listing(self.panel.factors)}, the slopes of this "
                 f"{self.setup.spec.family.name!r} fit are too biased to correct. Use method='kl' with one such factor, "
@@ -175,7 +178,3 @@ def _summed(linear: Linearization, scores: Scores, weights: Float[np.ndarray, " 
     """The sum of the rows' scores, in the parameters."""
     cells, own = (a if a is None else a * weights for a in scores)
     return flatten(linear.model.backward(linear.fit.rows, Eta(cells, cells, dispersion=own)))
-
-
-def _less(linear: Linearization, bias: Scores) -> Linearization:
-    return dataclasses.replace(linear, scores=jax.tree.map(np.subtract, linear.scores, bias))

@@ -37,7 +37,7 @@ def test_a_panel_is_clustered_by_its_first_factor(tmp_path):
         return jc.fit(formula, data, **options).estimate.spec.cluster
 
     assert clusters() == clusters(vcov="robust") == ("unit",)
-    assert clusters(cluster=False) == clusters(vcov="HC1") == clusters("log(a) ~ x | one") == ()
+    assert clusters(cluster=False) == clusters(vcov="HC1") == clusters("log(a) ~ x | half") == ()
     named = jc.fit("log(a) ~ x | unit + year", data, cluster="unit")
     assert_allclose(jc.fit_groups("log(a) ~ x | unit + year", data, "one")[1].bse, named.bse)
 

@@ -72,8 +72,11 @@ class Problem:
         return self.factors.codes if self.factors.sizes else None
 
     def clustered_by_first_factor(self) -> "Problem":
-        """The same problem clustered by its first absorbed factor, unless that has one level or there are strata."""
-        if not self.factors.sizes or self.factors.sizes[0] < 2 or self.spec.strata:
+        """The same problem clustered by its first absorbed factor, unless there are strata.
+
+        It takes three levels: the scores of two clusters are equal and opposite, and say little of their variance.
+        """
+        if not self.factors.sizes or self.factors.sizes[0] < 3 or self.spec.strata:
             return self
         spec = dataclasses.replace(self.spec, cluster=tuple(self.factors.labels[:1]))
         sample = dataclasses.replace(self.sample, clusters=self.factors.codes[:1, : self.sample.n].astype(int))

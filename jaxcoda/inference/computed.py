@@ -37,12 +37,8 @@ class Computed(Uncertainty):
     debiased: bool = False
 
     def __getstate__(self) -> dict[str, object]:
-        """Without the pieces that hold functions."""
-        return {name: value for name, value in vars(self).items() if name not in ("covariance", "sampling")}
-
-    def __getstate__(self) -> dict[str, object]:
         """A covariance may hold a solver, which cannot be pickled. It is computed again."""
-        return {name: value for name, value in vars(self).items() if name not in ("covariance", "_sampling")}
+        return {name: value for name, value in vars(self).items() if name not in ("covariance", "sampling")}
 
     @functools.cached_property
     def solved(self) -> Solved:

@@ -110,9 +110,7 @@ def by_schur(products: Float[np.ndarray, "K P"], levels: slice, parts: int) -> S
     inverses = np.linalg.inv(blocks * both + shift[:, :, None] * shift[:, None] + ridge) * both
 
     def within(vectors: Float[np.ndarray, "R L*D"]) -> np.ndarray:
-        return (
-            (vectors.reshape(len(vectors), -1, parts).swapaxes(0, 1) @ inverses).swapaxes(0, 1).reshape(vectors.shape)
-        )
+        return (vectors.reshape(-1, len(blocks), parts).swapaxes(0, 1) @ inverses).swapaxes(0, 1).reshape(vectors.shape)
 
     crossed, unit = within(border), unit_scale(corner)
     values, vectors = np.linalg.eigh((corner - crossed @ border.T) / unit / unit[:, None])

@@ -22,6 +22,7 @@ from jaxcoda.inference.leverage import Codes
 from jaxcoda.inference.linearization import Linearization, Scores
 from jaxcoda.inference.pairwise import Expanded, Pairs
 from jaxcoda.inference.sampling import Sampling, to_raw
+from jaxcoda.inference.strata import Centering
 from jaxcoda.models import Eta, Model, level_sums
 from jaxcoda.optim.objective import DENSE_LIMIT
 from jaxcoda.runtime.parameters import count, flatten, unflatten
@@ -70,6 +71,7 @@ class ShortPanel(NamedTuple):
         ((label, units),), n, by_part = self.factors.items(), self.setup.sample.n, self.setup.template.by_part
         absorbed = zip(self.setup.factors.labels, self.setup.factors.codes[:, :n], strict=True)
         others = [codes for name, codes in absorbed if name != label]
+        rows = rows if rows.totals is None else rows.replace(weights=rows.weights * rows.totals)
         return Pairs(rows.take(slice(n)), units, others, 0 if by_part is None else len(by_part.shared))
 
     def bias(self, model: Model) -> Scores:
@@ -117,10 +119,15 @@ class Debiased(Sampling):
         """The score bootstrap (Kline and Santos, 2012): one Newton step under each replicate's weights."""
         (linear, _), units, rng = self._at_optimum, self.setup.sample.units, np.random.default_rng(resampling.seed)
         G, steps = units.max() + 1, np.empty((resampling.replicates, linear.size))
+        centering = Centering.of(self.setup.sample, self.setup.rows) if self.setup.spec.strata else None
         for step in steps:
             resampled = resampling.kind == "resample"
             weights = np.bincount(rng.integers(G, size=G), minlength=G) if resampled else rng.exponential(size=G)
-            step[:] = _summed(linear, linear.scores, (weights / weights.mean() - 1)[units])
+            moves = (weights / weights.mean() - 1)[units]
+            if centering is not None:
+                strata, portion, pull, scale = centering
+                moves = scale * (moves - pull * np.bincount(strata, portion * moves)[strata])
+            step[:] = _summed(linear, linear.scores, moves)
         for run in runs(len(steps), linear.size, least=16):
             steps[run] = linear.solve(steps[run])
         return to_raw(self.setup, self.model, flatten(self.corrected) - steps)

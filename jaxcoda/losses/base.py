@@ -66,7 +66,10 @@ class Loss(abc.ABC):
     needs_positive: ClassVar[bool] = False
     """Whether it takes the logarithm of the response."""
     correction: ClassVar[Literal["pairwise", "analytic"] | None] = "analytic"
-    """How a short panel's slopes lose their bias; `None` if they have none. "pairwise" holds for KL's mean alone."""
+    """How a short panel's slopes lose their bias; `None` if they have none.
+
+    "pairwise" serves KL and the multinomial alone, and weighs a row by its total if the loss `reads_totals`.
+    """
     least_pivot: ClassVar[float] = 0.0
     """The smallest pivot of its equilibrated Hessian that can be trusted. A solve that meets a smaller one gives up."""
 

@@ -175,6 +175,7 @@ class Multinomial(Loss):
     """Maximum likelihood for counts of independent cases: KL weighted by each row's total."""
 
     name = "multinomial"
+    correction = "pairwise"
     fused: ClassVar[bool] = True
     bounded: ClassVar[bool] = False
     classical: ClassVar[bool] = True

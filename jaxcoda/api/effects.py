@@ -4,9 +4,10 @@ from typing import Any
 
 import pandas as pd
 
-from jaxcoda.effects import changes, comparisons, contrasts, derivatives, ratios, reallocation
+from jaxcoda.effects import changes, comparisons, contrasts, demand, derivatives, ratios, reallocation, unlabeled
 from jaxcoda.effects.rows import request
 from jaxcoda.effects.variables import all_variables
+from jaxcoda.errors import DataError
 
 
 class Interpretation:
@@ -24,6 +25,8 @@ class Interpretation:
         a number inside a term such as `I(x > 3)`) has `contrasts`. Those with a value for each part are "by part"
         and "by part, discrete".
         """
+        if self.estimate.lines:
+            return unlabeled.variables(self.estimate)
         return {variable.name: variable.kind for variable in all_variables(self.estimate)}
 
     def elasticities(
@@ -36,6 +39,7 @@ class Interpretation:
         *,
         by: Any = None,
         difference: bool = False,
+        own: bool = False,
         normalize: bool = False,
         available: Any = None,
         level: float = 0.95,
@@ -55,14 +59,21 @@ class Interpretation:
                 part whose value moves, by default each in turn: `term` moves, and `part` responds.
             by: A column or several, for an average in each of their groups.
             difference: Give each later group less the first.
+            own: For a by-part variable or unlabeled parts, only each part's response to its own value.
             normalize: Scale the direction to an Aitchison norm of 1.
             available: The parts on offer in `at`, as in `predict`. A part's effect covers the rows that offer it,
                 and also the part whose value moves.
             level: The confidence level.
         """
+        if self.estimate.lines:
+            _refuse(by=by, difference=difference, normalize=normalize, available=available)
+            return unlabeled.elasticities(self.estimate, variable, kind, at, average, direction, own, level)
         aggregate = derivatives.is_aggregate(average)
         rows = request(self.estimate, at, available, aggregate or average, level, by, difference, aggregate)
-        return derivatives.elasticities(rows, rows.variable(variable), kind, direction, normalize, aggregate)
+        if own and not rows.variable(variable).by_part:
+            raise DataError(f"own=True needs a variable in `by_part`, and {variable!r} has one value for each row.")
+        table = derivatives.elasticities(rows, rows.variable(variable), kind, direction, normalize, aggregate)
+        return table[table["part"] == table["term"]].reset_index(drop=True) if own else table
 
     def elasticity_differences(
         self: Any,
@@ -214,4 +225,41 @@ class Interpretation:
         With `average="aggregate"` they are market shares, as in `elasticities`. Both tables are weighted or neither
         is. Beside an outside good, a row that has lost all its lines is all outside.
         """
+        if self.estimate.lines:
+            _refuse(by=by, difference=difference, available=available)
+            return unlabeled.compare(self.estimate, before, after, average, level)
         return comparisons.compare(self.estimate, before, after, average, by, difference, available, level)
+
+    def diversion(
+        self: Any, variable: str, at: Any = None, average: bool = True, *, available: Any = None, level: float = 0.95
+    ) -> pd.DataFrame:
+        """The fraction of what `term` loses, as its value of a by-part variable moves, that goes to each other `part`.
+
+        The average covers the rows that offer both.
+        """
+        return demand.diversion(self.estimate, variable, at, average, available, level)
+
+    def markups(
+        self: Any, price: str, firm: Any, at: Any = None, *, available: Any = None, level: float = 0.95
+    ) -> pd.DataFrame:
+        """The Lerner index (price - cost) / price and the marginal `cost`, by `row` and `part`, under Bertrand pricing.
+
+        `firm` is the column of a long table that names each line's owner, or a mapping from part to owner.
+        """
+        return demand.markups(self.estimate, price, firm, at, available, level)
+
+    def surplus(
+        self: Any, price: str, at: Any = None, average: bool = False, *, available: Any = None, level: float = 0.95
+    ) -> pd.DataFrame:
+        """Each `row`'s consumer surplus over the outside good alone, for a unit of the market, in the price's units."""
+        return demand.surplus(self.estimate, price, at, average, available, level)
+
+    def willingness_to_pay(self: Any, price: str, *, level: float = 0.95) -> pd.DataFrame:
+        """Minus each other shared coefficient over that of the `price`, by `term`."""
+        return demand.willingness_to_pay(self.estimate, price, level)
+
+
+def _refuse(**options: object) -> None:
+    for name, value in options.items():
+        if value is not None and value is not False:
+            raise DataError(f"A fit with unlabeled parts takes no `{name}`. Choose the rows and lines in the table.")

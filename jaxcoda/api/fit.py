@@ -12,7 +12,7 @@ import pandas as pd
 
 from jaxcoda.api.effects import Interpretation
 from jaxcoda.api.table import Tabulated
-from jaxcoda.effects import prediction
+from jaxcoda.effects import anchors, prediction, unlabeled
 from jaxcoda.errors import ConvergenceError, DataError, kept_notices
 from jaxcoda.estimation import measures
 from jaxcoda.estimation.estimate import Estimate
@@ -21,7 +21,7 @@ from jaxcoda.estimation.vcov import NeweyWest
 from jaxcoda.inference import anova, changed, coefficients, hypotheses
 from jaxcoda.inference.computed import bootstrapped
 from jaxcoda.inference.problems import zero_sensitivity
-from jaxcoda.losses import Loss
+from jaxcoda.losses import LogRatio, Loss
 from jaxcoda.models import as_module
 from jaxcoda.presentation import absorbed
 from jaxcoda.presentation.summary import Summary, sample_facts, summarize
@@ -55,12 +55,13 @@ class Fit(Interpretation, Tabulated):
     @property
     def formula(self) -> str:
         """The formula, as it was written."""
-        return self.estimate.spec.formula
+        return (self.estimate.lines or self.estimate.spec).formula
 
     @property
     def method(self) -> Loss:
         """The estimator; `method.name` is its name."""
-        return self.estimate.spec.family.loss
+        family = self.estimate.spec.family
+        return LogRatio() if self.estimate.lines and family.method is None else family.loss
 
     @property
     def objective(self) -> float:
@@ -95,7 +96,7 @@ class Fit(Interpretation, Tabulated):
     @property
     def dropped(self) -> pd.Index:
         """The labels of the rows left out, for a missing value or a weight of 0."""
-        return self.estimate.require_sample().dropped
+        return ((self.estimate.lines and self.estimate.lines.sample) or self.estimate.require_sample()).dropped
 
     @property
     def model(self) -> Any:
@@ -120,7 +121,8 @@ class Fit(Interpretation, Tabulated):
         """The two-sided p-values of `params`."""
         table = coefficients.params_table(self.estimate)
         self.estimate.require_errors()
-        return coefficients.matrix_frame(table, coefficients.estimates(self.estimate, table).p_value()[1])
+        values = coefficients.estimates(self.estimate, table)
+        return coefficients.matrix_frame(table, coefficients.significance(self.estimate, table, values)[1])
 
     @property
     def absorbed(self) -> dict[str, pd.DataFrame]:
@@ -188,6 +190,8 @@ class Fit(Interpretation, Tabulated):
     @property
     def fittedvalues(self) -> Any:
         """The fitted shares of the rows fitted, under their labels; a Series for a scalar response."""
+        if self.estimate.lines:
+            return unlabeled.predict(self.estimate.replace(anchored=False), None)
         return prediction.fitted_values(self.estimate)
 
     def predict(self, newdata: Any = None, available: Any = None) -> Any:
@@ -198,7 +202,7 @@ class Fit(Interpretation, Tabulated):
             available: A boolean frame of the parts on offer, "nonzero", or True for all. A fit that used
                 `available` needs it for new rows.
         """
-        return prediction.predict(self.estimate, newdata, available)
+        return (unlabeled if self.estimate.lines else prediction).predict(self.estimate, newdata, available)
 
     def predict_interval(
         self, newdata: Any = None, kind: str = "confidence", level: float = 0.95, available: Any = None
@@ -208,7 +212,8 @@ class Fit(Interpretation, Tabulated):
         A "confidence" interval covers the fitted mean. A "prediction" interval covers a new row's own share, one
         part at a time: it is simulated from the fitted distribution, or for a divergence taken from the residuals.
         """
-        return prediction.predict_interval(self.estimate, newdata, kind, level, available)
+        module = unlabeled if self.estimate.lines else prediction
+        return module.predict_interval(self.estimate, newdata, kind, level, available)
 
     def predict_amounts(self, newdata: Any = None) -> pd.DataFrame:
         """Shares times exp(fitted log total), for `LogRatio(total=True)`."""
@@ -216,7 +221,7 @@ class Fit(Interpretation, Tabulated):
 
     def residuals(self, kind: str = "response") -> Any:
         """Residuals: "response" (y - m), "clr", or "pearson": (y - m) / sqrt(m (1 - m)), times sqrt(1 + phi) if any."""
-        return prediction.residuals(self.estimate, kind)
+        return (unlabeled if self.estimate.lines else prediction).residuals(self.estimate, kind)
 
     def anova(self) -> pd.DataFrame:
         """The classical sequential analysis of variance of a least-squares fit: F tests, or Pillai's for shares."""
@@ -295,17 +300,32 @@ class Fit(Interpretation, Tabulated):
 
     @property
     def dissimilarity(self) -> pd.DataFrame:
-        """Lambda for each nest of several parts: `estimate, std_error, conf_low, conf_high`."""
-        if self.estimate.spec.family.nests is None:
+        """Lambda for each nest of several parts, or for a column of nests, with its error and interval."""
+        if (table := coefficients.dissimilarity_table(self.estimate)) is None:
             raise DataError("Only a nested fit has dissimilarities. Fit with nests=.")
-        table = coefficients.tables(self.estimate)[-1]
-        values = {name: array[0] for name, array in coefficients.estimates(self.estimate, table)._asdict().items()}
+        values = coefficients.dissimilarity(self.estimate, errors=True)._asdict()
         del values["df"]
         return pd.DataFrame(values, pd.Index(table.parts, name="nest"))
 
     def iia_test(self) -> hypotheses.Test:
         """Test the ordinary logit (lambda = 1, independence of irrelevant alternatives) against this nested one."""
         return hypotheses.iia_test(self.estimate)
+
+    @property
+    def first_stage(self) -> pd.DataFrame:
+        """For each endogenous column, the effective F `statistic` of the `instruments`. Under 10, they are weak."""
+        return hypotheses.first_stage(self.estimate)
+
+    def overidentification_test(self) -> hypotheses.Test:
+        """Hansen's test that the instruments agree with one another; under classical errors, Sargan's."""
+        return hypotheses.overidentification_test(self.estimate)
+
+    def anchored(self) -> "Fit":
+        """The same fit of a long table with each fitted line's residual kept, as an instrumented one has already.
+
+        Its effects and predictions start from the observed shares. A line is known by its row and its part.
+        """
+        return Fit(anchors.anchored(self.estimate))
 
     def zero_sensitivity(self, values: Iterable[float], composition: str | None = None) -> pd.DataFrame:
         """`tidy()` of the same model, with the same kind of errors, at each replacement in a `value` column.

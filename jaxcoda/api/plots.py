@@ -10,7 +10,7 @@ from jaxcoda.effects.derivatives import is_aggregate
 from jaxcoda.effects.rows import Request, request
 from jaxcoda.effects.variables import Variable, check_number
 from jaxcoda.errors import DataError, check_count
-from jaxcoda.presentation.plots import coefficients, diagnostics, images, intervals, scenarios, ternary
+from jaxcoda.presentation.plots import coefficients, demand, diagnostics, images, intervals, scenarios, ternary
 from jaxcoda.presentation.plots.style import Figure
 from jaxcoda.presentation.selection import largest_parts
 
@@ -74,8 +74,11 @@ class Plots:
     ) -> Figure:
         """Average effects (or "aggregate" ones) with intervals, over the spread of the rows' own.
 
-        A by-part variable has a heat map of its own and cross effects, unless `direction` names one part.
+        A by-part variable has a heat map of its own and cross effects, unless `direction` names one part. Of
+        many unlabeled parts, each line's own effect is drawn against its value.
         """
+        if self.fit.estimate.lines:
+            return demand.elasticities(self.fit.estimate, variable, kind, at, direction, level)
         rows = request(self.fit.estimate, at, available, True, level, aggregate=is_aggregate(average))
         return intervals.elasticities(rows, rows.variable(variable), kind, direction, normalize, is_aggregate(average))
 
@@ -194,7 +197,20 @@ class Plots:
 
         By default those are all the parts or, of over 24, the 8 largest.
         """
+        if self.fit.estimate.lines:
+            return demand.diagnostics(self.fit.estimate, kind)
         return diagnostics.diagnostics(self.fit.estimate, self.fit.fittedvalues, self.fit.residuals(kind), kind, parts)
+
+    def diversion(self, variable: str, at: Any = None, *, available: Any = None, level: float = 0.95) -> Figure:
+        """`diversion` as a heat map."""
+        table = self.fit.diversion(variable, at, available=available, level=level)
+        return demand.matrix(table, variable, "Diversion", "fraction of the loss", level)
+
+    def markups(self, price: str, firm: Any, at: Any = None, *, available: Any = None, level: float = 0.95) -> Figure:
+        """Each line's Lerner index against its price, with intervals."""
+        table = self.fit.markups(price, firm, at, available=available, level=level)
+        prices = (table["cost"] / (1 - table["estimate"])).to_numpy()
+        return demand.by_line(prices, table, "Markups", price, "(price - cost) / price", level)
 
     def _ask(self, variable: str, at: Any, available: Any, level: float | None) -> tuple[Request, Variable]:
         rows = request(self.fit.estimate, at, available, True, level)

@@ -7,14 +7,15 @@ import optax
 
 from jaxcoda.api.fit import Fit
 from jaxcoda.design.compositions import Parts
+from jaxcoda.design.line_clusters import prepare_clustered
 from jaxcoda.design.long import Long
 from jaxcoda.design.nests import Nests
-from jaxcoda.design.problem import prepare
+from jaxcoda.design.unlabeled import prepare_unlabeled
 from jaxcoda.errors import DataError, check_count, check_flag
 from jaxcoda.estimation.columns import check_design
 from jaxcoda.estimation.estimate import Estimate
 from jaxcoda.estimation.penalized_fit import check_penalty
-from jaxcoda.estimation.vcov import NeweyWest, with_default_cluster
+from jaxcoda.estimation.vcov import NeweyWest, takes_default_cluster, with_default_cluster
 from jaxcoda.inference.problems import estimate_problem
 from jaxcoda.losses import Loss
 from jaxcoda.transforms.replacement import ZeroReplacement
@@ -31,7 +32,7 @@ def fit(
     cluster: str | Sequence[str] | Literal[False] | None = None,
     zeros: ZeroReplacement | Mapping[str, ZeroReplacement] | None = None,
     available: Any = None,
-    nests: Mapping[str, Any] | Nests | None = None,
+    nests: Mapping[str, Any] | Nests | str | None = None,
     by_part: Any = None,
     long: Long | None = None,
     penalty: Any = None,
@@ -49,6 +50,7 @@ def fit(
         formula: In formulaic's syntax. The left side is a name from `parts`, parts joined by `+`, or one expression.
             The right side takes columns, transforms, factors, interactions, names from `parts` and `log_total(name)`.
             Factors after a `|` are absorbed: each of their levels has its own intercept for each part.
+            `[x ~ z1 + z2]` makes x endogenous, with those instruments.
         data: A pandas, Polars or Arrow table. It is never changed.
         parts: Each composition's name with its columns, as a list or a glob. Rows are closed, so any units will do.
         method: "kl" (the default), "js", "hellinger", "chi2", "tv", "logratio", "dirichlet", "zadr", "multinomial" or
@@ -60,7 +62,7 @@ def fit(
             absorbed factor, unless `vcov` is a textbook formula. `False` takes the rows as independent.
         zeros: A `ZeroReplacement`, or one for each composition by name. It applies only under a logarithm.
         available: A boolean frame with the response's columns, or "nonzero": which parts were on offer.
-        nests: Each nest's name with its parts, or `Nests`, for a nested logit.
+        nests: Each nest's name with its parts, or `Nests`, for a nested logit. With unlabeled parts, a column.
         by_part: The variables with one value for each part. In a wide table, each name with its columns: a glob or
             a list, matched to the parts by name, or a mapping from part to column. In a long table, a list of columns.
         long: A `Long`, if the table has one line for each row and part.
@@ -101,8 +103,15 @@ def fit(
     limit = check_design if penalty is None else None
 
     def estimate() -> Estimate:
-        problem = prepare(formula, data, limit=limit, **reading)
+        if isinstance(long, Long) and long.unlabeled:
+            if isinstance(vcov, NeweyWest):
+                raise DataError("NeweyWest needs rows in time order, and not unlabeled lines. Cluster by the part.")
+            by_row = takes_default_cluster(cluster, vcov)
+            problem, lines = prepare_unlabeled(formula, data, by_row=by_row, limit=limit, **reading)
+        else:
+            problem, lines = prepare_clustered(formula, data, limit=limit, **reading), None
         problem = with_default_cluster(problem, cluster, vcov) if penalty is None else problem
-        return estimate_problem(problem, vcov, penalty, max_steps, optimizer, debias=debias)
+        found = estimate_problem(problem, vcov, penalty, max_steps, optimizer, debias=debias)
+        return found.replace(lines=lines, anchored=problem.first is not None and long is not None)
 
     return Fit.of(estimate)

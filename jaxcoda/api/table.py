@@ -36,6 +36,8 @@ class Tabulated:
     @property
     def __maketables_depvar__(self) -> str:
         odds = summary.odds_parts(self.estimate)
+        if self.estimate.lines is not None:
+            return self.estimate.lines.response
         return odds[0] if odds else self.estimate.spec.response.name
 
     @property
@@ -167,6 +169,6 @@ def _facts(fit: Any, label: Any) -> dict[tuple[int, str], str]:
 def _errors(estimate: Estimate) -> str:
     if estimate.uncertainty.missing:
         return "none"
-    cluster, strata = estimate.spec.cluster, estimate.spec.strata
+    cluster, strata = estimate.spec.cluster or estimate.spec.line_cluster, estimate.spec.strata
     by = f", by {' and '.join(cluster)}" * bool(cluster) + f", within {strata}" * bool(strata)
     return f"{estimate.uncertainty.vcov}{by}"

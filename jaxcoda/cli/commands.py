@@ -113,6 +113,7 @@ def fit(
     part: o.Part = None,
     absent: o.AbsentLines = None,
     outside: o.Outside = False,
+    unlabeled: o.Unlabeled = False,
     method: Annotated[str | None, option("--method", "NAME", METHODS)] = None,
     precision: o.Precision = None,
     total: Annotated[bool, option("--total", None, "Also model the row's total (logratio).")] = False,
@@ -337,6 +338,8 @@ def _as_json(fit: "jc.Fit") -> dict[str, Any]:
     found |= {"dropped": fit.dropped.tolist(), "coefficients": fit.tidy()}
     if fit.estimate.spec.precision is not None and fit.estimate.model.dispersion is not None:
         found["log_precision"] = fit.tidy_precision().drop(columns="part")
+    if fit.estimate.spec.instrumented:
+        found["first_stage"] = fit.first_stage.reset_index()
     if fit.penalty is not None:
         found |= {"strength": fit.penalty.strength, "selected": fit.selected}
     return found

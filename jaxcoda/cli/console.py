@@ -32,6 +32,7 @@ _IN_OPTIONS = {
     r"by_part\['(.*?)'\]": r"--by-part \1",
     r"Long\(row=\[\.\.\.\]\)": "--row",
     r"`by_part`": "--by-part",
+    r"Long\(\.\.\., unlabeled=True\)|unlabeled=True": "--unlabeled",
     r"outside=True": "--outside",
     r"Save it with data=True": "Save it again, and leave out --without-rows",
     r"; see `fit\.dropped`": "",

@@ -46,11 +46,12 @@ class ModelOptions:
     below_limit: float | None
     skip_rows: str | None
     keep_totals: bool
+    unlabeled: bool = False
 
     @classmethod
     def of(cls, typed: dict[str, Any]) -> "ModelOptions":
         """The shared options among a command's arguments."""
-        return cls(**{name: typed[name] for name in cls.__dataclass_fields__})
+        return cls(**{name: typed[name] for name in cls.__dataclass_fields__ if name in typed})
 
     @property
     def reading(self) -> Options:
@@ -63,11 +64,16 @@ class ModelOptions:
             raise DataError(f"A formula reads 'response ~ covariates', in quotation marks; not {self.formula!r}.")
         given = {} if self._long() else self._by_part()
         wide = {name: list(own.values()) if isinstance(own, dict) else own for name, own in given.items()}
+        nests = self.nest or () if self.unlabeled else ()
         request = Wanted(
             formulas=[text for text in (self.formula, self.precision, self.between) if text],
             parts=parse_parts(self.parts) | {f"--by-part {name}": columns for name, columns in wide.items()},
             columns=[name for name in (self.weights, self.frequencies) if name],
-            labels=[name for name in (*(self.cluster or ()), self.strata, *(self.row or ()), self.part, folds) if name],
+            labels=[
+                name
+                for name in (*(self.cluster or ()), self.strata, *(self.row or ()), self.part, folds, *nests)
+                if name
+            ],
         )
         table = read_files(self.file, request, self.reading, self.covariates, self.parts_in_rows)
         if self.part:
@@ -112,11 +118,11 @@ class ModelOptions:
         return [jc.LogRatio(total=True)] if total else methods
 
     def _long(self) -> Any:
-        if not (self.row or self.part or self.absent or self.outside):
+        if not (self.row or self.part or self.absent or self.outside or self.unlabeled):
             return None
         if not (self.row and self.part) or self.parts_in_rows:
             raise DataError("A long table needs both --row COLUMN and --part COLUMN, and takes no --parts-in-rows.")
-        return jc.Long(self.row, self.part, self.absent and str(self.absent), self.outside)  # type: ignore[arg-type]
+        return jc.Long(self.row, self.part, self.absent and str(self.absent), self.outside, self.unlabeled)  # type: ignore[arg-type]
 
     def _by_part(self) -> Any:
         """A long table's columns; or in a wide one each variable's pattern, columns, or columns by part."""
@@ -145,6 +151,8 @@ class ModelOptions:
         return rules.get("", rules or None)
 
     def _nests(self) -> Any:
+        if self.unlabeled and len(self.nest or ()) == 1 and not (self.between or self.sequential):
+            return (self.nest or [])[0]
         groups = {name: split_list(text) for name, text in assignments("--nest", self.nest).items()}
         if not groups and (self.between or self.sequential):
             raise DataError("--between and --sequential need nests. Give each with --nest NAME=A,B.")

@@ -67,6 +67,7 @@ ByPart = Annotated[
 Row = Annotated[list[str] | None, option("--row", "COLUMN", "In a long table: each line's market. Repeatable.")]
 Part = Annotated[str | None, option("--part", "COLUMN", "In a long table: each line's part.")]
 AbsentLines = Annotated[Absent | None, option("--absent", None, "What a missing line of a long table means.")]
+Unlabeled = Annotated[bool, option("--unlabeled", None, "Each row of a long table has its own parts.")]
 Outside = Annotated[bool, option("--outside", None, "The rest of a long table's market is an outside good.")]
 ZeroValue = Annotated[
     list[str] | None,
@@ -77,7 +78,10 @@ ZeroDelta = Annotated[
 ]
 ZeroMethod = Annotated[str | None, option("--zero-method", "RULE", "multiplicative (default), additive or simple.")]
 Available = Annotated[Availability | None, option("--available", None, "A part that is 0 was not on offer.")]
-Nests = Annotated[list[str] | None, option("--nest", "NAME=A,B", "One nest of a nested logit. Repeatable.")]
+Nests = Annotated[
+    list[str] | None,
+    option("--nest", "NAME=A,B", "One nest of a nested logit. Repeatable. With --unlabeled, a column."),
+]
 Between = Annotated[str | None, option("--between", "TERMS", "Separate covariates for the choice between nests.")]
 Sequential = Annotated[bool, option("--sequential", None, "Fit the nests in two steps (logratio).")]
 Methods = Annotated[str, option("--methods", "A,B,C", "The methods to compare.")]

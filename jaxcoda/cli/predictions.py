@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from jaxcoda.design.lines import WITHIN, row_column
 from jaxcoda.errors import DataError, in_rows, listing, warn
 from jaxcoda.reading import Options, Table, Wanted, read_table
 from jaxcoda.reading.numerals import Percent, numeral
@@ -30,9 +31,11 @@ def file_facts(fit: "Fit", table: Table, options: Options) -> dict[str, Any]:
 
 def read_new_rows(path: Path, fit: "Fit", fitted: dict[str, Any], options: Options, interval: str | None) -> Table:
     """The covariates in `path`, read by the `file_facts` of those `fitted`, unless `options` say otherwise."""
-    spec, long = fit.estimate.spec, fit.estimate.spec.long
+    lines = fit.estimate.lines
+    spec, long = (fit.estimate.spec, fit.estimate.spec.long) if lines is None else (lines.spec, lines.long)
+    made = () if lines is None else (row_column(lines.long), WITHIN)
     designs = [spec.design, *([spec.precision] if interval == "prediction" and spec.precision else [])]
-    sources = [source for design in designs for source in design.names.sources.values()]
+    sources = [source for design in designs for source in design.names.sources.values() if source.name not in made]
     texts, measured = set(), []
     for source in sources:
         for column in source.needed:
@@ -48,7 +51,7 @@ def read_new_rows(path: Path, fit: "Fit", fitted: dict[str, Any], options: Optio
         parts={source.name: source.columns for source in sources if source.kind in ("composition", "total")},
         columns=measured,
         texts=sorted(texts),
-        labels=labels + ([*long.keys, long.part] if long else []),
+        labels=labels + ([*long.keys, long.part] if long else []) + ([lines.nests] if lines and lines.nests else []),
     )
     inherited = {
         name: fitted[name] for name in _INHERITED if name in fitted and getattr(options, name) in (None, [], ())
@@ -66,9 +69,10 @@ def read_new_rows(path: Path, fit: "Fit", fitted: dict[str, Any], options: Optio
 def predictions(fit: "Fit", new: Table, interval: str | None) -> pd.DataFrame:
     """The new rows, followed by `predicted_*` columns, and by `low_*`, `high_*` and `amount_*` where they apply.
 
-    A long table gives one line for each row, which starts with its keys.
+    A labeled long table gives one line for each row, which starts with its keys.
     """
     frame, parts, available = new.frame, fit.estimate.spec.response.parts, None
+    parts = parts if fit.estimate.lines is None else (fit.estimate.lines.response,)
     if fit.estimate.spec.restricted:
         names = list(_response(fit))
         available = "nonzero" if set(names) <= set(frame.columns) and frame[names].notna().any(axis=None) else True
@@ -89,7 +93,7 @@ def predictions(fit: "Fit", new: Table, interval: str | None) -> pd.DataFrame:
     if len(blank := index[tables["predicted"].isna().any(axis=1)]):
         warn(f"{new.source} lacks a covariate {in_rows(blank)}, so there is no prediction there.")
     added = pd.concat([table.add_prefix(f"{kind}_") for kind, table in tables.items()], axis=1)
-    if fit.estimate.spec.long:
+    if fit.estimate.spec.long and not fit.estimate.lines:
         return added.reset_index(allow_duplicates=True)
     if len(clashes := added.columns.intersection(frame.columns)):
         raise DataError(f"{new.source} already has the column {listing(map(repr, clashes))}. Rename or remove it.")

@@ -227,6 +227,27 @@ def split_absorbed(right: str) -> tuple[str, str | None]:
     return right, None
 
 
+def split_instruments(formula: str) -> tuple[str, str] | None:
+    """The formula with x for each `[x ~ z]`, and that of its first stage, with z; or `None` if it has no such term."""
+    left, right = split_formula(formula)
+    opened: list[int] = []
+    tilde, done, structural, first = 0, 0, "", ""
+    for token in re.finditer(r"""`[^`]*`|"[^"]*"|'[^']*'|[(\[{}\])~]""", right):
+        if token[0] in "([{":
+            opened.append(token.start())
+        elif token[0] == "~" and opened and right[opened[-1]] == "[" and not tilde:
+            # Any other ~ negates a boolean.
+            tilde = token.start() if re.search(r"[\w`)}\]]\s*$", right[: token.start()]) else 0
+        elif token[0] in ")]}" and opened and (start := opened.pop()) < tilde:
+            own, instruments = right[start + 1 : tilde], right[tilde + 1 : token.start()]
+            structural += f"{right[done:start]}({own})"
+            first += f"{right[done:start]}({instruments if instruments.strip() else f'({own}) - ({own})'})"
+            tilde, done = 0, token.end()
+    if not done:
+        return None
+    return type(formula)(f"{left}~{structural}{right[done:]}"), type(formula)(f"{left}~{first}{right[done:]}")
+
+
 @functools.lru_cache(maxsize=256)
 def codings(terms: tuple[Term, ...], spanning: frozenset[str]) -> tuple[tuple[tuple[tuple[str, bool], ...], ...], ...]:
     """For each term, its blocks of (factor, whether it loses a level), as formulaic keeps a design at full rank.

@@ -4,7 +4,7 @@ In the pivoted table a column `price` becomes `price[a]`, `price[b]` and so on. 
 such as `brand[a]`, which say which lines there were. So a pivoted table can be cut into rows and read again.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -27,6 +27,8 @@ from jaxcoda.design.frames import (
 from jaxcoda.errors import DataError, in_rows, listing, unknown
 
 OUTSIDE = "outside"
+MAX_SPARSE = 1_000_000
+"""The most rows x parts of a labeled table that has few of its lines."""
 _ANSWERS = {"yes": 1.0, "true": 1.0, "no": 0.0, "false": 0.0}
 
 
@@ -40,20 +42,26 @@ class Long:
         absent: What a missing line means: "unavailable" for a part that was not on offer, or "zero" for a share of 0.
             Without it a missing line is an error.
         outside: Whether the response is a fraction of the market, whose rest is a part named "outside".
+        unlabeled: Whether each row has its own parts, so that no coefficient belongs to a part's name. Any column may
+            then vary within a row, and a missing line is a part that was not on offer.
     """
 
     row: str | Sequence[str]
     part: str
     absent: Literal["unavailable", "zero"] | None = None
     outside: bool = False
+    unlabeled: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.part, str) or not self.keys or len({*self.keys, self.part}) <= len(self.keys):
             raise DataError(f"`row` and `part` name different columns, as in Long('market', 'brand'); not {self}.")
         if self.absent is not None and self.absent not in ("unavailable", "zero"):
             raise unknown("meaning of `absent`", self.absent, ["unavailable", "zero"])
-        if not isinstance(self.outside, bool | np.bool_):
-            raise DataError(f"`outside` is True or False, not {self.outside!r}.")
+        for name in ("outside", "unlabeled"):
+            if not isinstance(getattr(self, name), bool | np.bool_):
+                raise DataError(f"`{name}` is True or False, not {getattr(self, name)!r}.")
+        if self.unlabeled and self.absent is not None:
+            raise DataError("With unlabeled=True each row has just the parts on its lines. Leave out `absent`.")
 
     @property
     def keys(self) -> list[str]:
@@ -146,6 +154,18 @@ def check_time_order(rows: pd.Index) -> None:
             )
 
 
+def number_rows(long: Long, table: pd.DataFrame) -> tuple[Int[np.ndarray, " lines"], pd.Index]:
+    """Each line's row, and the rows' labels in sorted order."""
+    keys = select(table, [*long.keys, long.part])
+    if (blank := missing_cells(keys)).any():
+        raise DataError(
+            f"Every line needs its row and its part, but there are blanks: {locate(blank, keys.columns, keys.index)}. "
+            "Fill them in, or drop those lines."
+        )
+    rows, labels = combinations([keys[key] for key in long.keys])
+    return rows, (pd.MultiIndex.from_arrays(labels) if len(labels) > 1 else labels[0]).set_names(long.keys)
+
+
 def _pivoted_parts(long: Long, table: pd.DataFrame) -> list[str]:
     start, names = f"{long.part}[", [] if long.part in table else table.columns.tolist()
     return [name[len(start) : -1] for name in names if name.startswith(start) and name.endswith("]")]
@@ -159,21 +179,20 @@ def _arrange(
     long: Long, table: pd.DataFrame, parts: Sequence[str], columns: int
 ) -> tuple[Int[np.ndarray, "D n"], Int[np.ndarray, " lines"], pd.Index]:
     """The line of each part and row (-1 for none), each line's row, and the rows' labels."""
-    keys = select(table, [*long.keys, long.part])
-    if (blank := missing_cells(keys)).any():
-        raise DataError(
-            f"Every line needs its row and its part, but there are blanks: {locate(blank, keys.columns, keys.index)}. "
-            "Fill them in, or drop those lines."
-        )
-    rows, labels = combinations([keys[key] for key in long.keys])
-    index = (pd.MultiIndex.from_arrays(labels) if len(labels) > 1 else labels[0]).set_names(long.keys)
-    codes, levels = number_levels(keys[long.part])
+    rows, index = number_rows(long, table)
+    codes, levels = number_levels(table[long.part])
     known, names = {part: j for j, part in enumerate(parts)}, part_names(levels, long.part)
     for code, name in enumerate(names):
         if name not in known:
             where = in_rows(index[np.unique(rows[codes == code])])
             raise DataError(f"The fit does not know the part {name!r} {where}. Its parts are: {listing(parts, 15)}.")
     positions = np.array([known[name] for name in names], int)[codes]
+    if (cells := len(parts) * len(index)) > max(MAX_SPARSE, 10 * len(table)):
+        raise DataError(
+            f"The {len(parts):,} parts in {long.part!r} and {len(index):,} rows make {cells:,} cells, for only "
+            f"{len(table):,} lines; a table that fills under a tenth of its cells is limited to {MAX_SPARSE:,}. Where "
+            "each row has its own parts, use Long(..., unlabeled=True), whose time and memory follow the lines."
+        )
     check_values(f"With {len(parts):,} parts in {long.part!r}, the table", columns * len(parts), len(index))
     lines, numbered = np.full((len(parts), len(index)), -1), np.arange(len(table))
     lines[positions, rows] = numbered
@@ -195,23 +214,27 @@ def _spread(column: pd.Series, lines: np.ndarray, parts: Sequence[str]) -> pd.Da
     return pd.DataFrame({name: column.array.take(at, allow_fill=True) for name, at in zip(names, lines, strict=True)})
 
 
-def _amounts(column: pd.Series, lines: np.ndarray, parts: Sequence[str], index: pd.Index) -> np.ndarray:
-    """Each line's response as a number, with yes and no as 1 and 0."""
+def line_amounts(column: pd.Series, where: Callable[[np.ndarray], str]) -> np.ndarray:
+    """Each line's response as a number, with yes and no as 1 and 0. `where` names some marked lines."""
     if is_number(column) and column.dtype.kind != "b":
         return column.to_numpy(float, na_value=np.nan)
     codes, cells = pd.factorize(column.mask(missing_rows(column.to_frame())))
-    answers = np.array([_ANSWERS.get(str(cell).strip().casefold(), np.nan) for cell in cells.tolist()])
-    choices = not np.isnan(answers).all()
-    values = answers if choices else pd.to_numeric(pd.Series(cells, dtype=object), errors="coerce").to_numpy(float)
+    values = np.array([_ANSWERS.get(str(cell).strip().casefold(), np.nan) for cell in cells.tolist()])
+    if np.isnan(values).all():
+        values = pd.to_numeric(pd.Series(cells, dtype=object), errors="coerce").to_numpy(float)
     if (odd := np.isnan(values)).any():
-        where = locate(np.append(odd, False)[codes][lines] & (lines >= 0), parts, index)
         raise DataError(
             f"Column {column.name!r} must hold either amounts, or yes and no, but has "
-            f"{listing(map(repr, cells[odd].tolist()))} for {where}. Correct those cells."
+            f"{listing(map(repr, cells[odd].tolist()))} for {where(np.append(odd, False)[codes])}. Correct those cells."
         )
-    values = np.append(values, np.nan)[codes]
+    return np.append(values, np.nan)[codes]
+
+
+def _amounts(column: pd.Series, lines: np.ndarray, parts: Sequence[str], index: pd.Index) -> np.ndarray:
+    values = line_amounts(column, lambda marked: locate(marked[lines] & (lines >= 0), parts, index))
     chosen = (values[lines] == 1) & (lines >= 0)
-    if choices and (several := chosen.sum(axis=0) > 1).any():
+    several = chosen.sum(axis=0) > 1
+    if several.any() and str(column.iloc[lines[chosen][0]]).strip().casefold() in _ANSWERS:
         raise DataError(
             f"Column {column.name!r} chooses several parts at once: {locate(chosen & several, parts, index)}. Keep one "
             "choice for each row, or write 1 and 0 to split such a row evenly."

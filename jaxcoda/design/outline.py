@@ -11,7 +11,7 @@ from jaxcoda.design.absorbed import absorbed_terms
 from jaxcoda.design.compositions import Parts
 from jaxcoda.design.expressions import vet
 from jaxcoda.design.family import Family, choose_family
-from jaxcoda.design.formula import Names, Source, Stored, Term, split_absorbed, split_formula
+from jaxcoda.design.formula import Names, Source, Stored, Term, split_absorbed, split_formula, split_instruments
 from jaxcoda.design.frames import as_names, select
 from jaxcoda.design.long import Long, long_columns, long_parts, pivot, wide_names
 from jaxcoda.design.pairing import wide_sources, with_unchosen
@@ -77,6 +77,8 @@ def outline(
 ) -> Outline:
     """Parse the model. The arguments are those of `prepare`."""
     left, right = split_formula(formula)
+    if split_instruments(formula) or getattr(long, "unlabeled", False):
+        raise DataError("Instruments and unlabeled parts serve one fit at a time. Use jaxcoda.fit, with no penalty.")
     right, effects = split_absorbed(right)
     parts, cluster = _checked_parts(parts), _checked_cluster(cluster)
     named = {"weights": weights, "frequencies": frequencies, "strata": strata}

@@ -57,6 +57,7 @@ class Problem:
         dispersion: The raw design of the log precision, if the loss has one.
         by_part: The by-part columns, if there are any.
         factors: The absorbed factors, of which there may be none.
+        first: For a formula with instruments, the problem that has them in place of the endogenous terms.
     """
 
     spec: Specification
@@ -65,6 +66,7 @@ class Problem:
     dispersion: Float[np.ndarray, "r size"] | None
     by_part: Float[np.ndarray, "q D size"] | None
     factors: Factors
+    first: "Problem | None" = None
 
     @property
     def levels(self) -> Int[np.ndarray, "F size"] | None:

@@ -27,7 +27,7 @@ from jaxcoda.design.long import OUTSIDE, Long, wide_names
 from jaxcoda.errors import DataError, in_rows, listing
 
 _MARKED = re.compile(rf"C\(({ALIAS.pattern})\)")
-_ROUNDING = 1e-9
+ROUNDING = 1e-9
 
 
 @dataclass(frozen=True)
@@ -69,11 +69,16 @@ def describe_response(names: Names, terms: Sequence[Term], table: pd.DataFrame) 
     return Response(" + ".join(labels), labels, len(labels) > 1, columns=labels if plain else ())
 
 
-def describe_long_response(names: Names, terms: Sequence[Term], long: Long, parts: Sequence[str]) -> Response:
-    """What a left side is in a long table that has these parts."""
+def long_response_name(names: Names, terms: Sequence[Term], long: Long) -> str:
     name = _one_column(names, [Term((_bare(term),)) for term in terms])
     if name is None or name in (*long.keys, long.part):
         raise DataError("In a long table, the left side is the one column that holds each line's amount or choice.")
+    return name
+
+
+def describe_long_response(names: Names, terms: Sequence[Term], long: Long, parts: Sequence[str]) -> Response:
+    """What a left side is in a long table that has these parts."""
+    name = long_response_name(names, terms, long)
     if long.outside and OUTSIDE in parts:
         raise DataError(f"{long.part!r} already has a part called {OUTSIDE!r}. Rename it, or leave out outside=True.")
     if len(parts) + long.outside < 2:
@@ -102,14 +107,14 @@ def read_parts(
     amounts = number_block(select(frame, response.columns or response.parts), blank)
     if len(amounts) < len(response.parts):
         rest = 1 - amounts.sum(axis=0)
-        if (over := rest < -_ROUNDING).any():
+        if (over := rest < -ROUNDING).any():
             largest = np.arange(len(amounts))[:, None] == amounts.argmax(axis=0)
             raise DataError(
                 f"With outside=True, {response.name!r} is a fraction of the market, but it sums to more than 1 "
                 f"{in_rows(frame.index[over])} (the largest is {locate(largest & over, response.parts, frame.index)}). "
                 "Divide it by the size of the market."
             )
-        amounts = np.vstack([amounts, np.where(rest > _ROUNDING, rest, 0)])
+        amounts = np.vstack([amounts, np.where(rest > ROUNDING, rest, 0)])
     return check_amounts(amounts, response.parts, frame.index)
 
 

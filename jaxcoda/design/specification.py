@@ -8,6 +8,7 @@ from jaxtyping import Bool, Float, Int
 
 from jaxcoda.design.compositions import Parts
 from jaxcoda.design.family import Family
+from jaxcoda.design.formula import split_instruments
 from jaxcoda.design.long import Long
 from jaxcoda.design.matrix import Design
 from jaxcoda.design.response import Response
@@ -34,6 +35,7 @@ class Specification:
         long: The layout of a long table.
         strata: The name of the strata's column.
         frequencies: The name of the column by which the rows fitted were repeated.
+        line_cluster: In place of `cluster`, the clusters' columns if they differ between the lines of a row.
     """
 
     formula: str
@@ -50,6 +52,11 @@ class Specification:
     long: Long | None = None
     strata: str | None = None
     frequencies: str | None = None
+    line_cluster: tuple[str, ...] = ()
+
+    @property
+    def instrumented(self) -> bool:
+        return split_instruments(self.formula) is not None
 
     @property
     def by_part(self) -> dict[str, tuple[str | None, ...]]:

@@ -17,6 +17,7 @@ from jaxcoda.effects.derivatives import is_aggregate
 from jaxcoda.effects.rows import Request, check_grouping, group_keys, read_rows
 from jaxcoda.errors import DataError, check_level, in_rows, listing, warn
 from jaxcoda.estimation.estimate import Estimate
+from jaxcoda.inference.intervals import Estimates, critical_value
 
 SIDES = ("before", "after")
 SIZES = (None, "totals", "weights")
@@ -58,7 +59,8 @@ def compare(
     # The two tables are stacked, so that the change is one difference of averages with one error.
     weights = np.concatenate([rows.weights for rows in sides])[kept]
     inputs = np.concatenate([rows.matrix() for rows in sides])[kept], _offered(sides, kept)
-    both = dataclasses.replace(sides[0], weights=weights, available=None)
+    frame = pd.DataFrame(index=sides[0].frame.index.append(sides[1].frame.index)[kept])
+    both = dataclasses.replace(sides[0], frame=frame, weights=weights, available=None)
     request = Request(estimate, both, True, check_level(level), groups)
     values = request.evaluate(MeanResponse(), inputs)
 
@@ -68,10 +70,18 @@ def compare(
         return check_finite(alone, alone.evaluate(MeanResponse(), inputs)).estimate
 
     old, new = 0 - level_of(False), level_of(True)
-    # Where nothing changed, the estimate and its error are both rounding, and their ratio means nothing.
-    p_value = np.where(np.abs(values.estimate) + values.std_error <= 1e-12 * np.abs(new), 1, values.p_value()[1])
     labels = {"part": request.parts, "before": old, "after": new}
-    return request.table(labels, values, p_value=p_value)
+    return request.table(labels, values, p_value=change_p_value(values, new, level, estimate))
+
+
+def change_p_value(change: Estimates, new: np.ndarray, level: float, estimate: Estimate) -> np.ndarray:
+    """Of no change. Under instruments it takes the error that the interval implies on the side of 0."""
+    tested = change
+    if estimate.spec.instrumented:
+        reach = np.where(change.estimate > 0, change.estimate - change.conf_low, change.conf_high - change.estimate)
+        tested = change._replace(std_error=reach / critical_value(level, change.df))
+    # Where nothing changed, the estimate and its error are both rounding, and their ratio means nothing.
+    return np.where(np.abs(change.estimate) + change.std_error <= 1e-12 * np.abs(new), 1, tested.p_value()[1])
 
 
 def _weighted_alike(before: Points, after: Points, weights: str | None) -> list[Points]:

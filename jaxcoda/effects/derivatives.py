@@ -132,7 +132,7 @@ def slopes(
     together = variable.move(logs.sum(axis=0), relative)
     _check_reached(rows, variable, variable.move(np.abs(logs).sum(axis=0), relative))
     matrix = variable.by_part and len(logs) > 1 and row_map.slots.aliases(together.marked) == {variable.alias}
-    if matrix and request.average and not marked.any():
+    if matrix and request.average and not (marked.any() or request.estimate.anchored):
         whole = Substitution(row_map, together, logarithmic, aggregate)
         averages = Blocks(request.source, whole, (inputs, rows.available), rows.weights, request.level)
         wanted = slice(None) if request.selected is None else request.selected

@@ -10,8 +10,10 @@ from jaxtyping import Array
 from jaxcoda.design.compositions import locate
 from jaxcoda.design.frames import as_frame, missing_cells, missing_rows, number_block, select
 from jaxcoda.design.points import Points, as_wide, points
+from jaxcoda.effects.anchors import Anchored, anchors
 from jaxcoda.effects.noise import share_quantiles
 from jaxcoda.errors import DataError, check_level, in_rows, unknown
+from jaxcoda.estimation.covariance import Covariance
 from jaxcoda.estimation.estimate import Estimate
 from jaxcoda.estimation.vcov import NeweyWest
 from jaxcoda.inference.delta import evaluate
@@ -41,7 +43,10 @@ def fitted_values(estimate: Estimate) -> Any:
 
 def predict(estimate: Estimate, newdata: Any, available: Any) -> Any:
     at = points(estimate.spec, estimate.sample, newdata, available)
-    values = estimate.model.link.mean(estimate.values(at)[0]).T
+    anchored = estimate.anchored and len(at.frame)
+    values = (
+        _means(estimate, at, None, 0.95).estimate if anchored else estimate.model.link.mean(estimate.values(at)[0]).T
+    )
     if not (finite := np.isfinite(values).all(axis=1)).all():
         cause = "overflows" if estimate.model.pins is None else "overflows, or every part on offer is held at 0,"
         raise DataError(f"The prediction {cause} {in_rows(at.frame.index[~finite])}. Check those rows' covariates.")
@@ -65,14 +70,15 @@ def predict_interval(estimate: Estimate, newdata: Any, kind: str, level: float, 
             "Use the confidence interval; or put the dependence in the formula, as a lagged response, and keep the "
             "default errors."
         )
-    estimate = estimate.for_shares
+    if kind == "prediction" and (estimate.anchored or estimate.spec.instrumented):
+        raise DataError("An anchored or instrumented fit has no model of a new row's noise. Use kind='confidence'.")
+    estimate = estimate if estimate.anchored else estimate.for_shares
     level, covariance = check_level(level), estimate.require_covariance()
     at, response = points(estimate.spec, estimate.sample, newdata, available), estimate.spec.response
     if not len(at.frame):
         mean = low = high = np.zeros((0, len(response.parts)))
     else:
-        inputs = (at.matrix(), at.available)
-        values = evaluate(Mean(), estimate.model, inputs, covariance, level=level, shares=response.compositional)
+        values = _means(estimate, at, covariance, level)
         mean, _, low, high, _ = values
         if kind == "prediction":
             low, high = _new_row(estimate, at, values, newdata, level)
@@ -116,6 +122,14 @@ def residuals(estimate: Estimate, kind: str) -> Any:
         where = locate(zero, response.parts, index)
         raise DataError(f"clr residuals take logarithms, and the response has zeros: {where}. Use kind='pearson'.")
     return labeled(estimate, centered(np.log(np.where(offered, y, 1)) - fitted, offered).T, index)
+
+
+def _means(estimate: Estimate, at: Points, covariance: Covariance | None, level: float) -> Estimates:
+    quantity: Any = Anchored(Mean()) if estimate.anchored else Mean()
+    inputs: Any = at.matrix(), at.available
+    inputs = (inputs, anchors(estimate, at.frame.index)) if estimate.anchored else inputs
+    shares = estimate.spec.response.compositional
+    return evaluate(quantity, estimate.model, inputs, covariance, level=level, shares=shares)
 
 
 def _new_row(estimate: Estimate, at: Points, mean: Estimates, newdata: Any, level: float) -> Any:

@@ -13,6 +13,7 @@ from jaxtyping import Array, Int
 from jaxcoda.design.frames import as_frame, as_names, missing_rows, select
 from jaxcoda.design.points import Average, Points, as_wide, points
 from jaxcoda.design.response import Response
+from jaxcoda.effects.anchors import Anchored, anchors
 from jaxcoda.effects.averages import Averages, Groups, Subset, stacked, wrapped
 from jaxcoda.effects.center import center
 from jaxcoda.effects.variables import Variable, find, fitted_rows, mean
@@ -59,7 +60,7 @@ class Request:
     @property
     def source(self) -> Estimate:
         """The estimate whose parameters are read."""
-        return self.estimate if self.logarithmic else self.estimate.for_shares
+        return self.estimate if self.logarithmic or self.estimate.anchored else self.estimate.for_shares
 
     @property
     def response(self) -> Response:
@@ -81,7 +82,10 @@ class Request:
         """
         quantity = quantity if self.selected is None else wrapped(partial(Selected, self.selected), quantity)
         weights = self.rows.weights if self.average else None
-        averages = Averages(self.source, quantity, (inputs, self.rows.available), weights, self.level)
+        inputs = inputs, self.rows.available
+        if self.estimate.anchored:
+            quantity, inputs = wrapped(Anchored, quantity), (inputs, anchors(self.estimate, self.rows.frame.index))
+        averages = Averages(self.source, quantity, inputs, weights, self.level)
         if self.groups is not None or ratio:
             return self.by_group(averages, ratio)
         values = averages.evaluate(**options)
@@ -143,6 +147,11 @@ def request(
 
 def read_rows(estimate: Estimate, at: Any, available: Any, average: Average, what: str = "at") -> Points:
     """The rows that the argument called `what` stands for: a table, "center", or `None` for those fitted."""
+    if estimate.lines is not None:
+        raise DataError(
+            "This needs parts with labels. For unlabeled ones use elasticities(), diversion(), markups() or surplus(); "
+            "or change a copy of the table, and `compare` the two."
+        )
     if at is None:
         return fitted_rows(estimate, available, average)
     if isinstance(at, str):

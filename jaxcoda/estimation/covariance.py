@@ -62,6 +62,10 @@ class Covariance(abc.ABC):
         """The form of this covariance that is best for so many quantities, such as one for each row."""
         return self
 
+    def formed(self) -> "Covariance | None":
+        """A form whose `directions` serve an effect at any row, or `None` if that would be too large."""
+        return self
+
     def needs_jacobian(self, average: bool) -> bool:
         """Whether `directions` cannot serve an effect at one row, or its `average`, which must come through `along`."""
         return False
@@ -69,6 +73,10 @@ class Covariance(abc.ABC):
     @abc.abstractmethod
     def errors(self, changes: Float[np.ndarray, "m ..."]) -> Errors:
         """Each quantity's error."""
+
+    def reach(self, changes: np.ndarray, std_error: np.ndarray, critical: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """How far below and above each estimate its interval ends, at these quantiles of Student's t."""
+        return critical * std_error, critical * std_error
 
     @abc.abstractmethod
     def root(self, changes: Float[np.ndarray, "m Q"]) -> Float[np.ndarray, "R Q"]:

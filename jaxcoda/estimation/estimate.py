@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
+from jaxcoda.design.lines import Lines
 from jaxcoda.design.points import Points, points
 from jaxcoda.design.specification import Sample, Specification
 from jaxcoda.errors import DataError
@@ -63,6 +64,8 @@ class Estimate:
         max_steps: The limit on the steps of a refit.
         saved: For a fit that was read from a file, what stands in for the rows.
         optimum: If `model` was corrected for a short panel, what it was before.
+        lines: If the parts are unlabeled, what turns the coefficients of `model` into shares.
+        anchored: Whether effects keep each fitted line's residual.
     """
 
     spec: Specification
@@ -82,6 +85,8 @@ class Estimate:
     max_steps: int | None = None
     saved: Saved | None = None
     optimum: Optimum | None = None
+    lines: Lines | None = None
+    anchored: bool = False
 
     def replace(self, **changes: Any) -> "Estimate":
         return dataclasses.replace(self, **changes)

@@ -40,7 +40,11 @@ def measures(estimate: Estimate) -> Measures:
     if estimate.saved is not None:
         return Measures(**estimate.saved.measures)
     loss, fit = estimate.spec.family.loss, estimate.fitted
-    llf, further = (None if estimate.penalty else loss.likelihood(fit)) or (None, 0)
+    on_lines = estimate.lines is not None and not estimate.spec.response.compositional  # no density of the shares
+    llf, further = (None if estimate.penalty or estimate.spec.instrumented or on_lines else loss.likelihood(fit)) or (
+        None,
+        0,
+    )
     y, w, m, offered = fit.rows.y, fit.rows.weights, estimate.model.link.mean(fit.fitted), loss.offered(fit.rows)
     if offered is not None:  # ZADR is judged on what it models: the parts that are present
         m = m * offered / np.sum(m * offered, axis=0)

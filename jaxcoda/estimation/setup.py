@@ -10,6 +10,7 @@ from jaxcoda.design.problem import Problem, pad
 from jaxcoda.design.specification import Sample, Specification
 from jaxcoda.errors import DataError, listing
 from jaxcoda.estimation.columns import check_size, partial_by_part, whiten_side
+from jaxcoda.estimation.first_stage import FirstStage
 from jaxcoda.estimation.folding import Fold, find_fold
 from jaxcoda.estimation.projection import Factors, apart_from_factors
 from jaxcoda.estimation.separation import Pinned, Separation
@@ -36,6 +37,7 @@ class Setup:
         available: `rows.available` before any part was pinned.
         fold: The factor among the terms that is absorbed as well, if there is one.
         pinned: The pins, if a level lacks a part.
+        first: The first stage, if the endogenous columns of `rows` are its fitted values.
     """
 
     spec: Specification
@@ -49,6 +51,7 @@ class Setup:
     available: np.ndarray | None
     fold: Fold | None = None
     pinned: Pinned | None = None
+    first: FirstStage | None = None
 
     @property
     def columns(self) -> int:

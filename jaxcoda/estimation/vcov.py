@@ -29,8 +29,11 @@ class NeweyWest:
 
 def with_default_cluster(problem: Problem, cluster: object, vcov: object) -> Problem:
     """A unit's rows are seldom independent, so a panel is clustered unless a textbook formula is named."""
-    unasked = cluster is None and (vcov is None or str(vcov).lower() in ("robust", "bootstrap"))
-    return problem.clustered_by_first_factor() if unasked else problem
+    return problem.clustered_by_first_factor() if takes_default_cluster(cluster, vcov) else problem
+
+
+def takes_default_cluster(cluster: object, vcov: object) -> bool:
+    return cluster is None and (vcov is None or str(vcov).lower() in ("robust", "bootstrap"))
 
 
 def choose_vcov(spec: Specification, sample: Sample, vcov: Any) -> str | NeweyWest:
@@ -74,6 +77,8 @@ def choose_vcov(spec: Specification, sample: Sample, vcov: Any) -> str | NeweyWe
         check_time_order(sample.frame.index)
     if isinstance(vcov, NeweyWest) and vcov.lags >= sample.n:
         raise DataError(f"NeweyWest needs fewer lags than the {sample.n} rows, not {vcov.lags}.")
+    if vcov == "bootstrap" and spec.instrumented:
+        raise DataError("The bootstrap takes no instruments. Use the default errors.")
     if vcov == "bootstrap":
         check_one_way(spec)
     return vcov

@@ -60,6 +60,9 @@ class Adjoint(Covariance):
     def needs_jacobian(self, average: bool) -> bool:
         return True
 
+    def formed(self) -> Covariance | None:
+        return self._formed and dataclasses.replace(self._formed, draws=self.draws)
+
     def for_many(self, quantities: int) -> Covariance:
         if quantities > self.linear.size and self._formed is not None:
             return dataclasses.replace(self._formed, draws=self.draws)

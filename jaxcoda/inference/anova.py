@@ -13,6 +13,8 @@ from jaxcoda.inference.hypotheses import f_tail
 def anova(estimate: Estimate) -> pd.DataFrame:
     loss: Any = estimate.spec.family.loss
     design, fit = estimate.spec.design, estimate.fitted
+    if estimate.spec.instrumented:
+        raise DataError("anova() takes no instruments. Use term_tests().")
     if not loss.quadratic or estimate.penalty or design.by_part or fit.rows.available is not None:
         raise DataError(
             "anova() is for plain least squares (method='logratio' or a scalar response) on row-level terms, with "

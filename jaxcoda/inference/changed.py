@@ -59,6 +59,8 @@ def changed_parts(estimate: Estimate, term: str, reference: Any, adjust: Any, le
 
 
 def _one_column(estimate: Estimate, term: str) -> Chosen:
+    if estimate.spec.instrumented or estimate.lines is not None:
+        raise DataError("changed_parts() takes no instruments, and no unlabeled parts. See tidy().")
     if not estimate.spec.response.compositional:
         raise DataError("changed_parts() compares the parts of a composition, and this response is one number per row.")
     chosen = choose(estimate.spec.design, term)

@@ -9,11 +9,13 @@ import pandas as pd
 from jaxcoda.design.blocks import Block
 from jaxcoda.design.compositions import coordinates
 from jaxcoda.design.factors import Composition
+from jaxcoda.design.lines import WITHIN
 from jaxcoda.errors import DataError, check_level, unknown
 from jaxcoda.estimation.estimate import Estimate
 from jaxcoda.estimation.uncertainty import Mix
 from jaxcoda.inference.intervals import Estimates, interval, student
 from jaxcoda.inference.inverses import MAX_DENSE
+from jaxcoda.inference.weak import WeakInstruments
 from jaxcoda.runtime.parameters import unflatten
 from jaxcoda.special import centered, softmax
 
@@ -109,6 +111,23 @@ def tables(estimate: Estimate) -> list[Coefficients]:
     ]
 
 
+def dissimilarity_table(estimate: Estimate) -> Coefficients | None:
+    """The lambdas. Nests that a column names have one, less 1: minus the coefficient of the share in the nest."""
+    if estimate.lines is None or estimate.lines.nests is None:
+        return None if estimate.spec.family.nests is None else tables(estimate)[-1]
+    own = [estimate.spec.design.columns.index(WITHIN)]
+    return Coefficients(["dissimilarity"], [SHARED], lambda model: -model.dense.coef[..., own, :])
+
+
+def dissimilarity(estimate: Estimate, errors: bool = False) -> Estimates:
+    """The lambdas, of which there may be none."""
+    if (table := dissimilarity_table(estimate)) is None:
+        return interval(np.zeros(0), None, None, 0.95)
+    values = table.read(estimate.model)[0] + (estimate.lines is not None)
+    varied = variation(estimate, lambda model: table.read(model)[..., 0, :]) if errors else None
+    return interval(values, varied, estimate.covariance if errors else None, 0.95)
+
+
 def labels(estimate: Estimate) -> pd.MultiIndex:
     """(term, part) for each entry of `stacked`."""
     pairs = [(term, part) for table in tables(estimate) for term in table.terms for part in table.parts]
@@ -176,9 +195,18 @@ def joint_root(estimate: Estimate, read: Callable[[np.ndarray], np.ndarray]) -> 
     return root * (error / np.maximum(np.linalg.norm(root, axis=0), 1e-300))
 
 
-def long_frame(table: Coefficients, values: Estimates) -> pd.DataFrame:
+def significance(estimate: Estimate, table: Coefficients, values: Estimates) -> tuple[np.ndarray, np.ndarray]:
+    """The t statistics against 0 that agree with the intervals, and their p-values."""
+    if not estimate.spec.instrumented or not isinstance(covariance := estimate.covariance, WeakInstruments):
+        return values.p_value()
+    changes = table.read(unflatten(estimate.model, covariance.weakness.moves))
+    statistic = covariance.statistic(values.estimate, changes, values.std_error)
+    return values._replace(estimate=statistic, std_error=np.ones_like(statistic)).p_value()
+
+
+def long_frame(estimate: Estimate, table: Coefficients, values: Estimates) -> pd.DataFrame:
     """The rows of `tidy()` for one table."""
-    statistic, p_value = values.p_value()
+    statistic, p_value = significance(estimate, table, values)
     numbers = {"estimate": values.estimate, "std_error": values.std_error, "statistic": statistic, "p_value": p_value}
     numbers |= {"conf_low": values.conf_low, "conf_high": values.conf_high, "df": values.df}
     terms, parts = np.indices(values.estimate.shape)[-2:].reshape(2, -1)
@@ -234,7 +262,7 @@ def selected(estimate: Estimate) -> list[str]:
 
 
 def _frame(estimate: Estimate, table: Coefficients, level: float) -> pd.DataFrame:
-    return long_frame(table, estimates(estimate, table, level))
+    return long_frame(estimate, table, estimates(estimate, table, level))
 
 
 def _by_part_reader(row: int, parts: list[int]) -> Callable[[Any], np.ndarray]:

@@ -16,6 +16,8 @@ from jaxcoda.estimation.unpenalized import frozen
 from jaxcoda.estimation.vcov import NeweyWest
 from jaxcoda.inference.bootstrap import bootstrap, check_resampling
 from jaxcoda.inference.hessians import size_limit
+from jaxcoda.inference.instruments import InstrumentMoments
+from jaxcoda.inference.line_clusters import check_line_clusters, line_clustered
 from jaxcoda.inference.sampling import Sampling
 from jaxcoda.inference.short_panels import Debiased, ShortPanel
 
@@ -47,7 +49,15 @@ class Computed(Uncertainty):
     @functools.cached_property
     def covariance(self) -> Covariance:
         draws = self.draws[~np.isnan(self.draws).any(axis=1)] if self.vcov == "bootstrap" else None
-        return dataclasses.replace(self.stored or self.sampling.covariance(), draws=draws)
+        return dataclasses.replace(self.stored or self._from_rows(), draws=draws)
+
+    def _from_rows(self) -> Covariance:
+        if self.solved.setup.spec.line_cluster:
+            return line_clustered(self.solved, self.vcov)
+        covariance, first = self.sampling.covariance(), self.solved.setup.first
+        if first is None or self.vcov != "robust" or len(first.names) > 1:
+            return covariance
+        return InstrumentMoments(self.solved, self.vcov).allowing_for_weakness(covariance)
 
     @functools.cached_property
     def draws(self) -> Float[np.ndarray, "B P"]:
@@ -62,7 +72,9 @@ class Computed(Uncertainty):
         return bootstrap(self.solved, resampling, progress)
 
     def each_part(self, mix: Mix) -> Errors | None:
-        return None if self.stored else self.sampling.each_part(mix)
+        if self.stored or self.solved.setup.first or self.solved.setup.spec.line_cluster:
+            return None
+        return self.sampling.each_part(mix)
 
     @functools.cached_property
     def sampling(self) -> Sampling:
@@ -76,6 +88,11 @@ def with_errors(estimate: Estimate, vcov: str | NeweyWest) -> Estimate:
     if reason := size_limit(setup.loss, model, setup.sample.n):
         missing = f"This fit has no standard errors, since they would not fit in memory. {reason}"
         return estimate.replace(uncertainty=Uncertainty(vcov=vcov, missing=missing))
+    if setup.spec.line_cluster:
+        check_line_clusters(estimate.solved, vcov)
+    if setup.first and vcov == "robust" and (weak := InstrumentMoments(estimate.solved, vcov).too_weak()):
+        warn(weak)
+        return estimate.replace(uncertainty=Uncertainty(vcov=vcov, missing=weak))
     return estimate.replace(uncertainty=Computed(vcov=vcov, source=estimate.solved))
 
 
@@ -100,6 +117,8 @@ def debiased(estimate: Estimate) -> Estimate:
 
 
 def bootstrapped(estimate: Estimate, resampling: Resampling, progress: bool) -> Estimate:
+    if estimate.spec.instrumented or estimate.spec.line_cluster:
+        raise DataError("The bootstrap takes no instruments, and no clusters by line. Use the default errors.")
     solved = estimate.require_solved()
     if isinstance(estimate.uncertainty.vcov, NeweyWest):
         raise DataError(

@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, Bool, Float, Int
 
+from jaxcoda.errors import DataError
 from jaxcoda.estimation.covariance import Covariance
+from jaxcoda.inference.algebra import MAX_VALUES
 from jaxcoda.inference.intervals import Estimates, interval, joined
 from jaxcoda.runtime.host import chunks, host_jit
 from jaxcoda.runtime.parameters import count, flatten, unflatten
@@ -91,6 +93,36 @@ def evaluate(
     mass, total, changes, drawn = totals
     changes = covariance.along(changes) if covariance and whole else changes
     return finish(*jax.tree.map(lambda a: a / np.where(mass > 0, mass, np.nan), (total, changes, drawn)))
+
+
+class Batch(NamedTuple):
+    """A quantity at some rows of `inputs`; which entries are `wanted`; and for each of those, its group and weight."""
+
+    quantity: Quantity
+    inputs: Any
+    wanted: Bool[np.ndarray, "n ..."]
+    groups: Int[np.ndarray, " E"]
+    weights: Float[np.ndarray, " E"]
+
+
+def grouped(
+    batches: Sequence[Batch], size: int, model: Any, covariance: Covariance | None, level: float, shares: bool = False
+) -> Estimates:
+    """The weighted sum of the entries in each of `size` groups, with its errors. `directions` must serve any row."""
+    directions, draws = (None, None) if covariance is None else (covariance.directions(jointly=True), covariance.draws)
+    copies = 1 + sum(len(vectors) for vectors in (directions, draws) if vectors is not None)
+    if copies * size > MAX_VALUES:
+        raise DataError(f"The errors of {size:,} entries would not fit in memory. Give fewer rows in `at`.")
+    totals = np.zeros((copies, size))
+    for quantity, inputs, wanted, groups, weights in batches:
+        done, slots = 0, wanted.shape[-1] if wanted.ndim > 1 else 1
+        for held, chunk in chunks(inputs, copies * slots**2):
+            values, changes, drawn = _by_row(model, chunk, directions, draws, quantity, whole=False)
+            own = slice(done, done := done + int(wanted[held].sum()))
+            found = (array for arrays in (values[None], drawn, changes) if arrays is not None for array in arrays)
+            for total, array in zip(totals, found, strict=True):
+                np.add.at(total, groups[own], weights[own] * array[: held.stop - held.start][wanted[held]])
+    return interval(totals[0], totals[1:], covariance, level, shares)
 
 
 @host_jit

@@ -7,13 +7,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from jaxcoda.design.lines import WITHIN
 from jaxcoda.errors import DataError, listing, warn
 from jaxcoda.estimation.estimate import Estimate
 from jaxcoda.estimation.vcov import NeweyWest
 from jaxcoda.inference import coefficients, nulls
 from jaxcoda.inference.constraints import read_constraints
+from jaxcoda.inference.instruments import STRONG, InstrumentMoments
 from jaxcoda.inference.inverses import MAX_DENSE
 from jaxcoda.inference.terms import Chosen, choose, formula_terms
+from jaxcoda.inference.weak import WeakInstruments
 from jaxcoda.losses.base import Fitted
 from jaxcoda.runtime.parameters import flatten
 from jaxcoda.runtime.threads import quiet_blas
@@ -65,6 +68,8 @@ def wald_test(estimate: Estimate, constraints: Any) -> Test:
 
 def iia_test(estimate: Estimate) -> Test:
     spec, nests = estimate.spec, estimate.spec.family.nests
+    if estimate.lines is not None and estimate.lines.nests is not None:
+        return dataclasses.replace(joint_test(estimate, WITHIN), note="The null hypothesis is lambda = 1.")
     if nests is None:
         raise DataError("iia_test() compares a nested logit with the ordinary one. Fit with nests= first.")
     q, note = len(estimate.model.dissimilarity.value), "The null hypothesis is lambda = 1 in every nest."
@@ -82,6 +87,27 @@ def iia_test(estimate: Estimate) -> Test:
     return dataclasses.replace(result, note=f"{note} {result.note}".strip())
 
 
+def first_stage(estimate: Estimate) -> pd.DataFrame:
+    moments = _moments(estimate)
+    columns = {"statistic": moments.strength(), "instruments": len(moments.stage.instruments)}
+    return pd.DataFrame(columns, pd.Index(moments.stage.names, name="term"))
+
+
+def overidentification_test(estimate: Estimate) -> Test:
+    from scipy import special  # here, because it takes a tenth of a second to import
+
+    statistic, df = _moments(estimate).hansen()
+    name = "Sargan" if estimate.uncertainty.vcov == "classical" else "Hansen"
+    note = "The null hypothesis is that all the instruments are valid."
+    return Test(statistic, df, float(special.chdtrc(df, statistic)), name, note)
+
+
+def _moments(estimate: Estimate) -> InstrumentMoments:
+    if not estimate.spec.instrumented:
+        raise DataError("This fit has no instruments. Name them in the formula, as in 'y ~ w + [x ~ z1 + z2]'.")
+    return InstrumentMoments(estimate.solved or estimate.require_solved(), estimate.uncertainty.vcov)
+
+
 def f_tail(statistic: float, df1: float, df2: float) -> float:
     from scipy import special  # here, because it takes a tenth of a second to import
 
@@ -90,7 +116,7 @@ def f_tail(statistic: float, df1: float, df2: float) -> float:
 
 def _of_columns(estimate: Estimate, chosen: Chosen) -> Test:
     """Wald's test under classical errors, if the coefficients are finite; otherwise sign flips of the null's scores."""
-    if estimate.uncertainty.vcov == "classical":
+    if estimate.uncertainty.vcov == "classical" or estimate.spec.instrumented or estimate.spec.line_cluster:
         tested = coefficients.labels(estimate).get_level_values("term").isin(chosen.names(estimate.spec.design))
         if not coefficients.stacked_limits(estimate)[tested].any():
             return _wald(
@@ -162,6 +188,13 @@ def _wald(estimate: Estimate, matrix: np.ndarray, values: np.ndarray) -> Test:
         _, df, design_df, _ = covariance.errors(constrained(covariance.directions(jointly=True)) @ standardize)
         nu = max(min(max(1.5 * q / (q + 2), 1) / np.mean(1 / df), 1 / np.mean(1 / design_df)), q)
     statistic = float(np.sum((gap @ standardize) ** 2))
+    if isinstance(covariance, WeakInstruments):
+        changes = constrained(covariance.weakness.moves) @ standardize
+        if q == 1:
+            statistic = float(covariance.statistic(gap @ standardize, changes, np.ones(1))[0] ** 2)
+            return Test(statistic, q, f_tail(statistic, 1, float(df[0])), "weak-instrument robust")
+        if covariance.strength < STRONG:
+            raise DataError(f"The instruments are weak (F under {STRONG}), so test one constraint at a time.")
     # Lawley and Hotelling's trace for d responses and q / d columns. It is exact if either is 1.
     s = min(d, q / d)
     df2 = s * (nu - d - 1) + 2

@@ -47,15 +47,21 @@ def interval(
     if covariance.draws is not None:
         count = len(covariance.draws)
         return _percentiles(estimate, varied[:count], covariance.errors(varied[count:]), level, shares)
-    return student(estimate, covariance.errors(varied), level, shares)
+    errors = covariance.errors(varied)
+    reach = covariance.reach(varied, errors.std_error, critical_value(level, errors.df))
+    return _within(estimate, errors, reach, shares)
 
 
 def student(estimate: np.ndarray, errors: Errors, level: float, shares: bool = False) -> Estimates:
     """Intervals by Student's t."""
-    error, df = errors.std_error, errors.df
+    return _within(estimate, errors, (critical_value(level, errors.df) * errors.std_error,) * 2, shares)
+
+
+def _within(estimate: np.ndarray, errors: Errors, reach: tuple[np.ndarray, ...], shares: bool) -> Estimates:
     estimate = np.where(np.isinf(estimate), estimate, np.minimum(estimate, 1)) if shares else estimate
-    reach = critical_value(level, df) * error / (np.maximum(estimate * (1 - estimate), 1e-300) if shares else 1)
-    return Estimates(estimate, error, _moved(estimate, -reach, shares), _moved(estimate, reach, shares), df)
+    below, above = (side / (np.maximum(estimate * (1 - estimate), 1e-300) if shares else 1) for side in reach)
+    low, high = _moved(estimate, -below, shares), _moved(estimate, above, shares)
+    return Estimates(estimate, errors.std_error, low, high, errors.df)
 
 
 def joined(pieces: Sequence[Estimates], axis: int) -> Estimates:

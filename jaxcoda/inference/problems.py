@@ -7,15 +7,18 @@ from typing import Any
 import pandas as pd
 
 from jaxcoda.design.blanks import naming_blanks
-from jaxcoda.design.problem import Problem, prepare
+from jaxcoda.design.line_clusters import prepare_clustered
+from jaxcoda.design.problem import Problem
 from jaxcoda.estimation.estimate import Estimate
+from jaxcoda.estimation.instruments import two_stages
 from jaxcoda.estimation.penalized_fit import fit_penalized
-from jaxcoda.estimation.setup import set_up
+from jaxcoda.estimation.setup import Setup, set_up
 from jaxcoda.estimation.standardizing import for_penalty
 from jaxcoda.estimation.unpenalized import finish, solve
 from jaxcoda.estimation.vcov import choose_vcov
 from jaxcoda.inference.coefficients import tidy
 from jaxcoda.inference.computed import debiased, with_errors
+from jaxcoda.optim.loop import Solution
 from jaxcoda.runtime.threads import quiet_blas
 from jaxcoda.transforms.replacement import varied_rules
 
@@ -23,13 +26,18 @@ from jaxcoda.transforms.replacement import varied_rules
 def estimate_problem(
     problem: Problem, vcov: Any, penalty: Any, max_steps: int | None, optimizer: Any = None, *, debias: bool = False
 ) -> Estimate:
+    def run(setup: Setup) -> Solution:
+        return solve(setup.loss, setup.template, setup.rows, optimizer, max_steps, setup.factors)
+
     with naming_blanks(problem.sample.blanks):
         if penalty is not None:
             return fit_penalized(for_penalty(problem), penalty, max_steps)
         vcov = choose_vcov(problem.spec, problem.sample, vcov)
         with quiet_blas(len(problem.x) * len(problem.sample.y)):
-            setup = set_up(problem, may_fold=True)
-            solution = solve(setup.loss, setup.template, setup.rows, optimizer, max_steps, setup.factors)
+            if problem.first is None:
+                solution = run(setup := set_up(problem, may_fold=True))
+            else:
+                setup, solution = two_stages(problem, run)
             estimate = with_errors(finish(setup, solution, vcov, max_steps if optimizer is None else None), vcov)
             return debiased(estimate) if debias else estimate
 
@@ -67,13 +75,13 @@ def read_again(estimate: Estimate, zeros: Any) -> Problem:
     )
     by_first = bool(spec.cluster) and not spec.strata
     by_first &= list(spec.cluster) == [factor.label for factor in spec.design.absorbed[:1]]
-    problem = prepare(
+    problem = prepare_clustered(
         spec.formula,
         sample.frame,
         parts=spec.parts,
         method=spec.family.method,
         weights=spec.weights,
-        cluster=None if by_first else spec.cluster,  # a crossing of columns is no column
+        cluster=None if by_first else spec.cluster or spec.line_cluster,  # a crossing of columns is no column
         strata=spec.strata,
         zeros=zeros,
         available=offered,

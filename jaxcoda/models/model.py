@@ -25,6 +25,7 @@ ROLES = {
     "dissimilarity": "dissimilarity",
     "dispersion": "dispersion",
     "absorbed": "logits",
+    "anchor": "logits",
 }
 """The roles that a predictor can have, in the order of the parameters, with the field of `Eta` to which each adds."""
 

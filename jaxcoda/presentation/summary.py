@@ -18,6 +18,7 @@ from jaxcoda.estimation.measures import Measures
 from jaxcoda.inference import coefficients
 from jaxcoda.inference.sampling import singletons
 from jaxcoda.presentation import short_panels
+from jaxcoda.presentation.demand import FACTS, demand_facts, demand_notes
 from jaxcoda.presentation.layout import FIGURE_SPACE, LABELS, NO_MATH, as_text, readable, without_blank_columns
 from jaxcoda.presentation.selection import columns_of, crowded_terms, largest_parts
 from jaxcoda.special import is_whole
@@ -63,7 +64,7 @@ class Summary:
 def summarize(estimate: Estimate, measures: Measures, facts: dict[str, str], level: float) -> Summary:
     """`facts` are the `sample_facts`."""
     spec, reason, phi = estimate.spec, estimate.uncertainty.missing, estimate.spec.precision
-    found = {"Formula": spec.formula, "Method": method_name(estimate), "Rows": facts["Rows"]}
+    found = {"Formula": (estimate.lines or spec).formula, "Method": method_name(estimate), "Rows": facts["Rows"]}
     if "Absorbed" in facts:
         found["Absorbed"] = facts["Absorbed"]
     if empty := spec.design.empty:
@@ -77,6 +78,7 @@ def summarize(estimate: Estimate, measures: Measures, facts: dict[str, str], lev
         found["Precision"] = f"{prediction.precision(estimate):.5g}"
     explained = "undefined" if np.isnan(measures.rsquared) else f"{measures.rsquared:.3f}"
     error = f"{100 * measures.error:.3g} points" if measures.geometry else f"{measures.error:.4g}"
+    error += " in the log shares" * bool(estimate.lines and not measures.geometry)
     found["Goodness of fit"] = f"{measures.geometry} R-squared {explained}, mean absolute error {error}".strip()
     if estimate.penalty is not None:
         found["Penalty"] = f"{estimate.penalty}; {len(coefficients.selected(estimate))} terms kept"
@@ -87,6 +89,7 @@ def summarize(estimate: Estimate, measures: Measures, facts: dict[str, str], lev
         )
     if estimate.optimum is not None:
         found["Short panel"] = short_panels.correction(estimate)
+    found |= {name: facts[name] for name in FACTS if name in facts}
     if "Not available" in facts:
         found["Not available"] = facts["Not available"]
     for name, replaced in spec.replaced.items():
@@ -96,7 +99,7 @@ def summarize(estimate: Estimate, measures: Measures, facts: dict[str, str], lev
     if varies:
         tables["Log precision"] = coefficients.precision_tidy(estimate, level).drop(columns="part")
     notes = [*filter(None, [reason, facts.get("Note"), facts.get("Counts")]), *estimate.notices, *_nest_notes(estimate)]
-    notes += [short_panels.ASSUMPTION] * (estimate.optimum is not None)
+    notes += [short_panels.ASSUMPTION] * (estimate.optimum is not None) + demand_notes(estimate)
     tables = {title: without_blank_columns(table) for title, table in tables.items() if len(table)}
     return Summary(found, tables, notes, dict(_shortened(estimate, *entry) for entry in tables.items()))
 
@@ -138,7 +141,7 @@ def sample_facts(estimate: Estimate) -> dict[str, str]:
             "This method models each row's non-zero parts. Its fitted shares and effects are those of a row in which "
             "every part is present, so they overstate the mean share of a part that is often zero."
         )
-    return facts
+    return demand_facts(estimate, facts)
 
 
 def _reading_of_counts(spec: Specification, sample: Sample) -> str | None:
@@ -163,7 +166,7 @@ def _reading_of_counts(spec: Specification, sample: Sample) -> str | None:
 def odds_parts(estimate: Estimate) -> tuple[str, ...]:
     """For a response that is read in log odds, the part above and the part below; else nothing."""
     family, response = estimate.spec.family, estimate.spec.response
-    if len(response.parts) != 2 or family.loss.models_total or family.nests is not None:
+    if estimate.lines or len(response.parts) != 2 or family.loss.models_total or family.nests is not None:
         return ()
     # A chosen category is compared with the first, as in a logistic regression; a rate with the rest.
     return tuple(response.parts[:: -1 if response.one_hot else 1])
@@ -179,12 +182,16 @@ def scale_name(estimate: Estimate) -> str:
     """What the row-level coefficients of `reported` measure; nothing for a scalar response."""
     if estimate.spec.family.nests is not None:
         return "log-ratio"
+    if estimate.lines is not None:
+        return ""
     return "log odds" if odds_parts(estimate) else "clr" * estimate.spec.response.compositional
 
 
 def _tables(estimate: Estimate, level: float) -> dict[str, pd.DataFrame]:
     family, table = estimate.spec.family, reported(estimate, level)
     by_part = "By-part terms (change in a part's log odds for a unit of its own value)"
+    if estimate.lines is not None:
+        return {"Coefficients (change in a line's utility)": table.drop(columns="part")}
     if family.nests is not None:
         table.loc[table.equation == "dissimilarity", ["statistic", "p_value"]] = np.nan  # its null is not 0
         titles = {
@@ -229,6 +236,12 @@ def method_name(estimate: Estimate) -> str:
     family = estimate.spec.family
     if family.nests is not None:
         return f"{family.name}, nested logit{' in two steps' if family.nests.sequential else ''}"
+    if estimate.lines is not None or estimate.spec.instrumented:
+        name = "logratio" if estimate.lines and family.method is None else family.name
+        nested = ", nested logit" * bool(estimate.lines and estimate.lines.nests)
+        return (
+            name + nested + ", in two stages" * estimate.spec.instrumented + ", unlabeled parts" * bool(estimate.lines)
+        )
     return family.name + (", with the log total" if family.loss.models_total else "")
 
 

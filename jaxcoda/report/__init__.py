@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from jaxcoda.errors import DataError
 from jaxcoda.report import sections
 from jaxcoda.report.blocks import page
+from jaxcoda.report.demand import line_effects
 from jaxcoda.report.effects import effect_sections
 from jaxcoda.report.exploration import render_exploration
 from jaxcoda.report.scope import Scope
@@ -39,11 +40,12 @@ def render(
     if fit.estimate.sample is None:
         raise DataError("A report needs the rows fitted, and this fit was saved without them. Save it with data=True.")
     scope = Scope.of(fit.estimate, omit, parts)
-    summary, name = fit.summary(), fit.estimate.spec.response.name
+    summary, lines = fit.summary(), fit.estimate.lines
+    name = fit.estimate.spec.response.name if lines is None else lines.response
     pages = [
         sections.model(fit, scope, summary, notes),
         *sections.changes(fit, scope),
-        effect_sections(fit, scope),
+        (line_effects if lines else effect_sections)(fit, scope),
         sections.tests(fit, scope),
         sections.coefficients(fit, scope, summary),
         sections.diagnostics(fit, scope),

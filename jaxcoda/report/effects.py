@@ -45,7 +45,9 @@ def effect_sections(fit: "Fit", scope: Scope) -> Section:
     opening = [
         "Each reading compares fitted values with the other variables held the same, averaged over the rows used"
         f"{f' and weighted by {spec.weights}' if spec.weights else ''}.",
-        "It describes an association in these data, not what would happen if the variable were changed.",
+        "For an endogenous variable it is the effect of changing it, if the instruments are valid."
+        if spec.instrumented
+        else "It describes an association in these data, not what would happen if the variable were changed.",
         '"1% higher" is relative: from 20 to 20.2, where one percentage point would give 21.',
         "The readings are the largest effects, as the penalty shrank them."
         if fit.penalty

@@ -23,6 +23,7 @@ class Scope:
         """`omit` names formula terms, or variables for all the terms that they enter."""
         design, known = estimate.spec.design, estimate.spec.response.parts
         omitted = look_up(named_terms(design, sources(estimate)), omit, "`omit`")
+        parts = known if estimate.lines else parts  # they are only slots
         shown = set(largest_parts(estimate) if parts is None else find_parts(parts, known))
         return cls(estimate, [p for p in known if p in shown], tuple(dict.fromkeys(omitted + crowded_terms(design))))
 

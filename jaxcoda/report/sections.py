@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from jaxcoda.design.frames import is_number
+from jaxcoda.design.frames import is_number, select
+from jaxcoda.design.lines import row_column
 from jaxcoda.design.long import wide_names
 from jaxcoda.errors import ConvergenceError, DataError, listing
 from jaxcoda.presentation import selection
@@ -38,6 +39,7 @@ def model(fit: "Fit", scope: Scope, summary: Summary, notes: Sequence[str]) -> S
     shown = {name: text for name, text in summary.facts.items() if name != "Formula"}
     sources = spec.design.names.sources.values()
     groups = {spec.response.name: spec.response.parts} if spec.response.name in spec.parts or spec.long else {}
+    groups = {} if fit.estimate.lines else groups
     groups |= {source.name: source.columns for source in sources if source.kind in ("composition", "total")}
     shown |= {f"Parts of {name}": listing(parts, selection.MAX_PARTS) for name, parts in groups.items()}
     for label, members in spec.family.nests.groups.items() if spec.family.nests else ():
@@ -143,11 +145,14 @@ def diagnostics(fit: "Fit", scope: Scope) -> Section:
 
 def data(fit: "Fit", source: str | None) -> Section:
     shown = {"Source": source} if source else {}
-    shown["Rows used"] = f"{fit.nobs:,} of {fit.nobs + len(fit.dropped):,}"
+    frame, spec, unit = fit.estimate.require_sample().frame, fit.estimate.spec, "Rows"
+    if (lines := fit.estimate.lines) is not None and lines.sample is not None:
+        spec, unit, made = lines.spec, "Lines", [lines.spec.response.name, row_column(lines.long)]
+        frame = select(lines.sample.frame, [*spec.taken, *spec.design.names.needed()]).drop(columns=made)
+    shown[f"{unit} used"] = f"{len(frame):,} of {len(frame) + len(fit.dropped):,}"
     if len(fit.dropped):
         reason = "a missing value or a weight of 0" if fit.estimate.spec.weights else "a missing value"
-        shown["Rows dropped"] = f"{listing(fit.dropped, 100)} (for {reason})"
-    frame, spec = fit.estimate.require_sample().frame, fit.estimate.spec
+        shown[f"{unit} dropped"] = f"{listing(fit.dropped, 100)} (for {reason})"
     if spec.long is not None:  # these only say which lines there were
         frame = frame.drop(columns=list(wide_names(spec.long.part, spec.response.parts)), errors="ignore")
     columns = pd.DataFrame([_describe(column) for _, column in frame.items()])

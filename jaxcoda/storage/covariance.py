@@ -11,10 +11,11 @@ from jaxcoda.errors import DataError, warn
 from jaxcoda.estimation.covariance import Covariance, Errors
 from jaxcoda.estimation.estimate import Estimate
 from jaxcoda.inference.coefficients import stacked
+from jaxcoda.inference.weak import Weakness
 from jaxcoda.models import Model
 from jaxcoda.runtime.parameters import count, positions, unflatten
 from jaxcoda.special import centered
-from jaxcoda.storage.parameters import Arrays, read_vectors, write_vectors
+from jaxcoda.storage.parameters import Arrays, checked, read_vectors, write_vectors
 from jaxcoda.storage.stored import ByCoefficient, ByUnit, LevelNoise, StoredCovariance
 
 _SPANS = ("units", "rest", "borrowed", "doubt", "probes")
@@ -119,6 +120,17 @@ def read_covariance(form: dict[str, Any], arrays: Mapping[str, np.ndarray], mode
     covariance = StoredCovariance(basis, own.get("mix"), form["rank"], tuple(freedoms), tuple(levels), df=form["df"])
     covariance.errors(covariance.directions()[:, :1])  # pieces that do not fit together fail here
     return covariance
+
+
+def write_weakness(weakness: Weakness, model: Model) -> Arrays:
+    arrays = {f"weakness/{name}": getattr(weakness, name) for name in Weakness._fields[1:]}
+    return arrays | write_vectors("weakness/moves", model, weakness.moves)
+
+
+def read_weakness(arrays: Mapping[str, np.ndarray], model: Model) -> Weakness:
+    d = len(moves := read_vectors("weakness/moves", model, arrays))
+    shapes = zip(Weakness._fields[1:], [(d, d), (d + 1, d + 1), (d + 1,)], strict=True)
+    return Weakness(moves, *(checked(arrays, f"weakness/{name}", shape) for name, shape in shapes))
 
 
 def _place(model: Model, start: int) -> dict[str, int]:

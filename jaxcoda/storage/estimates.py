@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxcoda.errors import DataError, check_count, collect_notices
+from jaxcoda.errors import DataError, check_count, collect_notices, warn
 from jaxcoda.estimation.estimate import Estimate, Optimum, Saved
 from jaxcoda.estimation.measures import measures
 from jaxcoda.estimation.uncertainty import Resampling, Solved, Uncertainty
@@ -15,10 +15,12 @@ from jaxcoda.estimation.unpenalized import frozen
 from jaxcoda.estimation.vcov import NeweyWest
 from jaxcoda.inference.computed import Computed
 from jaxcoda.inference.problems import estimate_problem, read_again
+from jaxcoda.inference.weak import WeakInstruments
 from jaxcoda.penalties import named_penalty
 from jaxcoda.presentation.summary import sample_facts
 from jaxcoda.storage.archive import pack, unpack
-from jaxcoda.storage.covariance import read_covariance, without_rows, write_covariance
+from jaxcoda.storage.covariance import read_covariance, read_weakness, without_rows, write_covariance, write_weakness
+from jaxcoda.storage.lines import read_lines, write_lines
 from jaxcoda.storage.parameters import Arrays, checked, read_model, read_vectors, write_model, write_vectors
 from jaxcoda.storage.plain import Plain
 from jaxcoda.storage.sample import read_sample, text_columns, write_sample
@@ -82,6 +84,12 @@ def to_bytes(estimate: Estimate, data: bool, reading: dict[str, Any] | None = No
         errors, own = _write_parameters(estimate.for_shares, sample is not None)
         form["optimum"] = errors | {"correction": estimate.optimum.correction}
         arrays |= {f"optimum/{name}": array for name, array in own.items()}
+    if estimate.anchored and sample is None:
+        warn("Without its rows the fit has no residuals to keep, so its effects will start from the fitted shares.")
+    form["anchored"] = estimate.anchored and sample is not None
+    if estimate.lines is not None:
+        form["lines"], own = write_lines(estimate.lines, estimate.spec, sample is not None)
+        arrays |= own
     return pack(form, arrays)
 
 
@@ -90,7 +98,10 @@ def _write_parameters(estimate: Estimate, with_rows: bool) -> tuple[dict[str, An
     model, uncertainty = estimate.model, estimate.uncertainty
     form: dict[str, Any] = {"covariance": None, "bootstrap": None}
     arrays = write_model(model)
-    if (covariance := estimate.covariance) is not None:
+    if isinstance(covariance := estimate.covariance, WeakInstruments):
+        arrays |= write_weakness(covariance.weakness, model)
+        covariance = covariance.inner
+    if covariance is not None:
         if not (with_rows and isinstance(covariance, StoredCovariance)):
             form["errors_from_rows"] = with_rows
             covariance = without_rows(estimate, covariance, for_effects=not with_rows)
@@ -106,7 +117,11 @@ def _write_parameters(estimate: Estimate, with_rows: bool) -> tuple[dict[str, An
 
 def how_read(estimate: Estimate) -> dict[str, Any]:
     """What is known of how the table fitted was read: at least which columns are `texts`."""
-    return estimate.saved.reading if estimate.saved else {"texts": text_columns(estimate.require_sample())}
+    if estimate.saved:
+        return estimate.saved.reading
+    if estimate.lines is None or estimate.lines.sample is None:
+        return {"texts": text_columns(estimate.require_sample())}
+    return {"texts": [c for c in text_columns(estimate.lines.sample) if c in estimate.lines.spec.design.names.needed()]}
 
 
 def _read(form: dict[str, Any], arrays: Arrays) -> Estimate:
@@ -128,6 +143,8 @@ def _read(form: dict[str, Any], arrays: Arrays) -> Estimate:
         penalty=penalty,
         penalized=penalty and checked(arrays, "penalized", shape),
         max_steps=form["max_steps"],
+        lines=form.get("lines") and read_lines(form["lines"], arrays, spec, sample),
+        anchored=bool(form.get("anchored") and sample and (spec.long or form.get("lines"))),
         saved=Saved(found, dict(form["facts"]), dict(form["reading"])),
         **{name: kind(plain.read(form[name])) for name, kind in _SCALARS.items()},
     )
@@ -138,6 +155,8 @@ def _read(form: dict[str, Any], arrays: Arrays) -> Estimate:
 
     def errors(own: dict[str, Any], arrays: Arrays, debiased: bool) -> Computed:
         stored = own["covariance"] and read_covariance(own["covariance"], arrays, model)
+        if stored and "weakness/bias" in arrays:
+            stored = WeakInstruments(stored, read_weakness(arrays, model), df=stored.df)
         draws, resampling = None, Resampling()
         if (drawn := own["bootstrap"]) is not None:
             draws = read_vectors("draws", model, arrays)

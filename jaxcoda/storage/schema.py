@@ -52,6 +52,7 @@ _SPECIFICATION = {
     "cluster": [str],
     "strata": _TEXT,
     "frequencies": _TEXT,
+    "line_cluster": [str],
     "restricted": bool,
     "taken": [str],
     "long": (None, {"row": [str], "part": str, "outside": bool}),
@@ -65,6 +66,17 @@ _ERRORS = {
     "covariance": (None, {"rank": int, "df": float, "freedoms": [dict], "levels": [{"count": int, "width": int}]}),
     "errors_from_rows": bool,
     "bootstrap": (None, {"seed": int, "kind": str}),
+}
+_ROWS = (None, {"columns": [{"name": str}], "blanks": str})
+_LINES = {
+    "formula": str,
+    "response": str,
+    "nests": _TEXT,
+    "row": [str],
+    "part": str,
+    "outside": bool,
+    "specification": (None, _SPECIFICATION),
+    "rows": _ROWS,
 }
 _FIT = {
     "specification": _SPECIFICATION,
@@ -91,7 +103,9 @@ _FIT = {
     "why_no_errors": _TEXT,
     **_ERRORS,
     "optimum": {"correction": ("pairwise", "analytic"), **_ERRORS},
-    "rows": (None, {"columns": [{"name": str}], "blanks": str}),
+    "anchored": bool,
+    "lines": (None, _LINES),
+    "rows": _ROWS,
 }
 
 

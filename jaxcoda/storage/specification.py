@@ -17,7 +17,7 @@ from jaxcoda.design.columns import Columns
 from jaxcoda.design.expressions import stateful_calls, vet
 from jaxcoda.design.factors import MAX_LEVELS, Categorical, Composition, Factor, Numeric
 from jaxcoda.design.family import Family, choose_family
-from jaxcoda.design.formula import ALIAS, Names, Source, Stored, Term, split_absorbed, split_formula
+from jaxcoda.design.formula import ALIAS, Names, Source, Stored, Term, split_absorbed, split_formula, split_instruments
 from jaxcoda.design.long import Long
 from jaxcoda.design.matrix import Design
 from jaxcoda.design.nests import Nests
@@ -70,6 +70,7 @@ def write_specification(spec: Specification, *, data: bool = True) -> tuple[Form
         "cluster": list(spec.cluster),
         "strata": spec.strata,
         "frequencies": spec.frequencies,
+        "line_cluster": list(spec.line_cluster),
         "restricted": spec.restricted,
         "taken": list(spec.taken),
         "long": layout,
@@ -111,6 +112,7 @@ def read_specification(form: Form, arrays: Mapping[str, np.ndarray]) -> Specific
         long=long,
         strata=form.get("strata"),
         frequencies=form.get("frequencies"),
+        line_cluster=tuple(form.get("line_cluster", ())),
     )
     _vet_formulas(spec)
     return spec
@@ -143,6 +145,10 @@ def _read_family(form: Form | None, response: Response) -> Family:
 
 def _vet_formulas(spec: Specification) -> None:
     """Vet the formulas as the user wrote them, which a refit parses and evaluates afresh."""
+    if formulas := split_instruments(spec.formula):
+        for formula in formulas:
+            _vet_formulas(dataclasses.replace(spec, formula=formula))
+        return
     known, family, (left, right) = spec.design.names, spec.family, split_formula(spec.formula)
     further = dataclasses.replace(family, loss=family.method or family.loss).formulas  # a limit has no precision
     # Each side has the names that it has in a fit, or a variable of one could pass a function off in the other.

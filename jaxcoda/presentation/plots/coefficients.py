@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from jaxcoda.design.response import Response
 from jaxcoda.effects.variables import find_source
 from jaxcoda.errors import DataError, listing
 from jaxcoda.estimation.estimate import Estimate
@@ -51,6 +52,8 @@ def coefficients(
     if table.empty:
         raise DataError("This model has no coefficients beside its absorbed effects. See `fit.absorbed`.")
     response, design = estimate.spec.response, estimate.spec.design
+    if estimate.lines is not None:
+        response = Response(estimate.lines.response, (SHARED,), compositional=False)
     if "equation" in table:
         of_nest = table["equation"].isin(["between", "dissimilarity"])
         table = table.assign(part=table["part"].mask(of_nest, "nest " + table["part"]))

@@ -1,0 +1,164 @@
+"""Unlabeled parts against labeled ones, and what follows from demand against the nested logit's closed forms."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from typer.testing import CliRunner
+
+import jaxcoda as jc
+from jaxcoda.cli.commands import app
+
+LINES = jc.Long("market", "product", outside=True, unlabeled=True)
+LABELED = jc.Long("market", "product", "unavailable", outside=True)
+NESTED = "share ~ size + [price ~ cost + count]"
+NUMBERS = ["estimate", "std_error", "conf_low", "conf_high"]
+
+
+def simulated(markets=60, seed=0):
+    rng = np.random.default_rng(seed)
+    data = pd.DataFrame({"market": np.repeat(range(markets), 8), "product": list("abcdefgh") * markets})
+    data = data.assign(firm=data.index % 3, nest=data.index % 2)[(rng.random(len(data)) < 0.7) | (data.index < 8)]
+    size, cost, shock = rng.normal(size=(3, len(data)))
+    data = data.assign(size=size, cost=cost, price=4 + 0.6 * cost + 0.1 * shock)
+    groups = [data.market, data.nest]
+    odds = np.exp((2 + 0.5 * size - data.price + 0.1 * shock) / 0.6)
+    odds *= odds.groupby(groups).transform("sum") ** (0.6 - 1)
+    shares = odds / (1 + odds.groupby(data.market).transform("sum"))
+    return data.assign(share=shares, count=odds.groupby(groups).transform("size")).reset_index(drop=True)
+
+
+DATA = simulated()
+FIRST = DATA[DATA.market == 0]
+
+
+def closed_forms(shares, nests, slope, lambdas):
+    """In the first market: the elasticities, the diversion to the outside good, the Lerner indices and the surplus."""
+    prices, together = FIRST.price.to_numpy(), np.equal.outer(nests, nests)
+    logs = slope * (np.eye(8) / lambdas + together * (1 - 1 / lambdas) * shares / (together @ shares) - shares)
+    slopes, rest = shares[:, None] * logs, 1 - shares.sum()
+    margins = -np.linalg.solve(np.equal.outer(FIRST.firm.values, FIRST.firm.values) * slopes.T, shares)
+    return np.r_[(logs * prices).ravel(), slopes.sum(0) / np.diag(slopes), margins / prices, np.log(rest) / slope]
+
+
+def tables(fit):
+    found = [
+        fit.elasticities("price", at=FIRST).query("part != 'outside'"),
+        fit.diversion("price", at=FIRST).query("part == 'outside'"),
+        fit.markups("price", "firm", at=FIRST),
+        fit.surplus("price", at=FIRST),
+    ]
+    return pd.concat(found)[NUMBERS]
+
+
+@pytest.fixture(scope="module")
+def nested():
+    return jc.fit(NESTED, DATA, long=LINES, nests="nest")
+
+
+def test_demand_and_its_errors_are_the_nested_logits(nested):
+    def at(theta):
+        return closed_forms(FIRST.share.to_numpy(), FIRST.nest.to_numpy(), theta[0], 1 - theta[1])
+
+    terms = [("price", "(all)"), ("log_share_in_nest", "(all)")]
+    theta, covariance = nested.params.iloc[-2:, 0].to_numpy(), nested.cov_params().loc[terms, terms].to_numpy()
+    assert_allclose([theta[0], nested.dissimilarity.estimate.item()], [-1, 0.6], atol=0.05)
+    jacobian = np.array([(at(theta + step) - at(theta - step)) / 2e-6 for step in 1e-6 * np.eye(2)])
+    found = tables(nested)
+    assert_allclose(found.estimate, at(theta), rtol=1e-9)
+    assert_allclose(found.std_error, np.sqrt(np.sum(jacobian * (covariance @ jacobian), axis=0)), rtol=1e-5)
+    assert_allclose(nested.predict(FIRST), FIRST.share)
+    assert nested.iia_test().p_value < 1e-6
+    size, price = nested.params.iloc[1:3, 0]
+    assert_allclose(nested.willingness_to_pay("price").set_index("term").estimate["size"], -size / price)
+
+
+def test_a_labeled_nested_fit_is_anchored_and_has_the_same_closed_forms():
+    nests = {"even": list("aceg"), "odd": list("bdfh"), "none": ["outside"]}
+    fit = jc.fit("share ~ size + price", DATA, long=LABELED, by_part=["size", "price"], nests=nests).anchored()
+    slope = fit.tidy().set_index("term").estimate["price"]
+    lambdas = fit.dissimilarity.estimate.to_numpy()[FIRST.nest]
+    want = closed_forms(FIRST.share.to_numpy(), FIRST.nest.to_numpy(), slope, lambdas)
+    assert_allclose(tables(fit).estimate, want, rtol=1e-8)
+    assert_allclose(fit.compare(FIRST, FIRST[1:]).before[:8], FIRST.share)
+
+
+@pytest.mark.parametrize(("method", "terms"), [("kl", "price"), ("logratio", "[price ~ cost + count]")])
+def test_unlabeled_parts_are_labeled_ones_without_intercepts(method, terms):
+    formula, options = f"share ~ 0 + size + {terms}", {"method": method, "cluster": "market", "vcov": "HC0"}
+    long = jc.Long("market", "product", "unavailable")
+    labeled = jc.fit(formula, DATA, long=long, by_part=["size", "price", "cost", "count"], **options)
+    shuffled = DATA.sample(frac=1, random_state=0)
+    fit = jc.fit(formula, shuffled, long=jc.Long("market", "product", unlabeled=True), **options)
+    assert_allclose(fit.tidy()[NUMBERS], labeled.tidy()[NUMBERS], rtol=1e-6)
+    assert_allclose(fit.predict(FIRST.assign(market=-1)), labeled.predict(FIRST.assign(market=-1)).iloc[0], rtol=1e-6)
+    after = DATA[DATA["product"] != "a"].assign(price=1.1 * DATA.price)
+    got, want = (own.compare(DATA, after)[NUMBERS] for own in (fit, labeled))
+    assert_allclose(got, want, rtol=1e-5, atol=1e-15)
+    if method == "logratio":
+        assert_allclose(fit.overidentification_test().statistic, labeled.overidentification_test().statistic)
+
+
+def test_clusters_by_part_are_those_of_a_regression_on_the_lines(tmp_path):
+    long, options = jc.Long("market", "product", "unavailable"), {"method": "logratio", "cluster": "product"}
+    for vcov, tolerance in (("HC0", 1e-8), (None, 0.02)):
+        fit = jc.fit("share ~ price", DATA, long=long, by_part=["price"], vcov=vcov, **options)
+        scalar = jc.fit("log(share) ~ price | market + product", DATA, cluster="product", vcov=vcov)
+        assert_allclose(fit.tidy()[NUMBERS].iloc[-1], scalar.tidy()[NUMBERS].iloc[0], rtol=tolerance)
+    fit.save(tmp_path / "fit")
+    assert_allclose(jc.load(tmp_path / "fit").bse, fit.bse)
+
+
+def test_a_blank_costs_its_whole_row():
+    data = DATA.assign(cost=DATA.cost.mask(DATA.index == 2))
+    with pytest.warns(UserWarning, match="Dropped all 8 lines in row 0"):
+        fit = jc.fit(NESTED, data, long=LINES)
+    assert fit.dropped.equals(FIRST.index)
+    assert_allclose(fit.params, jc.fit(NESTED, DATA[8:], long=LINES).params)
+
+
+def test_a_saved_fit_gives_the_same_demand(nested, tmp_path):
+    nested.save(tmp_path / "fit")
+    loaded = jc.load(tmp_path / "fit")
+    assert_allclose(tables(loaded), tables(nested))
+    assert str(loaded.summary()) == str(nested.summary())
+    with pytest.warns(UserWarning, match="no residuals to keep"):
+        nested.save(tmp_path / "fit", data=False)
+    assert_allclose(jc.load(tmp_path / "fit").predict(FIRST), nested.fittedvalues[:8])
+
+
+def test_the_command_line_fits_and_predicts_lines(nested, tmp_path):
+    DATA.to_csv(table := tmp_path / "lines.csv", index=False)
+    layout = ["--row", "market", "--part", "product", "--outside", "--unlabeled", "--nest", "nest"]
+    new = ["--predict", str(table), "--out", str(tmp_path / "out.csv")]
+    result = CliRunner().invoke(app, ["fit", str(table), NESTED, *layout, *new])
+    assert result.exit_code == 0 and str(nested.summary()) in result.output
+    assert_allclose(pd.read_csv(tmp_path / "out.csv").predicted_share, DATA.share)
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "message"),
+    [
+        ({"share": 5 * DATA.share}, {}, "sums to more than 1"),
+        ({"share": DATA.share.mask(DATA.index == 1, 0)}, {}, "'share' is 0 for 'b' in row 0"),
+        ({"product": "a"}, {}, "more than one line for 'a'"),
+        ({}, {"weights": "price"}, "'price' vary in rows"),
+        ({}, {"method": "kl"}, "takes no instruments"),
+        ({}, {"by_part": ["price"]}, "takes no `by_part`"),
+    ],
+)
+def test_bad_lines_are_refused(change, options, message):
+    with pytest.raises(jc.DataError, match=message):
+        jc.fit(NESTED, DATA.assign(**change), long=LINES, **options)
+
+
+def test_what_has_no_meaning_is_refused(nested):
+    with pytest.raises(jc.DataError, match="wrong sign for a markup"):
+        jc.fit(NESTED, DATA.assign(price=10 - DATA.price), long=LINES, nests="nest").markups("price", "firm", FIRST)
+    with pytest.raises(jc.DataError, match="needs parts with labels"):
+        nested.scenario("price", FIRST)
+    with pytest.raises(jc.DataError, match="one fit at a time"):
+        jc.fit_groups(NESTED, DATA, "nest", long=LINES)
+    sparse = pd.DataFrame({"market": np.arange(4000) // 4, "product": np.arange(4000) % 2000, "share": 0.1})
+    with pytest.raises(jc.DataError, match="unlabeled=True"):
+        jc.fit("share ~ 1", sparse, long=LABELED)

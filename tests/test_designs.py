@@ -58,6 +58,9 @@ def test_cr2_refuses_what_it_cannot_do(monkeypatch):
         jc.fit("y ~ x + z", DATA, vcov="CR2")
     with pytest.raises(jc.DataError, match="CR2.*by-part"):
         jc.fit("a + b ~ price", DATA, by_part={"price": {"a": "x", "b": "z"}}, **CR2)
+    monkeypatch.setattr("jaxcoda.inference.cr2.MAX_WORK", 0)
+    with pytest.raises(jc.DataError, match="CR2.*at most 100 intervals"):
+        jc.fit("y ~ x + z", DATA, **CR2).predict_interval(DATA)
     monkeypatch.setattr("jaxcoda.inference.sampling.DENSE_LIMIT", 50)
     with pytest.raises(jc.DataError, match="CR2.*at most 50 parameters"):
         jc.fit("y ~ x + z | pair", DATA, **CR2).tidy()
@@ -96,3 +99,10 @@ def test_strata_refuse_what_they_cannot_honor():
         jc.fit("y ~ x + z", DATA, vcov="CR2", **SURVEY)
     with pytest.raises(jc.DataError, match="With `strata`, use kind='weights'"):
         jc.fit("y ~ x + z", DATA, **SURVEY).bootstrap(kind="resample")
+
+
+def test_a_term_is_tested_on_the_stratified_errors_if_the_clusters_support_it():
+    fit = jc.fit("y ~ x + C(wave)", DATA, **SURVEY)
+    tests = fit.term_tests()
+    assert tests.test.tolist() == ["Wald", "sign-flip score"]
+    assert_allclose(tests.p_value["x"], fit.tidy().set_index("term").p_value["x"], rtol=1e-6)

@@ -47,6 +47,7 @@ OUTCOMES = {
     "precision": ("a + b + c", {"method": jc.Dirichlet(precision="z")}, {"classical"}),
     "zadr": ("a + b + c", {"method": "zadr"}, {"classical"}),
     "counts": ("a + b + c", {"method": "dirichlet_multinomial"}, {"zeros", "classical", "counts"}),
+    "multinomial": ("a + b + c", {"method": "multinomial"}, {"zeros", "classical", "counts"}),
 }
 FACTORS = [(), ("unit",), ("unit", "year")]
 TERMS = ["x", "x + price", "x + price:part"]
@@ -60,7 +61,9 @@ LAYOUTS = {  # each row's unit and year
 ERRORS = [
     *({"cluster": by} for by in (False, "unit", "firm", ["unit", "year"])),
     *({"vcov": "HC1", "cluster": by} for by in (None, "unit", ["unit", "firm"])),
-    *({"vcov": vcov} for vcov in ("classical", "HC0", "HC3", jc.NeweyWest(2))),
+    *({"vcov": vcov} for vcov in ("classical", "HC0", "HC2", "HC3", jc.NeweyWest(2))),
+    {"vcov": "CR2", "cluster": "firm"},
+    *({"vcov": vcov, "cluster": by, "strata": "half"} for vcov in (None, "HC1") for by in (False, "firm")),
 ]
 
 
@@ -101,6 +104,7 @@ class Case(NamedTuple):
             ((self.has("scalar") or self.has("whole")) and (self.empty or self.by_part))
             or (self.empty == "separated" and not (self.has("zeros") and self.factors))
             or (vcov == "classical" and not self.has("classical"))
+            or (vcov in ("HC2", "CR2") and self.by_part)
             or (vcov == "HC3" and self.layout == "singletons")
             or (self.has("whole") and self.factors)
         )
@@ -115,6 +119,7 @@ class Case(NamedTuple):
         y = np.ceil(100 * y) if self.has("counts") else y
         y[:, 1] *= {None: 1, "unavailable": ROWS % 7 != 3, "separated": unit != 2}[self.empty]
         columns = {"x": x, "z": z, "unit": unit, "year": year, "row": ROWS, "firm": rng.permutation(ROWS % 12)}
+        columns["half"] = ROWS % 2
         columns["period"] = np.where((year == 3) & (self.layout == "disconnected"), 0, year)  # one dummy is redundant
         columns |= {"w": rng.uniform(0.5, 3, n)} | {f"price_{part}": price[:, j] for j, part in enumerate(PARTS)}
         return pd.DataFrame(y, columns=PARTS).assign(**columns)
@@ -245,7 +250,7 @@ def by_cell(case):
 
 def as_balanced(case):
     """The smaller factor's leverage is off by the product of the two factors': 1/6 x 1/10, or more if unbalanced."""
-    return Gap(0.05, 0.4) if case.default or case.errors["vcov"] == "HC3" else Gap()
+    return Gap(0.05, 0.4) if case.default or case.errors["vcov"] in ("HC2", "HC3") else Gap()
 
 
 def summed(case):
@@ -258,7 +263,7 @@ def interpolated(case):
 
     With two ways of clustering no one matrix holds every quantity's variance, so only the coefficients are compared.
     """
-    return Gap(0.05, 0.35) if case.default else Gap()
+    return Gap(0.05, 0.35) if case.default else Gap(width=0.35) if case.errors["vcov"] == "CR2" else Gap()
 
 
 class Route(NamedTuple):

@@ -12,9 +12,11 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from jaxcoda.estimation.covariance import Errors
+from jaxcoda.errors import DataError
+from jaxcoda.estimation.covariance import Covariance, Errors
+from jaxcoda.inference.adjoint import MAX_WORK
 from jaxcoda.inference.algebra import gram, largest_eigenpairs, runs, squared, stacked_rows
-from jaxcoda.inference.formed import Stack
+from jaxcoda.inference.formed import Formed, Stack
 from jaxcoda.inference.leverage import Cells, Codes
 from jaxcoda.inference.linearization import Linearization, Scores
 from jaxcoda.inference.pooled import MAX_RANK
@@ -37,8 +39,21 @@ class Blocks(NamedTuple):
         """d, Z and Z C, where diag(d) + Z C Z' is the working covariance of the clusters' influences on a quantity."""
         own = [adjusted[:, None] @ weights for adjusted in self.adjusted]
         z = np.concatenate([span.mT[:, None] @ a for span, a in zip(self.spans, own, strict=True)])
-        flat = (a.transpose(3, 0, 1, 2).reshape(a.shape[-1], len(a), -1) for a in (z, self.core @ z))
-        return np.concatenate([np.sum(a**2, axis=(1, 2)) for a in own]).T, *flat
+        z, zc = (a.transpose(3, 0, 1, 2).reshape(a.shape[-1], len(a), -1) for a in (z, self.core @ z))
+        return np.concatenate([np.sum(a**2, axis=(1, 2)) for a in own]).T, z, zc
+
+
+class CR2(Formed):
+    """The covariance of a `cr2_stack`, in which each quantity's degrees of freedom take a pass over the clusters."""
+
+    def for_many(self, quantities: int) -> Covariance:
+        rows, clusters, _ = self.ways[0]
+        if quantities > (most := max(MAX_WORK // (4 * clusters * (rows.stop - clusters)), 100)):
+            raise DataError(
+                f"Under vcov='CR2' with {clusters:,} clusters, one call gives at most {most:,} intervals; this one "
+                f"asks for {quantities:,}. Ask for fewer rows or for their average, or use the default errors."
+            )
+        return self
 
 
 def cr2_stack(linear: Linearization, units: Codes) -> Stack:

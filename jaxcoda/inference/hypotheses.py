@@ -1,5 +1,6 @@
 """Joint tests: of terms, of linear constraints, and of the ordinary logit."""
 
+import contextlib
 import dataclasses
 from dataclasses import dataclass
 from typing import Any
@@ -115,13 +116,17 @@ def f_tail(statistic: float, df1: float, df2: float) -> float:
 
 
 def _of_columns(estimate: Estimate, chosen: Chosen) -> Test:
-    """Wald's test under classical errors, if the coefficients are finite; otherwise sign flips of the null's scores."""
-    if estimate.uncertainty.vcov == "classical" or estimate.spec.instrumented or estimate.spec.line_cluster:
+    """Wald's test under classical errors or strata, where it can be had; otherwise sign flips of the null's scores.
+
+    Flips take the differences between strata for noise, so they are cautious there.
+    """
+    only_wald = estimate.uncertainty.vcov == "classical" or estimate.spec.instrumented or estimate.spec.line_cluster
+    if only_wald or estimate.spec.strata:
         tested = coefficients.labels(estimate).get_level_values("term").isin(chosen.names(estimate.spec.design))
         if not coefficients.stacked_limits(estimate)[tested].any():
-            return _wald(
-                estimate, 1.0 * (np.flatnonzero(tested)[:, None] == np.arange(len(tested))), np.zeros(tested.sum())
-            )
+            matrix = 1.0 * (np.flatnonzero(tested)[:, None] == np.arange(len(tested)))
+            with contextlib.suppress(*() if only_wald else [DataError]):  # too many constraints for the clusters
+                return _wald(estimate, matrix, np.zeros(len(matrix)))
     with quiet_blas(estimate.parameters):
         return _flipped(nulls.without(estimate, chosen))
 

@@ -18,7 +18,7 @@ from jaxcoda.inference.adjoint import MAX_WORK, Adjoint
 from jaxcoda.inference.algebra import MAX_VALUES, runs
 from jaxcoda.inference.by_cell import ByCell, each_part
 from jaxcoda.inference.by_column import default_stack
-from jaxcoda.inference.cr2 import cr2_stack
+from jaxcoda.inference.cr2 import CR2, cr2_stack
 from jaxcoda.inference.dummies import Dummies
 from jaxcoda.inference.formed import Formed, Stack
 from jaxcoda.inference.hessians import linearize
@@ -92,7 +92,8 @@ class Sampling:
             stacks = [cr2_stack(linear, self.setup.sample.units)]
         else:
             stacks = [Stack(root := way.root(linear), len(root)) for way in self._textbook]
-        return Formed.of(stacks, functools.partial(to_raw, self.setup, model, first=first), self._df)
+        kind = CR2 if self.vcov == "CR2" else Formed
+        return kind.of(stacks, functools.partial(to_raw, self.setup, model, first=first), self._df)
 
     def each_part(self, mix: Mix) -> Errors | None:
         """For least squares with one design in every equation, a short way to the errors of all row-level coefficients.
@@ -221,9 +222,10 @@ class Sampling:
         vcov, df = self.vcov, self._df
         if isinstance(vcov, NeweyWest):
             return [Textbook(functools.partial(textbook.newey_west, lags=vcov.lags), 1, df)]
-        by_row = {"classical": functools.partial(textbook.classical, df=df), "HC2": textbook.hc2, "HC3": textbook.hc3}
-        if vcov in by_row:
-            return [Textbook(by_row[vcov], 1, df)]
+        if vcov == "classical":
+            return [Textbook(functools.partial(textbook.classical, df=df), 1, df)]
+        if vcov in ("HC2", "HC3"):
+            return [Textbook(textbook.hc2 if vcov == "HC2" else textbook.hc3, 1, df)]
         factor = self._hc1_factor() if vcov == "HC1" and not self.setup.spec.strata else 1
         return [Textbook(functools.partial(textbook.white, units=units), factor, df) for units in self._ways]
 

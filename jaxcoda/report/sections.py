@@ -151,7 +151,8 @@ def data(fit: "Fit", source: str | None) -> Section:
         frame = select(lines.sample.frame, [*spec.taken, *spec.design.names.needed()]).drop(columns=made)
     shown[f"{unit} used"] = f"{len(frame):,} of {len(frame) + len(fit.dropped):,}"
     if len(fit.dropped):
-        reason = "a missing value or a weight of 0" if fit.estimate.spec.weights else "a missing value"
+        weighted = fit.estimate.spec.weights or fit.estimate.spec.frequencies
+        reason = "a missing value or a weight of 0" if weighted else "a missing value"
         shown[f"{unit} dropped"] = f"{listing(fit.dropped, 100)} (for {reason})"
     if spec.long is not None:  # these only say which lines there were
         frame = frame.drop(columns=list(wide_names(spec.long.part, spec.response.parts)), errors="ignore")

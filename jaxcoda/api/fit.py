@@ -121,8 +121,7 @@ class Fit(Interpretation, Tabulated):
         """The two-sided p-values of `params`."""
         table = coefficients.params_table(self.estimate)
         self.estimate.require_errors()
-        values = coefficients.estimates(self.estimate, table)
-        return coefficients.matrix_frame(table, coefficients.significance(self.estimate, table, values)[1])
+        return coefficients.matrix_frame(table, coefficients.tested(self.estimate, table)[2])
 
     @property
     def absorbed(self) -> dict[str, pd.DataFrame]:
@@ -241,10 +240,12 @@ class Fit(Interpretation, Tabulated):
         """Each part's log change for a unit of a term.
 
         The columns are `part, estimate, std_error, conf_low, conf_high, p_value, q_value`.
-        A part that a level lacks has an infinite change, and is tested by its score.
+        A part that a level lacks has an infinite change, which is bounded on one side.
 
         Args:
-            term: A term with one column, or a design column such as "group[T.b]".
+            term: A term with one column, a design column such as "group[T.b]", or a combination: "a + a:b",
+                "group[c] - group[b]". A factor of several levels gets one test for each part: its clearest `contrast`
+                of two levels, with a p-value and an interval that allow for that choice.
             reference: What is taken not to change: the "median" part, the mean ("clr"), or that of some named parts.
             adjust: "BH" or "BY" for q-values that control the false-discovery rate, or "none".
             level: The confidence level of the intervals, which are not adjusted.

@@ -59,13 +59,17 @@ class BySubset(eqx.Module):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Averages:
-    """A quantity, or a list of them, over weighted rows of `inputs`. A `level` of `None` asks for no errors."""
+    """A quantity, or a list of them, over weighted rows of `inputs`. A `level` of `None` asks for no errors.
+
+    One that is `of_means` reads only `model.mean`, and its intervals allow for the bounds on pinned shares.
+    """
 
     estimate: Estimate
     quantity: Any
     inputs: Any
     weights: Float[np.ndarray, " n"] | None
     level: float | None
+    of_means: bool = False
 
     @property
     def axes(self) -> int:
@@ -76,6 +80,7 @@ class Averages:
         """The average over all the rows or, without `weights`, each row's own value."""
         covariance = None if self.level is None else self.estimate.covariance
         options |= {"weights": self.weights, "level": self.level or 0.95}
+        options["absences"] = self.estimate.absences if self.of_means and covariance else None
         with np.errstate(invalid="ignore"):  # NaN marks a part that is not on offer
             return evaluate(self.quantity, self.estimate.model, self.inputs, covariance, **options)
 
@@ -103,7 +108,8 @@ class Averages:
     def apart(self, subsets: Sequence[Subset]) -> "Averages":
         """The same with a new first axis for the subsets."""
         inputs, member, weights = self.gathered(subsets)
-        return Averages(self.estimate, wrapped(BySubset, self.quantity), (inputs, member), weights, self.level)
+        quantity = wrapped(BySubset, self.quantity)
+        return Averages(self.estimate, quantity, (inputs, member), weights, self.level, self.of_means)
 
     def gathered(self, subsets: Sequence[Subset]) -> tuple[Any, Bool[np.ndarray, "m S"], Float[np.ndarray, " m"]]:
         """The subsets' inputs one after another, which subset each row is in, and their weights."""

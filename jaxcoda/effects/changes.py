@@ -28,8 +28,8 @@ class Change(eqx.Module):
 
     def __call__(self, model: Any, row: tuple[tuple[Array, Array | None], Array | None]) -> Float[Array, " D"]:
         (after, before), available = row
-        start = 0 if before is None else mean_response(model, before, available)
-        return on_offer(mean_response(model, after, available) - start, available)
+        start = 0 if before is None else model.mean(before, available)
+        return on_offer(model.mean(after, available) - start, available)
 
 
 class Growth(eqx.Module):
@@ -43,12 +43,6 @@ class Growth(eqx.Module):
     def __call__(self, model: Any, row: tuple[tuple[Array, Array], Array | None]) -> Float[Array, "2 D"]:
         (_, before), available = row
         return self.sign * jnp.stack([Change()(model, row), Change()(model, ((before, None), available))])
-
-
-def mean_response(model: Any, row: Array, available: Array | None) -> Float[Array, " D"]:
-    """The shares, or a scalar response's mean."""
-    value = model(row, available)
-    return jnp.exp(value) if len(value) > 1 else value
 
 
 def on_offer(value: Array, available: Array | None) -> Array:
@@ -104,7 +98,7 @@ def variation_table(
     moved, after = _moved(rows, variable, move, h)
     initial, new = (change(bare, x, None).estimate[0] for x in (before, after))
     step = change(request, after, before)
-    growth = request.evaluate(Growth(np.sign(initial)[None]), (after, before), ratio=True)
+    growth = request.evaluate(Growth(np.sign(initial)[None]), (after, before), ratio=True, of_means=True)
     columns = {"initial": initial, "new": new, "elasticity": elasticity}
     changes = {"percent": (100, growth), "points": (100, step), "units": (total, step)}
     columns |= {name: scale * values.estimate[0] for name, (scale, values) in changes.items()}
@@ -133,7 +127,7 @@ def design_rows(rows: Points, variables: Variables) -> np.ndarray:
 def change(request: Request, after: np.ndarray, before: np.ndarray | None) -> Estimates:
     """The response at some design rows, less that at others if they are given."""
     shares = request.response.compositional and before is None
-    return check_finite(request, request.evaluate(Change(), (after, before), shares=shares))
+    return check_finite(request, request.evaluate(Change(), (after, before), of_means=True, shares=shares))
 
 
 def check_finite(request: Request, values: Estimates) -> Estimates:

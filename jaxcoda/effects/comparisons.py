@@ -12,12 +12,13 @@ from jaxtyping import Array, Bool, Float
 from jaxcoda.design.long import OUTSIDE
 from jaxcoda.design.points import Points
 from jaxcoda.effects.averages import Groups, Subset
-from jaxcoda.effects.changes import check_finite, mean_response
+from jaxcoda.effects.changes import check_finite
 from jaxcoda.effects.derivatives import is_aggregate
 from jaxcoda.effects.rows import Request, check_grouping, group_keys, read_rows
 from jaxcoda.errors import DataError, check_level, in_rows, listing, warn
 from jaxcoda.estimation.estimate import Estimate
 from jaxcoda.inference.intervals import Estimates, critical_value
+from jaxcoda.inference.unpinned import p_value_of_widened
 
 SIDES = ("before", "after")
 SIZES = (None, "totals", "weights")
@@ -28,7 +29,7 @@ class MeanResponse(eqx.Module):
     """The response at one design row. A part that is not on offer has the share 0."""
 
     def __call__(self, model: Any, row: tuple[tuple[Array, Array | None], Any]) -> Float[Array, " D"]:
-        value = mean_response(model, *row[0])
+        value = model.mean(*row[0])
         return jnp.where(jnp.isnan(value), jnp.inf, value)
 
 
@@ -62,7 +63,7 @@ def compare(
     frame = pd.DataFrame(index=sides[0].frame.index.append(sides[1].frame.index)[kept])
     both = dataclasses.replace(sides[0], frame=frame, weights=weights, available=None)
     request = Request(estimate, both, True, check_level(level), groups)
-    values = request.evaluate(MeanResponse(), inputs)
+    values = request.evaluate(MeanResponse(), inputs, of_means=True)
 
     def level_of(side: bool) -> np.ndarray:
         sums = [[subset for subset in subsets if later[subset.positions[0]] == side] for subsets in groups.sums]
@@ -80,8 +81,9 @@ def change_p_value(change: Estimates, new: np.ndarray, level: float, estimate: E
     if estimate.spec.instrumented:
         reach = np.where(change.estimate > 0, change.estimate - change.conf_low, change.conf_high - change.estimate)
         tested = change._replace(std_error=reach / critical_value(level, change.df))
+    p_value = tested.p_value()[1] if estimate.for_shares.absences is None else p_value_of_widened(change, level)
     # Where nothing changed, the estimate and its error are both rounding, and their ratio means nothing.
-    return np.where(np.abs(change.estimate) + change.std_error <= 1e-12 * np.abs(new), 1, tested.p_value()[1])
+    return np.where(np.abs(change.estimate) + change.std_error <= 1e-12 * np.abs(new), 1, p_value)
 
 
 def _weighted_alike(before: Points, after: Points, weights: str | None) -> list[Points]:

@@ -16,7 +16,7 @@ from jaxcoda.design.factors import Categorical
 from jaxcoda.design.frames import as_array, is_time
 from jaxcoda.design.points import Points
 from jaxcoda.effects.averages import stacked
-from jaxcoda.effects.changes import change, check_finite, design_rows, mean_response, on_offer
+from jaxcoda.effects.changes import change, check_finite, design_rows, on_offer
 from jaxcoda.effects.derivatives import directions, moving
 from jaxcoda.effects.rows import Request, names
 from jaxcoda.effects.variables import FEW, Variable
@@ -41,8 +41,7 @@ class LevelChange(eqx.Module):
         others, available = row
         layout = jnp.arange(self.forms)[:, None] == self.source[None]
         after, before = (
-            mean_response(model.on_basis(jnp.where(layout, own[None], 0)), others, available)
-            for own in (self.after, self.before)
+            model.on_basis(jnp.where(layout, own[None], 0)).mean(others, available) for own in (self.after, self.before)
         )
         return on_offer(after - before, available)
 
@@ -134,7 +133,8 @@ def _by_factors(request: Request, variable: Variable, levels: list[Any]) -> Esti
     pieces += list(design.by_part_matrix(rows.variables, rows.frame.index)) if design.by_part else []
     pieces += [design.levels(rows.variables, rows.frame.index)] if design.absorbed else []
     quantity = [LevelChange(after, before, source, len(distinct)) for after in afters]
-    return check_finite(request, request.evaluate(quantity, np.ascontiguousarray(np.concatenate(pieces).T)))
+    inputs = np.ascontiguousarray(np.concatenate(pieces).T)
+    return check_finite(request, request.evaluate(quantity, inputs, of_means=True))
 
 
 def _default_levels(variable: Variable) -> list[Any]:

@@ -26,7 +26,7 @@ class Mean(eqx.Module):
     """The fitted shares (or scalar mean) of one row, given as (design row, available)."""
 
     def __call__(self, model: Any, row: tuple[Array, Array | None]) -> Array:
-        return model.link.mean(model(*row))
+        return model.mean(*row)
 
 
 def labeled(estimate: Estimate, values: np.ndarray, index: pd.Index) -> Any:
@@ -128,8 +128,8 @@ def _means(estimate: Estimate, at: Points, covariance: Covariance | None, level:
     quantity: Any = Anchored(Mean()) if estimate.anchored else Mean()
     inputs: Any = at.matrix(), at.available
     inputs = (inputs, anchors(estimate, at.frame.index)) if estimate.anchored else inputs
-    shares = estimate.spec.response.compositional
-    return evaluate(quantity, estimate.model, inputs, covariance, level=level, shares=shares)
+    shares, absences = estimate.spec.response.compositional, covariance and estimate.absences
+    return evaluate(quantity, estimate.model, inputs, covariance, level=level, shares=shares, absences=absences)
 
 
 def _new_row(estimate: Estimate, at: Points, mean: Estimates, newdata: Any, level: float) -> Any:
@@ -150,7 +150,7 @@ def _new_row(estimate: Estimate, at: Points, mean: Estimates, newdata: Any, leve
         # The row's noise and the mean's error are independent, so on the logit scale they add in squares.
         reach = logit(np.stack([mean.conf_low, mean.conf_high])) - logit(shares)
         further = np.where(np.isinf(shifts), 0, np.sign(reach) * (np.hypot(shifts, reach) - np.abs(shifts)))
-        return np.where((shares > 0) & (shares < 1), expit(logit(shares) + shifts + further), shares)
+        return np.where((shares > 0) & (shares < 1), expit(logit(shares) + shifts + further), mean[2:4])
 
 
 def _from_residuals(estimate: Estimate, shares: np.ndarray, totals: np.ndarray, tails: np.ndarray) -> np.ndarray:

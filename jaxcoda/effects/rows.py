@@ -74,10 +74,12 @@ class Request:
     def variable(self, name: Any) -> Variable:
         return find(self.estimate, name, self.rows)
 
-    def evaluate(self, quantity: Any, inputs: Any, ratio: bool = False, **options: Any) -> Estimates:
+    def evaluate(
+        self, quantity: Any, inputs: Any, ratio: bool = False, of_means: bool = False, **options: Any
+    ) -> Estimates:
         """A quantity of (inputs, available) with its errors. The first axis is the rows, the groups, or of length 1.
 
-        For `ratio`, see `Averages.summed`. Only a plain average or the rows' own values take the delta method's
+        For `ratio` and `of_means`, see `Averages`. Only a plain average or the rows' own values take the delta method's
         `options`.
         """
         quantity = quantity if self.selected is None else wrapped(partial(Selected, self.selected), quantity)
@@ -85,7 +87,7 @@ class Request:
         inputs = inputs, self.rows.available
         if self.estimate.anchored:
             quantity, inputs = wrapped(Anchored, quantity), (inputs, anchors(self.estimate, self.rows.frame.index))
-        averages = Averages(self.source, quantity, inputs, weights, self.level)
+        averages = Averages(self.source, quantity, inputs, weights, self.level, of_means)
         if self.groups is not None or ratio:
             return self.by_group(averages, ratio)
         values = averages.evaluate(**options)

@@ -12,8 +12,10 @@ from jaxcoda.design.lines import Lines
 from jaxcoda.design.points import Points, points
 from jaxcoda.design.specification import Sample, Specification
 from jaxcoda.errors import DataError
+from jaxcoda.estimation.absence import Absences, find_absences
 from jaxcoda.estimation.covariance import Covariance
 from jaxcoda.estimation.uncertainty import UNCONVERGED, Solved, Uncertainty
+from jaxcoda.estimation.vcov import NeweyWest
 from jaxcoda.losses.base import Fitted
 from jaxcoda.models import Model
 from jaxcoda.penalties import ElasticNet
@@ -27,19 +29,22 @@ class Saved(NamedTuple):
         measures: The fields of `Measures`.
         facts: What a summary says about the rows.
         reading: How the table fitted was read.
+        absences: The bounds on pinned shares, if the file has any.
     """
 
     measures: dict[str, Any]
     facts: dict[str, str]
     reading: dict[str, Any]
+    absences: Absences | None = None
 
 
 class Optimum(NamedTuple):
-    """What a short panel's parameters were before their correction, and the `correction`'s name."""
+    """What a short panel's parameters were before their correction, the `correction`'s name, and a file's bounds."""
 
     model: Model
     uncertainty: Uncertainty
     correction: str
+    absences: Absences | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,9 +102,13 @@ class Estimate:
 
         In a short panel that is the optimum, where the bias of the slopes offsets the noise of the units' effects.
         """
-        if self.optimum is None:
-            return self
-        return self.replace(model=self.optimum.model, uncertainty=self.optimum.uncertainty, optimum=None)
+        return self if self.optimum is None else self._uncorrected
+
+    @functools.cached_property
+    def _uncorrected(self) -> "Estimate":
+        assert self.optimum is not None
+        saved = self.saved and self.saved._replace(absences=self.optimum.absences)
+        return self.replace(model=self.optimum.model, uncertainty=self.optimum.uncertainty, optimum=None, saved=saved)
 
     @property
     def covariance(self) -> Covariance | None:
@@ -114,6 +123,22 @@ class Estimate:
         offered = np.isfinite(fitted)
         rows = Rows(None, sample.y, sample.weights, None if offered.all() else offered, sample.totals)
         return Fitted(rows, fitted, dispersion, self.objective, self.columns)
+
+    @functools.cached_property
+    def absences(self) -> Absences | None:
+        """The bounds on pinned shares and on infinite coefficients, if the fit has pins and errors."""
+        if self.model.pins is None or self.uncertainty.missing:
+            return None
+        return self.saved.absences if self.saved else self.absences_for(np.eye(len(self.model.dense.coef)))
+
+    def absences_for(self, combinations: Float[np.ndarray, "q c"]) -> Absences:
+        """The same from the rows, for combinations of the row-level coefficients."""
+        setup, sample, vcov = self.require_solved().setup, self.require_sample(), self.uncertainty.vcov
+        ways = [] if sample.clusters is None else list(sample.clusters)
+        ways += [np.arange(sample.n) // (2 * vcov.lags + 1)] if isinstance(vcov, NeweyWest) else []
+        rows = self.model.split(points(self.spec, sample).matrix().T, sample.available)
+        with np.errstate(all="ignore"):
+            return find_absences(setup, self.model.unpinned(rows), ways, combinations)
 
     def values(self, at: Points, frame: Any = None) -> tuple[Float[np.ndarray, "D n"], np.ndarray | None]:
         """Log shares or a scalar mean at some rows; and the loss's own terms, which may read more of their `frame`."""

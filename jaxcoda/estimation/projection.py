@@ -21,20 +21,30 @@ class Projection:
     """The projection on whitened columns `x` and the factors, among rows of the given weights.
 
     Attributes:
+        x: The columns, less their projection on the factors.
         null: An orthonormal basis of the coefficients that those rows do not determine.
     """
 
     def __init__(self, x: Float[np.ndarray, "k n"], factors: Factors, weights: Float[np.ndarray, " n"]) -> None:
         self._factors, self._weights = factors, weights
-        self._x, self._effects = factors.demean(x, weights)
-        values, vectors = np.linalg.eigh((self._x * weights) @ self._x.T)
+        self.x, self._effects = factors.demean(x, weights)
+        values, vectors = np.linalg.eigh((self.x * weights) @ self.x.T)
         seen = values > 1e-12
         self.null, self._inverse = vectors[:, ~seen], (vectors[:, seen] / values[seen]) @ vectors[:, seen].T
 
     def __call__(self, values: Float[np.ndarray, "m n"]) -> Projected:
         values, effects = self._factors.demean(values, self._weights)
-        coef = (values * self._weights) @ self._x.T @ self._inverse
-        return Projected(values - coef @ self._x, coef, effects - coef @ self._effects)
+        coef = (values * self._weights) @ self.x.T @ self._inverse
+        return Projected(values - coef @ self.x, coef, effects - coef @ self._effects)
+
+    def influences(self) -> Float[np.ndarray, "k n"]:
+        """The coefficients' changes with each row's weighted value."""
+        return self._inverse @ self.x
+
+    def leverage(self) -> Float[np.ndarray, " n"]:
+        """Each row's. That from several factors is taken to add up, which overstates it."""
+        levels = sum(1 / (np.bincount(codes, self._weights)[codes] + 1e-300) for codes in self._factors.codes)
+        return np.minimum(self._weights * (np.sum(self.x * self.influences(), axis=0) + levels), 1)
 
 
 def apart_from_factors(

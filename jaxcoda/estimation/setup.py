@@ -99,12 +99,13 @@ class Setup:
             template=self.template.replace(dense=self.template.dense.replace(unidentified=Fixed(curvature)))
         )
 
-    def limits(self) -> np.ndarray | None:
-        """See `Pinned.limits`."""
+    def limits(self, combinations: np.ndarray | None = None) -> np.ndarray | None:
+        """See `Pinned.limits`. They are those of the coefficients, or of some combinations of them."""
         if self.pinned is None:
             return None
         projectors = self.template.dense.unidentified.value / (self.rows.y @ self.rows.weights)[:, None, None]
-        return self.pinned.limits(projectors, self.sides["x"].to_raw)
+        to_raw = self.sides["x"].to_raw
+        return self.pinned.limits(projectors, to_raw if combinations is None else combinations @ to_raw)
 
     def restore(self, model: Model) -> Model:
         """The parameters for the raw columns. It is linear, and they may have leading axes."""

@@ -15,6 +15,9 @@ from jaxcoda.models.absorbed import is_nested
 FEW = 5
 """A coefficient rests on few units if they count for less than this, and for less than a fifth of all."""
 
+FOLLOWS_DEPTH = "the share that replaces a zero follows this term"
+"""How the warning of unequal depth goes on after its term. `changed_parts` refuses a term that has it."""
+
 
 def fit_warnings(setup: Setup, vcov: Any) -> Iterator[str]:
     if setup.pinned is not None:
@@ -98,7 +101,7 @@ def _following_depth(setup: Setup) -> Iterator[str]:
             and special.fdtrc(rank - lower, df, gain / (rank - lower) / (least / df + 1e-300)) < 0.01
         ):
             yield (
-                f"{term}: the share that replaces a zero follows this term, as it does where the rows' totals do. "
+                f"{term}: {FOLLOWS_DEPTH}, as it does where the rows' totals do. "
                 f"{spec.family.name!r} then reads a difference in depth as an effect on the rare parts. "
                 "method='kl' and 'dirichlet_multinomial' need no replacement, and are safe from this."
             )

@@ -1,19 +1,28 @@
 """Which parts changed: each part's log change against the typical part, with control of false discoveries."""
 
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Float
 
 from jaxcoda.design.frames import as_names
-from jaxcoda.errors import DataError, check_level, listing, unknown
+from jaxcoda.errors import DataError, check_level, unknown
 from jaxcoda.estimation.covariance import Errors
 from jaxcoda.estimation.estimate import Estimate
-from jaxcoda.inference import coefficients, nulls
+from jaxcoda.estimation.warnings import FOLLOWS_DEPTH
+from jaxcoda.inference import coefficients
 from jaxcoda.inference.intervals import Estimates, interval, student
-from jaxcoda.inference.terms import Chosen, choose
+from jaxcoda.inference.terms import combination, factor_levels
+from jaxcoda.inference.unpinned import Limit
 
 ADJUSTMENTS = ("BH", "BY", "none")
+MAX_LEVELS = 30
+"""The most levels of a factor, every pair of which is compared."""
+
+Combinations = Float[np.ndarray, "q c"]
 
 
 def changed_parts(estimate: Estimate, term: str, reference: Any, adjust: Any, level: float) -> pd.DataFrame:
@@ -22,76 +31,122 @@ def changed_parts(estimate: Estimate, term: str, reference: Any, adjust: Any, le
     adjust = "none" if adjust is None else adjust
     if not isinstance(adjust, str) or adjust not in ADJUSTMENTS:
         raise unknown("adjustment", adjust, ADJUSTMENTS)
-    table = coefficients.main_table(estimate)
+    parts = coefficients.main_table(estimate).parts
     estimate.require_errors()
-    chosen = _one_column(estimate, term)
-    column, level = chosen.columns[0], check_level(level)
-    limits = np.broadcast_to(table.limits, (len(table.terms), len(table.parts)))[column]
-    values, finite = table.read(estimate.model)[column], limits == 0
+    names, combinations = _contrasts(estimate, term)
 
-    def against(weights: np.ndarray) -> Estimates:
-        """The column's coefficients less their weighted mean."""
-
-        def mix(parts: np.ndarray) -> np.ndarray:
-            return parts - (parts @ weights)[..., None]
-
-        if (errors := estimate.uncertainty.each_part(mix)) is not None:
-            return student(mix(values), Errors(*(a[column] for a in errors)), level)
-        varied = coefficients.variation(estimate, lambda model: mix(model.dense.full[..., column, :]))
-        return interval(mix(values), varied, estimate.covariance, level)
-
-    error = against(finite / max(finite.sum(), 1)).std_error
-    weights, center, own_error = _reference(reference, table.parts, values, error, finite)
-    linear = against(weights)
-    wider = np.hypot(linear.std_error, own_error) / np.maximum(linear.std_error, 1e-300)
-    low, high = (values - center + wider * (bound - linear.estimate) for bound in (linear.conf_low, linear.conf_high))
-    found = Estimates(
-        values - center + limits, *np.where(finite, [wider * linear.std_error, low, high, linear.df], np.nan)
-    )
-    p_value = found.p_value()[1]
-    if (runs_off := np.isinf(limits)).any():
-        p_value[runs_off] = _by_score(estimate, chosen, weights)[runs_off]
-    q_value, tested = p_value.copy(), ~np.isnan(p_value)
-    if adjust != "none":
-        q_value[tested] = false_discovery_control(p_value[tested], method=adjust.lower())
-    columns = {name: array for name, array in found._asdict().items() if name != "df"}
-    return pd.DataFrame({"part": list(table.parts), **columns, "p_value": p_value, "q_value": q_value})
+    # Each part gets its clearest contrast, and Bonferroni's bound pays for the choice.
+    level = 1 - (1 - check_level(level)) / len(names)
+    found = np.array([[*values[:4], p] for values, p in _changes(estimate, combinations, reference, level)])
+    best = np.nan_to_num(found[:, -1], nan=2).argmin(axis=0)
+    table = pd.DataFrame(found[best, :, np.arange(len(parts))], columns=[*Estimates._fields[:4], "p_value"])
+    table["p_value"] = table["q_value"] = np.minimum(len(names) * table["p_value"], 1)
+    if adjust != "none" and (tested := table["p_value"].notna()).any():
+        table.loc[tested, "q_value"] = false_discovery_control(table["p_value"][tested], method=adjust.lower())
+    table.insert(0, "part", list(parts))
+    return table if len(names) == 1 else table.assign(contrast=np.array(names)[best])
 
 
-def _one_column(estimate: Estimate, term: str) -> Chosen:
+def _contrasts(estimate: Estimate, term: str) -> tuple[list[str], Combinations]:
+    """The one combination of columns that `term` is; or, for a factor, the difference of each pair of its levels."""
+    design = estimate.spec.design
     if estimate.spec.instrumented or estimate.lines is not None:
         raise DataError("changed_parts() takes no instruments, and no unlabeled parts. See tidy().")
     if not estimate.spec.response.compositional:
         raise DataError("changed_parts() compares the parts of a composition, and this response is one number per row.")
-    chosen = choose(estimate.spec.design, term)
-    if chosen.by_part:
+    if len(levels := factor_levels(design, term)) > MAX_LEVELS:
+        first, second, *_ = levels
         raise DataError(
-            f"{term!r} belongs to a part, not to a row. See its coefficient in tidy(), or its elasticities."
+            f"changed_parts() tests a factor of at most {MAX_LEVELS} levels, and {term!r} has {len(levels):,}. "
+            f"Compare two, as in '{second} - {first}', or use term_tests()."
         )
-    if len(chosen.columns) > 1:
-        raise DataError(f"{term!r} has several columns. Name one: {listing(chosen.names(estimate.spec.design), 12)}.")
-    if _is_level(estimate, chosen.columns[0]):
+    pairs = {f"{b} - {a}": levels[b] - levels[a] for a, b in itertools.combinations(levels, 2)}
+    if len(levels) < 3 and np.count_nonzero(np.any(list(levels.values()), axis=0)) < 2:
+        pairs = {term: combination(design, term)}
+    combinations = np.array(list(pairs.values()))
+    if _is_level(estimate, combinations[0]):
         raise DataError(
             f"{term!r} measures how abundant each part is, not how it changed. Fit the formula with its intercept, "
             "without '0 +', and name a covariate or a level other than the base."
         )
-    return chosen
+    for name in (name for name, columns in design.terms.items() if combinations[:, columns].any()):
+        for notice in (notice for notice in estimate.notices if notice.startswith(f"{name}: {FOLLOWS_DEPTH}")):
+            raise DataError(f"changed_parts() would report false discoveries for {notice} Refit with one of them.")
+    return list(pairs), combinations
 
 
-def _is_level(estimate: Estimate, column: int) -> bool:
-    """Whether its coefficient would move if one part were more abundant by the same factor in every row.
+def _changes(
+    estimate: Estimate, combinations: Combinations, reference: Any, level: float
+) -> Iterator[tuple[Estimates, np.ndarray]]:
+    """Each combination's changes against the reference, with their p-values."""
+    used = np.flatnonzero(combinations.any(axis=0))
+    limits, bounds = _limits(estimate, combinations, used)
+    short = len(used) == 1 and estimate.uncertainty.each_part(np.asarray) is not None
+
+    def read(model: Any) -> np.ndarray:
+        return model.dense.full[..., used, :]
+
+    varied: Any = None if short else coefficients.variation(estimate, read, jointly=len(used) > 1)
+    for i, own in enumerate(combinations[:, used]):
+        values, finite = own @ read(estimate.model), limits[i] == 0
+
+        def against(weights: np.ndarray, own: np.ndarray = own, values: np.ndarray = values) -> Estimates:
+            def mix(parts: np.ndarray) -> np.ndarray:
+                return parts - (parts @ weights)[..., None]
+
+            if not short:
+                return interval(mix(values), mix(own @ varied), estimate.covariance, level)
+            errors = Errors(*(a[used[0]] for a in estimate.uncertainty.each_part(mix) or ()))
+            return student(mix(values), errors._replace(std_error=abs(own[0]) * errors.std_error), level)
+
+        changes, errors = _against_reference(against, reference, estimate.spec.response.parts, values, finite)
+        found = Estimates(changes + limits[i], *np.where(finite, errors, np.nan))
+        yield (
+            (found, found.p_value()[1])
+            if bounds is None
+            else Limit(*(a[i] for a in bounds)).apply(found, changes, level)
+        )
+
+
+def _against_reference(
+    against: Callable[[np.ndarray], Estimates], reference: Any, parts: Any, values: np.ndarray, finite: np.ndarray
+) -> tuple[np.ndarray, list[np.ndarray]]:
+    """The values less the reference, and the rest of their `Estimates`. `against` gives those less a weighted mean."""
+    weights, center, own_error = _reference(
+        reference, parts, values, against(finite / max(finite.sum(), 1)).std_error, finite
+    )
+    linear = against(weights)
+    wider = np.hypot(linear.std_error, own_error) / np.maximum(linear.std_error, 1e-300)
+    low, high = (values - center + wider * (bound - linear.estimate) for bound in (linear.conf_low, linear.conf_high))
+    return values - center, [wider * linear.std_error, low, high, linear.df]
+
+
+def _limits(estimate: Estimate, combinations: Combinations, used: np.ndarray) -> tuple[np.ndarray, Limit | None]:
+    """For each combination and part: 0, an infinity or NaN; and the bounds on the infinities."""
+    if estimate.limits is None or not estimate.limits[used].any():
+        return np.zeros((len(combinations), len(estimate.spec.response.parts))), None
+    if len(used) == 1 and (estimate.absences is not None or estimate.sample is None):
+        limits, known = combinations[:, used] * estimate.limits[used], estimate.absences
+        absences = known and known._replace(compared=known.compared[used])
+    else:
+        limits, absences = estimate.require_solved().setup.limits(combinations), estimate.absences_for(combinations)
+    return limits, absences and Limit.of(estimate.model, absences, combinations)
+
+
+def _is_level(estimate: Estimate, weights: Float[np.ndarray, " c"]) -> bool:
+    """Whether a combination would move if one part were more abundant by the same factor in every row.
 
     That adds a constant to the part's logarithm, so the columns that move are those that regress a constant.
     """
     design = estimate.spec.design
-    span = next(span for span in design.spans if column in span)
-    constants = [block.columns.start for block in design.blocks if not block.factors and block.columns.start in span]
+    constants = [block.columns.start for block in design.blocks if not block.factors]
     if constants or design.absorbed:
-        return column in constants
+        return bool(weights[constants].any())
     sample = estimate.require_sample()
-    x = design.matrix(design.variables(sample.frame, sample.available), sample.frame.index)[span]
-    x /= np.abs(x).max(axis=1, keepdims=True).clip(1e-300)
-    return bool(abs(np.linalg.lstsq(x.T, np.ones(sample.n))[0][column - span.start]) > 1e-8)
+    x = design.matrix(design.variables(sample.frame, sample.available), sample.frame.index)
+    sizes = np.abs(x).max(axis=1).clip(1e-300)
+    moved = np.linalg.lstsq(x.T / sizes, np.ones(sample.n))[0] / sizes
+    return bool(abs(weights @ moved) > 1e-8 * (np.abs(weights) @ (1 / sizes)))
 
 
 def _reference(
@@ -120,14 +175,3 @@ def _reference(
         if not chosen.any() or not finite[chosen].all():
             raise DataError("`reference` needs parts that have a finite coefficient for this term.")
     return chosen / chosen.sum(), values[chosen].mean(), 0.0
-
-
-def _by_score(estimate: Estimate, chosen: Chosen, weights: np.ndarray) -> np.ndarray:
-    """Each part's p-value from the units' pull on it, against the reference, in the model without the column."""
-    from scipy import special  # here, because it takes a tenth of a second to import
-
-    null, found = nulls.without(estimate, chosen), []
-    for units in null.ways:
-        plain, inflated = (own[0][:, 0] - own[0][:, 0] @ weights[:, None] for own in null.influences(units))
-        found.append(2 * special.ndtr(-np.abs(plain.sum(axis=0)) / (np.linalg.norm(inflated, axis=0) + 1e-300)))
-    return np.max(found, axis=0)

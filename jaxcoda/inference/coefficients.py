@@ -15,6 +15,7 @@ from jaxcoda.estimation.estimate import Estimate
 from jaxcoda.estimation.uncertainty import Mix
 from jaxcoda.inference.intervals import Estimates, interval, student
 from jaxcoda.inference.inverses import MAX_DENSE
+from jaxcoda.inference.unpinned import Limit
 from jaxcoda.inference.weak import WeakInstruments
 from jaxcoda.runtime.parameters import unflatten
 from jaxcoda.special import centered, softmax
@@ -33,6 +34,7 @@ class Coefficients(NamedTuple):
         span: The design columns that the terms are, if they are any.
         relative: Whether each term's coefficients sum to 0 over the parts.
         mix: If they are all the row-level coefficients, the function of the parts that `read` applies to them.
+        ratios: The function of the clr coefficients that they are.
     """
 
     terms: Sequence[str]
@@ -43,6 +45,7 @@ class Coefficients(NamedTuple):
     span: range | None = None
     relative: bool = False
     mix: Mix | None = None
+    ratios: Mix = np.asarray
 
 
 def main_table(estimate: Estimate) -> Coefficients:
@@ -144,11 +147,11 @@ def stacked_limits(estimate: Estimate) -> np.ndarray:
     return np.concatenate([np.broadcast_to(t.limits, (len(t.terms), len(t.parts))).ravel() for t in tables(estimate)])
 
 
-def variation(estimate: Estimate, read: Callable[[Any], np.ndarray]) -> np.ndarray | None:
-    """What `interval` takes, for linear functions of the coefficients, each of one term's."""
+def variation(estimate: Estimate, read: Callable[[Any], np.ndarray], jointly: bool = False) -> np.ndarray | None:
+    """What `interval` takes, for linear functions of the coefficients: each of one term's, unless `jointly`."""
     if (covariance := estimate.covariance) is None:
         return None
-    changes = read(unflatten(estimate.model, covariance.directions()))
+    changes = read(unflatten(estimate.model, covariance.directions(jointly)))
     return (
         changes
         if covariance.draws is None
@@ -165,6 +168,18 @@ def estimates(estimate: Estimate, table: Coefficients, level: float = 0.95) -> E
     if not np.any(table.limits):
         return values
     return Estimates(values.estimate + table.limits, *(np.where(table.limits == 0, a, np.nan) for a in values[1:]))
+
+
+def tested(estimate: Estimate, table: Coefficients, level: float = 0.95) -> tuple[Estimates, np.ndarray, np.ndarray]:
+    """`estimates`, with a bound for each infinite one that has any; and their `significance`."""
+    values = estimates(estimate, table, level)
+    if not np.isinf(table.limits).any() or estimate.limits is None or estimate.absences is None:
+        return values, *significance(estimate, table, values)
+    limit = Limit.of(estimate.model, estimate.absences, np.eye(len(table.terms)))
+    full, finite = estimate.model.dense.full, estimate.limits == 0
+    center = np.sum(full * finite, axis=1, keepdims=True) / np.maximum(finite.sum(axis=1, keepdims=True), 1)
+    bounded, p_value = limit.mixed(table.ratios, estimate.limits).apply(values, table.ratios(full - center), level)
+    return bounded, values.p_value()[0], p_value
 
 
 def matrix_frame(table: Coefficients, values: np.ndarray) -> pd.DataFrame:
@@ -204,9 +219,8 @@ def significance(estimate: Estimate, table: Coefficients, values: Estimates) -> 
     return values._replace(estimate=statistic, std_error=np.ones_like(statistic)).p_value()
 
 
-def long_frame(estimate: Estimate, table: Coefficients, values: Estimates) -> pd.DataFrame:
+def long_frame(table: Coefficients, values: Estimates, statistic: np.ndarray, p_value: np.ndarray) -> pd.DataFrame:
     """The rows of `tidy()` for one table."""
-    statistic, p_value = significance(estimate, table, values)
     numbers = {"estimate": values.estimate, "std_error": values.std_error, "statistic": statistic, "p_value": p_value}
     numbers |= {"conf_low": values.conf_low, "conf_high": values.conf_high, "df": values.df}
     terms, parts = np.indices(values.estimate.shape)[-2:].reshape(2, -1)
@@ -262,7 +276,7 @@ def selected(estimate: Estimate) -> list[str]:
 
 
 def _frame(estimate: Estimate, table: Coefficients, level: float) -> pd.DataFrame:
-    return long_frame(estimate, table, estimates(estimate, table, level))
+    return long_frame(table, *tested(estimate, table, level))
 
 
 def _by_part_reader(row: int, parts: list[int]) -> Callable[[Any], np.ndarray]:
@@ -280,7 +294,7 @@ def _in_coordinates(table: Coefficients, space: str, reference: Any, basis: Any)
     def mix(clr: np.ndarray) -> np.ndarray:
         return clr @ change if space == "ilr" else clr[..., above] - clr[..., below]
 
-    return Coefficients(table.terms, parts, lambda model: mix(table.read(model)), limits=limits, mix=mix)
+    return Coefficients(table.terms, parts, lambda model: mix(table.read(model)), limits=limits, mix=mix, ratios=mix)
 
 
 def _on_simplex(estimate: Estimate, table: Coefficients, level: float) -> pd.DataFrame:

@@ -10,9 +10,11 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxcoda.errors import DataError
+from jaxcoda.estimation.absence import Absences
 from jaxcoda.estimation.covariance import Covariance
 from jaxcoda.inference.algebra import MAX_VALUES
 from jaxcoda.inference.intervals import Estimates, interval, joined
+from jaxcoda.inference.unpinned import Unpinned, widened
 from jaxcoda.runtime.host import chunks, host_jit
 from jaxcoda.runtime.parameters import count, flatten, unflatten
 
@@ -35,6 +37,7 @@ def evaluate(
     level: float = 0.95,
     shares: bool = False,
     then: Linear | Sequence[Linear] = np.asarray,
+    absences: Absences | None = None,
 ) -> Estimates:
     """A quantity with its errors, for each row of `inputs` or, given `weights`, averaged over them.
 
@@ -51,7 +54,32 @@ def evaluate(
         shares: Whether the quantity is a share.
         then: A linear function of the quantity's own axes (the last ones), applied after differentiating. Given
             several, which each return one axis, their results are joined, and only one's variation is held at a time.
+        absences: The bounds on pinned shares, for which the intervals allow. The quantity must read `model.mean`.
     """
+    summary = partial(interval, covariance=covariance, level=level, shares=shares)
+    values = _summarized(summary, quantity, model, inputs, covariance, weights, then)
+    if absences is None or covariance is None or np.isnan(absences.offsets).all():
+        return values
+
+    def extremes(_: np.ndarray, changes: np.ndarray) -> Estimates:
+        return Estimates(_, _, changes.min(axis=0), changes.max(axis=0), _)
+
+    unpinned = Unpinned.of(model, absences, level, by_row=weights is None)
+    moves = _summarized(extremes, quantity, unpinned, inputs, None, weights, then, jacobian=True)
+    return widened(values, moves.conf_low, moves.conf_high, shares)
+
+
+def _summarized(
+    summary: Callable[[np.ndarray, Any], Estimates],
+    quantity: Quantity | list[Quantity],
+    model: Any,
+    inputs: Any,
+    covariance: Covariance | None,
+    weights: np.ndarray | None,
+    then: Linear | Sequence[Linear],
+    jacobian: bool = False,
+) -> Estimates:
+    """The `summary` of a quantity's values and of their changes: those that the covariance takes, or the `jacobian`."""
     members = quantity if isinstance(quantity, list) else [quantity]
     draws = None if covariance is None else covariance.draws
     row = jax.tree.map(lambda leaf: leaf[0], inputs)
@@ -65,24 +93,24 @@ def evaluate(
     def finish(values: np.ndarray, changes: np.ndarray | None, drawn: np.ndarray | None) -> Estimates:
         varied = changes if drawn is None else np.concatenate([drawn, changes])
         blocks = [
-            interval(block(values), None if varied is None else block(varied), covariance, level, shares)
+            summary(block(values), None if varied is None else block(varied))
             for block in ([then] if callable(then) else then)
         ]
         return blocks[0] if callable(then) else joined(blocks, -1)
 
     if weights is None:
         covariance = covariance and covariance.for_many(len(jax.tree.leaves(inputs)[0]) * outputs * len(members))
-        whole, pieces = covariance is not None and covariance.needs_jacobian(False), []
+        whole, pieces = jacobian if covariance is None else covariance.needs_jacobian(False), []
         directions = None if covariance is None or whole else covariance.directions(jointly=True)
         copies = 1 + whole * count(model) + sum(len(vectors) for vectors in (directions, draws) if vectors is not None)
         for held, chunk in chunks(inputs, max(given * min(copies, 8), outputs * len(members) * copies)):
             values, changes, drawn = each(partial(_by_row, model, chunk, directions, draws, whole=whole))
             kept = np.s_[:, : held.stop - held.start]
-            changes = None if covariance is None else changes[kept]
+            changes = None if changes is None else changes[kept]
             pieces.append(finish(values[kept[1]], changes, None if drawn is None else drawn[kept]))
         return joined(pieces, 0)
     size = count(model)
-    whole = covariance is not None and (covariance.needs_jacobian(True) or outputs * size <= LARGEST_JACOBIAN)
+    whole = jacobian if covariance is None else covariance.needs_jacobian(True) or outputs * size <= LARGEST_JACOBIAN
     directions = None if whole or covariance is None else covariance.directions()
     copies = min(outputs, size) if whole else 1
     totals: Any = None

@@ -46,12 +46,15 @@ class Pins(eqx.Module):
 
     def __call__(self, rows: Rows) -> Bool[Values, "D ..."]:
         xp = namespace(rows.x, self.parts)
-        dense, *effects = self.indicators.value
-        inside = dense @ rows.x + sum(xp.take(a, rows.levels[i], 1) for i, a in enumerate(effects)) > 1e-6
-        pinned = self.parts.T.astype(float) @ inside.astype(float) > 0
+        pinned = self.parts.T.astype(float) @ self.inside(rows).astype(float) > 0
         for i, parts in enumerate(self.absorbed):
             pinned = pinned | xp.take(parts, rows.levels[i], 0).T
         return pinned
+
+    def inside(self, rows: Rows) -> Bool[Values, "L ..."]:
+        """Whether the rows are in each level of the row-level terms."""
+        xp, (dense, *effects) = namespace(rows.x, self.parts), self.indicators.value
+        return dense @ rows.x + sum(xp.take(a, rows.levels[i], 1) for i, a in enumerate(effects)) > 1e-6
 
 
 def _role(name: str) -> Any:
@@ -151,6 +154,16 @@ class Model(Record):
         if self.pins is not None:
             available = ~self.pins(rows) if available is None else available & ~self.pins(rows)
         return self.link(self.replace(dispersion=None).eta(rows), available)
+
+    def unpinned(self, rows: Rows) -> Float[Values, "D ..."]:
+        """`fitted`, with a pinned part's log odds against the others as its coefficients' stand-ins give them."""
+        logits, fitted = self.replace(dispersion=None).eta(rows).linear, self.fitted(rows)
+        xp = namespace(logits)
+        return logits - xp.where(xp.isneginf(fitted), -xp.inf, logits - fitted).max(axis=0)
+
+    def mean(self, row: Float[Values, "c ..."], available: Bool[Values, "D ..."] | None) -> Float[Values, "D ..."]:
+        """The shares at a design row, or a scalar response's mean."""
+        return self.link.mean(self(row, available))
 
     @property
     def plain(self) -> bool:

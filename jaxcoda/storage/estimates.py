@@ -21,7 +21,15 @@ from jaxcoda.presentation.summary import sample_facts
 from jaxcoda.storage.archive import pack, unpack
 from jaxcoda.storage.covariance import read_covariance, read_weakness, without_rows, write_covariance, write_weakness
 from jaxcoda.storage.lines import read_lines, write_lines
-from jaxcoda.storage.parameters import Arrays, checked, read_model, read_vectors, write_model, write_vectors
+from jaxcoda.storage.parameters import (
+    Arrays,
+    checked,
+    read_absences,
+    read_model,
+    read_vectors,
+    write_model,
+    write_vectors,
+)
 from jaxcoda.storage.plain import Plain
 from jaxcoda.storage.sample import read_sample, text_columns, write_sample
 from jaxcoda.storage.specification import read_specification, write_specification
@@ -98,6 +106,8 @@ def _write_parameters(estimate: Estimate, with_rows: bool) -> tuple[dict[str, An
     model, uncertainty = estimate.model, estimate.uncertainty
     form: dict[str, Any] = {"covariance": None, "bootstrap": None}
     arrays = write_model(model)
+    if estimate.absences is not None:
+        arrays |= {f"absences/{name}": array for name, array in estimate.absences._asdict().items()}
     if isinstance(covariance := estimate.covariance, WeakInstruments):
         arrays |= write_weakness(covariance.weakness, model)
         covariance = covariance.inner
@@ -145,7 +155,7 @@ def _read(form: dict[str, Any], arrays: Arrays) -> Estimate:
         max_steps=form["max_steps"],
         lines=form.get("lines") and read_lines(form["lines"], arrays, spec, sample),
         anchored=bool(form.get("anchored") and sample and (spec.long or form.get("lines"))),
-        saved=Saved(found, dict(form["facts"]), dict(form["reading"])),
+        saved=Saved(found, dict(form["facts"]), dict(form["reading"]), read_absences(model, arrays)),
         **{name: kind(plain.read(form[name])) for name, kind in _SCALARS.items()},
     )
     vcov = NeweyWest(form["lags"]) if form["vcov"] == "newey-west" else form["vcov"]
@@ -169,7 +179,12 @@ def _read(form: dict[str, Any], arrays: Arrays) -> Estimate:
     optimum = None
     if plain_form := form.get("optimum"):
         own = {name.removeprefix("optimum/"): array for name, array in arrays.items() if name.startswith("optimum/")}
-        optimum = Optimum(frozen(read_model(spec, own)), errors(plain_form, own, False), plain_form["correction"])
+        optimum = Optimum(
+            frozen(read_model(spec, own)),
+            errors(plain_form, own, False),
+            plain_form["correction"],
+            read_absences(model, own),
+        )
     return estimate.replace(uncertainty=errors(form, arrays, optimum is not None), optimum=optimum)
 
 

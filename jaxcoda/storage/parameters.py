@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from jaxcoda.design.specification import Specification
+from jaxcoda.estimation.absence import Absences
 from jaxcoda.estimation.setup import by_part_template
 from jaxcoda.models import Model, Pins, template
 from jaxcoda.runtime.parameters import Fixed, flatten, unflatten
@@ -69,6 +70,14 @@ def read_model(spec: Specification, arrays: Mapping[str, np.ndarray]) -> Model:
     indicators = tuple(checked(arrays, name, (count, width)) for name, width in widths)
     own = tuple(checked(arrays, f"{name}_parts", (size, parts)) for name, size in zip(names, sizes, strict=True))
     return model.replace(pins=Pins(Fixed(indicators), checked(arrays, "pins/parts", (count, parts)), own))
+
+
+def read_absences(model: Model, arrays: Mapping[str, np.ndarray]) -> Absences | None:
+    if model.pins is None or "absences/offsets" not in arrays:
+        return None
+    (columns, parts), levels = model.dense.full.shape, sum(map(len, (model.pins.parts, *model.pins.absorbed)))
+    shapes = {"offsets": (levels, parts), "lumps": (parts,), "compared": (columns, parts)}
+    return Absences(**{name: checked(arrays, f"absences/{name}", shape) for name, shape in shapes.items()})
 
 
 def checked(arrays: Mapping[str, np.ndarray], name: str, shape: tuple[int, ...]) -> np.ndarray:

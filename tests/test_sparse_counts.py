@@ -56,6 +56,73 @@ def test_a_pinned_part_counts_as_evidence():
     assert np.isfinite(fit.bootstrap(50).elasticities("x", "eydx").std_error).all()
 
 
+def one_choice(chosen):
+    """Groups of 20, 20 and 20 rows, in which so many choose `c`."""
+    choices = np.concatenate([np.r_[np.full(k, 2), np.arange(20 - k) % 2] for k in chosen])
+    return GAP.assign(**dict(zip(ABC, np.eye(3)[choices].T, strict=True)))
+
+
+def test_an_absent_part_has_an_upper_bound():
+    data = one_choice([4, 0, 4])
+    fit = jc.fit("a + b + c ~ g", data)
+    south = fit.predict_interval(data[20:21]).set_index("part").loc["c"]
+    assert south.estimate == south.conf_low == 0
+    assert 1 < south.conf_high / stats.binomtest(0, 20).proportion_ci().high < 1.4
+    assert fit.predict_interval(data[20:21], "prediction").conf_high.iloc[2] >= south.conf_high
+    assert fit.contrasts("g").query("part == 'c' and level == 'south'").conf_high.item() > 0
+    never = jc.fit("a + b + c ~ g", data, available=data.assign(a=1, b=1, c=1 * (data.g != "south"))[ABC])
+    assert never.predict_interval(data[20:21], available=True).conf_high.iloc[2] == 0
+
+
+@pytest.mark.parametrize("chosen", [1, 4, 10])
+def test_the_test_of_an_absent_part_agrees_with_its_interval_and_with_fishers(chosen):
+    data = one_choice([chosen, 0, 10])
+    fit = jc.fit("a + b + c ~ g", data)
+    row, exact = fit.changed_parts("g[T.south]", "clr").iloc[2], stats.fisher_exact([[chosen, 20 - chosen], [0, 20]])[1]
+    assert 0.5 * exact < row.p_value < np.sqrt(exact) + 1e-9
+    tidy = fit.tidy().query("term == 'g[T.south]' and part == 'c'").iloc[0]
+    assert_allclose([tidy.p_value, tidy.conf_low, tidy.conf_high], [row.p_value, -np.inf, row.conf_high])
+    if row.p_value < 1:
+        assert abs(fit.changed_parts("g[T.south]", "clr", level=1 - row.p_value).conf_high[2]) < 1e-8
+    change = fit.compare(data[:20], data[20:40]).iloc[2]
+    assert (change.p_value < 0.05) == (change.conf_high < 0) == (chosen == 10)
+
+
+def test_bounds_survive_saving_and_the_bootstrap(tmp_path):
+    fit = jc.fit("a + b + c ~ g + x", GAP.assign(w=1 + GAP.index % 3, u=GAP.index // 2), weights="w", cluster="u")
+
+    def bounds(fit):
+        return fit.predict_interval(GAP[20:21]).conf_high[2], fit.changed_parts("g[T.south]", "clr").conf_high[2]
+
+    assert bounds(fit)[0] > 0 > bounds(fit)[1]
+    assert_allclose(bounds(fit.bootstrap(50)), bounds(fit))
+    for data in (True, False):
+        fit.save(tmp_path / "fit.jaxcoda", data=data)
+        assert_allclose(bounds(jc.load(tmp_path / "fit.jaxcoda")), bounds(fit))
+
+
+def test_an_average_over_units_that_lack_a_part_stays_narrow():
+    data = one_choice([4, 4, 4]).sample(frac=1, random_state=0).assign(unit=np.arange(60) // 3)
+    fit = jc.fit("a + b + c ~ x | unit", data, vcov="HC0")
+    lacking = data[data.groupby("unit").c.transform("sum") == 0]
+    alone, together = (fit.scenario("x", at, h=[0]).conf_high.iloc[2] for at in (lacking[:3], lacking))
+    assert alone > 0.3 and 0 < together < 4 / len(lacking) * 1.5
+
+
+def test_changes_along_a_combination_and_between_any_levels():
+    fit, west = (jc.fit(f"a + b + c ~ x + {g}", GAP) for g in ("g", "C(g, Treatment('west'))"))
+    columns = ["estimate", "conf_low", "conf_high", "p_value"]
+    for level in ("north", "south"):
+        want = west.changed_parts(f"C(g, Treatment('west'))[T.{level}]")
+        assert_allclose(fit.changed_parts(f"g[{level}] - g[west]")[columns], want[columns], rtol=1e-5)
+    joint = fit.changed_parts("g")
+    assert_allclose(joint.p_value, west.changed_parts("C(g, Treatment('west'))").p_value, rtol=1e-5)
+    assert joint.q_value[2] < 0.001 and "south" in joint.contrast[2]
+    for text, message in (("x + z", "Cannot read"), ("x + 1", "Cannot read"), ("g[north]", "always 0")):
+        with pytest.raises(jc.DataError, match=message):
+            fit.changed_parts(text)
+
+
 def test_a_part_that_an_absorbed_level_lacks():
     absorbed, dummies = (jc.fit(f"a + b + c ~ x {g}", GAP, vcov="HC0") for g in ("| g", "+ g"))
     assert_allclose(absorbed.predict(GAP), dummies.predict(GAP), atol=1e-9)
@@ -117,6 +184,9 @@ def test_a_replaced_share_that_follows_a_term_is_named():
     with pytest.warns(UserWarning, match="^group: .*'kl' and 'dirichlet_multinomial'") as caught:
         fit = jc.fit("a + b + c ~ group + x", data, method="logratio", zeros=rule)
     assert len(caught) == 1 and "group (see below)" in str(fit.summary())
+    with pytest.raises(jc.DataError, match=r"false discoveries for group: .*'kl'"):
+        fit.changed_parts("group + x")
+    assert fit.changed_parts("x").p_value.notna().all()
     assert not jc.fit("a + b + c ~ x", data, method="logratio", zeros=rule).summary().notes
 
 

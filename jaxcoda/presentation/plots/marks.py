@@ -86,7 +86,8 @@ def dots(
     (ax.axhline if upright else ax.axvline)(0, color=GRAY, linewidth=0.8)
     if "conf_low" in table and table["conf_low"].notna().any():
         bars = ax.vlines if upright else ax.hlines
-        bars(places, table["conf_low"], table["conf_high"], colors=shades, linewidth=1.4 if upright else 1.8)
+        ends = table[["conf_low", "conf_high"]].where(np.isfinite(table["estimate"]), axis=0).to_numpy().T
+        bars(places, *ends, colors=shades, linewidth=1.4 if upright else 1.8)
     finite = np.isfinite(values)
     ax.scatter(*(values[finite], places[finite])[::order], c=colors[finite], s=size, linewidths=0, zorder=3)
     edges = ax.get_xaxis_transform() if upright else ax.get_yaxis_transform()

@@ -306,6 +306,7 @@ def tour():
         jc.fit_path(f"{left} ~ secret_x + z", data, folds=2).best,
         jc.fit(f"{left} ~ secret_x | unit", data).bse,
         jc.fit(f"{left} ~ secret_x", data, nests=nests).tidy(),
+        jc.fit(f"{left} ~ z | unit", data.assign(unit=np.arange(50) // 3), method="js").params,
         jc.ilr(data[parts]),
     ]
     return data, [result.select_dtypes("number") if isinstance(result, pd.DataFrame) else result for result in results]

@@ -78,7 +78,7 @@ class Pairs:
         inverted, length = inverse(at.hessian, 1e-11), 1.0
         for _ in range(MAX_STEPS):
             step = -inverted @ self.gradient(at.cells)
-            if np.abs(step).max(initial=0) < 3e-5:  # what is left after this step is about its square
+            if np.abs(step).max(initial=0) < 3e-4:  # what is left after this step is about its square
                 return at._replace(coef=at.coef + step)
             trial = self.expand(start, at.coef + length * step)
             gradient = self.gradient(trial.cells)
@@ -110,7 +110,15 @@ class Pairs:
             expected = (observed + early[k] * late[j]) * chance
             scores[:, run] = signs @ (expected - observed)
             curvature = expected * (1 - chance)
-            grams += self._grams(np.vstack([-curvature, touching @ curvature]), t, s, left, right)
+            x = self.x.take(t, 1) - self.x.take(s, 1)
+            if len(self.by_part):
+                own = self.by_part.take(t, 2) - self.by_part.take(s, 2)
+                x = np.concatenate([np.broadcast_to(x[:, None], (len(x), *own.shape[1:])), own]).swapaxes(0, 1)
+                grams += (x[left] * np.vstack([-curvature, touching @ curvature])[:, None]) @ x[right].mT
+            else:
+                grams[: len(j)] -= part_grams(x, curvature)
+        if not len(self.by_part):  # all parts have the same columns, so a part's own block is the sum of its others
+            grams[len(j) :] = -(touching @ grams[: len(j)].reshape(len(j), -1)).reshape(D, K, K)
         hessian = np.zeros((K, D, K, D))
         hessian[:, left, :, right], hessian[:, right, :, left] = grams, grams.mT
         n = y.shape[1]
@@ -137,16 +145,7 @@ class Pairs:
         S = inverse(G @ Z.T, 1e-11)
 
         def solve(scores: np.ndarray) -> np.ndarray:
-            further = scores @ G.T @ (S @ S - S) @ G
+            further = scores @ G.T @ (S @ S - S) @ G  # first, since `solve` may overwrite the scores
             return linear.solve(scores) + further
 
         return dataclasses.replace(linear, scores=Scores(at.cells, None), solve=solve), root @ at.coef @ S @ G
-
-    def _grams(self, weights: Cells, t: Codes, s: Codes, left: Codes, right: Codes) -> Float[np.ndarray, "E K K"]:
-        """For each row of `weights`, the products of the pairs' differences in two parts' columns."""
-        x = self.x.take(t, 1) - self.x.take(s, 1)
-        if not len(self.by_part):
-            return part_grams(x, weights)
-        by_part = self.by_part.take(t, 2) - self.by_part.take(s, 2)
-        columns = np.concatenate([np.broadcast_to(x[:, None], (len(x), *by_part.shape[1:])), by_part]).swapaxes(0, 1)
-        return (columns[left] * weights[:, None]) @ columns[right].mT

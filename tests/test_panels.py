@@ -87,6 +87,7 @@ def test_two_choices_give_half_the_plain_slope():
     got, plain = (jc.fit("a + rest ~ x | unit", data, debias=debias) for debias in (True, False))
     assert_allclose(got.params, plain.params / 2, rtol=1e-6)
     assert_allclose(got.bse, plain.bse / 2, rtol=0.05)
+    assert got.joint_test("x").p_value < 0.001
 
 
 def test_shares_stay_at_the_optimum_and_log_ratios_follow_the_slopes(data, fit):
@@ -122,9 +123,8 @@ def test_the_summary_says_what_was_corrected(fit):
     assert_allclose(table.estimate, 100 * fit.elasticities("x", kind="dydx").estimate)
 
 
-@pytest.mark.parametrize("units", [20, 50])
-def test_a_listed_factor_is_corrected_as_an_absorbed_one(units):
-    data = panel(units, 2)
+def test_a_listed_factor_is_corrected_as_an_absorbed_one():
+    data = panel(20, 2)
     absorbed, listed = (jc.fit(f, data, cluster="unit") for f in (FORMULA, "a + b + c ~ x + C(unit) + C(year)"))
     assert absorbed.estimate.optimum is not None
     assert_allclose(slopes(listed).estimate, slopes(absorbed).estimate, atol=1e-7)

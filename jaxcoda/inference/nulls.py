@@ -121,7 +121,11 @@ def without(estimate: Estimate, chosen: Chosen) -> Null:
         sizes = np.any(whole.rows.by_part != 0, axis=2).sum(axis=1)
         df += int(np.where(np.arange(len(sizes)) < len(own.shared), 1, sizes) @ dropped)
     whole = whole.replace(rows=whole.rows.replace(available=null.rows.available), template=model, pinned=null.pinned)
-    return Null(estimate, _linearized(whole.anchored(), null.rows if estimate.optimum else None), null, tested, df)
+    whole = whole.anchored()
+    linear = linearize(whole.loss, whole.template, whole.rows, whole.sample.n, null=True)
+    if estimate.optimum is not None and (panel := ShortPanel.find(whole)) is not None:
+        linear = panel.at_null(linear, null.rows, chosen.columns)
+    return Null(estimate, _of_columns(linear), null, tested, df)
 
 
 def ordinary_logit(estimate: Estimate) -> Solution:
@@ -133,7 +137,7 @@ def ordinary_logit(estimate: Estimate) -> Solution:
 
 def at_ordinary_logit(estimate: Estimate) -> Null:
     setup, model = estimate.require_solved().setup, _released(ordinary_logit(estimate).model)
-    linear = _linearized(setup.replace(template=model))
+    linear = linearize(setup.loss, model, setup.rows, setup.sample.n, null=True)
     return Null(
         estimate, linear, setup, lambda model: [model.dissimilarity.value[:, None]], len(model.dissimilarity.value)
     )
@@ -170,12 +174,9 @@ def _nested(model: Any, within: np.ndarray, carries: dict[str, np.ndarray], lamb
     return [*(centered(own, axis=-1) for own in inside), centered(between, axis=-1)]
 
 
-def _linearized(setup: Setup, debiased: Rows | None = None) -> Linearization:
-    """If a short panel's slopes are `debiased`, that is the null model's rows."""
-    linear = linearize(setup.loss, setup.template, setup.rows, setup.sample.n, null=True)
-    if debiased is not None and (panel := ShortPanel.find(setup)) is not None:
-        linear = panel.at_null(linear, debiased)
-    return linear if setup.template.absorbed is None else linear.along(np.eye(linear.columns, linear.size))
+def _of_columns(linear: Linearization) -> Linearization:
+    """The same, in the parameters that are no absorbed effects."""
+    return linear if linear.model.absorbed is None else linear.along(np.eye(linear.columns, linear.size))
 
 
 def _held(model: Model, lambdas: np.ndarray) -> Model:

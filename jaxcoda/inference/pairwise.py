@@ -60,8 +60,8 @@ class Pairs:
         self.by_part = np.zeros((0, D, n)) if rows.by_part is None else within(rows.by_part)
 
         # From the coefficients to one for every column and part. A row-level column holds its last part at 0.
-        k, each = len(self.x), np.eye((len(self.x) + len(self.by_part)) * D)
-        each = each.reshape(-1, D, len(each))
+        k, K = len(self.x), len(self.x) + len(self.by_part)
+        each = np.eye(K * D).reshape(K, D, K * D)
         self.ties = np.vstack([*each[:k, :-1], each[k : k + shared].sum(axis=1), *each[k + shared :]])
 
     def logits(self, coef: Float[np.ndarray, " m"]) -> Float[np.ndarray, "D n"]:

@@ -83,16 +83,18 @@ class ShortPanel(NamedTuple):
         ]
         return jax.tree.map(lambda *biases: sum(biases)[:, :n], *each)
 
-    def at_null(self, linear: Linearization, null: Rows) -> Linearization:
-        """The corrected form of a linearization at the optimum of a null model, which has the rows `null`."""
-        if self.correction == "analytic":
-            return linear  # the bias scales the other slopes, and the null's refit has taken that up
-        logits, restricted, whole = (
-            linear.model.eta(linear.fit.rows).linear,
-            self.pairs(null),
-            self.pairs(self.setup.rows),
-        )
-        logits = logits + restricted.logits(restricted.minimize(logits).coef)
+    def at_null(self, linear: Linearization, null: Rows, tested: list[int]) -> Linearization:
+        """The corrected form of a linearization at the optimum of a null model, which has the rows `null`.
+
+        Pairs say nothing of the units' own columns, if those are `tested`. The analytic bias mostly scales the other
+        slopes, which the null's refit takes up.
+        """
+        own = [c for label in self.factors for c in self.setup.spec.design.terms.get(label, ())]
+        if self.correction == "analytic" or not set(own).isdisjoint(tested):
+            return linear
+        logits, whole = linear.model.eta(linear.fit.rows).linear, self.pairs(self.setup.rows)
+        if len((restricted := self.pairs(null)).ties):
+            logits = logits + restricted.logits(restricted.minimize(logits).coef)
         return whole.linearized(linear, whole.expand(logits, np.zeros(len(whole.ties))))[0]
 
 

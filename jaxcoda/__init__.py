@@ -13,6 +13,7 @@ __version__ = "0.2.0"
 _HOMES = {
     "transforms.amalgamation": ["amalgamate", "pool_rare"],
     "design.nests": ["Nests"],
+    "transforms.limits": ["BelowLimit"],
     "transforms.replacement": ["ZeroReplacement"],
     "transforms.coordinates": [
         "alr",
@@ -23,6 +24,7 @@ _HOMES = {
         "clr_inv",
         "ilr",
         "ilr_inv",
+        "impute",
         "replace_zeros",
     ],
     "errors": ["ConvergenceError", "DataError"],
@@ -73,8 +75,10 @@ if TYPE_CHECKING:
         clr_inv,
         ilr,
         ilr_inv,
+        impute,
         replace_zeros,
     )
+    from jaxcoda.transforms.limits import BelowLimit
     from jaxcoda.transforms.replacement import ZeroReplacement
 
 

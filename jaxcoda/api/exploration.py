@@ -12,7 +12,7 @@ from jaxcoda.errors import check_level, kept_notices
 from jaxcoda.presentation.exploration import ExplorationSummary, summarize
 from jaxcoda.transforms.geometry import Compositions, Geometry, describe, read_rows
 from jaxcoda.transforms.outliers import robust_distances
-from jaxcoda.transforms.replacement import ZeroReplacement
+from jaxcoda.transforms.replacement import Rule
 
 if TYPE_CHECKING:
     from jaxcoda.presentation.plots.exploration import ExplorationPlots
@@ -83,7 +83,7 @@ class Exploration(Geometry):
 
 
 def explore(
-    data: Any, parts: Iterable[str] | str, zeros: ZeroReplacement | None = None, weights: str | None = None
+    data: Any, parts: Iterable[str] | str, zeros: Rule | None = None, weights: str | None = None
 ) -> Exploration:
     """Describe a composition before any regression: its center, variation, principal components, outliers and zeros.
 
@@ -92,7 +92,7 @@ def explore(
     Args:
         data: A pandas, Polars or Arrow table. Its other columns can color the plots.
         parts: The columns of up to 5,000 parts: a list, or a pattern such as `"age_*"`.
-        zeros: A rule for zeros, which is needed if there are any.
+        zeros: A `ZeroReplacement` or a `BelowLimit` for zeros, which is needed if there are any.
         weights: A column of row weights w, on any scale. With w summing to 1, variances have the divisor 1 - sum(w^2),
             which for equal weights is the usual n - 1.
 

@@ -1,12 +1,10 @@
 """`fit_groups`: the same regression within each group of a table."""
 
-import collections
 import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import numpy as np
 import pandas as pd
 
@@ -16,19 +14,17 @@ from jaxcoda.design.problem import check_options, prepare, widen
 from jaxcoda.design.subtotals import DoubleCountingError
 from jaxcoda.errors import ConvergenceError, DataError, check_count, check_flag, collect_notices, listing, warn
 from jaxcoda.estimation.columns import check_design
-from jaxcoda.estimation.members import OwnRows, working_set
 from jaxcoda.estimation.search import MAX_STEPS
 from jaxcoda.estimation.setup import Setup, set_up
+from jaxcoda.estimation.together import solve_together
 from jaxcoda.estimation.unpenalized import finish
 from jaxcoda.estimation.vcov import choose_vcov, with_default_cluster
 from jaxcoda.inference.alike import Alike, is_shared, solve_alike
 from jaxcoda.inference.computed import debiased, with_errors
 from jaxcoda.inference.problems import estimate_problem
-from jaxcoda.optim.loop import Solution
-from jaxcoda.runtime.batches import map_members, warn_of_failures
-from jaxcoda.runtime.devices import lengthen
+from jaxcoda.runtime.batches import warn_of_failures
 from jaxcoda.runtime.threads import FILTERS_LOCK, quiet_blas
-from jaxcoda.transforms.replacement import ZeroReplacement, assign_rules
+from jaxcoda.transforms.replacement import Rule, assign_rules
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -133,12 +129,17 @@ def fit_groups(
             with collect_notices() as notices:
                 problem = prepare(formula, table.iloc[rows], reserved=columns, limit=check_design, **own, **options)
                 problem = with_default_cluster(problem, options.get("cluster"), vcov)
+                if problem.spec.imputed:  # it is a batch by itself
+                    estimate = estimate_problem(problem, vcov, None, max_steps, debias=debias)
+                    fits[key] = Fit(estimate.replace(notices=tuple(notices)))
+                    notes += [f"Group {key!r}: {notice}" for notice in notices]
+                    continue
                 prepared[key] = set_up(problem, may_fold=True), choose_vcov(problem.spec, problem.sample, vcov), notices
-        except DataError as error:
+        except (DataError, ConvergenceError) as error:
             failed[key] = str(error)
     counts = {name: r.count for setup, *_ in prepared.values() for name, r in setup.spec.replaced.items() if r.count}
     assign_rules(zeros, counts, "")  # refuses one rule for compositions whose zeros lie in different groups
-    solutions = _solve({key: setup for key, (setup, *_) in prepared.items()}, max_steps, progress)
+    solutions = solve_together({key: setup for key, (setup, *_) in prepared.items()}, max_steps, progress)
     for key, (setup, chosen, notices) in prepared.items():
         try:
             with collect_notices() as later:
@@ -207,28 +208,4 @@ def _available_in(available: Any, labels: pd.Index, rows: np.ndarray) -> Any:
 def _zeros_in(zeros: Any, labels: pd.Index, rows: np.ndarray) -> Any:
     if isinstance(zeros, Mapping):
         return {name: _zeros_in(rule, labels, rows) for name, rule in zeros.items()}
-    return zeros.for_rows(labels, rows) if isinstance(zeros, ZeroReplacement) else zeros
-
-
-def _solve(setups: dict[Hashable, Setup], max_steps: int, progress: bool) -> dict[Hashable, Solution]:
-    """Batch the groups that have the same columns and whose sizes lie within a factor of four."""
-    buckets = collections.defaultdict(list)
-    solutions: dict[Hashable, Solution] = {}
-    for key, setup in setups.items():
-        (arrays, form), (parameters, model) = jax.tree.flatten(setup.rows), jax.tree.flatten(setup.template)
-        shapes = (*(a.shape[:-1] for a in arrays), *(a.shape for a in parameters))
-        buckets[setup.loss, form, model, shapes, (len(setup.rows.weights) - 1).bit_length() // 2].append(key)
-    for (loss, *_), keys in buckets.items():
-        members = [setups[key] for key in keys]
-        size = max(len(setup.rows.weights) for setup in members)
-
-        def own(numbers: np.ndarray, members: Any = members, size: int = size) -> Any:
-            each = ((members[i].template, lengthen(members[i].rows, size)) for i in numbers)
-            return jax.tree.map(lambda *arrays: np.stack(arrays), *each)
-
-        work, shared = working_set(loss, members[0].template, size), (None, None, max_steps)
-        leaves, form = jax.tree.flatten(
-            map_members(OwnRows(loss), shared, own, len(keys), work, progress=progress, label="groups")
-        )
-        solutions |= {key: jax.tree.unflatten(form, [np.asarray(a[i]) for a in leaves]) for i, key in enumerate(keys)}
-    return solutions
+    return zeros.for_rows(labels, rows) if isinstance(zeros, Rule) else zeros

@@ -18,7 +18,7 @@ from jaxcoda.estimation.penalized_fit import check_penalty
 from jaxcoda.estimation.vcov import NeweyWest, takes_default_cluster, with_default_cluster
 from jaxcoda.inference.problems import estimate_problem
 from jaxcoda.losses import Loss
-from jaxcoda.transforms.replacement import ZeroReplacement
+from jaxcoda.transforms.replacement import Rule
 
 
 def fit(
@@ -30,7 +30,7 @@ def fit(
     weights: str | None = None,
     vcov: str | NeweyWest | None = None,
     cluster: str | Sequence[str] | Literal[False] | None = None,
-    zeros: ZeroReplacement | Mapping[str, ZeroReplacement] | None = None,
+    zeros: Rule | Mapping[str, Rule] | None = None,
     available: Any = None,
     nests: Mapping[str, Any] | Nests | str | None = None,
     by_part: Any = None,
@@ -60,7 +60,8 @@ def fit(
             "HC2", "CR2", "HC3" and `NeweyWest(lags)`.
         cluster: A column of cluster labels, or a list of two, for clustered errors. By default it is the first
             absorbed factor, unless `vcov` is a textbook formula. `False` takes the rows as independent.
-        zeros: A `ZeroReplacement`, or one for each composition by name. It applies only under a logarithm.
+        zeros: A `ZeroReplacement`, which applies only under a logarithm, or a `BelowLimit` for values under a
+            detection limit; or one for each composition by name.
         available: A boolean frame with the response's columns, or "nonzero": which parts were on offer.
         nests: Each nest's name with its parts, or `Nests`, for a nested logit. With unlabeled parts, a column.
         by_part: The variables with one value for each part. In a wide table, each name with its columns: a glob or

@@ -47,6 +47,7 @@ class ModelOptions:
     skip_rows: str | None
     keep_totals: bool
     unlabeled: bool = False
+    seed: int | None = None
 
     @classmethod
     def of(cls, typed: dict[str, Any]) -> "ModelOptions":
@@ -92,7 +93,7 @@ class ModelOptions:
             "frequencies": self.frequencies,
             "cluster": self.cluster,
             "strata": self.strata,
-            "zeros": self._zeros(),
+            "zeros": self._zeros() or (jc.BelowLimit(seed=self.seed or 0) if table.censored else None),
             "available": self.available and str(self.available),
             "nests": self._nests(),
         }

@@ -22,6 +22,7 @@ def keep_rows(
     weights: str | None,
     remedy: str = _REMEDY,
     occurs: Bool[np.ndarray, " given"] | bool = True,
+    listed: str = "; see `fit.dropped`",
 ) -> tuple[Bool[np.ndarray, " given"], Float[np.ndarray, " n"], str]:
     """The rows to fit, their weights scaled to sum to 1, and a sentence on the blanks if they took most rows."""
     missing = np.asarray(blank.any(axis=0))
@@ -43,7 +44,7 @@ def keep_rows(
         cause = f"every weight in {weights!r} is 0" if np.any(~missing & occurs) else "every frequency is 0"
         raise DataError(f"There are no rows to fit{f': {cause}' if len(used) else ''}.")
     if names:
-        warn(f"Dropped {dropped}; see `fit.dropped`.")
+        warn(f"Dropped {dropped}{listed}.")
     w = w / w.max()
     return kept, w / w.sum(), f"This came after dropping {dropped}. {remedy}" if 2 * missing.sum() > len(used) else ""
 

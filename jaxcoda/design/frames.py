@@ -70,6 +70,20 @@ def select(frame: pd.DataFrame, columns: Iterable[str]) -> pd.DataFrame:
     return chosen
 
 
+def by_cell(given: Any, parts: Sequence[str], index: pd.Index, what: str) -> Float[np.ndarray, "#D #n"]:
+    """A number, a Series by part or a frame by cell, lined up with a composition. What it lacks is NaN."""
+    if isinstance(given, pd.DataFrame):
+        if not (given.index.equals(index) or given.index.is_unique):
+            raise DataError(f"{what} by cell needs the data's own index, since its row labels repeat.")
+        given = (given if given.index.equals(index) else given.reindex(index)).reindex(columns=list(parts))
+    elif isinstance(given, pd.Series):
+        given = given.reindex(list(parts)).to_frame().T
+    else:
+        return np.full((1, 1), float(given))
+    given = given if all_numbers(given) else given.apply(pd.to_numeric, errors="coerce")
+    return np.asarray(given.to_numpy(float, na_value=np.nan).T)
+
+
 def is_number(column: pd.Series) -> bool:
     """Whether the column's type is a real number or a boolean."""
     return column.dtype.kind == "b" or (
@@ -174,8 +188,9 @@ def numbers(column: pd.Series, remedy: str = "") -> np.ndarray:
         if (text := np.isnan(values)).any():
             raise DataError(
                 f"Column {column.name!r} has text where numbers belong {in_rows(column.index[text])}: "
-                f"{listing(map(repr, column[text].astype(str).unique()))}. Replace it with numbers (for a value "
-                f"under a detection limit, 0 together with zeros=), or with NaN to drop those rows.{remedy}"
+                f"{listing(map(repr, column[text].astype(str).unique()))}. Replace it with numbers (a part may "
+                f"keep cells under a detection limit, such as '<0.05', with zeros=BelowLimit()), or with NaN to drop "
+                f"those rows.{remedy}"
             )
     if not np.isfinite(values).all():
         raise DataError(

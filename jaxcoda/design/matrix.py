@@ -34,7 +34,8 @@ from jaxcoda.design.levels import Factors
 from jaxcoda.errors import DataError
 from jaxcoda.runtime.threads import one_at_a_time
 from jaxcoda.simplex import helmert_basis
-from jaxcoda.transforms.replacement import Replaced
+from jaxcoda.transforms.limits import read_limits
+from jaxcoda.transforms.replacement import Replaced, Rule
 
 Offered = Bool[np.ndarray, "D n"] | None
 
@@ -247,9 +248,11 @@ class Design:
 
     def _row_variables(self, frame: pd.DataFrame) -> dict[str, Any]:
         variables: dict[str, Any] = {}
+        wholes = {source.name: source.columns for source in self.names.sources.values() if source.kind == "composition"}
+        frame, rules = read_limits(frame, {name: own.rule for name, own in self.replaced.items()}, wholes)
         for alias, source in self.names.sources.items():
             if source.kind == "composition":
-                variables[alias] = self._positive(source.name, source.columns, frame)
+                variables[alias] = self._positive(source.name, source.columns, frame, rules.get(source.name))
             elif source.kind == "total":
                 variables[alias] = pd.Series(np.log(read_amounts(frame, source.columns).sum(axis=0)))
             elif source.kind != "by_part":
@@ -277,11 +280,11 @@ class Design:
                     f"enters by its log-ratios: write {source} alone or in an interaction, or log_total({source})."
                 )
 
-    def _positive(self, name: str, parts: tuple[str, ...], frame: pd.DataFrame) -> np.ndarray:
+    def _positive(self, name: str, parts: tuple[str, ...], frame: pd.DataFrame, rule: Rule | None) -> np.ndarray:
         amounts = read_amounts(frame, parts)
-        if name in self.replaced:
+        if rule is not None:
             self.replaced[name].check_units(name, amounts, frame.index)
-            return self.replaced[name].rule.apply(amounts, parts, frame.index)
+            return rule.apply(amounts, parts, frame.index)
         if not amounts.all():
             raise DataError(
                 f"The covariate composition {name!r} enters by logarithms, but has zeros: "

@@ -24,12 +24,13 @@ from jaxcoda.design.outline import Outline, outline
 from jaxcoda.design.response import read_response
 from jaxcoda.design.specification import Sample, Specification
 from jaxcoda.design.survey import read_design, read_frequencies
-from jaxcoda.design.wholes import check_response, read_compositions
+from jaxcoda.design.wholes import check_response, compositions, read_compositions
 from jaxcoda.errors import DataError, listing, unknown, warn
 from jaxcoda.runtime.host import empty
 from jaxcoda.runtime.rows import padded_size
 from jaxcoda.runtime.threads import one_at_a_time
-from jaxcoda.transforms.replacement import Replaced, ZeroReplacement, assign_rules
+from jaxcoda.transforms.limits import BelowLimit, read_limits, shares_hidden
+from jaxcoda.transforms.replacement import Replaced, Rule, assign_rules
 
 _OPTIONS = (
     "parts",
@@ -96,7 +97,7 @@ def prepare(
     frequencies: str | None = None,
     strata: str | None = None,
     cluster: str | Sequence[str] | Literal[False] | None = None,
-    zeros: ZeroReplacement | Mapping[str, ZeroReplacement] | None = None,
+    zeros: Rule | Mapping[str, Rule] | None = None,
     available: Any = None,
     nests: Any = None,
     by_part: Any = None,
@@ -117,7 +118,7 @@ def prepare(
     options |= {"available": available, "nests": nests, "by_part": by_part, "long": long}
     options |= {"frequencies": frequencies, "strata": strata}
     model = outline(formula, table, reserved=reserved, columns=columns, **options)
-    used = model.used(table)
+    used, zeros = read_limits(model.used(table), zeros, compositions(model.response, model.covariates, model.nuisance))
     blank, excused = _blank_cells(model, used, available)
     counts = read_frequencies(used, frequencies)
     kept, w, blanks = keep_rows(used, blank, weights, occurs=counts > 0)
@@ -135,9 +136,11 @@ def prepare(
         check_response(model, y)
         offered = _offered(model, available, y, frame, used.index, rows)
         replaced, response = _replacements(model, zeros, frame, y, offered, used.index, rows), model.response
+        if penalized and response.name in replaced and replaced[response.name].censored:
+            raise DataError("A penalty cannot be combined with BelowLimit in the response. Fit without one.")
         if long is not None and ((y == 0) | (y == 1)).all() and (y.sum(axis=0) == 1).all():
             response = dataclasses.replace(response, one_hot=True)
-        if model.family.loss.needs_positive:
+        if model.family.loss.needs_positive or response.name in replaced:
             y = _positive_response(model, y, replaced.get(response.name), frame.index, offered)
         totals = y.sum(axis=0) if response.compositional else np.ones(len(frame))
         y /= totals
@@ -201,7 +204,9 @@ def _encoded(
     if spec.precision is not None and model.precision is not None:
         if model.nuisance.varying() or any(PART in term.factors for term in model.precision):
             raise DataError("The precision is one number for each row, so its formula takes no by-part term.")
-        dispersion = _padded(spec.precision, spec.precision.learn([model.precision], frame, limit=limit), frame, size)
+        dispersion = padded_design(
+            spec.precision, spec.precision.learn([model.precision], frame, limit=limit), frame, size
+        )
     if design.by_part is not None:
         by_part = empty((len(design.by_part.columns), len(design.parts), size))
         cells = design.by_part_matrix(variables, frame.index, by_part[..., :n])
@@ -217,10 +222,10 @@ def _encoded(
         design.absorbed.append(factor)
     levels[:, n:] = levels[:, :1]
     factors = design.link_levels(levels)
-    return Problem(spec, sample, _padded(design, variables, frame, size), dispersion, by_part, factors)
+    return Problem(spec, sample, padded_design(design, variables, frame, size), dispersion, by_part, factors)
 
 
-def _padded(design: Design, variables: Variables, frame: pd.DataFrame, size: int) -> np.ndarray:
+def padded_design(design: Design, variables: Variables, frame: pd.DataFrame, size: int) -> np.ndarray:
     x = empty((len(design.columns), size))
     if not np.isfinite(design.matrix(variables, frame.index, x[:, : len(frame)])).all():
         cells = ~np.isfinite(x[:, : len(frame)])
@@ -295,7 +300,8 @@ def _replacements(
     kept: np.ndarray,
 ) -> dict[str, Replaced]:
     response, under_log = model.response.name, read_compositions(model, frame)
-    if model.family.loss.needs_positive:
+    own = zeros.get(response) if isinstance(zeros, Mapping) else None if under_log else zeros
+    if model.family.loss.needs_positive or (isinstance(own, BelowLimit) and model.response.compositional):
         under_log[response] = y
     for name in zeros if isinstance(zeros, Mapping) else ():
         if name not in (declared := [*model.parts, response]):
@@ -306,8 +312,29 @@ def _replacements(
     replaced = {}
     for name, rule in assign_rules(zeros, counts, response).items():
         totals = under_log[name].sum(axis=0)
-        replaced[name] = Replaced(rule.for_rows(labels, kept), counts[name], (totals.min(), totals.max()))
+        rule, censored = rule.for_rows(labels, kept), ""
+        if isinstance(rule, BelowLimit):
+            parts = _censored_parts(model, name, offered)
+            rule, censored = rule.learn(under_log[name], parts, frame.index), shares_hidden(under_log[name] == 0, parts)
+        replaced[name] = Replaced(rule, counts[name], (totals.min(), totals.max()), censored)
     return replaced
+
+
+def _censored_parts(model: Outline, name: str, offered: np.ndarray | None) -> tuple[str, ...]:
+    """The columns of a composition that has a `BelowLimit`, if the model can have one there."""
+    response = name == model.response.name
+    obstacles = {
+        "`by_part`": model.covariates.varying(),
+        "`long`": response and model.long is not None,
+        "`available`": response and offered is not None,
+        "a response whose parts are not plain columns": response and not model.response.columns,
+        f"the counts of {model.family.name!r}": response
+        and (loss := model.family.loss).reads_totals
+        and not loss.models_total,
+    }
+    if found := [what for what, there in obstacles.items() if there]:
+        raise DataError(f"BelowLimit cannot be combined with {found[0]}. Give {name!r} a ZeroReplacement, or no rule.")
+    return compositions(model.response, model.covariates, model.nuisance)[name]
 
 
 def _positive_response(

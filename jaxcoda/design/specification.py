@@ -13,6 +13,7 @@ from jaxcoda.design.long import Long
 from jaxcoda.design.matrix import Design
 from jaxcoda.design.response import Response
 from jaxcoda.design.survey import Strata
+from jaxcoda.transforms.limits import BelowLimit
 from jaxcoda.transforms.replacement import Replaced
 
 
@@ -57,6 +58,11 @@ class Specification:
     @property
     def instrumented(self) -> bool:
         return split_instruments(self.formula) is not None
+
+    @property
+    def imputed(self) -> dict[str, BelowLimit]:
+        """The rule of each composition that had values under a detection limit."""
+        return {name: own.rule for name, own in self.replaced.items() if own.count and isinstance(own.rule, BelowLimit)}
 
     @property
     def by_part(self) -> dict[str, tuple[str | None, ...]]:

@@ -5,7 +5,9 @@ import pandas as pd
 from jaxtyping import Float
 
 from jaxcoda.design.compositions import check_present, check_whole, read_amounts
+from jaxcoda.design.formula import Names
 from jaxcoda.design.outline import Outline
+from jaxcoda.design.response import Response
 from jaxcoda.design.subtotals import check_disjoint
 from jaxcoda.design.units import check_alike, named_units
 
@@ -24,6 +26,13 @@ def check_response(model: Outline, y: Float[np.ndarray, "D n"]) -> None:
         else:  # one column has one unit, and the outside good is no part of the table
             inside = len(parts) - model.long.outside
             check_disjoint(y[:inside], parts[:inside], _AS_IT_IS)
+
+
+def compositions(response: Response, *sides: Names) -> dict[str, tuple[str, ...]]:
+    """The columns of each composition that a model reads as one."""
+    sources = (source for names in sides for source in names.sources.values())
+    found = {source.name: source.columns for source in sources if source.kind == "composition"}
+    return found | ({response.name: response.columns} if response.columns else {})
 
 
 def read_compositions(model: Outline, frame: pd.DataFrame) -> dict[str, Float[np.ndarray, "D n"]]:

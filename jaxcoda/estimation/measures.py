@@ -41,10 +41,8 @@ def measures(estimate: Estimate) -> Measures:
         return Measures(**estimate.saved.measures)
     loss, fit = estimate.spec.family.loss, estimate.fitted
     on_lines = estimate.lines is not None and not estimate.spec.response.compositional  # no density of the shares
-    llf, further = (None if estimate.penalty or estimate.spec.instrumented or on_lines else loss.likelihood(fit)) or (
-        None,
-        0,
-    )
+    lacking = estimate.penalty or estimate.spec.instrumented or estimate.spec.imputed or on_lines
+    llf, further = (None if lacking else loss.likelihood(fit)) or (None, 0)
     y, w, m, offered = fit.rows.y, fit.rows.weights, estimate.model.link.mean(fit.fitted), loss.offered(fit.rows)
     if offered is not None:  # ZADR is judged on what it models: the parts that are present
         m = m * offered / np.sum(m * offered, axis=0)

@@ -71,6 +71,8 @@ def _following_depth(setup: Setup) -> Iterator[str]:
     spec, sample = setup.spec, setup.sample
     if not ((replaced := spec.replaced.get(spec.response.name)) and replaced.count and spec.response.columns):
         return
+    if replaced.censored:
+        return
     zero = (read_parts(spec.response, sample.frame) == 0) & (sample.y > 0)
     rows = np.pad(zero.any(axis=0), (0, len(setup.rows.weights) - sample.n))
     logs = np.zeros(len(rows))

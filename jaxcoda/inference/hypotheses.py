@@ -79,7 +79,7 @@ def iia_test(estimate: Estimate) -> Test:
             " With the same covariates within and between nests, lambda is identified by functional form alone: "
             "a rejection may only mean that a nonlinear term is missing."
         )
-    if nests.sequential:
+    if nests.sequential or spec.imputed:
         result = _wald(estimate, np.eye(len(coefficients.labels(estimate)))[-q:], np.ones(q))
     elif estimate.uncertainty.vcov == "classical" and spec.weights is None:
         result = _likelihood_ratio(estimate, q)
@@ -120,8 +120,9 @@ def _of_columns(estimate: Estimate, chosen: Chosen) -> Test:
 
     Flips take the differences between strata for noise, so they are cautious there.
     """
-    only_wald = estimate.uncertainty.vcov == "classical" or estimate.spec.instrumented or estimate.spec.line_cluster
-    if only_wald or estimate.spec.strata:
+    spec = estimate.spec
+    only_wald = estimate.uncertainty.vcov == "classical" or spec.instrumented or spec.line_cluster or spec.imputed
+    if only_wald or spec.strata:
         tested = coefficients.labels(estimate).get_level_values("term").isin(chosen.names(estimate.spec.design))
         if not coefficients.stacked_limits(estimate)[tested].any():
             matrix = 1.0 * (np.flatnonzero(tested)[:, None] == np.arange(len(tested)))
@@ -188,7 +189,7 @@ def _wald(estimate: Estimate, matrix: np.ndarray, values: np.ndarray) -> Test:
             "Test fewer, or use term_tests() with the default `vcov`."
         )
     standardize = right[:q].T / singular[:q] / scale[:, None]
-    if estimate.uncertainty.vcov in ("robust", "bootstrap", "CR2"):
+    if estimate.uncertainty.vcov in ("robust", "bootstrap", "CR2") or estimate.spec.imputed:
         # A unit's share of q squared contrasts varies less than its share of one, by the ratio of their kurtoses.
         _, df, design_df, _ = covariance.errors(constrained(covariance.directions(jointly=True)) @ standardize)
         nu = max(min(max(1.5 * q / (q + 2), 1) / np.mean(1 / df), 1 / np.mean(1 / design_df)), q)
@@ -212,8 +213,8 @@ def _check_supported(estimate: Estimate, q: int) -> None:
     if q > (most := max(1, units // (vcov.lags + 1 if isinstance(vcov, NeweyWest) else 1) // 8)):
         raise DataError(
             f"A robust Wald test of {q} constraints rejects far too often with so few independent "
-            f"{'clusters' if estimate.spec.cluster else 'rows'}; these support {most}. Test fewer, or use term_tests() "
-            "or joint_test()."
+            f"{'clusters' if estimate.spec.cluster else 'rows'}; these support {most}. Test fewer, or use "
+            + ("vcov='classical'." if estimate.spec.imputed else "term_tests() or joint_test().")
         )
 
 

@@ -18,6 +18,7 @@ from jaxcoda.estimation.unpenalized import finish, solve
 from jaxcoda.estimation.vcov import choose_vcov
 from jaxcoda.inference.coefficients import tidy
 from jaxcoda.inference.computed import debiased, with_errors
+from jaxcoda.inference.imputed import estimate_imputed
 from jaxcoda.optim.loop import Solution
 from jaxcoda.runtime.threads import quiet_blas
 from jaxcoda.transforms.replacement import varied_rules
@@ -34,6 +35,8 @@ def estimate_problem(
             return fit_penalized(for_penalty(problem), penalty, max_steps)
         vcov = choose_vcov(problem.spec, problem.sample, vcov)
         with quiet_blas(len(problem.x) * len(problem.sample.y)):
+            if problem.spec.imputed:
+                return estimate_imputed(problem, vcov, max_steps, optimizer, debias)
             if problem.first is None:
                 solution = run(setup := set_up(problem, may_fold=True))
             else:

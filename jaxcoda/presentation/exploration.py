@@ -9,6 +9,7 @@ from jaxcoda.errors import DataError, listing
 from jaxcoda.presentation.layout import cell
 from jaxcoda.presentation.summary import Summary
 from jaxcoda.transforms.geometry import Compositions, Geometry
+from jaxcoda.transforms.limits import BelowLimit, shares_hidden
 
 PARTS, PAIRS, COMPONENTS, OUTLIERS, PATTERNS = TITLES = (
     "Parts, by their share of the total variance",
@@ -38,6 +39,8 @@ def summarize(
     facts["Zeros"] = (
         f"{zeros.sum():,} ({rows.zero.mean():.1%} of cells), replaced: {rows.rule}" if zeros.any() else "none"
     )
+    if isinstance(rows.rule, BelowLimit) and zeros.any():
+        facts["Under a limit"] = shares_hidden(rows.zero, list(rows.parts))
     shares = geometry.loadings**2 @ explained
     parts = pd.DataFrame(
         {"center": geometry.center, "clr variance": shares * geometry.total_variance, "of total": shares}

@@ -22,6 +22,7 @@ from jaxcoda.presentation.demand import FACTS, demand_facts, demand_notes
 from jaxcoda.presentation.layout import FIGURE_SPACE, LABELS, NO_MATH, as_text, readable, without_blank_columns
 from jaxcoda.presentation.selection import columns_of, crowded_terms, largest_parts
 from jaxcoda.special import is_whole
+from jaxcoda.transforms.limits import BelowLimit
 
 MAX_LINES = 150
 """The most lines of one table that a summary prints."""
@@ -95,6 +96,11 @@ def summarize(estimate: Estimate, measures: Measures, facts: dict[str, str], lev
     for name, replaced in spec.replaced.items():
         within = " within nests" if name == spec.response.name and spec.family.nests else ""
         found[f"Zeros in {name}"] = f"{replaced.count:,} replaced{within} ({replaced.rule})"
+        if isinstance(rule := replaced.rule, BelowLimit):
+            how = "at their means" if estimate.penalty else f"{rule.draws} completed tables"
+            found[f"Zeros in {name}"] = f"{replaced.count:,} under a limit" + f" ({replaced.censored}); {how}" * bool(
+                replaced.count
+            )
     tables = short_panels.share_points(estimate, level) | _tables(estimate, level)
     if varies:
         tables["Log precision"] = coefficients.precision_tidy(estimate, level).drop(columns="part")

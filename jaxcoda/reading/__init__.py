@@ -33,6 +33,7 @@ class Table:
         source: The file's name, with the sheet's.
         unnamed: The columns that have cells but no header, such as the row names that R and pandas write.
         key: The cells that name its rows, as saved: those of the request's `key`, or of the first column.
+        censored: Whether any part has cells such as `<0.05`, which stay text.
     """
 
     frame: pd.DataFrame
@@ -44,6 +45,7 @@ class Table:
     source: str
     unnamed: pd.DataFrame
     key: pd.Series
+    censored: bool = False
 
 
 def read_table(path: Path, request: Wanted, options: Options | None = None) -> Table:
@@ -104,17 +106,32 @@ def _read(path: Path, request: Wanted, options: Options) -> Table:
             "a formula, by whose names the header is found."
         )
     shown, commas = shown.union(alike.get("marks", ())), grid.separator == "," and len(header) > 1
-    frame, signs, marks = _typed(cells, used, amounts, request, options, shown, commas)
+    censored = {name for group in groups if len(group) > 1 for name in group}
+    frame, measured, marks = _typed(cells, used, amounts, censored, request, options, shown, commas)
+    signs = {name: max(column.units, default="") for name, column in measured.items()}
     for group in groups:
         units.check_signs(frame[group], signs)
     for name in () if options.rank else request.globs:
         totals.check_pattern(frame[parts[name]], name)
     if not options.keep_totals:
         totals.check_numbers(frame[used].select_dtypes(["float", "int64"]))
+    for name, column in measured.items():
+        frame[name] = column.with_limits(frame[name])
     if percent := [name for name in signs if signs[name] == "%"]:
         warn(f"Percentages in {listing(map(repr, percent))} are read as shown: 12% is 12.")
     source = path.name + (f", sheet {grid.sheet}" if grid.sheet else "")
-    return Table(frame, used, parts, percent, marks, grid.separator, source, unnamed, key)
+    return Table(
+        frame,
+        used,
+        parts,
+        percent,
+        marks,
+        grid.separator,
+        source,
+        unnamed,
+        key,
+        any(frame[name].dtype == object for name in measured),
+    )
 
 
 def _key_position(header: list[str], request: Wanted) -> int:
@@ -152,19 +169,25 @@ def _typed(
     cells: pd.DataFrame,
     used: list[str],
     amounts: set[str],
+    censored: set[str],
     request: Wanted,
     options: Options,
     shown: set[str],
     commas: bool,
-) -> tuple[pd.DataFrame, dict[str, str], set[str]]:
-    """The table with the columns in use read as numbers or labels, the signs (% or $) of numbers, and their marks."""
+) -> tuple[pd.DataFrame, dict[str, Column], set[str]]:
+    """The table with the columns in use read as numbers or labels, the columns of numbers, and their marks.
+
+    The columns `censored` may have cells such as `<0.05`.
+    """
     frame, measured = cells.copy(deep=False), {}
     for name in used:
         raw, label = cells[name], request.names.get(name) and name not in amounts
         if raw.dtype != object:
             frame[name] = raw.mask(raw.isin([*options.missing, *missing_codes(options.missing)]))
             continue
-        column = Column(raw, options.missing, None if label else options.below_limit)
+        column = Column(
+            raw, options.missing, None if label else options.below_limit, name in censored or request.everything
+        )
         if request.everything and name not in amounts and column.words and not column.is_logical:
             frame[name] = column.as_text(exact=True)
             if column.numbers:
@@ -189,5 +212,4 @@ def _typed(
     marks = {name: column.mark(options.decimal, shown, commas) for name, column in measured.items()}
     for name, column in measured.items():
         frame[name] = column.as_numbers(marks[name])
-    signs = {name: max(column.units, default="") for name, column in measured.items()}
-    return frame, signs, shown.union(filter(None, marks.values()))
+    return frame, measured, shown.union(filter(None, marks.values()))

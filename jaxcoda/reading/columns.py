@@ -23,9 +23,11 @@ _TRUTH = {"true": True, "false": False}
 
 
 class Column:
-    """A column of cells, read one distinct cell at a time."""
+    """A column of cells, read one distinct cell at a time. With `limits`, `<0.05` needs no `below_limit` to count."""
 
-    def __init__(self, cells: pd.Series, missing: Sequence[str] = (), below_limit: float | None = None) -> None:
+    def __init__(
+        self, cells: pd.Series, missing: Sequence[str] = (), below_limit: float | None = None, limits: bool = False
+    ) -> None:
         self.name, self.index, self.below_limit = str(cells.name), cells.index, below_limit
         keys = [(cell,) if isinstance(cell, Percent) else cell for cell in cells]  # 12% and 12 are equal as floats
         self.codes, distinct = pd.factorize(pd.Series(keys, dtype=object), use_na_sentinel=False)
@@ -35,7 +37,7 @@ class Column:
         self.blank, self.words = set(), []
         blanks, codes = {*_NOT_AVAILABLE, *missing}, missing_codes(missing)
         for i, (cell, text) in enumerate(zip(self.cells, self.texts, strict=True)):
-            written = text if below_limit is None else _BELOW.sub("", text)
+            written = _BELOW.sub("", text) if limits or below_limit is not None else text
             number = numeral(written if isinstance(cell, str) else cell)
             if text in blanks or (number and written == text and number.under(number.mark or ".") in codes):
                 self.blank.add(i)
@@ -129,11 +131,17 @@ class Column:
                 "scales. Give every number of the column the same percent or currency sign, or none."
             )
         values = self._values(mark or ".")
-        if self.below_limit is not None and (below := [i for i in self.numbers if _BELOW.match(self.texts[i])]):
+        if self.below_limit is not None and (below := self._below):
             values[below] *= self.below_limit
             rows = self.index[np.isin(self.codes, below)]
             warn(f"Column {self.name!r} is read as {self.below_limit:g} times its detection limit {in_rows(rows)}.")
         return self._spread(values, float)
+
+    def with_limits(self, numbers: pd.Series) -> pd.Series:
+        """Its `numbers`, with text such as "<0.05" where they are limits, as `BelowLimit` takes them."""
+        if self.below_limit is not None or not self._below:
+            return numbers
+        return numbers.astype(object).mask(np.isin(self.codes, self._below), numbers.map("<{}".format))
 
     def mark(self, decimal: str | None, shown: set[str], commas: bool) -> str | None:
         """Its decimal mark, if that matters: by its own cells, or the user's `decimal`, or the other evidence.
@@ -164,6 +172,10 @@ class Column:
             f"{self._cell(doubtful[0])} could be {number.point:g} or {number.comma:g}, and the file does not show "
             f"which. Add --decimal point for {number.point:g}, or --decimal comma for {number.comma:g}."
         )
+
+    @property
+    def _below(self) -> list[int]:
+        return [i for i in self.numbers if _BELOW.match(self.texts[i])]
 
     def _values(self, mark: str) -> np.ndarray:
         numbers = map(self.numbers.get, range(len(self.cells)))

@@ -110,6 +110,7 @@ def _joined(table: Table, about: Table, request: Wanted) -> Table:
         percent=[*table.percent, *about.percent],
         marks=about.marks | (table.marks if table.separator == about.separator else set()),
         separator=about.separator,
+        censored=table.censored or about.censored,
         source=f"{table.source} and {about.source}",
     )
 

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from jaxcoda.estimation.uncertainty import Resampling, Solved, Uncertainty
 from jaxcoda.estimation.unpenalized import frozen
 from jaxcoda.estimation.vcov import NeweyWest
 from jaxcoda.inference.computed import Computed
+from jaxcoda.inference.imputed import Imputed
 from jaxcoda.inference.problems import estimate_problem, read_again
 from jaxcoda.inference.weak import WeakInstruments
 from jaxcoda.penalties import named_penalty
@@ -163,7 +165,7 @@ def _read(form: dict[str, Any], arrays: Arrays) -> Estimate:
         return estimate.replace(uncertainty=Uncertainty(vcov=vcov, missing=form["why_no_errors"]))
     source = functools.partial(_solve_again, estimate, vcov)
 
-    def errors(own: dict[str, Any], arrays: Arrays, debiased: bool) -> Computed:
+    def errors(own: dict[str, Any], arrays: Arrays, debiased: bool) -> Uncertainty:
         stored = own["covariance"] and read_covariance(own["covariance"], arrays, model)
         if stored and "weakness/bias" in arrays:
             stored = WeakInstruments(stored, read_weakness(arrays, model), df=stored.df)
@@ -172,6 +174,8 @@ def _read(form: dict[str, Any], arrays: Arrays) -> Estimate:
             draws = read_vectors("draws", model, arrays)
             resampling = Resampling(len(draws), drawn["seed"], drawn["kind"])
         stored = None if own.get("errors_from_rows") and sample else stored
+        if spec.imputed and stored is None:
+            return Imputed(vcov=vcov, source=functools.partial(_tables, estimate, vcov, debiased))
         return Computed(
             vcov=vcov, resampling=resampling, source=source, replicates=draws, stored=stored, debiased=debiased
         )
@@ -188,17 +192,28 @@ def _read(form: dict[str, Any], arrays: Arrays) -> Estimate:
     return estimate.replace(uncertainty=errors(form, arrays, optimum is not None), optimum=optimum)
 
 
-def _solve_again(estimate: Estimate, vcov: str | NeweyWest) -> Solved:
-    """The whitened problem and its solution, which are no part of the format."""
+def _refit(estimate: Estimate, vcov: str | NeweyWest, debias: bool = False) -> Estimate:
     rules = {name: replaced.rule for name, replaced in estimate.spec.replaced.items()}
     with collect_notices():
-        again = estimate_problem(read_again(estimate, rules or None), vcov, None, estimate.max_steps)
+        again = estimate_problem(read_again(estimate, rules or None), vcov, None, estimate.max_steps, debias=debias)
     if not np.isclose(again.objective, estimate.objective, rtol=1e-6, atol=1e-9):
         raise DataError(
             f"This needs a refit of the saved rows, which reaches the objective {again.objective:.8g} and not the "
             f"saved {estimate.objective:.8g}. Fit the model again from its table."
         )
-    solved = again.require_solved()
+    return again
+
+
+def _tables(estimate: Estimate, vcov: str | NeweyWest, debias: bool) -> Sequence[Estimate]:
+    """The estimates of the completed tables, which the seed gives again."""
+    again = _refit(estimate, vcov, debias).uncertainty
+    assert isinstance(again, Imputed)
+    return again.tables
+
+
+def _solve_again(estimate: Estimate, vcov: str | NeweyWest) -> Solved:
+    """The whitened problem and its solution, which are no part of the format."""
+    solved = _refit(estimate, vcov).require_solved()
     if not solved.model.link.linear:
         return solved
     # A loaded model holds its last part at 0, and the solver its largest.

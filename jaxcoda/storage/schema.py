@@ -58,7 +58,7 @@ _SPECIFICATION = {
     "long": (None, {"row": [str], "part": str, "outside": bool}),
     "table": [str],
     "by_part": {...: [_TEXT]},
-    "zeros": {...: {"count": int, "totals": [float]}},
+    "zeros": {...: {"count": int, "totals": [float], "below_limit": {"draws": int, "seed": int, "censored": str}}},
     "design": _DESIGN,
     "precision": (None, _DESIGN),
 }

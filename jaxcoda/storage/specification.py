@@ -27,6 +27,8 @@ from jaxcoda.design.specification import Specification
 from jaxcoda.errors import DataError
 from jaxcoda.losses import METHODS
 from jaxcoda.storage.plain import Plain
+from jaxcoda.transforms.censored import Normal
+from jaxcoda.transforms.limits import BelowLimit
 from jaxcoda.transforms.replacement import Replaced, ZeroReplacement
 
 Form = dict[str, Any]
@@ -161,16 +163,22 @@ def _vet_formulas(spec: Specification) -> None:
 
 def _write_zeros(replaced: Replaced, plain: Plain, data: bool) -> Form:
     rule = replaced.rule
-    form = {"method": rule.method, "count": replaced.count, "totals": [float(total) for total in replaced.totals]}
-    if isinstance(rule.size, pd.DataFrame):
-        cells = rule.size if data else rule.size.iloc[:0]
+    form: Form = {"count": replaced.count, "totals": [float(total) for total in replaced.totals]}
+    if isinstance(rule, BelowLimit):
+        own = {"draws": int(rule.draws), "seed": int(rule.seed), "censored": replaced.censored}
+        form["below_limit"] = own | {"model": [plain.write(array) for array in rule.model or ()]}
+        size, key = rule.limits, "value"
+    else:
+        form["method"], size, key = rule.method, rule.size, "delta" if rule.value is None else "value"
+    if isinstance(size, pd.DataFrame):
+        cells = size if data else size.iloc[:0]
         values = np.asarray(cells.apply(pd.to_numeric, errors="coerce").to_numpy(float, na_value=np.nan))
         by_cell = {"rows": cells.index.tolist(), "parts": cells.columns.tolist(), "values": values}
         return form | {"by_cell": {key: plain.write(value) for key, value in by_cell.items()}}
-    if isinstance(rule.size, pd.Series):
-        by_part = pd.to_numeric(rule.size, errors="coerce").astype(float)
+    if isinstance(size, pd.Series):
+        by_part = pd.to_numeric(size, errors="coerce").astype(float)
         return form | {"by_part": {part: plain.write(value) for part, value in by_part.items()}}
-    return form | {"delta" if rule.value is None else "value": float(rule.size)}
+    return form | {key: size and float(size)}
 
 
 def _read_zeros(form: Form, plain: Plain) -> Replaced:
@@ -181,6 +189,10 @@ def _read_zeros(form: Form, plain: Plain) -> Replaced:
     elif "by_part" in form:
         value = {part: plain.read(entry) for part, entry in form["by_part"].items()}
     low, high = form["totals"]
+    if own := form.get("below_limit"):
+        model = Normal(*map(plain.read, own["model"]))
+        limits = BelowLimit(value, draws=own["draws"], seed=own["seed"], model=model)
+        return Replaced(limits, form["count"], (low, high), own["censored"])
     rule = ZeroReplacement(value=value, delta=form.get("delta"), method=form["method"])
     return Replaced(rule, form["count"], (low, high))
 

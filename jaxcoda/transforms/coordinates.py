@@ -14,6 +14,7 @@ from jaxcoda.errors import DataError, listing, unknown
 from jaxcoda.models import membership
 from jaxcoda.runtime.host import host_jit
 from jaxcoda.runtime.rows import padded_size
+from jaxcoda.transforms.limits import BelowLimit
 from jaxcoda.transforms.replacement import ZeroReplacement
 
 
@@ -122,6 +123,25 @@ def replace_zeros(
         else tuple(membership(list(nest_positions(nests, table.parts).values())).argmax(0).tolist())
     )
     return table.give(rule.apply(table.amounts(whole=method != "simple").T, table.parts, table.index, numbers).T)
+
+
+def impute(frame: Any, limits: Any = None) -> pd.DataFrame:
+    """Fill in each zero, or cell such as "<0.05", as a value under its detection limit. Other cells stay as recorded.
+
+    Every column is a part. A value is the exponential of its logarithm's mean, given the row's other amounts and the
+    `limits`, which are as in `BelowLimit`. For a regression, give that rule to `fit`, whose errors allow for the doubt.
+
+    >>> soil = pd.DataFrame({"Cd": ["<1", 1.2, 1.9, 4.4, 7.6], "Zn": [10, 21, 39, 82, 160]})
+    >>> impute(soil).Cd.round(1).tolist()
+    [0.6, 1.2, 1.9, 4.4, 7.6]
+    """
+    whole, rule = as_frame(frame, "frame"), BelowLimit(limits)
+    rule.check_names(whole.columns.tolist())
+    whole, rule = rule.read(whole, whole.columns.tolist())
+    table = _Table(whole)
+    amounts, rule = table.amounts().T, rule.for_rows(table.labels, table.complete)
+    filled = rule.learn(amounts, table.parts, table.index).apply(amounts, table.parts, table.index)
+    return pd.DataFrame(table.give(filled.T))
 
 
 class _Table:

@@ -19,7 +19,8 @@ from jaxcoda.errors import DataError, listing
 from jaxcoda.runtime.host import host_jit
 from jaxcoda.runtime.rows import padded_size
 from jaxcoda.runtime.threads import one_at_a_time
-from jaxcoda.transforms.replacement import ZeroReplacement, assign_rules
+from jaxcoda.transforms.limits import read_limits
+from jaxcoda.transforms.replacement import Rule, assign_rules
 
 MAX_PARTS = 5000
 """The variation matrix of this many parts takes 200 MB."""
@@ -43,7 +44,7 @@ class Compositions:
     parts: pd.Index
     amounts: Float[np.ndarray, "D n"]
     zero: Bool[np.ndarray, "D n"]
-    rule: ZeroReplacement | None
+    rule: Rule | None
     weights: Float[np.ndarray, " n"]
 
     def column(self, name: str) -> pd.Series:
@@ -63,9 +64,7 @@ class Compositions:
 
 
 @one_at_a_time
-def read_rows(
-    table: pd.DataFrame, given: Iterable[str] | str, zeros: ZeroReplacement | None, weights: str | None
-) -> Compositions:
+def read_rows(table: pd.DataFrame, given: Iterable[str] | str, zeros: Rule | None, weights: str | None) -> Compositions:
     """Read and check the arguments of `explore`."""
     if isinstance(given, dict) or not np.iterable(given):
         raise DataError(f"`parts` is a list of columns, or a pattern such as 'age_*'; not {given!r}.")
@@ -74,8 +73,11 @@ def read_rows(
         raise DataError(f"There are {len(parts):,} parts, and the limit is {MAX_PARTS:,}. Pool the rare ones first.")
     if not isinstance(weights, str | None):
         raise DataError(f"`weights` is the name of a column, not a {type(weights).__name__}.")
+    table, zeros = read_limits(table, zeros, {"parts": parts})
     used = select(table, parts if weights is None else [*parts, weights])
-    kept, w, blanks = keep_rows(used, missing_cells(used), weights, "Fill in the blanks, or leave those parts out.")
+    kept, w, blanks = keep_rows(
+        used, missing_cells(used), weights, "Fill in the blanks, or leave those parts out.", listed=""
+    )
     frame = table[kept]
     with naming_blanks(blanks):
         amounts = read_amounts(frame, parts)
@@ -92,7 +94,7 @@ def read_rows(
         raise DataError(
             f"Log-ratios need positive parts, but the {len(frame):,} rows have zeros: "
             f"{listing((f'{count:,} in {part!r}' for part, count in counts[counts > 0].items()), 20)}. Leave those "
-            "parts out, or pass zeros=ZeroReplacement(value=...) in the data's units."
+            "parts out, or pass zeros=ZeroReplacement(value=...) or zeros=BelowLimit(limits) in the data's units."
         )
     return Compositions(frame, table.index[~kept], pd.Index(parts, name="part"), amounts, zero, rule, w)
 

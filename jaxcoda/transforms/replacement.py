@@ -11,11 +11,12 @@ import pandas as pd
 from jaxtyping import Float
 
 from jaxcoda.design.compositions import locate
-from jaxcoda.design.frames import as_frame
+from jaxcoda.design.frames import as_frame, by_cell
 from jaxcoda.errors import DataError, in_rows, listing, unknown
 from jaxcoda.runtime.host import host_jit
 from jaxcoda.runtime.rows import padded_size
 from jaxcoda.transforms import zeros
+from jaxcoda.transforms.limits import BelowLimit
 
 Amounts = Float[np.ndarray, "D n"]
 _RULES = ("multiplicative", "additive", "simple")
@@ -63,8 +64,8 @@ class ZeroReplacement:
 
     def for_rows(self, labels: pd.Index, kept: np.ndarray) -> "ZeroReplacement":
         """The rule for some rows (a mask, or positions). Values by cell then line up even where labels repeat."""
-        by_cell = isinstance(self.value, pd.DataFrame) and self.value.index.equals(labels)
-        return self.resized(self.value.iloc[kept]) if by_cell else self
+        aligned = isinstance(self.value, pd.DataFrame) and self.value.index.equals(labels)
+        return self.resized(self.value.iloc[kept]) if aligned else self
 
     def __str__(self) -> str:
         size = "by cell" if np.ndim(self.size) == 2 else "by part" if np.ndim(self.size) else f"{self.size:g}"
@@ -83,7 +84,7 @@ class ZeroReplacement:
         touched = wanted.any(axis=0)
         if not touched.any():
             return amounts
-        sizes = self._sizes(parts, index)
+        sizes = by_cell(self.size, parts, index, "A `value`")
         if (lacking := wanted & ~((sizes > 0) & np.isfinite(sizes))).any():
             raise DataError(
                 f"`value` has no positive number for these zeros: {locate(lacking, parts, index)}. Add one."
@@ -103,18 +104,6 @@ class ZeroReplacement:
         replaced[:, touched] = after
         return replaced
 
-    def _sizes(self, parts: Sequence[str], index: pd.Index) -> np.ndarray:
-        size = self.size
-        if isinstance(size, pd.DataFrame):
-            if not (size.index.equals(index) or size.index.is_unique):
-                raise DataError("A `value` by cell needs the data's own index, since its row labels repeat.")
-            size = (size if size.index.equals(index) else size.reindex(index)).reindex(columns=list(parts)).T
-        elif isinstance(size, pd.Series):
-            size = size.reindex(list(parts)).to_frame()
-        else:
-            return np.full((1, 1), float(size))
-        return size.apply(pd.to_numeric, errors="coerce", axis=1).to_numpy(float, na_value=np.nan)
-
     def _replace(self, amounts: Amounts, sizes: Amounts, offered: np.ndarray, nests: tuple[int, ...] | None) -> Amounts:
         n = amounts.shape[1]
         y, size, on = (np.pad(a.T, ((0, padded_size(n) - n), (0, 0)), mode="edge") for a in (amounts, sizes, offered))
@@ -122,13 +111,18 @@ class ZeroReplacement:
         return _replace(y, **given, method=self.method, nests=nests, available=on)[:n].T
 
 
+Rule = ZeroReplacement | BelowLimit
+
+
 @dataclass(frozen=True, eq=False)
 class Replaced:
     """A rule as applied to a composition, with the range of row totals for whose units it was given."""
 
-    rule: ZeroReplacement
+    rule: Rule
     count: int
     totals: tuple[float, float]
+    censored: str = ""
+    """Under `BelowLimit`, each censored part's share of the rows."""
 
     def check_units(self, name: str, amounts: Amounts, index: pd.Index) -> None:
         """Refuse new rows with zeros whose totals suggest other units, such as percentages for shares."""
@@ -143,40 +137,41 @@ class Replaced:
             )
 
 
-def assign_rules(given: Any, counts: Mapping[str, int], response: str) -> dict[str, ZeroReplacement]:
+def assign_rules(given: Any, counts: Mapping[str, int], response: str) -> dict[str, Rule]:
     """The rule for each composition under a logarithm, given how many zeros each has.
 
     A lone rule goes to the one that has zeros. If none has, it goes to the only one that new rows can bring.
     """
     if given is None:
         return {}
-    if isinstance(given, ZeroReplacement):
+    if isinstance(given, Rule):
         needy, covariates = [name for name in counts if counts[name]], [name for name in counts if name != response]
         if len(needy) > 1:
             raise DataError(
                 f"{listing(map(repr, needy))} all have zeros, and their units may differ. "
-                f"Give one rule each: zeros={{{needy[0]!r}: ZeroReplacement(...), ...}}."
+                f"Give one rule each: zeros={{{needy[0]!r}: {type(given).__name__}(...), ...}}."
             )
         names = needy or covariates or list(counts)
         return dict.fromkeys(names if len(names) == 1 else (), given)
-    if not isinstance(given, Mapping) or not all(isinstance(rule, ZeroReplacement) for rule in given.values()):
-        raise DataError("`zeros` must be a ZeroReplacement(value=...), or a mapping from composition name to one.")
+    if not isinstance(given, Mapping) or not all(isinstance(rule, Rule) for rule in given.values()):
+        raise DataError(
+            "`zeros` must be a ZeroReplacement(value=...) or a BelowLimit(limits), or a mapping from composition name "
+            "to one."
+        )
     return {name: rule for name, rule in given.items() if name in counts}
 
 
-def varied_rules(
-    replaced: Mapping[str, Replaced], values: Any, composition: Any
-) -> list[tuple[Any, dict[str, ZeroReplacement]]]:
+def varied_rules(replaced: Mapping[str, Replaced], values: Any, composition: Any) -> list[tuple[Any, dict[str, Rule]]]:
     """Each of `values`, with a fit's rules after that of one composition has been given this size."""
-    needy = [name for name in replaced if replaced[name].count]
+    needy = {name: own.rule for name, own in replaced.items() if own.count and isinstance(own.rule, ZeroReplacement)}
     if not needy:
-        raise DataError("This fit replaced no zeros, so it does not depend on a replacement value.")
+        raise DataError("This fit replaced no zeros by a constant, so it does not depend on a replacement value.")
     if composition is None and len(needy) > 1:
         raise DataError(
             f"{listing(map(repr, needy))} all had zeros replaced, and their units may differ. "
-            f"Name the one to vary: composition={needy[0]!r}."
+            f"Name the one to vary: composition={next(iter(needy))!r}."
         )
-    name = needy[0] if composition is None else composition
+    name = next(iter(needy)) if composition is None else composition
     if not isinstance(name, str) or name not in needy:
         raise unknown("composition with replaced zeros", name, needy)
     sizes = list(values) if np.iterable(values) and not isinstance(values, str) else [values]
@@ -184,4 +179,4 @@ def varied_rules(
     if not sizes or not all(isinstance(size, Real) for size in sizes):
         raise DataError(f"`values` needs at least one replacement value, each a number; not {values!r}.")
     rules = {other: entry.rule for other, entry in replaced.items()}
-    return [(size, rules | {name: rules[name].resized(size)}) for size in sizes]
+    return [(size, rules | {name: needy[name].resized(size)}) for size in sizes]

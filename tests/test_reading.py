@@ -125,7 +125,7 @@ REFUSED = {
     "shift-jis": ("a,b\n1,2\n東京,大阪\n".encode("shift_jis"), "Line 3 is not utf-8 .* --encoding"),
     "utf-16 cut short": (CLEAN.encode("utf-16")[:-1], "cannot be read as 'utf-16'"),
     "a few numbers among words": ("a,b,café\n1,2,nd\n2,3,nd\n3,4,nd\n4,5,7\n", "text where numbers belong"),
-    "detection limit": ("title\n\n" + CLEAN.replace("r,0", "r,<0.5"), "in row 6: '<0.5'"),
+    "upper limit": ("title\n\n" + CLEAN.replace("r,0", "r,>0.5"), "in row 6: '>0.5'"),
     "dash": (CLEAN.replace("r,0", "r,-"), "in row 4: '-'"),
     "footnote mark": (CLEAN.replace("850", "850²"), "in row 3"),
     "spreadsheet error": (CLEAN.replace("850", "#DIV/0!"), "row 3 .* spreadsheet error"),
@@ -323,6 +323,9 @@ def test_values_below_a_limit(read):
     with pytest.warns(UserWarning, match="'a' is read as 0.5 times its detection limit in rows 2, 3"):
         table = read(content, "a + b ~ C(age)", below_limit=0.5)
     assert values(table) == {"a": [0.025, 0.1, 0.4], "b": [1, 2, 3], "age": ["<18", "9", "20"]}
+    assert values(read(content, "a + b ~ C(age)"))["a"] == ["<0.05", "<0.2", 0.4]
+    with pytest.raises(DataError, match="'<0,05'.*--below-limit"):
+        read(content, "b ~ a")
     with pytest.raises(DataError, match="'>0,05'"):
         read(content.replace("<0", ">0"), "a ~ b", below_limit=0.5)
 

@@ -115,7 +115,7 @@ def fit_groups(
     failed: dict[Hashable, str] = {}
     with FILTERS_LOCK:
         grouped = keys[~blank].groupby(columns, observed=True)
-        order, sizes = np.flatnonzero(~blank)[np.argsort(grouped.ngroup(), stable=True)], grouped.size()
+        order, sizes = np.flatnonzero(~blank)[np.argsort(grouped.ngroup(), kind="stable")], grouped.size()
     members = dict(zip(sizes.index.tolist(), np.split(order, np.cumsum(sizes.to_numpy())), strict=False))
     fits: dict[Hashable, Any] = {}
     alike = []

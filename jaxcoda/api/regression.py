@@ -109,6 +109,8 @@ def fit(
                 raise DataError("NeweyWest needs rows in time order, and not unlabeled lines. Cluster by the part.")
             by_row = takes_default_cluster(cluster, vcov)
             problem, lines = prepare_unlabeled(formula, data, by_row=by_row, limit=limit, **reading)
+            if problem.spec.imputed:
+                raise DataError("BelowLimit cannot be combined with unlabeled parts. Use a ZeroReplacement.")
         else:
             problem, lines = prepare_clustered(formula, data, limit=limit, **reading), None
         problem = with_default_cluster(problem, cluster, vcov) if penalty is None else problem

@@ -17,6 +17,7 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]
 _IN_OPTIONS = {
     r"zeros=ZeroReplacement\(value=\.\.\.\)|zeros=(?=\))": "--zero-value",
     r",? or zeros=BelowLimit\(limits\)": "",
+    r"a ZeroReplacement(?=[.,])": "--below-limit 0.65",
     r"with zeros=BelowLimit\(\)": "if the fit has no --zero-value",
     r"method=LogRatio\(total=True\)": "--method logratio --total",
     r"penalty=Lasso\(([\d.]+)\)": r"--penalty lasso --strength \1",

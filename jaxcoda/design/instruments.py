@@ -39,6 +39,8 @@ def prepare_instrumented(formula: str, data: Any, **options: Any) -> Problem:
             f"Instruments need least squares, on a scalar response or under plain method='logratio'; not "
             f"{main.spec.family.name!r} with these options. Leave out `method`."
         )
+    if main.spec.imputed or first.spec.imputed:
+        raise DataError("Instruments cannot be combined with BelowLimit. Use a ZeroReplacement, or leave the part out.")
     _check_exogenous(main.spec.design, first.spec.design)
     frame, further = main.sample.frame, first.sample.frame
     frame = pd.concat([frame, further[further.columns.difference(frame.columns, sort=False)]], axis=1)

@@ -333,7 +333,7 @@ def _censored_parts(model: Outline, name: str, offered: np.ndarray | None) -> tu
         and not loss.models_total,
     }
     if found := [what for what, there in obstacles.items() if there]:
-        raise DataError(f"BelowLimit cannot be combined with {found[0]}. Give {name!r} a ZeroReplacement, or no rule.")
+        raise DataError(f"BelowLimit cannot be combined with {found[0]}. For {name!r}, use a ZeroReplacement.")
     return compositions(model.response, model.covariates, model.nuisance)[name]
 
 

@@ -1,177 +1,153 @@
-"""Coverage and width of the default 95% intervals, and the size of the default tests, by simulation.
+"""How well the default intervals and tests do, on designs that are drawn at random.
 
-    python benchmarks/coverage.py [CASE ...] [--methods METHOD ...] [--replicates 200] [--widths] [--list] [--write]
+    python benchmarks/coverage.py [KIND ...] [--designs 20] [--replicates 60] [--seed 0] [--data FOLDER] [--write]
 
-A CASE is a name from --list, or a pattern such as 'panel-*'. The first table has ordinary designs, and the second short
-panels with absorbed effects. Each method is judged on its own estimand: 0 where x has no effect, and otherwise its fit
-to a very large sample or a very long panel. Width is the median interval over the ideal one, 2 x 1.96 standard
-deviations of the estimates; the last column has the largest among the methods. Bold marks coverage under 93% or a size
-over 7%, by more than two Monte Carlo errors. Costly cases take a share of the replicates.
+A KIND is the start of a name in the table. Each design's figures go to standard error, and with --csv to a file.
 """
 
 import argparse
-import fnmatch
-import multiprocessing
-import os
 import sys
-import time
 import warnings
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from functools import cache, partial
-from typing import Any, NamedTuple
+import zlib
+from pathlib import Path
 
-import jax
 import numpy as np
 import pandas as pd
-from common import duration, explain, markdown, publish
-from designs import DESIGNS, INTERVALS, PANELS, POWERS, SIZES, Design
+from common import explain, markdown, publish
+from designs import KINDS, Columns, Design
+from scipy import special
 
 import jaxcoda as jc
 
-METHODS = ["kl", "js", "hellinger", "chi2", "logratio", "dirichlet", "dirichlet_multinomial"]
-ON_REQUEST = ["zadr", "tv"]
-"""Without zeros ZADR is Dirichlet regression, and each TV replicate is a whole bootstrap."""
-LEAST_COVERAGE, LARGEST_SIZE = 93, 7
+MEASURES = {"Coverage": -1, "Width": 1, "Term test": 1, "False discoveries": 1, "Power": -1, "Less a t test's": -1}
+"""With the direction in which each is worse."""
+SCREEN = 6
+"""From this many parts, discoveries and power are those of `changed_parts`."""
 
 
-class Cell(NamedTuple):
-    percent: float = np.nan
-    """Of intervals that cover, or of tests that reject."""
-    error: float = np.nan
-    """Its Monte Carlo standard error."""
-    width: float = np.nan
-    failed: float = 0.0
-    """The share of replicates that were refused or did not converge."""
-    reason: str = ""
+def fit(design: Design, y: np.ndarray, columns: Columns) -> jc.Fit:
+    parts = y.shape[1] > 1
+    data = pd.DataFrame({f"y{j}" if parts else "y": part for j, part in enumerate(y.T)} | columns)
+    options = {option: name for option, name in [("cluster", "unit"), ("weights", "weight")] if name in columns}
+    return jc.fit(design.formula, data, parts={"y": "y*"} if parts else None, method=design.traits["method"], **options)
 
 
-def fit(right: str, data: pd.DataFrame, method: str, **options: Any) -> jc.Fit:
-    amounts = data.filter(regex=r"^y\d")
-    if method == "dirichlet_multinomial" and amounts.dtypes.iloc[0].kind == "f":
-        data = data.assign(**amounts.div(amounts.sum(axis=1) / 2000, axis=0).round().astype(int))
-    return jc.fit(f"y ~ {right}", data, parts={"y": "y*"}, method=method, **options)
+def slopes(fitted: jc.Fit) -> pd.DataFrame:
+    return fitted.tidy().loc[lambda table: table.term == "x"]
 
 
-@cache
-def estimand(reference: Callable[[], tuple[str, pd.DataFrame]], ask: Callable, method: str) -> np.ndarray:
-    return ask(fit(*reference(), method)).estimate.to_numpy()
+def t_test(design: Design, y: np.ndarray, columns: Columns) -> float:
+    """The p-value of y0 in least squares on centered logarithms: Student's test, or with clusters Stata's."""
+    x, weights, screen = columns.get("z", columns["x"]), columns.get("weight", np.ones(len(y))), y.shape[1] >= SCREEN
+    if y.shape[1] > 1:
+        y = np.log(np.where(y > 0, y, y[y > 0].min() / 2))
+        y = y - y.mean(axis=1, keepdims=True)
+    both = np.column_stack([x, y])
+    for codes in [columns[name] for name in ("unit", "period") if name in design.formula] or [np.zeros(len(x), int)]:
+        sums = np.column_stack([np.bincount(codes, weights * column) for column in both.T])
+        both = both - (sums / np.bincount(codes, weights)[:, None])[codes]
+    x, y = both[:, 0], both[:, 1:]
+    influence = weights * x / (weights @ x**2)
+    slope, residual = influence @ y, y[:, 0] - x * (influence @ y[:, 0])
+    variance, df = (influence @ influence) * (residual @ residual) / (len(x) - 2), len(x) - 2
+    if "unit" in columns:
+        sums = np.bincount(columns["unit"], influence * residual)
+        variance, df = sums @ sums * len(sums) / (len(sums) - 1), len(sums) - 1
+    return 2 * special.stdtr(df, -abs(slope[0] - screen * np.median(slope)) / np.sqrt(variance + 1e-300))
 
 
-def judge_intervals(answers: list[pd.DataFrame], truth: Any) -> Cell:
-    """A coefficient that runs off to infinity has no interval, and is left out."""
-    estimate, low, high = np.array([answer[["estimate", "conf_low", "conf_high"]] for answer in answers]).transpose(
-        2, 0, 1
-    )
-    finite = np.isfinite(estimate)
-    covered = 100 * np.mean((low <= truth) & (truth <= high), axis=1, where=finite)
-    ideal = 2 * 1.96 * np.std(estimate, axis=0, ddof=1, where=finite)
-    width = np.median(((high - low) / ideal)[finite])
-    return Cell(covered.mean(), covered.std(ddof=1) / np.sqrt(len(covered)), width)
-
-
-def judge_tests(p_values: list[float]) -> Cell:
-    """A test that gives no p-value has not rejected."""
-    rejected = 100 * (np.array(p_values, float) < 0.05)
-    return Cell(rejected.mean(), rejected.std(ddof=1) / np.sqrt(len(rejected)))
-
-
-def simulate(design: Design, method: str, replicates: int) -> Cell:
-    answers, reason, count = [], "", max(round(replicates * design.share), 5)
-    for seed in range(count):
-        data = design.draw(np.random.default_rng(seed))
+def measure(design: Design, rng: np.random.Generator, replicates: int) -> dict[str, float | str]:
+    """Each measure's mean, and its Monte Carlo variance. The term test and power take a third as many replicates."""
+    parts, found, bounds, reasons = design.traits["parts"], {name: [] for name in MEASURES}, [], []
+    truth = design.slope * (np.eye(parts)[0] - (parts > 1) / parts)
+    for i in range(replicates):
         try:
-            answers.append(design.ask(fit(design.right, data, method, **design.options)))
+            table = slopes(fitted := fit(design, *design.draw(rng, design.slope)))
+            if parts >= SCREEN:
+                found["False discoveries"].append((fitted.changed_parts("x").q_value < 0.05).any())
+            if not design.slope and i % 3 == 0:
+                found["Term test"].append(fitted.term_tests().p_value.iloc[-1] < 0.05)
+            bounds.append(table[["estimate", "conf_low", "conf_high"]].to_numpy().T - truth)
         except (jc.DataError, jc.ConvergenceError) as error:
-            reason = explain(error)
-    failures = {"failed": 1 - len(answers) / count, "reason": reason}
-    if len(answers) < count / 2:
-        return Cell(**failures)
-    if not isinstance(answers[0], pd.DataFrame):
-        return judge_tests(answers)._replace(**failures)
-    truth = estimand(design.reference, design.ask, method) if design.reference else 0.0
-    return judge_intervals(answers, truth)._replace(**failures)
+            reasons.append(explain(error))
+    failures = {"Refused": len(reasons) / replicates, "reason": max(reasons, key=reasons.count, default="")}
+    if len(bounds) < replicates / 2:
+        return failures
+    error, low, high = np.moveaxis(bounds, 1, 0)
+    finite = np.ma.masked_invalid(np.abs(error))
+    ideal = np.nanquantile(finite.filled(np.nan), 0.95, axis=0, method="median_unbiased")
+    found["Coverage"] = 1 - ((low > 0) | (high < 0)).mean(axis=1)
+    width = np.nanmedian(np.where(finite.mask, np.nan, (high - low) / (2 * ideal)))
 
-
-def column(names: list[str], replicates: int, method: str) -> dict[str, Cell]:
-    """One method's cells. They share a process, and so their compiled programs."""
-    warnings.simplefilter("ignore")
-    cells = {}
-    for name in (name for name in names if method in (DESIGNS[name].methods or [method])):
-        start = time.perf_counter()
+    # The ideal interval would find this slope about six times in ten. The t test is held to a size of 5%.
+    slope = 1.15 * ideal[0] / (1 - (1 < parts < SCREEN) / parts)
+    alpha = min(np.quantile([t_test(design, *design.draw(rng, 0)) for _ in range(3 * replicates)], 0.05), 0.05)
+    for _ in range(replicates // 3):
         try:
-            cell = simulate(DESIGNS[name], method, replicates)
-        except Exception as error:
-            cell = Cell(reason=explain(error))
-        cells[name] = cell
-        told = f"{cell.percent:.1f}% +- {cell.error:.1f}" + f", width {cell.width:.2f}" * bool(cell.width > 0)
-        told += f", {cell.failed:.0%} failed" * bool(cell.failed)
-        print(f"{name} {method} ({duration(time.perf_counter() - start)}): {told} {cell.reason}", file=sys.stderr)
-    jax.clear_caches()
-    return cells
+            fitted = fit(design, *(sample := design.draw(rng, slope)))
+            table = fitted.changed_parts("x") if parts >= SCREEN else slopes(fitted)
+            found["Power"].append(table.conf_low.iloc[0] > 0)
+        except (jc.DataError, jc.ConvergenceError):
+            found["Power"].append(False)
+        found["Less a t test's"].append(1 * found["Power"][-1] - (t_test(design, *sample) < alpha))
+    means = {name: 100 * np.mean(values) for name, values in found.items() if len(values)}
+    noise = {f"{name} noise": 100**2 * np.var(found[name], ddof=1) / len(found[name]) for name in means}
+    # The 95% quantile of r absolute normals has the relative variance 0.9 / r.
+    return means | noise | {"Width": width, "Width noise": 0.9 * width**2 / error.size} | failures
 
 
-def shown(name: str, cell: Cell | None, widths: bool) -> str:
-    if cell is None:
+def summary(designs: pd.DataFrame, name: str) -> str:
+    """The median, and the mean of the worst tenth, with the spread that Monte Carlo error explains taken out."""
+    if name not in designs or (values := designs[name].dropna()).empty:
         return ""
-    if np.isnan(cell.percent):
-        return "refused" if cell.failed > 0.5 else "error"
-    if name in SIZES or name in POWERS:
-        text, off = f"{cell.percent:.0f}", name in SIZES and cell.percent - 2 * cell.error > LARGEST_SIZE
-    elif widths:
-        text, off = f"{cell.width:.2f}", False
-    else:
-        text, off = f"{cell.percent:.0f}", cell.percent + 2 * cell.error < LEAST_COVERAGE
-    return (f"**{text}**" if off else text) + "†" * (cell.failed > 0.02)
+    usual = values[np.isfinite(values)]
+    real = np.sqrt(max(1 - designs[f"{name} noise"][usual.index].mean() / np.fmax(usual.var(), 1e-9), 0))
+    values = usual.mean() + max(real, 1e-9) * (values - usual.mean())
+    worst = values.sort_values(ascending=MEASURES[name] < 0)[: -(-len(values) // 10)].mean()
+    return "{:z.{digits}f} ({:z.{digits}f})".format(values.median(), worst, digits=2 * (name == "Width"))
 
 
-def table(blocks: dict[str, list[str]], columns: dict[str, dict[str, Cell]], widths: bool) -> str:
-    rows = []
-    for heading, names in blocks.items():
-        rows += [[f"*{heading}*", *[""] * (len(columns) + 1)]] * bool(names)
-        for name in names:
-            cells = [cells.get(name) for cells in columns.values()]
-            widest = max((cell.width for cell in cells if cell and cell.width > 0), default=None)
-            last = f"{widest:.2f}" if widest else ""
-            rows.append([DESIGNS[name].title, *(shown(name, cell, widths) for cell in cells), last])
-    text = markdown(pd.DataFrame(rows, columns=["Case", *columns, "Width"]), aligned=True)
-    return text + "\n\n† Over 2% of the fits were refused or failed, and are left out." * ("†" in text)
+def table(results: pd.DataFrame, by: pd.Series) -> str:
+    rows = [
+        {by.name: label, "Designs": len(designs)}
+        | {name: summary(designs, name) for name in MEASURES}
+        | {"Refused": f"{100 * designs.Refused.mean():.0f}"}
+        for label, designs in results.groupby(by, sort=False)
+    ]
+    return markdown(pd.DataFrame(rows), aligned=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help="default: all")
-    parser.add_argument("--methods", nargs="+", choices=METHODS + ON_REQUEST, default=METHODS, metavar="METHOD")
-    parser.add_argument("--replicates", type=int, default=200)
-    parser.add_argument("--workers", type=int, default=os.cpu_count(), help="processes")
-    parser.add_argument("--widths", action="store_true", help="show each method's width in place of its coverage")
-    parser.add_argument("--list", action="store_true", help="name the cases")
+    parser.add_argument("kinds", nargs="*", metavar="KIND", default=[""], help="default: all")
+    parser.add_argument("--designs", type=int, default=20, help="of each kind")
+    parser.add_argument("--replicates", type=int, default=60, help="of each design")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--data", type=Path, help="a folder of further real tables, named as in designs.REAL")
+    parser.add_argument("--csv", type=Path, help="for each design's traits and figures")
     parser.add_argument("--write", action="store_true", help="update docs/inference.md and docs/panels.md")
     options = parser.parse_args()
-    if options.list:
-        print("\n".join(f"{name:<22}{design.title}" for name, design in DESIGNS.items()))
-        return
-    if unknown := [pattern for pattern in options.cases if not fnmatch.filter(DESIGNS, pattern)]:
-        parser.error(f"no case matches {', '.join(unknown)}; see --list")
-    names = [name for name in DESIGNS if any(fnmatch.fnmatch(name, pattern) for pattern in options.cases or ["*"])]
-    first = "Width over the ideal" if options.widths else "95% intervals that cover, %"
-    sections = {
-        ("inference.md", "coverage"): {
-            first: INTERVALS,
-            "True nulls rejected at 5%, %": SIZES,
-            "False nulls rejected, %": POWERS,
-        },
-        ("panels.md", "short-panels"): {first: PANELS},
-    }
-    with ProcessPoolExecutor(options.workers, multiprocessing.get_context("spawn")) as pool:
-        started = {}
-        for place, groups in sections.items():
-            blocks = {heading: [name for name in group if name in names] for heading, group in groups.items()}
-            if chosen := [name for block in blocks.values() for name in block]:
-                started[place] = blocks, pool.map(partial(column, chosen, options.replicates), options.methods)
-        for place, (blocks, results) in started.items():
-            columns = dict(zip(options.methods, results, strict=True))
-            publish(*place, table(blocks, columns, options.widths), options.write)
+    if not (kinds := [kind for kind in KINDS if kind.startswith(tuple(options.kinds))]):
+        parser.error(f"the kinds are: {'; '.join(KINDS)}")
+    warnings.simplefilter("ignore")
+    rows = []
+    for i in range(options.designs):
+        for kind in kinds:
+            rng = np.random.default_rng([options.seed, zlib.crc32(kind.encode()), i])
+            design = KINDS[kind](rng, options.data)
+            rows.append({"Kind": kind} | design.traits | measure(design, rng, options.replicates))
+            told = {key: value for key, value in rows[-1].items() if not key.endswith("noise")}
+            print(i, *(f"{k}={f'{v:.3g}' if isinstance(v, float) else v}" for k, v in told.items()), file=sys.stderr)
+        if options.csv:
+            pd.DataFrame(rows).to_csv(options.csv, index=False)
+    results = pd.DataFrame(rows)
+    note = f"Seed {options.seed}, with {options.replicates} replicates of each design."
+    shares, short = results[results.parts > 1], results[results.Kind == "Short panels"].dropna(axis=1, how="all")
+    tables = [table(results, results.Kind), table(shares, shares.method.rename("Method, for shares")), note]
+    publish("inference.md", "coverage", "\n\n".join(tables), options.write)
+    if len(short):
+        label = short.method + short.choices.map(lambda count: f", choices: {count:.0f}" if count else "")
+        publish("panels.md", "short-panels", f"{table(short, label.rename('Method'))}\n\n{note}", options.write)
 
 
 if __name__ == "__main__":

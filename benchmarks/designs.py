@@ -1,217 +1,221 @@
-"""The simulated designs of coverage.py. Each draws amounts y0, y1, ... and a covariate x from a generator."""
+"""The random designs of coverage.py: a layout of rows with a covariate x, and an outcome y0, y1, ... on those rows.
 
-from collections.abc import Callable, Mapping
-from functools import cache, partial
+To add an outcome of one number, give `SCALARS` a line. To add an estimator, give `KINDS` a function like `instruments`.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
-import iia
 import numpy as np
 import pandas as pd
-from scipy import stats
+import tables
+from scipy import signal, special
 
 import jaxcoda as jc
 
 Generator = np.random.Generator
-SLOPES = np.array([0.5, -0.2, -0.3])
-WITH_ZEROS = ("kl", "js", "hellinger", "chi2", "tv", "dirichlet_multinomial")
-CRIMES = ["robbery", "assault", "burglary", "larceny", "motor"]
+Columns = dict[str, np.ndarray]
+
+PARTS = (3, 6, 20, 40)
+FEW, MANY = (8, 64), (193, 320)
+"""Each range of rows is padded to one size, and so shares its compiled programs."""
+WITH_ZEROS, WITHOUT = ("kl",) * 6 + ("js", "hellinger", "chi2", "dirichlet_multinomial"), ("logratio", "dirichlet")
+
+REAL = {name: span for name, (span, _) in tables.MODELS.items()} | {
+    "uk_1992": "conservative:libdem",
+    "uk_budget": "food:other",
+    "castle": "homicide:motor",
+    "rodents": "n_:",
+    "crohn": "genus_:",
+    "throat": "otu_:",
+    "kola": "Ag:Zn",
+}
+"""The first and last part of each real table, or the start of their names."""
 
 
-def slopes(fit: jc.Fit) -> pd.DataFrame:
-    return fit.tidy().query("term == 'x'")
+class Layout(NamedTuple):
+    traits: dict[str, Any]
+    columns: Columns
+    noise: Callable[[Generator, int], np.ndarray] | None = None
+    """Standard normals, rows by parts, if they are not independent."""
+    absorbed: str = ""
 
+    def normals(self, rng: Generator, parts: int) -> np.ndarray:
+        return self.noise(rng, parts) if self.noise else rng.normal(size=(len(self.columns["x"]), parts))
 
-def term_test(fit: jc.Fit) -> float:
-    return fit.term_tests().p_value["x"]
+    def design(self, traits: dict[str, Any], outcome: Callable[[Generator, float], np.ndarray]) -> "Design":
+        return Design(self.traits | traits, lambda *args: (outcome(*args), self.columns), f"y ~ x{self.absorbed}")
 
 
 class Design(NamedTuple):
-    title: str
-    draw: Callable[[Generator], pd.DataFrame]
-    ask: Callable[[jc.Fit], Any] = slopes
-    """A table of estimates with intervals, or a test's p-value."""
-    right: str = "x"
-    options: Mapping[str, Any] = {}
-    reference: Callable[[], tuple[str, pd.DataFrame]] | None = None
-    """The right side and the large table whose fit is a method's estimand. Without one, the estimand is 0."""
-    methods: tuple[str, ...] | None = None
-    """The methods that apply, if not all do."""
-    share: float = 1.0
-    """Of the replicates asked for."""
+    traits: dict[str, Any]
+    """What was drawn. The `method` goes to the fit."""
+    draw: Callable[[Generator, float], tuple[np.ndarray, Columns]]
+    """The outcome and the other columns, for a slope of y0's logit in x. The fit reads any `unit` and `weight`."""
+    formula: str
+    slope: float = 0.0
+    """That at which intervals are judged. At 0 every method has the same estimand."""
 
 
-CLUSTERED = {"cluster": "unit"}
+def pick(rng: Generator, choices: Sequence[Any]) -> Any:
+    return choices[rng.integers(len(choices))]
 
 
-def table(logits: np.ndarray, **columns: Any) -> pd.DataFrame:
-    """Shares whose means differ, around these logits."""
-    amounts = np.exp(logits + np.linspace(-0.5, 0.5, logits.shape[1]))
-    return pd.DataFrame(amounts / amounts.sum(axis=1, keepdims=True)).add_prefix("y").assign(**columns)
+def between(rng: Generator, low: float, high: float) -> float:
+    """Uniform on the log scale."""
+    return float(np.exp(rng.uniform(np.log(low), np.log(high))))
 
 
-def quantiles(n: int) -> np.ndarray:
-    """A symmetric sample of the standard normal."""
-    return stats.norm.ppf((np.arange(n) + 0.5) / n)
+def groups(rng: Generator, rows: tuple[int, int], least: float) -> Layout:
+    n = round(between(rng, *rows))
+    treated = max(round(n * between(rng, least, 0.5)), 3)
+    return Layout({"rows": n, "treated": treated}, {"x": 1.0 * (np.arange(n) < treated)})
 
 
-def rows(rng: Generator, x: np.ndarray, parts: int = 3, noise: Any = 0.4, slope: Any = 0.0) -> pd.DataFrame:
-    logits = x[:, None] * slope + noise * rng.normal(size=(len(x), parts))
-    return table(logits, x=x, weight=rng.lognormal(size=len(x)))
+small_groups, small_among_many = partial(groups, rows=FEW, least=0.3), partial(groups, rows=MANY, least=0.02)
 
 
-def clusters(rng: Generator, x: np.ndarray, sizes: Any, within: Any = 0.0) -> pd.DataFrame:
-    """Half of the noise is common to a cluster. `x` has a value for each cluster; `within` adds one for each row."""
-    unit = np.repeat(np.arange(len(x)), sizes)
-    noise = 0.3 * (rng.normal(size=(len(x), 3))[unit] + rng.normal(size=(len(unit), 3)))
-    return table(noise, x=x[unit] + within, unit=unit)
+def covariate(rng: Generator) -> Layout:
+    """A skewed covariate, and in half of the designs lognormal weights."""
+    n, skew, weights = round(between(rng, *pick(rng, [(20, 64), MANY]))), rng.uniform(), max(rng.uniform(-1.2, 1.2), 0)
+    x = np.exp(skew * rng.normal(size=n))
+    columns = {"x": (x - x.mean()) / x.std(), "weight": rng.lognormal(0, weights, n)}
+    return Layout({"rows": n, "skew": skew, "weights": weights}, columns)
 
 
-def treated(count: int, within: Any = 0.0) -> Callable[[Generator], pd.DataFrame]:
-    return partial(clusters, x=1.0 * (np.arange(20) < count), sizes=6, within=within)
+def clusters(rng: Generator) -> Layout:
+    count, unequal, common = round(between(rng, 6, 60)), rng.uniform(0, 1.2), rng.uniform(0, 0.8)
+    treated, within = round(between(rng, 1, count / 2)), pick(rng, [0, 0, 0, 0.5])
+    unit = np.repeat(np.arange(count), 1 + rng.multinomial(250, special.softmax(unequal * rng.normal(size=count))))
+
+    def noise(rng: Generator, parts: int) -> np.ndarray:
+        shared, own = rng.normal(size=(count, parts))[unit], rng.normal(size=(len(unit), parts))
+        return np.sqrt(common) * shared + np.sqrt(1 - common) * own
+
+    traits = {"clusters": count, "treated": treated, "unequal": unequal, "common": common, "within": within}
+    return Layout(traits, {"x": (unit < treated) + within * rng.normal(size=len(unit)), "unit": unit}, noise)
 
 
-def unequal(rng: Generator) -> pd.DataFrame:
-    sizes = [90, 40, 20, 15] + [5] * 26
-    return clusters(rng, rng.normal(size=30), sizes, rng.normal(size=sum(sizes)))
+def panel(rng: Generator) -> Layout:
+    """A difference in differences with staggered starts, and noise that persists."""
+    units, periods, persistence = 30, rng.integers(8, 11), rng.uniform(0, 0.9)
+    treated, (unit, period) = round(between(rng, 1, 20)), np.divmod(np.arange(units * periods), periods)
+    x = 1.0 * ((unit < treated) & (period >= rng.integers(2, periods - 1, units)[unit]))
+
+    def noise(rng: Generator, parts: int) -> np.ndarray:
+        shocks = rng.normal(size=(units, periods, parts))
+        shocks[:, 1:] *= np.sqrt(1 - persistence**2)
+        return signal.lfilter([1], [1, -persistence], shocks, axis=1).reshape(-1, parts)
+
+    traits = {"periods": periods, "treated": treated, "persistence": persistence}
+    return Layout(traits, {"x": x, "unit": unit, "period": period}, noise, " | unit + period")
 
 
-def two_periods(rng: Generator) -> pd.DataFrame:
-    unit, period = np.divmod(np.arange(100), 2)
-    logits = 0.5 * rng.normal(size=(50, 3))[unit] + 0.1 * rng.normal(size=(100, 3))
-    return table(logits, x=period * (unit < 20), unit=unit, period=period)
+def simulated(lay: Callable[[Generator], Layout], rng: Generator, _: Path | None) -> Design:
+    """Lognormal amounts, perhaps with heavier tails, with zeros, or counted at a depth that may follow x."""
+    layout, method = lay(rng), pick(rng, WITH_ZEROS + WITHOUT + WITHOUT[:1])
+    method = pick(rng, ["kl", "kl", "logratio"]) if layout.absorbed else method
+    parts = pick(rng, PARTS) if method in ("kl", "logratio") and not layout.absorbed else 6
+    spread, tails, sparse = between(rng, 0.2, 2), pick(rng, [0, 0, 0.15]), method in WITH_ZEROS
+    zeros = sparse * pick(rng, [0, rng.uniform(0, 0.7)])
+    depth = sparse * pick(rng, [method == "dirichlet_multinomial", 1]) * round(parts * between(rng, 5, 500))
+    shallower, x = between(rng, 1, 5) if depth and method == "kl" else 1, layout.columns["x"]
+    means, spreads = rng.normal(size=parts), spread * rng.lognormal(0, 0.25, parts)
+
+    def outcome(rng: Generator, slope: float) -> np.ndarray:
+        normals = layout.normals(rng, parts)
+        logits = means + spreads * (np.sinh(normals * tails**0.5) / tails**0.5 if tails else normals)
+        logits[:, 0] += slope * x
+        logits[rng.random(logits.shape) < zeros * np.linspace(0, 1, parts)] = -np.inf
+        shares, depths = special.softmax(logits, axis=1), depth * rng.lognormal(0, 0.5, len(x)) / shallower ** (x > 0)
+        return rng.multinomial(1 + depths.astype(int), shares) if depth else shares
+
+    traits = {"method": method, "parts": parts, "spread": spread, "tails": tails, "zeros": zeros, "depth": depth}
+    return layout.design(traits | {"shallower": shallower}, outcome)
 
 
-def sparse(rng: Generator) -> pd.DataFrame:
-    """Negative binomial counts; about half are 0, and a few are large."""
-    counts = rng.poisson(rng.gamma(0.25, np.geomspace(8, 400, 40), (60, 40)))
-    return pd.DataFrame(counts).add_prefix("y").assign(x=np.arange(60) % 2)
+def real(rng: Generator, folder: Path | None) -> Design:
+    """Rows of a real table with shuffled labels. The parts beyond those that are kept are summed."""
+    files = {name: folder / f"{name}.csv" for name in REAL if folder and (folder / f"{name}.csv").exists()}
+    name = pick(rng, [name for name in REAL if name in files or name in jc.datasets.names()])
+    data, (first, last) = pd.read_csv(files[name]) if name in files else jc.datasets.load(name), REAL[name].split(":")
+    table = (data.loc[:, first:last] if first in data else data.filter(regex=f"^{first}")).dropna().to_numpy()
+    table = table[table.any(axis=1)][:, np.argsort(-(table > 0).sum(axis=0), stable=True)]
+    method = pick(rng, ["kl"] if (table == 0).any() else ["kl", "kl", "logratio"])
+    parts = max(count for count in PARTS if count <= table.shape[1])
+    table = np.column_stack([table[:, : parts - 1], table[:, parts - 1 :].sum(axis=1)])
+    many = len(table) >= MANY[1] and rng.integers(2)
+    layout = small_among_many(rng) if many else small_groups(rng, rows=(8, min(len(table), 64)))
+
+    def outcome(rng: Generator, slope: float) -> np.ndarray:
+        x = layout.columns["x"]
+        y, kept = rng.permutation(table)[: len(x)], np.exp(slope * (x - 1))
+        y[:, 0] = rng.binomial(y[:, 0], kept) if y.dtype.kind == "i" else y[:, 0] * kept
+        return y
+
+    return layout.design({"method": method, "parts": parts, "table": name}, outcome)
 
 
-def one_subject(rng: Generator) -> pd.DataFrame:
-    rare = np.pad(1 + rng.geometric(0.02, 2), (0, 78))
-    counts = pd.DataFrame(rng.poisson(1000, (80, 3))).add_prefix("y")
-    return counts.assign(y3=rare, x=np.arange(80) % 2, unit=np.arange(80) // 2)
+SCALARS: Mapping[str | None, Callable[[Generator, np.ndarray], np.ndarray]] = {
+    None: lambda rng, eta: eta,
+}
+"""For each method, its outcome from a noisy linear predictor."""
 
 
-def rare_part_test(fit: jc.Fit) -> float:
-    """No p-value is no evidence."""
-    return fit.tidy("alr", reference="y0").query("term == 'x' and part == 'y3'").p_value.fillna(1).item()
+def scalar(method: str | None, rng: Generator, _: Path | None) -> Design:
+    layout, spread = pick(rng, [small_groups, small_among_many, covariate, clusters])(rng), between(rng, 0.2, 1.5)
+    base, x = rng.uniform(-1.5, 1), layout.columns["x"]
+
+    def outcome(rng: Generator, slope: float) -> np.ndarray:
+        return SCALARS[method](rng, base + slope * x + spread * layout.normals(rng, 1)[:, 0])[:, None]
+
+    return layout.design({"method": method, "parts": 1, "spread": spread, "base": base}, outcome)
 
 
-def castle(rng: Generator, factor: float) -> pd.DataFrame:
-    """The real crime rates with the laws dealt to states at random, and burglary multiplied where they hold."""
-    data = jc.datasets.load("castle")
-    x = rng.permutation(data.post.to_numpy().reshape(50, 11)).ravel()
-    rates = data.assign(burglary=data.burglary * factor**x)[CRIMES].set_axis(range(5), axis=1).add_prefix("y")
-    return rates.assign(x=x, unit=data.state, period=data.year)
+def instruments(rng: Generator, _: Path | None) -> Design:
+    layout, strength, confounding = pick(rng, [covariate, clusters])(rng), between(rng, 10, 300), rng.uniform(0, 0.9)
+    z = layout.columns["x"]
+
+    def draw(rng: Generator, slope: float) -> tuple[np.ndarray, Columns]:
+        first, second = layout.normals(rng, 2).T
+        x = z * np.sqrt(strength / len(z)) / z.std() + first
+        y = slope * x + confounding * first + np.sqrt(1 - confounding**2) * second
+        return y[:, None], layout.columns | {"x": x, "z": z}
+
+    traits = {"method": None, "parts": 1, "strength": strength, "confounding": confounding}
+    return Design(layout.traits | traits, draw, "y ~ [x ~ z]")
 
 
-def nested(rng: Generator) -> pd.DataFrame:
-    data = iia.draw(int(rng.integers(2**32)), 1.0, "logratio")
-    return data.rename(columns={part: f"y{j}" for j, part in enumerate("abcd")})
+def short_panel(rng: Generator, _: Path | None) -> Design:
+    """x follows the units' tastes. The noise is of the kind under which the method estimates the true slope."""
+    periods, precision = pick(rng, [2, 4]), between(rng, 5, 100)
+    method, choices = pick(rng, [("kl", 0), ("kl", 1), ("kl", 5), ("dirichlet", 0), ("logratio", 0)])
+    unit = np.arange(1152) // periods
+    tastes = 0.7 * rng.normal(size=(1152, 3))[unit]
+    x = 0.5 * tastes[:, 0] + rng.normal(size=1152)
 
+    def outcome(rng: Generator, slope: float) -> np.ndarray:
+        mean = special.softmax(tastes + np.outer(x, [slope, 0, 0]), axis=1)
+        if method == "logratio":
+            return mean * rng.lognormal(0, np.sqrt(3 / precision), mean.shape)
+        return rng.multinomial(choices, mean) if choices else rng.gamma(precision * mean) + 1e-300
 
-def sloped(rng: Generator) -> pd.DataFrame:
-    return rows(rng, quantiles(300), slope=SLOPES)
-
-
-def many_sloped() -> tuple[str, pd.DataFrame]:
-    return "x", rows(np.random.default_rng(0), np.tile(quantiles(300), 1000), slope=SLOPES)
-
-
-@cache
-def tastes() -> np.ndarray:
-    return 0.7 * np.random.default_rng(0).normal(size=(50, 3))
-
-
-def panel(normals: np.ndarray, noise: float) -> pd.DataFrame:
-    """From standard normals (units, periods, 4). Units have one of 50 tastes, with which x is correlated."""
-    units, periods, _ = normals.shape
-    (unit, period), normals = np.divmod(np.arange(units * periods), periods), normals.reshape(-1, 4)
-    taste = tastes()[unit % 50]
-    x = 0.5 * taste[:, 0] + normals[:, 0]
-    return table(taste + np.outer(x, SLOPES) + noise * normals[:, 1:], x=x, unit=unit, period=period)
-
-
-def long_panel(noise: float) -> tuple[str, pd.DataFrame]:
-    """4,096 periods of each taste leave the effects no bias, and Sobol points leave little Monte Carlo error."""
-    normals = [stats.qmc.MultivariateNormalQMC(np.zeros(4), seed=taste).random(4096) for taste in range(50)]
-    return "x | unit", panel(np.array(normals), noise)
-
-
-def short_panel(units: int, periods: int, name: str, noise: float) -> Design:
-    return Design(
-        f"{units:,} units, {periods} periods, {name}",
-        lambda rng: panel(rng.normal(size=(units, periods, 4)), noise),
-        right="x | unit + period",
-        options=CLUSTERED,
-        reference=LONG_PANELS[name],
-        share=1.0 if units == 50 else 0.2,
+    layout = Layout({"periods": periods, "precision": precision}, {"x": x, "unit": unit}, absorbed=" | unit")
+    return layout.design({"method": method, "parts": 3, "choices": choices}, outcome)._replace(
+        slope=rng.uniform(0.2, 1)
     )
 
 
-def clustered(title: str, draw: Callable[[Generator], pd.DataFrame], **rest: Any) -> Design:
-    return Design(title, draw, options=CLUSTERED, **rest)
-
-
-def as_test(design: Design) -> Design:
-    return design._replace(ask=term_test)
-
-
-DUMMIES = "x + C(unit) + C(period)"
-INTERVALS = {
-    "slope": Design("300 rows, a slope", sloped, reference=many_sloped),
-    "elasticity": Design(
-        "300 rows, an average elasticity", sloped, lambda fit: fit.elasticities("x", kind="eydx"), reference=many_sloped
-    ),
-    "few-rows": Design("40 rows", partial(rows, x=quantiles(40))),
-    "weights": Design("lognormal weights", partial(rows, x=quantiles(300)), options={"weights": "weight"}),
-    "noisy-part": Design("one noisy part", partial(rows, x=quantiles(300), noise=np.array([1, 0.1, 0.1]))),
-    "spread": Design(
-        "a spread that grows toward both ends of x",
-        partial(rows, x=quantiles(300), noise=0.1 + 0.3 * np.abs(quantiles(300))[:, None]),
-    ),
-    "rare-level": Design("a level of five rows", partial(rows, x=1.0 * (np.arange(120) < 5))),
-    "one-treated": clustered("one treated cluster of 20", treated(1)),
-    "one-nudged": clustered("the same, with one untreated cell at 0.001", treated(1, 0.001 * (np.arange(120) == 50))),
-    "five-treated": clustered("five treated clusters of 20", treated(5)),
-    "unequal": clustered("30 clusters of unequal size", unequal),
-    "skewed": clustered("12 clusters, a skewed covariate", partial(clusters, x=np.exp(quantiles(12)), sizes=10)),
-    "two-periods": clustered("dummies nested in the clusters, two periods", two_periods, right=DUMMIES, share=0.5),
-    "sparse": Design("sparse counts of 40 parts", sparse, methods=WITH_ZEROS, share=0.5),
+KINDS: Mapping[str, Callable[[Generator, Path | None], Design]] = {
+    "Two small groups": partial(simulated, small_groups),
+    "A small group among many": partial(simulated, small_among_many),
+    "A skewed covariate, weights": partial(simulated, covariate),
+    "Clusters": partial(simulated, clusters),
+    "Panels, persistent noise": partial(simulated, panel),
+    "Short panels": short_panel,
+    "Real tables, shuffled": real,
+    **{f"One outcome: {method or 'least squares'}": partial(scalar, method) for method in SCALARS},
+    "Instruments": instruments,
 }
-SIZES = {
-    **{f"test-{name}": as_test(INTERVALS[name]) for name in ("few-rows", "weights", "unequal")},
-    "test-sparse": as_test(INTERVALS["sparse"])._replace(share=2.0),
-    "test-five-clusters": as_test(clustered("five clusters", partial(clusters, x=quantiles(5), sizes=24))),
-    "test-26-parts": as_test(Design("26 parts, 75 rows", partial(rows, x=quantiles(75), parts=26))),
-    "test-castle": as_test(
-        clustered("castle with dummies, placebo laws", partial(castle, factor=1.0), right=DUMMIES, share=0.5)
-    ),
-    "test-one-subject": clustered(
-        "a part seen in one subject only", one_subject, ask=rare_part_test, methods=WITH_ZEROS, share=0.5
-    ),
-    "test-iia": Design(
-        "the sequential IIA test",
-        nested,
-        lambda fit: fit.iia_test().p_value,
-        right="x + z",
-        options={"nests": jc.Nests({"first": ["y0", "y1"], "second": ["y2", "y3"]}, sequential=True)},
-        methods=("logratio",),
-        share=2.5,
-    ),
-}
-POWERS = {
-    "power-castle": as_test(
-        clustered("castle with dummies, burglary doubled", partial(castle, factor=2.0), right=DUMMIES, share=0.1)
-    )
-}
-NOISES = {"quiet": 0.1, "noisy": 0.8}
-LONG_PANELS = {name: partial(long_panel, noise) for name, noise in NOISES.items()}
-PANELS = {
-    f"panel-{units}-{periods}-{name}": short_panel(units, periods, name, noise)
-    for units in (50, 2000)
-    for name, noise in NOISES.items()
-    for periods in (2, 3, 5, 10)
-}
-DESIGNS = INTERVALS | SIZES | POWERS | PANELS

@@ -373,3 +373,62 @@ def test_so_do_the_routes_that_compile_programs_of_their_own(name):
 @given(cases(*map(st.sampled_from, (list(OUTCOMES), FACTORS, TERMS, EMPTY_CELLS))))
 def test_the_whole_grid(case):
     check(case, ROUTES)
+
+
+@pytest.mark.parametrize("values", [{}, MANY])
+def test_units_change_no_error(values):
+    case = Case("scalar", ("unit", "year"), layout="unbalanced")
+    data, formula = case.table(), case.formula().replace("log(a)", "a")
+    with constants(values):
+        fits = {unit: jc.fit(formula, data.assign(a=unit * data.a)) for unit in (1, 1e-150, 1e150)}
+        found = [
+            numbers(pd.concat([fit.tidy(), fit.predict_interval(some(data))])) / unit for unit, fit in fits.items()
+        ]
+    assert_allclose(found[1:], found[:1] * 2)
+
+
+@pytest.mark.parametrize("errors", [{"cluster": False}, {"cluster": "firm"}, {"vcov": "HC1"}])
+def test_a_factor_needs_no_covariate_beside_it(errors, tmp_path):
+    data = Case("scalar").table()
+    want = numbers(jc.fit("log(a) ~ C(unit)", data, **errors).predict_interval(some(data)))
+    with constants(MANY):
+        fit = jc.fit("log(a) ~ 1 | unit", data, **errors)
+        assert fit.tidy().empty and fit.cov_params().empty
+        for rows in (True, False):
+            fit.save(tmp_path / "fit", data=rows)
+            assert_allclose(numbers(jc.load(tmp_path / "fit").predict_interval(some(data))), want, rtol=1e-5)
+
+
+def test_levels_too_many_for_errors_leave_the_other_terms_their_tests():
+    case = Case("scalar", ("unit", "year"))
+    want = jc.fit(case.formula(), case.table()).wald_test("x = 0.4")
+    with constants(MANY | {"sampling.MAX_WORK": 0}):
+        fit = jc.fit(case.formula(), case.table())
+        assert fit.wald_test("x = 0.4").p_value == pytest.approx(want.p_value)
+        with pytest.raises(jc.DataError, match="coefficients that have errors"):
+            fit.wald_test("C(unit)[T.3] = 0")
+
+
+@pytest.mark.parametrize("terms", TERMS[1:])
+def test_a_promotion_in_one_row_borrows_its_error(terms):
+    """That row is fitted almost exactly, so the error is all from the pooled model."""
+    case = Case("kl", ("unit",), terms)
+    data = case.table().assign(**{f"price_{part}": 1.0 * (7 * j == ROWS) for j, part in enumerate(PARTS)})
+    data = data if ":" in terms else data.assign(price_b=0.0, price_c=0.0)
+    want = jc.fit(case.formula(), data, **case.options).tidy().query("term.str.contains('price')")
+    with constants(MANY):
+        got = jc.fit(case.formula(), data, **case.options).tidy().query("term.str.contains('price')")
+    assert_allclose(got.std_error, want.std_error, rtol=0.05)
+
+
+@pytest.mark.parametrize(
+    ("name", "sides"), {"NOTABLE": (0, 1), "NEGLIGIBLE": (0, 1), "MOST_UNITS": (400, 9999)}.items()
+)
+def test_the_shortcuts_of_large_samples_change_little(name, sides):
+    """0.3% is what 400 degrees of freedom add to a width, and what a leverage of 0.006 adds to an error."""
+    data, found = pd.concat([Case("kl", seed=seed).table() for seed in range(60)]), []
+    for value in sides:
+        with constants({name: value}):
+            fit = jc.fit("a + b + c ~ x", data.assign(pair=np.arange(len(data)) // 2), cluster="pair")
+            found.append(numbers(fit.tidy()))
+    assert 0 < np.abs(found[0] / found[1] - 1).max() < 0.003

@@ -74,14 +74,18 @@ class Adjoint(Covariance):
         return self
 
     def errors(self, changes: Float[np.ndarray, "m ..."]) -> Errors:
+        if not changes.size:  # a model may have no term beside its factors
+            return Errors.textbook(np.zeros(changes.shape[1:]), self.df)
         flat, pieces = changes.reshape(len(changes), -1), []
-        for run in runs(max(flat.shape[1], 1), max(self.linear.size, 1 << 10), least=8):
+        for run in runs(flat.shape[1], max(self.linear.size, 1 << 10), least=8):
             found, unit = self._each(flat[:, run], lambda way: way.errors)
             errors = across_ways(found, textbook=self.textbook)
             pieces.append(errors._replace(std_error=unit * errors.std_error))
         return Errors.joined(pieces, changes.shape[1:])
 
     def root(self, changes: Float[np.ndarray, "m Q"]) -> Float[np.ndarray, "R Q"]:
+        if not changes.size:
+            return np.zeros((1, changes.shape[1]))
         roots, unit = self._each(changes, lambda way: way.root)
         return unit * (root_across_ways(roots, textbook=self.textbook))
 
@@ -94,7 +98,9 @@ class Adjoint(Covariance):
         size = np.where(size > 0, size, 1)
         linear = self.linear.along(gradients / size[:, None])
         reads_levels = gradients[:, linear.columns :].any(axis=1)
-        return [method(way)(linear, reads_levels) for way in self.ways], np.where(known, size, np.nan)
+        return [method(way)(linear, reads_levels) for way in self.ways], np.where(
+            known, size * self.linear.unit, np.nan
+        )
 
     @functools.cached_property
     def _formed(self) -> Covariance | None:

@@ -58,7 +58,7 @@ class Alike:
 
     @functools.cached_property
     def covariance(self) -> Covariance:
-        linear = linearize_batch(self.spec.family.loss, self.template, self.vectors, self.rows)
+        linear = linearize_batch(self.spec.family.loss, self.template, self.vectors, self.rows).rescaled()
         df = np.count_nonzero(self.rows.weights, axis=1, keepdims=True) - self.to_raw.shape[-1]
         stack = default_stack(linear, Robust(linear, None), df)
         return Formed.of([stack], lambda vectors: flatten(self._restored(vectors), 1), df)

@@ -99,7 +99,7 @@ def default_stack(linear: Linearization, robust: Robust, df: float | np.ndarray)
         components, loadings = mean.correlation.shape[-1], _loadings(mean)
     scores, places = stacked_rows([apart, rest, *noise])
     layout = StackRows._make([*places, rest_count, components, loadings, robust.judge(df)])
-    return Stack(linear.solve(scores), layout.borrowed.stop, layout.errors)
+    return Stack(linear.solve(scores) * linear.unit, layout.borrowed.stop, layout.errors)
 
 
 def _own(linear: Linearization, robust: Robust) -> tuple[np.ndarray, np.ndarray, float]:

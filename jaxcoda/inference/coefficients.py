@@ -140,7 +140,7 @@ def labels(estimate: Estimate) -> pd.MultiIndex:
 def stacked(estimate: Estimate, vectors: np.ndarray) -> np.ndarray:
     """All coefficients of the mean, for parameter vectors given one to a row, with finite stand-ins for the limits."""
     model = unflatten(estimate.model, vectors)
-    return np.hstack([table.read(model).reshape(len(vectors), -1) for table in tables(estimate)])
+    return np.hstack([t.read(model).reshape(len(vectors), len(t.terms) * len(t.parts)) for t in tables(estimate)])
 
 
 def stacked_limits(estimate: Estimate) -> np.ndarray:
@@ -160,7 +160,7 @@ def variation(estimate: Estimate, read: Callable[[Any], np.ndarray], jointly: bo
 
 
 def estimates(estimate: Estimate, table: Coefficients, level: float = 0.95) -> Estimates:
-    if table.mix is not None and (errors := estimate.uncertainty.each_part(table.mix)) is not None:
+    if table.terms and table.mix is not None and (errors := estimate.uncertainty.each_part(table.mix)) is not None:
         return student(table.read(estimate.model), errors, check_level(level))
     values = interval(
         table.read(estimate.model), variation(estimate, table.read), estimate.covariance, check_level(level)

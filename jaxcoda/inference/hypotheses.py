@@ -174,9 +174,11 @@ def _wald(estimate: Estimate, matrix: np.ndarray, values: np.ndarray) -> Test:
         )
 
     def constrained(vectors: np.ndarray) -> np.ndarray:
-        return coefficients.stacked(estimate, vectors) @ (matrix.T / size)
+        return coefficients.stacked(estimate, vectors)[:, (used := matrix.any(axis=0))] @ (matrix.T / size)[used]
 
     root = coefficients.joint_root(estimate, constrained)
+    if np.isnan(root).any():
+        raise DataError("A Wald test needs coefficients that have errors; see `bse`. Use joint_test().")
     scale = np.linalg.norm(root, axis=0) + 1e-300
     _, singular, right = np.linalg.svd(root / scale, full_matrices=False)
     classical, nu = estimate.uncertainty.vcov == "classical", covariance.df

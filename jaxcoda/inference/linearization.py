@@ -50,6 +50,7 @@ class Linearization:
         solve: Turns summed scores into influences, and may overwrite them.
         gradients: Those of the quantities.
         adjoints: Those of the quantities. Summed scores are then influences already.
+        unit: That of the scores, and so of the influences.
     """
 
     loss: Loss
@@ -59,6 +60,14 @@ class Linearization:
     solve: Solve = np.asarray
     gradients: Float[np.ndarray, "m P"] | None = None
     adjoints: Float[np.ndarray, "m P"] | None = None
+    unit: float = 1.0
+
+    def rescaled(self) -> "Linearization":
+        """With scores of at most 1, whose squares and fourth powers stay within float64 in any units."""
+        unit = max(self.scores.cells.max(), -self.scores.cells.min()) or 1.0
+        return dataclasses.replace(
+            self, scores=Scores._make(a if a is None else a / unit for a in self.scores), unit=unit
+        )
 
     def along(self, gradients: Float[np.ndarray, "m P"]) -> "Linearization":
         return dataclasses.replace(self, solve=np.asarray, gradients=gradients, adjoints=self.solve(gradients.copy()))

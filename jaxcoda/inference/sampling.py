@@ -71,6 +71,7 @@ class Sampling:
                 )
             linear = self._linearize(self.model, self.setup.rows)
             if self._is_default:
+                linear = linear.rescaled()
                 ways: list = [ByCell(robust, self._df) for robust in self._robust(linear)]
             else:
                 ways = self._textbook
@@ -87,6 +88,7 @@ class Sampling:
             model, rows, first = dummies.model, dummies.rows, dummies.absorbed
         linear = self._linearize(model, rows)
         if self._is_default:
+            linear = linear.rescaled()
             stacks = [default_stack(linear, robust, self._df) for robust in self._robust(linear)]
         elif self.vcov == "CR2":
             stacks = [cr2_stack(linear, self.setup.sample.units)]
@@ -105,7 +107,7 @@ class Sampling:
         if not alike or model.by_part or model.dispersion or setup.fold or self.vcov not in ("robust", "classical"):
             return None
         # Fourth powers must stay within float64 in any units.
-        linear, unit = self._least_squares
+        linear = self._least_squares
         size = np.abs(setup.sides["x"].to_raw).max(axis=1, keepdims=True) + 1e-300
         with quiet_blas(len(setup.rows.y)):
             columns = setup.sides["x"].to_raw / size @ linear.fit.rows.x
@@ -116,7 +118,7 @@ class Sampling:
             else:
                 found = [each_part(robust, columns, mix, self._df) for robust in self._alike]
                 errors = across_ways(found, textbook=False)
-        return errors._replace(std_error=errors.std_error * size * unit)
+        return errors._replace(std_error=errors.std_error * size * linear.unit)
 
     @functools.cached_property
     def reported(self) -> Float[np.ndarray, "m raw"]:
@@ -168,17 +170,16 @@ class Sampling:
         return Stratified(**vars(linear), centering=Centering.of(setup.sample, rows if self._is_default else None))
 
     @functools.cached_property
-    def _least_squares(self) -> tuple[Linearization, float]:
-        """With weighted residuals for scores, in the unit given. Their Hessian is then the identity."""
+    def _least_squares(self) -> Linearization:
+        """With weighted residuals for scores. Their Hessian is then the identity."""
         loss, rows = self.setup.loss, self.setup.rows.take(slice(self.setup.sample.n))
         fitted = self.model.eta(rows).linear
         scores = loss.residuals(rows, fitted) * rows.weights  # type: ignore[attr-defined]
-        scores /= (unit := max(scores.max(), -scores.min()) or 1.0)
-        return Linearization(loss, self.model, Fitted(rows, fitted, None, np.nan, 0), Scores(scores, None)), unit
+        return Linearization(loss, self.model, Fitted(rows, fitted, None, np.nan, 0), Scores(scores, None)).rescaled()
 
     @functools.cached_property
     def _alike(self) -> list[Robust]:
-        return self._robust(self._least_squares[0])
+        return self._robust(self._least_squares)
 
     def _robust(self, linear: Linearization) -> list[Robust]:
         by_part = None if self.setup.by_part is None else self.setup.by_part.cells[..., : self.setup.sample.n]

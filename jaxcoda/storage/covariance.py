@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -40,7 +41,8 @@ def without_rows(estimate: Estimate, covariance: Covariance, for_effects: bool) 
         covariance, levels = dataclasses.replace(covariance, levels=()), covariance.levels
     whole = covariance
     with contextlib.suppress(DataError):
-        whole = covariance.for_many(count(estimate.model) + 1) if for_effects else covariance
+        wanted = count(estimate.model) + 1 if estimate.model.absorbed is None else sys.maxsize
+        whole = covariance.for_many(wanted) if for_effects else covariance
     root, known = _root(whole), [(coefficients, covariance)]
     if for_effects and np.isnan(root).any():
         warn(
@@ -66,8 +68,8 @@ def _root(covariance: Covariance) -> np.ndarray:
     except DataError:  # too large
         return np.full((1, len(covered)), np.nan)
     found = np.linalg.svd(found / (np.abs(found).max(axis=0, initial=0) + 1e-300), full_matrices=False)[0].T @ found
-    root = np.full((len(found), len(covered)), np.nan)
-    root[:, covered] = found
+    root = np.full((max(len(found), 1), len(covered)), np.nan)
+    root[: len(found), covered] = found
     return root
 
 

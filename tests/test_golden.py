@@ -6,7 +6,7 @@ from reference import golden
 
 
 @pytest.mark.parametrize("name", golden.CASES)
-def test_estimates_and_textbook_errors_stay_as_frozen(name):
+def test_estimates_and_errors_stay_as_frozen(name):
     got, want = golden.results(name), json.loads(golden.PATH.read_text())[name]
     for key in ("objective", "estimate"):
         assert_allclose(got[key], want[key], rtol=1e-8, atol=1e-8)

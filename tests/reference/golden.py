@@ -1,4 +1,4 @@
-"""The fits whose estimates are frozen in golden.json. Run this file to freeze them after a change that is meant."""
+"""The fits whose estimates and errors are frozen in golden.json. Run this file to freeze them after a change that is meant."""
 
 import json
 import warnings
@@ -22,6 +22,9 @@ CASES = {
     "available": (BUDGET, {"available": "nonzero", "vcov": "HC0"}),
     "nested kl": (BUDGET, {"nests": NESTS, "vcov": "HC0"}),
     "sequential": (BUDGET, {"method": "logratio", "zeros": ZEROS, "nests": jc.Nests(NESTS, None, True), "vcov": "HC0"}),
+    **{f"default {method}": (LAKE, {"method": method, "vcov": "robust"}) for method in ("kl", "logratio", "dirichlet")},
+    "default scalar": ("sand ~ log(depth)", {"vcov": "robust", "weights": "depth"}),
+    "default absorbed": ("food ~ log(spending) | age", {"vcov": "robust"}),
     "lasso": (LAKE + " + depth", {"penalty": jc.Lasso(0.01)}),
     "grouped": (LAKE + " + depth", {"method": "dirichlet", "penalty": jc.ElasticNet(0.1, 0.5, grouped=True)}),
 }
@@ -33,6 +36,7 @@ def results(name):
     fit = jc.fit(formula, data.query("fuel > 0") if "fuel" in data else data, **options)
     table = fit.tidy() if name != "tv" else fit.params.stack().to_frame("estimate")
     errors = table.std_error.tolist() if "vcov" in options else []
+    errors += table.df.tolist() if options.get("vcov") == "robust" else []
     return {"objective": fit.objective, "estimate": table.estimate.tolist(), "std_error": errors}
 
 

@@ -5,6 +5,7 @@ import subprocess
 from xml.etree import ElementTree
 
 import markdown
+import numpy as np
 import pytest
 import statsmodels.formula.api as smf
 from samples import LAKE
@@ -98,3 +99,36 @@ def test_maketables_reads_a_fit(market, event_study):
     assert cells.loc["wait"].iloc[0] == f"{wait.estimate:.3f} ({wait.std_error:.3f})"
     assert cells.loc["Observations"].tolist() == ["210", "550"] and cells.loc["state"].tolist() == ["-", "x"]
     assert cells.index.is_unique and len(cells) == len(market.tidy()) + len(event_study.tidy()) + 4
+
+
+def test_effects_stand_side_by_side(lake):
+    fits = [jc.fit("sand + silt + clay ~ log(depth)", lake, method=method) for method in ("kl", "logratio")]
+    effects = [fit.elasticities("depth") for fit in fits]
+    table = jc.table(effects, parts="silt", intervals=True)
+    silt = [own.set_index("part").loc["silt"] for own in effects]
+    assert table.body == [
+        ["depth", "silt", *(f"{own.estimate:.3f}" for own in silt)],
+        ["", "", *(f"[{own.conf_low:.3f}, {own.conf_high:.3f}]" for own in silt)],
+    ]
+    changes = jc.table([fit.compare(lake[:5], lake[5:]) for fit in fits])
+    assert [line[0] for line in changes.body[::2]] == ["sand", "silt", "clay"] and "p < 0.05" in changes.to_markdown()
+    assert "tabular" in table.to_latex() and "silt" in table.to_html()
+
+
+def test_a_reference_part_and_distinct_headings(lake):
+    whole, first, second = (
+        jc.fit(f"{y} ~ log(depth)", lake) for y in ("sand + silt + clay", "sand + silt", "sand + clay")
+    )
+    slope = whole.params.loc["log(depth)"]
+    assert jc.table(whole, "depth", reference="clay", stars=False).body[0][2] == f"{slope.sand - slope.clay:.3f}"
+    assert jc.table([first, second]).header[1][1:] == ["sand vs silt", "sand vs clay"]
+    named = [jc.fit("y ~ 1", lake.assign(d=lake.depth), parts={"y": ["sand", "silt", last]}) for last in ("clay", "d")]
+    assert jc.table(named).header[1][2:] == ["y (sand, silt, clay)", "y (sand, silt, d)"]
+    assert "log(depth) (sand)" in whole.__maketables_coef_table__.index
+
+
+def test_the_residual_covariance_is_that_of_the_clr_regressions(lake):
+    fit = jc.fit("sand + silt + clay ~ log(depth)", lake, method="logratio")
+    x, y = np.c_[np.ones(39), np.log(lake.depth)], jc.clr(lake[["sand", "silt", "clay"]]).to_numpy()
+    left = y - x @ np.linalg.lstsq(x, y)[0]
+    np.testing.assert_allclose(fit.residual_covariance, left.T @ left / 37)

@@ -222,6 +222,11 @@ class Fit(Interpretation, Tabulated):
         """Residuals: "response" (y - m), "clr", or "pearson": (y - m) / sqrt(m (1 - m)), times sqrt(1 + phi) if any."""
         return (unlabeled if self.estimate.lines else prediction).residuals(self.estimate, kind)
 
+    @property
+    def residual_covariance(self) -> pd.DataFrame:
+        """Of least squares: parts x parts in clr space, over the rows less the columns (Dargel and Thomas-Agnan)."""
+        return prediction.residual_covariance(self.estimate)
+
     def anova(self) -> pd.DataFrame:
         """The classical sequential analysis of variance of a least-squares fit: F tests, or Pillai's for shares."""
         return anova.anova(self.estimate)

@@ -1,19 +1,18 @@
 """`table`: models side by side; and the protocol by which the package maketables reads a `Fit`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from jaxcoda.effects.variables import sources
 from jaxcoda.errors import DataError, check_count
 from jaxcoda.estimation.estimate import Estimate
-from jaxcoda.inference.coefficients import SHARED
-from jaxcoda.presentation import summary
+from jaxcoda.presentation import side_by_side
 from jaxcoda.presentation.formats import ModelTable
-from jaxcoda.presentation.selection import columns_of, find_parts, look_up, named_terms
+from jaxcoda.presentation.selection import find_parts, look_up
+from jaxcoda.presentation.side_by_side import TableColumn
 
 STARS = (0.05, 0.01, 0.001)
 """A coefficient has a star for each of these that its p-value is below."""
@@ -23,22 +22,19 @@ _MAKETABLES |= {"conf_low": "ci95l", "conf_high": "ci95u"}
 
 
 class Tabulated:
-    """The members of a `Fit` that maketables reads. A coefficient is named `term[part]`."""
+    """The members of a `Fit` that maketables reads. A coefficient is `term (part)`, as brackets mean a level."""
 
     estimate: Estimate
 
     @property
     def __maketables_coef_table__(self) -> pd.DataFrame:
-        lines = _lines(self.estimate)
-        names = [f"{term}[{part}]" if part else term for term, part in lines.index]
+        lines = side_by_side.coefficient_lines(self.estimate)
+        names = [f"{term} ({part})" if part else term for term, part in lines.index]
         return lines.rename(columns=_MAKETABLES)[list(_MAKETABLES.values())].set_axis(names)
 
     @property
     def __maketables_depvar__(self) -> str:
-        odds = summary.odds_parts(self.estimate)
-        if self.estimate.lines is not None:
-            return self.estimate.lines.response
-        return odds[0] if odds else self.estimate.spec.response.name
+        return " vs ".join(side_by_side.response_names(self.estimate))
 
     @property
     def __maketables_fixef_string__(self) -> str | None:
@@ -46,7 +42,7 @@ class Tabulated:
 
     def __maketables_stat__(self, key: str) -> Any:
         if key == "se_type":
-            return _errors(self.estimate)
+            return side_by_side.errors_name(self.estimate)
         name = {"N": "nobs", "r2": "rsquared", "ll": "llf", "aic": "aic", "bic": "bic"}.get(key)
         return name and getattr(self, name)
 
@@ -59,116 +55,106 @@ def table(
     fits: Any,
     keep: Any = None,
     *,
+    reference: str | None = None,
     parts: Any = None,
     labels: Mapping[str, str] | None = None,
     decimals: int = 3,
     stars: bool = True,
+    intervals: bool = False,
 ) -> ModelTable:
-    """Models side by side. The result prints as text, and has `to_latex()`, `to_html()` and `to_markdown()`.
+    """Models, or their effects, side by side. The result prints as text, and has `to_latex()` and the like.
 
     The coefficients are those of each fit's summary: clr, or log odds for a response with two parts.
 
     Args:
-        fits: A fit, a list of them, or a mapping from a column's heading to its fit.
+        fits: A fit, a list of them, or a mapping from a column's heading to its fit. A table of effects, such as
+            `fit.elasticities(...)`, may stand in place of any fit.
         keep: The terms, design columns or variables to show, in order. By default, all.
+        reference: A part against which to show log odds.
         parts: The parts of the response to show. By default, all.
         labels: Text to show in place of the name of a term, a part, a response or an absorbed factor.
         decimals: Those of the coefficients and their errors.
-        stars: Whether to mark p-values below 0.05, 0.01 and 0.001.
+        stars: Whether to mark p-values below 0.05, 0.01 and 0.001. Most tables of effects have none.
+        intervals: Whether to show confidence intervals in place of standard errors, as is usual for ratios.
     """
     if not isinstance(fits, Mapping):
-        listed = fits if np.iterable(fits) else [fits]
+        listed = fits if np.iterable(fits) and not isinstance(fits, pd.DataFrame) else [fits]
         fits = {f"({number})": fit for number, fit in enumerate(listed, 1)}
-    if not fits or not all(isinstance(fit, Tabulated) for fit in fits.values()):
-        raise DataError("table() takes a fit, a list of fits, or a mapping from headings to fits.")
+    if not fits or not all(isinstance(fit, Tabulated | pd.DataFrame) for fit in fits.values()):
+        raise DataError("table() takes a fit or a table of its effects, a list of those, or a mapping from headings.")
     if not isinstance(labels or {}, Mapping):
         raise DataError(f"`labels` maps names to the text that is shown, as in {{'x': 'Income'}}; not {labels!r}.")
     check_count("decimals", decimals, 0)
-    estimates, renamed = [fit.estimate for fit in fits.values()], dict(labels or {})
-    if parts is not None:
-        parts = find_parts(parts, [part for estimate in estimates for part in estimate.spec.response.parts])
-    frames = [_lines(estimate, parts) for estimate in estimates]
-    keys = list(dict.fromkeys(key for frame in frames for key in frame.index))
-    terms = list(dict.fromkeys(term for term, _ in keys))
-    order = {term: i for i, term in enumerate(terms if keep is None else _kept(estimates, terms, keep))}
-    keys = sorted((key for key in keys if key[0] in order), key=lambda key: (order[key[0]], bool(key[1])))
-    stubs, columns = 1 + any(part for _, part in keys), [_cells(frame, decimals, stars) for frame in frames]
 
-    def label(name: Any) -> str:
-        return str(renamed.get(name, name))
+    def label(name: str) -> str:
+        return str((labels or {}).get(name, name))
+
+    columns = [
+        side_by_side.of_effects(fit)
+        if isinstance(fit, pd.DataFrame)
+        else side_by_side.of_fit(fit.estimate, fit._measures, reference, label)
+        for fit in fits.values()
+    ]
+    keys, cells = _keys(columns, keep, parts), [_cells(own.lines, decimals, stars, intervals) for own in columns]
+    stubs = 1 + any(part for _, part in keys)
 
     def across(name: str, cells: Any) -> list[str]:
         return [name, *[""] * (stubs - 1), *cells]
 
     body = []
     for i, (term, part) in enumerate(keys):
-        values, errors = zip(*(column.get((term, part), ("", "")) for column in columns), strict=True)
+        values, errors = zip(*(own.get((term, part), ("", "")) for own in cells), strict=True)
         body.append([*["" if i and keys[i - 1][0] == term else label(term), label(part)][:stubs], *values])
         body += [across("", errors)] * any(errors)
-    header = [across("", map(str, fits)), across("", (label(fit.__maketables_depvar__) for fit in fits.values()))]
-    facts = [_facts(fit, label) for fit in fits.values()]
-    names = sorted(dict.fromkeys(name for own in facts for name in own), key=lambda name: name[0])
-    footer = [across(name[1], (own.get(name, "") for own in facts)) for name in names]
-    note = "Standard errors in parentheses."
-    note += "".join(f" {'*' * count} p < {p}" for count, p in enumerate(STARS, 1)) * stars
-    return ModelTable(
-        header, body, footer, stubs, note * any(not estimate.uncertainty.missing for estimate in estimates)
-    )
+    responses = _headings(columns, label)
+    header = [across("", map(str, fits)), *[across("", responses)] * any(responses)]
+    names = sorted(dict.fromkeys(name for own in columns for name in own.facts), key=lambda name: name[0])
+    footer = [across(name[1], (own.facts.get(name, "") for own in columns)) for name in names]
+    note = "Confidence intervals in brackets." if intervals else "Standard errors in parentheses."
+    if stars and any("p_value" in own.lines for own in columns):
+        note += "".join(f" {'*' * count} p < {p}" for count, p in enumerate(STARS, 1))
+    return ModelTable(header, body, footer, stubs, note * any(own.lines["conf_low"].notna().any() for own in columns))
 
 
-def _lines(estimate: Estimate, parts: list[str] | None = None) -> pd.DataFrame:
-    """The coefficients by (term, part). A shared or a term's only one has no part, and a log-ratio names both."""
-    lines, nests = summary.reported(estimate), estimate.spec.family.nests
+def _keys(columns: Sequence[TableColumn], keep: Any, parts: Any) -> list[tuple[str, str]]:
+    """The (term, part) of each line, in order."""
     if parts is not None:
-        lines = lines[lines["part"].isin(parts) | ~lines["part"].isin(estimate.spec.response.parts)]
-    part = lines["part"].where(lines["part"] != SHARED, "")
-    if nests is not None:
-        last = {member: members[-1] for members in nests.groups.values() for member in members}
-        part = part.mask(lines["equation"] == "within", part + " / " + part.map(last).fillna("").astype(str))
-        part = part.mask(lines["equation"] == "between", part + f" / {estimate.spec.family.labels[-1]}")
-        lines = lines.assign(p_value=lines["p_value"].mask(lines["equation"] == "dissimilarity"))  # its null is not 0
-    elif summary.odds_parts(estimate) or not estimate.spec.response.compositional:
-        part = part.mask(lines["term"].isin(estimate.spec.design.columns), "")
-    return lines.assign(part=part).set_index(["term", "part"])
+        parts = find_parts(parts, [part for own in columns for part in own.parts])
+    keys: dict[tuple[str, str], None] = {}
+    for own in columns:
+        hidden = [] if parts is None else list(set(own.parts) - set(parts))
+        keys |= dict.fromkeys(own.lines.index[~own.lines.isin({"part": hidden}).any(axis=1)])
+    terms = list(dict.fromkeys(term for term, _ in keys))
+    if keep is not None:
+        known = {term: [term] for term in terms}
+        for name, own_terms in (pair for own in columns for pair in own.names.items()):
+            known.setdefault(name, []).extend(own_terms)
+        if not (terms := look_up(known, keep, "`keep`")):
+            raise DataError("`keep` names at least one term or variable. Leave it out to show all.")
+    order = {term: i for i, term in enumerate(terms)}
+    return sorted((key for key in keys if key[0] in order), key=lambda key: (order[key[0]], bool(key[1])))
 
 
-def _kept(estimates: list[Estimate], columns: list[str], keep: Any) -> list[str]:
-    """The columns that some names stand for, in any of the fits."""
-    known = {column: [column] for column in columns}
-    for estimate in estimates:
-        for name, terms in named_terms(estimate.spec.design, sources(estimate)).items():
-            known.setdefault(name, []).extend(columns_of(estimate.spec.design, terms))
-    if not (kept := look_up(known, keep, "`keep`")):
-        raise DataError("`keep` names at least one term or variable. Leave it out to show all.")
-    return kept
-
-
-def _cells(lines: pd.DataFrame, decimals: int, stars: bool) -> dict[Any, tuple[str, str]]:
-    return {
-        key: (
-            f"{value:z.{decimals}f}".replace("nan", "NaN") + "*" * stars * sum(p < bound for bound in STARS),
-            "" if np.isnan(error) else f"({error:.{decimals}f})",
-        )
-        for key, value, error, p in lines[["estimate", "std_error", "p_value"]].itertuples(name=None)
+def _headings(columns: Sequence[TableColumn], label: Callable[[str], str]) -> list[str]:
+    """The responses' names. Where one name stands for different parts, those follow it."""
+    names = [" vs ".join(map(label, own.response)) for own in columns]
+    meanings = {
+        name: {frozenset(own.parts) for own, same in zip(columns, names, strict=True) if same == name} for name in names
     }
+    return [
+        f"{name} ({', '.join(map(label, own.parts))})" if name and len(meanings[name]) > 1 else name
+        for name, own in zip(names, columns, strict=True)
+    ]
 
 
-def _facts(fit: Any, label: Any) -> dict[tuple[int, str], str]:
-    """The footer's cells, by the rank and the name of their line."""
-    estimate, measures = fit.estimate, fit._measures
-    found = {(0, f"Absorbed: {label(factor.label)}"): "yes" for factor in estimate.spec.design.absorbed}
-    found |= {(1, "Method"): summary.method_name(estimate), (2, "Scale"): summary.scale_name(estimate)}
-    found |= {(3, "Penalty"): str(estimate.penalty or ""), (4, "Errors"): _errors(estimate)}
-    found[5, "Weights"] = label(estimate.spec.weights or "")
-    found[6, "N"] = f"{measures.nobs:,}"
-    explained = "" if np.isnan(measures.rsquared) else f"{measures.rsquared:z.3f}"
-    found[7, f"{measures.geometry} R-squared".strip()] = explained
-    return {name: text for name, text in found.items() if text}
+def _cells(lines: pd.DataFrame, decimals: int, stars: bool, intervals: bool) -> dict[Any, tuple[str, str]]:
+    def number(value: float) -> str:
+        return f"{value:z.{decimals}f}".replace("nan", "NaN")
 
-
-def _errors(estimate: Estimate) -> str:
-    if estimate.uncertainty.missing:
-        return "none"
-    cluster, strata = estimate.spec.cluster or estimate.spec.line_cluster, estimate.spec.strata
-    by = f", by {' and '.join(cluster)}" * bool(cluster) + f", within {strata}" * bool(strata)
-    return f"{estimate.uncertainty.vcov}{by}"
+    found = {}
+    wanted = lines.reindex(columns=["estimate", "std_error", "conf_low", "conf_high", "p_value"])
+    for key, value, error, low, high, p in wanted.itertuples(name=None):
+        below = f"[{number(low)}, {number(high)}]" if intervals else f"({number(error)})"
+        marks = "*" * stars * sum(p < bound for bound in STARS)
+        found[key] = number(value) + marks, "" if np.isnan(low if intervals else error) else below
+    return found

@@ -99,6 +99,18 @@ def precision(estimate: Estimate) -> Any:
     return pd.Series(np.exp(estimate.fitted.dispersion[0]), estimate.require_sample().frame.index, name="precision")
 
 
+def residual_covariance(estimate: Estimate) -> pd.DataFrame:
+    loss, fit = estimate.spec.family.loss, estimate.fitted
+    if not loss.quadratic or estimate.penalty or estimate.lines or fit.rows.available is not None:
+        raise DataError(
+            "The residual covariance is that of plain least squares (method='logratio' or a scalar response), with "
+            "every part on offer. See residuals()."
+        )
+    left, n = loss.residuals(fit.rows, fit.fitted), len(fit.rows.weights)  # type: ignore[attr-defined]
+    parts = pd.Index(estimate.spec.response.parts, name="part")
+    return pd.DataFrame((left * fit.rows.weights) @ left.T * n / (n - estimate.columns), parts, parts)
+
+
 def residuals(estimate: Estimate, kind: str) -> Any:
     if not isinstance(kind, str) or kind not in ("response", "clr", "pearson"):
         raise unknown("residual kind", kind, ("response", "clr", "pearson"))

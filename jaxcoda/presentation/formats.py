@@ -41,7 +41,7 @@ class ModelTable:
         blocks = [header, [list(line) for line in zip(*columns, strict=True)], footer]
         widths = [max(map(len, column)) for column in zip(*header, *blocks[1], *footer, strict=True)]
         rule, lines = "-" * (sum(widths) + 2 * len(widths) - 2), []
-        for block in blocks:
+        for block in filter(None, blocks):
             for line in block:
                 cells = (f"{cell:{'<' if j < self.stubs else '^'}{widths[j]}}" for j, cell in enumerate(line))
                 lines.append("  ".join(cells).rstrip())

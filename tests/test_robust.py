@@ -192,3 +192,13 @@ def test_a_new_row_at_a_rare_level_has_a_wider_interval_than_its_mean():
     mean, new = (fit.predict_interval(data[:1], kind) for kind in ("confidence", "prediction"))
     assert_allclose(fit.scenario("x", data[:1], h=[0]).conf_high, mean.conf_high)
     assert (new.conf_low < mean.conf_low).all() and (mean.conf_high < new.conf_high).all()
+
+
+def test_an_unlikely_choice_is_no_heavy_tail():
+    options = {"long": jc.Long("individual", "mode"), "by_part": ["wait", "gcost"]}
+    default, textbook = (
+        jc.fit("choice ~ wait + gcost + income", jc.datasets.load("travel_mode"), vcov=vcov, **options).tidy()
+        for vcov in (None, "HC1")
+    )
+    assert_allclose(default.std_error, textbook.std_error, rtol=0.03)
+    assert default.df.min() > 15

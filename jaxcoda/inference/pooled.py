@@ -31,17 +31,15 @@ class Variances(NamedTuple):
 class Pooled:
     """A cell's score is `scale` times the sum of two noises: its row's, and one common to its cluster.
 
-    The scale is the row's weight times the cell's information to the power 3/4. For a divergence that puts the variance
-    of a share m at m^1.5, halfway between a count's and that of noise which multiplies.
+    The scale is the row's weight times the cell's information to the `power` that `Loss.noise_power` gives.
     """
 
-    def __init__(self, hat: Hat, scores: Cells, row_weights: Float[np.ndarray, " n"]) -> None:
-        self.hat, self.scores, self.row_weights = hat, scores, row_weights
+    def __init__(self, hat: Hat, scores: Cells, row_weights: Cells, power: np.ndarray | float = 0.5) -> None:
+        self.hat, self.scores, self.row_weights, self.power = hat, scores, row_weights, power
 
     @functools.cached_property
     def scale(self) -> Cells:
-        root = np.sqrt(self.hat.weights / (self.row_weights + 1e-300))
-        return self.row_weights * root * np.sqrt(root)
+        return self.row_weights * (self.hat.weights / (self.row_weights + 1e-300)) ** self.power
 
     @property
     def notable(self) -> bool:
@@ -122,15 +120,22 @@ class Pooled:
     def _tails(self) -> tuple[ByEquation, ByEquation]:
         """The excess kurtosis of the units' residuals, and how many units show any.
 
-        A tail value raises its own group's fitted scale, and hides behind it. So the residuals count both scaled and
-        as they are, whichever has the heavier tail.
+        A tail value raises its own group's fitted scale, and hides behind it. So the residuals count both as they are,
+        and scaled and weighted as in `variances`, whichever has the heavier tail.
         """
         hat = self.hat
         cells = 1 if hat.units is None else np.maximum(hat.sums(1.0 * (hat.weights > 0)), 1)
-        units = _effective_count(hat.sums(self.left) / cells)
-        scales = [self.row_weights] if len(hat.weights) == 1 else [self.row_weights, self.scale]
-        counts = [_effective_count(hat.sums((self.scores / (scale + 1e-300)) ** 2) / cells) for scale in scales]
-        return np.maximum(units / np.min(counts, axis=0) - 3, 0), units
+
+        def count(values: Cells) -> ByEquation:
+            return _effective_count(hat.sums(values) / cells)
+
+        inverse_weights = 1 / (self.row_weights + 1e-300)
+        units = count(self.left)
+        kurtosis = units / count((self.scores * inverse_weights) ** 2)
+        if len(hat.weights) > 1:
+            weighted = count(self.left * hat.weights * inverse_weights) / count(self._residuals**2 * inverse_weights)
+            kurtosis = np.maximum(kurtosis, weighted)
+        return np.maximum(kurtosis - 3, 0), units
 
 
 def _unit_rows(root: np.ndarray) -> np.ndarray:

@@ -41,7 +41,7 @@ class Robust:
         x = design.x if design.between is None else np.concatenate([design.x, design.between])
         shared = 0 if by_part is None else len(model.by_part.shared)
         hat = Hat(weights, units, x, by_part, shared, rows.levels, orthonormal=alike and design.between is None)
-        self.mean = Pooled(hat, scores.cells, rows.weights)
+        self.mean = Pooled(hat, scores.cells, rows.weights, linear.loss.noise_power(linear.fit))
         self.own: Pooled | None = None
         if model.dispersion is not None:
             self.own = Pooled(Hat(rows.weights[None], units, model.dispersion.design(design)), scores.own, rows.weights)

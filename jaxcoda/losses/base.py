@@ -156,6 +156,13 @@ class Loss(abc.ABC):
         """On the host: how much each cell is expected to say about its logit, up to one factor."""
         return np.exp(fit.fitted)
 
+    def noise_power(self, fit: Fitted) -> np.ndarray | float:
+        """On the host: the power of `information` with which a score's noise is taken to grow, where it is pooled.
+
+        It is 1/2 for a count's noise, and 1 for noise that multiplies.
+        """
+        return 0.75
+
     def assumes_distribution(self, y: Float[np.ndarray, "D n"]) -> bool:
         """Whether a fit of this response has classical errors."""
         return self.classical

@@ -111,7 +111,7 @@ def test_effects_stand_side_by_side(lake):
         ["", "", *(f"[{own.conf_low:.3f}, {own.conf_high:.3f}]" for own in silt)],
     ]
     changes = jc.table([fit.compare(lake[:5], lake[5:]) for fit in fits])
-    assert [line[0] for line in changes.body[::2]] == ["sand", "silt", "clay"] and "p < 0.05" in changes.to_markdown()
+    assert [line[0] for line in changes.body[::2]] == ["sand", "silt", "clay"] and "p < 0.05" in str(changes)
     assert "tabular" in table.to_latex() and "silt" in table.to_html()
 
 

@@ -6,6 +6,7 @@ import gc
 import os
 import pickle
 import sys
+import warnings
 import weakref
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
@@ -295,11 +296,14 @@ def tour():
     parts = ["secret_a", "b", "c"]
     left = " + ".join(parts)
     fit = jc.fit(f"{left} ~ np.exp(secret_x) + C(kind)", data)
+    with warnings.catch_warnings(action="ignore"):
+        pinned = jc.fit(fit.formula, data.assign(c=data.c * (data.kind == "other")))
     nests = {"secret_nest": parts[:2], "alone": ["c"]}
     results = [
         fit.bse,
         fit.elasticities("secret_x"),
         fit.contrasts("kind"),
+        pinned.contrasts("kind"),
         fit.bootstrap(8).draws,
         jc.fit(fit.formula, data, strata="unit").bootstrap(8).draws,
         jc.fit_batch(data[parts], data[["z"]], "logratio", np.ones((2, 50))).params,

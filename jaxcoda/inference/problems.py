@@ -77,7 +77,7 @@ def read_again(estimate: Estimate, zeros: Any) -> Problem:
         }
     )
     by_first = bool(spec.cluster) and not spec.strata
-    by_first &= list(spec.cluster) == [factor.label for factor in spec.design.absorbed[:1]]
+    by_first &= list(spec.cluster) == [factor.label for factor in spec.design.absorbed[:1] if len(factor.levels) > 2]
     problem = prepare_clustered(
         spec.formula,
         sample.frame,

@@ -109,7 +109,7 @@ def _own(linear: Linearization, robust: Robust) -> tuple[np.ndarray, np.ndarray,
         return (sums := linear.by_unit(scores, robust.units)), sums[:0], 1.0
     runs: Iterable[tuple[slice, np.ndarray]] = linear.by_row(scores)
     if robust.units is None:
-        apart, rest_count = _largest(scores.cells**2 * (hat.diagonal / (hat.weights + 1e-300)), most)
+        apart, rest_count = _largest(scores.cells**2 * hat.forms, most)
     else:
         runs = [(slice(None), sums := linear.by_unit(scores, robust.units).T)]
         apart, rest_count = _largest(sums**2, most)
@@ -122,8 +122,11 @@ def _own(linear: Linearization, robust: Robust) -> tuple[np.ndarray, np.ndarray,
 
 
 def _largest(sizes: Float[np.ndarray, "E G"], most: int) -> tuple[Bool[np.ndarray, " G"], float]:
-    """Which units contribute most to any of some variances; and how many equal units the others are worth."""
-    sizes = sizes / (sizes.sum(axis=1, keepdims=True) + 1e-300)
+    """Which units contribute most to any of some variances; and how many equal units the others are worth.
+
+    It overwrites `sizes`.
+    """
+    sizes *= 1 / (sizes.sum(axis=1, keepdims=True) + 1e-300)
     largest = sizes.max(axis=0)
     apart = largest > np.partition(largest, -most - 1)[-most - 1]
     sizes[:, np.flatnonzero(apart)] = 0

@@ -38,6 +38,9 @@ class Hat:
         shared: See `by_part`.
         levels: Each row's level in each absorbed factor, (F, n).
         orthonormal: Whether `x` is so under these weights, and orthogonal to the factors.
+
+    Attributes:
+        forms: Each cell's leverage in the columns, over its weight.
     """
 
     def __init__(
@@ -67,7 +70,8 @@ class Hat:
             self.inverses, forms = (np.concatenate(arrays) for arrays in zip(*found, strict=True))
         else:
             self.inverses, forms = _regression(x, weights)
-        self._of_columns = weights * sum((column**2 for column in self.by_part), forms)
+        self.forms = sum((column**2 for column in self.by_part), forms)
+        self._of_columns = weights * self.forms
 
     @functools.cached_property
     def diagonal(self) -> Float[np.ndarray, "D n"]:

@@ -1,6 +1,7 @@
 """The pooled model of the noise, which stands in for what a unit's own residuals cannot show."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -31,21 +32,28 @@ class Variances(NamedTuple):
 class Pooled:
     """A cell's score is `scale` times the sum of two noises: its row's, and one common to its cluster.
 
-    The scale is the row's weight times the cell's information to the `power` that `Loss.noise_power` gives.
+    The scale is the row's weight times the cell's information to the `power` that `Loss.noise_power` gives, if any.
     """
 
-    def __init__(self, hat: Hat, scores: Cells, row_weights: Cells, power: np.ndarray | float = 0.5) -> None:
+    def __init__(
+        self, hat: Hat, scores: Cells, row_weights: Cells, power: Callable[[], np.ndarray | float] | None = None
+    ) -> None:
         self.hat, self.scores, self.row_weights, self.power = hat, scores, row_weights, power
 
     @functools.cached_property
     def scale(self) -> Cells:
-        return self.row_weights * (self.hat.weights / (self.row_weights + 1e-300)) ** self.power
+        if self.power is None:
+            return self.row_weights * (self.hat.weights > 0)
+        return self.row_weights * (self.hat.weights / (self.row_weights + 1e-300)) ** self.power()
 
-    @property
+    @functools.cached_property
     def notable(self) -> bool:
         """Whether the pooled model can matter to a quantity that does not read a factor within the clusters."""
-        leverage = self.hat.traces.max()
-        return bool(leverage > NOTABLE or leverage * self.heaviest.max() > 5 * NOTABLE)
+        if (leverage := self.hat.traces.max()) > NOTABLE:
+            return True
+        squares = self.hat.sums(self.scores**2)
+        kurtosis = squares.shape[-1] / _effective_count(squares)[squares.any(axis=-1)].min(initial=np.inf)
+        return bool(leverage * (kurtosis - 3) > 5 * NOTABLE)
 
     @property
     def heaviest(self) -> np.ndarray:
@@ -147,7 +155,7 @@ def _unit_rows(root: np.ndarray) -> np.ndarray:
 def _effective_count(sizes: np.ndarray) -> ByEquation:
     """How many equal terms would make a sum as steady as this one; at least 1."""
     shares = sizes * (1 / _total(sizes))
-    squares = np.vecdot(shares, shares)[..., None]
+    squares = np.einsum("...g,...g->...", shares, shares)[..., None]
     return 1 / np.where(squares > 1e-30, squares, 1)
 
 

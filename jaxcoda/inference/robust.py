@@ -18,7 +18,7 @@ from jaxcoda.inference.pooled import Pooled
 from jaxcoda.runtime.rows import Rows
 
 NEGLIGIBLE = 0.005
-"""If no cluster's leverage is this large, the scores stay as they are. No error is then 0.25% too small for it."""
+"""If no unit's leverage is this large, the scores stay as they are. No error is then 0.25% too small for it."""
 
 
 class Robust:
@@ -41,7 +41,7 @@ class Robust:
         x = design.x if design.between is None else np.concatenate([design.x, design.between])
         shared = 0 if by_part is None else len(model.by_part.shared)
         hat = Hat(weights, units, x, by_part, shared, rows.levels, orthonormal=alike and design.between is None)
-        self.mean = Pooled(hat, scores.cells, rows.weights, linear.loss.noise_power(linear.fit))
+        self.mean = Pooled(hat, scores.cells, rows.weights, functools.partial(linear.loss.noise_power, linear.fit))
         self.own: Pooled | None = None
         if model.dispersion is not None:
             self.own = Pooled(Hat(rows.weights[None], units, model.dispersion.design(design)), scores.own, rows.weights)
@@ -49,7 +49,8 @@ class Robust:
     def judge(self, df: float | np.ndarray) -> Callable[[Moments], Errors]:
         """From the moments of any quantities to their errors, with at most `df` degrees of freedom."""
         # A unit that is fitted exactly, such as a level of one row, says nothing.
-        shown = self.mean.hat.sums(self.mean.left.max(axis=0)) > 1e-9
+        hat = self.mean.hat
+        shown = hat.sums(self.mean.left.max(axis=0)) > 1e-9 if hat.factors or self.notable else hat.traces > 0
         units, heaviest = np.maximum(shown.sum(axis=-1, keepdims=True), 1), np.zeros(1)
         if self.notable:
             heaviest = self.mean.heaviest if self.own is None else np.maximum(self.mean.heaviest, self.own.heaviest)
@@ -76,12 +77,12 @@ class Robust:
         """The scores times 1 + h / 2, about the root of 1 + h; or `fully`, times about the inverse root of 1 - h."""
 
         def inflate(pooled: Pooled) -> Cells:
-            if self.units is not None and pooled.hat.traces.max() < NEGLIGIBLE:
-                return pooled.scores.copy()
+            if pooled.hat.traces.max() < NEGLIGIBLE:
+                return pooled.scores
             taken = pooled.hat(pooled.scores)
-            return pooled.scores + (taken + pooled.hat(taken) if fully else taken) / 2
+            cells = pooled.scores + (taken + pooled.hat(taken) if fully else taken) / 2
+            if pooled is self.mean and len(pooled.hat.weights) > 1:
+                cells -= self.portions * cells.sum(axis=0)
+            return cells
 
-        cells = inflate(self.mean)
-        if len(self.mean.hat.weights) > 1:
-            cells -= self.portions * cells.sum(axis=0)
-        return Scores(cells, None if self.own is None else inflate(self.own))
+        return Scores(inflate(self.mean), None if self.own is None else inflate(self.own))

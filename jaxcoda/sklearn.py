@@ -12,8 +12,12 @@ from sklearn.utils import validation
 
 from jaxcoda.api.regression import fit
 from jaxcoda.design.compositions import check_amounts, coordinates
+from jaxcoda.design.problem import prepare
 from jaxcoda.errors import DataError, unknown
+from jaxcoda.estimation.concordance import concordance
+from jaxcoda.losses import find_loss
 from jaxcoda.penalties import ElasticNet
+from jaxcoda.runtime.rows import Rows
 from jaxcoda.transforms import coordinates as tables
 from jaxcoda.transforms.replacement import ZeroReplacement
 
@@ -23,7 +27,8 @@ __all__ = ["CompositionalRegressor", "LogRatioTransformer"]
 class CompositionalRegressor(RegressorMixin, BaseEstimator):
     """`jaxcoda.fit` as a regressor: `y` has a column for each part, in any units, and `predict` gives shares.
 
-    A `y` of one column is a scalar response, which is fitted by least squares and takes no `method`.
+    A `y` of one column is a scalar response, which is fitted by least squares, "logistic" or "poisson". Under "cox" its
+    columns are those of `Surv`: any entry, the time, and the event.
 
     Args:
         method: As in `jaxcoda.fit`: a name such as "js", or an object with options. The default is "kl".
@@ -80,12 +85,12 @@ class CompositionalRegressor(RegressorMixin, BaseEstimator):
         self.parts_ = np.array(labels or [f"y{j}" for j in range(targets.shape[1])], object)
         parts = [_unused(name, features) for name in self.parts_]
         response, weight = (_unused(name, [*features, *parts]) for name in ("y", "weight"))
-        scalar = len(parts) == 1
+        scalar, censored = len(parts) == 1, not find_loss(self.method, outcomes=True).separable
         data = pd.DataFrame(np.hstack([X, targets]), columns=[*features, *([response] if scalar else parts)])
         self.result_ = fit(
-            f"{response} ~ .",
+            f"{_surv(parts) if censored else response} ~ .",
             data if sample_weight is None else data.assign(**{weight: weights}),
-            parts=None if scalar else {response: parts},
+            parts=None if scalar or censored else {response: parts},
             method=self.method,
             weights=None if sample_weight is None else weight,
             zeros=self.zeros,
@@ -93,12 +98,12 @@ class CompositionalRegressor(RegressorMixin, BaseEstimator):
             max_steps=self.max_steps,
         )
         params = self.result_.params.to_numpy()
-        params = params[:, 0] if y.ndim == 1 else params
+        params = np.r_[0.0, params[:, 0]] if censored else params[:, 0] if y.ndim == 1 else params
         self.intercept_, self.coef_ = params[0].copy(), params[1:].T.copy()
         return self
 
     def predict(self, X: Any) -> np.ndarray:
-        """The shares, rows x parts. Each row sums to 1."""
+        """The shares, rows x parts. Each row sums to 1. For an outcome: the risk, count or relative hazard."""
         validation.check_is_fitted(self, "result_")
         X = validation.validate_data(self, X, dtype=np.float64, reset=False)
         predicted = self.result_.predict(pd.DataFrame(X, columns=_feature_names(self))).to_numpy(copy=True)
@@ -108,9 +113,14 @@ class CompositionalRegressor(RegressorMixin, BaseEstimator):
         """1 - KL(y, predicted) / KL(y, mean shares), over closed rows; the usual R-squared for a scalar response.
 
         It is 1 for exact predictions and 0 for the mean shares of `y`, allows zeros, and does not depend on `method`,
-        so that a search can compare methods by it.
+        so that a search can compare methods by it. Under "cox" it is the concordance.
         """
         predicted = self.predict(X)
+        if (outcome := self.result_.estimate.spec.family.outcome) is not None and not outcome.separable:
+            table = pd.DataFrame(validation.check_array(y, dtype=np.float64, input_name="y")).add_prefix("y")
+            table = table.assign(weight=_weights(sample_weight, len(table)))
+            sample = prepare(f"{_surv(list(table)[:-1])} ~ 1", table, weights="weight").sample
+            return concordance(Rows(None, sample.y, sample.weights, risk=sample.risk), predicted[sample.kept])
         if len(self.parts_) == 1:
             return float(r2_score(y, predicted, sample_weight=sample_weight))
         if isinstance(y, pd.DataFrame) and set(map(str, y.columns)) == set(self.parts_):
@@ -213,6 +223,10 @@ class LogRatioTransformer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator)
             reference = parts[reference]
         names, matrix = coordinates(parts, self.kind, reference, self.basis)
         return names, np.asarray(matrix).T
+
+
+def _surv(columns: list[str]) -> str:
+    return f"Surv({', '.join(f'`{name}`' for name in columns)})"
 
 
 def _feature_names(estimator: Any) -> list[str]:

@@ -311,6 +311,8 @@ def tour():
         jc.fit(f"{left} ~ secret_x | unit", data).bse,
         jc.fit(f"{left} ~ secret_x", data, nests=nests).tidy(),
         jc.fit(f"{left} ~ z | unit", data.assign(unit=np.arange(50) // 3), method="js").params,
+        jc.fit("I(b > c) ~ secret_x + offset(z)", data, method="logistic").bse,
+        jc.fit("Surv(secret_a, b > c) ~ secret_x + strata(kind)", data).bse,
         jc.ilr(data[parts]),
     ]
     return data, [result.select_dtypes("number") if isinstance(result, pd.DataFrame) else result for result in results]

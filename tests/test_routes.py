@@ -48,6 +48,9 @@ OUTCOMES = {
     "zadr": ("a + b + c", {"method": "zadr"}, {"classical"}),
     "counts": ("a + b + c", {"method": "dirichlet_multinomial"}, {"zeros", "classical", "counts"}),
     "multinomial": ("a + b + c", {"method": "multinomial"}, {"zeros", "classical", "counts"}),
+    "logistic": ("I(a / (a + b))", {"method": "logistic"}, {"scalar", "outcome"}),
+    "poisson": ("a", {"method": "poisson"}, {"scalar", "outcome", "classical", "counts"}),
+    "cox": ("Surv(a, w < 2.5)", {"method": "cox"}, {"scalar", "outcome", "classical", "counts", "whole"}),
 }
 FACTORS = [(), ("unit",), ("unit", "year")]
 TERMS = ["x", "x + price", "x + price:part"]
@@ -106,6 +109,7 @@ class Case(NamedTuple):
             or (vcov == "classical" and not self.has("classical"))
             or (vcov in ("HC2", "CR2") and self.by_part)
             or (vcov == "HC3" and self.layout == "singletons")
+            or (vcov in ("HC2", "CR2", "HC3") and self.has("outcome"))
             or (self.has("whole") and self.factors)
         )
 

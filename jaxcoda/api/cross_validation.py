@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from jaxcoda.api.path import PenaltyPath
 from jaxcoda.design.frames import as_array
 from jaxcoda.design.problem import check_options, prepare
 from jaxcoda.errors import DataError, check_count, collect_notices, listing, warn
+from jaxcoda.estimation.concordance import concordance
 from jaxcoda.estimation.folds import assign_folds, fold_average
 from jaxcoda.estimation.penalized_fit import (
     EXACT,
@@ -24,13 +25,16 @@ from jaxcoda.estimation.penalized_fit import (
     start_sweep,
     vanished,
 )
+from jaxcoda.estimation.penalized_objective import held_out_loss
 from jaxcoda.estimation.setup import Setup
 from jaxcoda.estimation.standardizing import Standardized, check_cells, for_penalty, standardized
 from jaxcoda.estimation.sweep import Sweep
+from jaxcoda.losses.outcomes import offset
 from jaxcoda.models import Eta, Model, level_sums
 from jaxcoda.optim.loop import Status
 from jaxcoda.penalties import ElasticNet, named_penalty
 from jaxcoda.runtime.batches import progress_bar
+from jaxcoda.runtime.rows import Rows
 from jaxcoda.runtime.threads import quiet_blas
 
 STRENGTHS = 100
@@ -62,8 +66,8 @@ def fit_path(
     """Fit an elastic net at many strengths, and choose among them by cross-validation.
 
     Covariates are standardized inside each training fold. The score is the mean held-out KL divergence per row,
-    before any zero replacement; for a scalar response, the squared error. A fold that cannot be fitted is left out
-    at every strength, with a warning.
+    before any zero replacement; for a scalar response, the squared error; and for an outcome, the deviance. A fold
+    that cannot be fitted is left out at every strength, with a warning.
 
     Args:
         formula: As in `fit`.
@@ -98,12 +102,17 @@ def fit_path(
     for own, positions in zip(weights[1:], held, strict=True):
         own[positions] = 0
     standard = standardized(setup, weights / weights.sum(axis=1, keepdims=True), bool(grouped), reference)
-    scorer = _Scorer(standard, held, _observed(standard.setup, data, options))
+    scorer = (_OutcomeScorer if setup.spec.family.outcome else _Scorer)(
+        standard, held, _observed(standard.setup, data, options)
+    )
 
     sweep = start_sweep(standard, max_steps, LEG)
     sweep.live[1:] = scorer.sizes > 0
     if setup.spec.response.compositional:  # a training fold without some part would give it a share of 0
         sweep.live &= np.all(weights @ standard.setup.rows.y.T > 0, axis=1)
+    if (outcome := setup.spec.family.outcome) is not None:  # and one without events has no finite intercept
+        y = standard.setup.rows.y[0]
+        sweep.live &= (weights @ y > 0) & ((weights @ (y < outcome.largest) > 0) | (not outcome.separable))
     status = sweep.solve(np.inf, 1.0, EXACT)
     if status[0] != Status.CONVERGED:
         finish_penalized(standard, sweep, status[0], named_penalty(1e300, ratios[0], grouped, reference))
@@ -124,18 +133,19 @@ def fit_path(
     scored = sweep.live[1:]
     if len(held) and scored.sum() < 2:
         raise DataError(
-            f"Only {scored.sum()} of {len(held)} folds can be fitted: the others lose a part, or have no finite "
-            "optimum. Amalgamate rare parts, use more folds, or pass folds=None."
+            f"Only {scored.sum()} of {len(held)} folds can be fitted: the others lose a part or the events, or have no "
+            "finite optimum. Amalgamate rare parts, use more folds, or pass folds=None."
         )
     if not scored.all():
         warn(
-            f"{np.sum(~scored)} of {len(held)} folds cannot be fitted (a part is missing from the other rows, or there "
+            f"{np.sum(~scored)} of {len(held)} folds cannot be fitted (a part or the events are missing, or there "
             "is no finite optimum or no convergence) and are left out at every strength; see `path.failed`."
         )
     solver = functools.partial(fit_penalized, setup, max_steps=max_steps)
     scale = _by_term(standard.members.model(standard.scale), len(setup.spec.design.columns))
     paths = []
     for ratio, grid, (points, scores) in zip(ratios, grids, traces, strict=True):
+        points, ranking = points[:, 0].copy(), scorer.ranking(points[:, 1:], scored)
         coef = _by_term(standard.raw(points, ratio), len(setup.spec.design.columns))
         kept = (coef != 0).any(axis=2) & (np.array(setup.spec.design.all_columns) != "Intercept")
         table = pd.DataFrame({"strength": grid[: len(points)], "nonzero": kept.sum(axis=1)})
@@ -143,7 +153,7 @@ def fit_path(
             mean, error = fold_average(scores.T[scored], scorer.sizes[scored])
             table = table.assign(mean=mean, std_error=error)[["strength", "mean", "std_error", "nonzero"]]
         facts = (ratio, bool(grouped), reference, int(np.sum(~scored)))
-        paths.append(PenaltyPath(*facts, setup.spec, table, coef, scale, points, solver))
+        paths.append(PenaltyPath(*facts, setup.spec, table, coef, scale, points, solver, ranking))
     if len(paths) == 1:
         return paths[0]
     chosen = min(paths, key=lambda path: path.search["mean"].item())
@@ -152,6 +162,9 @@ def fit_path(
 
 class _Scorer:
     """Each fold's mean score on the held-out rows that it can predict."""
+
+    ranks = False
+    """Whether `ranking` reads the folds' coefficients."""
 
     def __init__(self, standard: Standardized, held: list[np.ndarray], y: Float[np.ndarray, "D n"]) -> None:
         sample, labels = standard.setup.sample, listing(standard.setup.factors.labels)
@@ -184,6 +197,42 @@ class _Scorer:
         cells = (y - fitted) ** 2 if len(y) == 1 else np.where(y > 0, y * (np.log(y) - fitted), 0)
         return level_sums(cells.sum(axis=0) * self.rows.weights, self.fold, len(self.folds)).T / self.sizes
 
+    def ranking(self, b: Float[np.ndarray, "S F D K"], scored: np.ndarray) -> Callable[[], list[float]] | None:
+        """What gives the held-out AUC or concordance at each strength, if there is one. It costs a sort for each."""
+        return None
+
+
+class _OutcomeScorer(_Scorer):
+    """The deviance. Cox's is that of all the rows less that of the training rows, for each held-out event."""
+
+    def __init__(self, standard: Standardized, held: list[np.ndarray], y: Float[np.ndarray, "1 n"]) -> None:
+        super().__init__(standard, held, y)
+        assert standard.setup.spec.family.outcome is not None
+        self.outcome = standard.setup.spec.family.outcome
+        self.ranks = bool(held and self.outcome.ranking)
+        if not self.outcome.separable:
+            self.sizes = np.bincount(self.fold, self.rows.weights * self.rows.y[0], len(held))
+
+    def eta(self, b: Float[np.ndarray, "S F 1 K"]) -> Float[np.ndarray, "S n"]:
+        each = (b[:, f, 0] @ rows.x + offset(rows) for f, rows in enumerate(self.folds))
+        return np.concatenate([np.empty((len(b), 0)), *each], axis=1)
+
+    @np.errstate(all="ignore")
+    def __call__(self, b: Float[np.ndarray, "S F 1 K"]) -> Float[np.ndarray, "S F"]:
+        if self.outcome.separable or not self.folds:
+            cells = self.outcome.deviance(self.rows.y, self.eta(b)) if self.folds else np.empty((len(b), 0))
+            return level_sums(cells * self.rows.weights, self.fold, len(self.folds)).T / self.sizes
+        padded = b[np.minimum(np.arange(LEG), len(b) - 1)]
+        gains = held_out_loss(self.standard.members, padded, np.asarray(len(b)))[: len(b)]
+        return 2 * (gains / self.sizes + np.log(self.standard.setup.sample.n))
+
+    def ranking(self, b: Float[np.ndarray, "S F 1 K"], scored: np.ndarray) -> Callable[[], list[float]] | None:
+        rows = self.rows.replace(x=None, weights=self.rows.weights * scored[self.fold])
+        return functools.partial(self._ranking, rows, b) if self.ranks else None
+
+    def _ranking(self, rows: Rows, b: Float[np.ndarray, "S F 1 K"]) -> list[float]:
+        return [concordance(rows, np.nan_to_num(self.eta(own[None])[0]), self.fold) for own in b]
+
 
 def _by_term(model: Model, columns: int) -> Float[np.ndarray, "... terms D"]:
     """The row-level and then the by-part coefficients, in the order of the formula."""
@@ -192,7 +241,7 @@ def _by_term(model: Model, columns: int) -> Float[np.ndarray, "... terms D"]:
 
 
 def _trace(sweep: Sweep, scorer: _Scorer, grid: np.ndarray, top: ElasticNet, bar: Any) -> tuple[np.ndarray, np.ndarray]:
-    """The whole table's solution and the folds' scores at each strength. `top.strength` is the lasso's largest."""
+    """The solutions that are kept, and the folds' scores, at each strength. `top.strength` is the lasso's largest."""
     points: list[np.ndarray] = []
     scores, ratio = [], top.l1_ratio
     tol = _tolerance(scorer.standard.setup, len(sweep.b), grid, top.strength)
@@ -210,7 +259,7 @@ def _trace(sweep: Sweep, scorer: _Scorer, grid: np.ndarray, top: ElasticNet, bar
             penalty = named_penalty(strength, ratio, top.grouped, top.reference)
             finish_penalized(scorer.standard, sweep, status[0], penalty)
         sweep.live &= status == Status.CONVERGED
-        points.extend(solutions[:, 0].copy())
+        points.extend(solutions[:, : None if scorer.ranks else 1].copy())
         scores.append(scorer(solutions[:, 1:]))
         if bar is not None:
             bar.update(len(solutions))

@@ -4,7 +4,17 @@ from typing import Any
 
 import pandas as pd
 
-from jaxcoda.effects import changes, comparisons, contrasts, demand, derivatives, ratios, reallocation, unlabeled
+from jaxcoda.effects import (
+    changes,
+    comparisons,
+    contrasts,
+    demand,
+    derivatives,
+    ratios,
+    reallocation,
+    survival,
+    unlabeled,
+)
 from jaxcoda.effects.rows import request
 from jaxcoda.effects.variables import all_variables
 from jaxcoda.errors import DataError
@@ -151,6 +161,7 @@ class Interpretation:
         normalize: bool = False,
         average: bool = True,
         common: bool = False,
+        ratio: bool | None = None,
         available: Any = None,
         level: float = 0.95,
     ) -> pd.DataFrame:
@@ -159,9 +170,9 @@ class Interpretation:
         A composition x moves to x times direction ** h, closed to its old total. A scalar variable moves by `+h`, or
         by a factor exp(h) if `relative`. By default the steps span the range of the data fitted. Every row takes
         the same step from its own value or, if `common`, from the rows' mean, so that all have one value. A by-part
-        variable moves for the one part that `direction` names.
+        variable moves for the one part that `direction` names. With `ratio`, each step is compared with h = 0.
         """
-        rows = request(self.estimate, at, available, average, level)
+        rows = request(self.estimate, at, available, average, level).as_ratio(ratio)
         return changes.scenario(rows, rows.variable(variable), h, direction, relative, normalize, common)
 
     def reallocate(
@@ -173,6 +184,7 @@ class Interpretation:
         at: Any = None,
         average: bool = True,
         *,
+        ratio: bool | None = None,
         available: Any = None,
         level: float = 0.95,
     ) -> pd.DataFrame:
@@ -180,8 +192,12 @@ class Interpretation:
 
         Without `source` or `target`, that side is all the other parts, in proportion to their sizes. A list of amounts
         adds the column `amount`.
+
+        `ratio=True` gives an outcome's odds, rate or hazard ratio in place of the change: over several rows their
+        geometric mean, and without any offset. It is the default for Cox, here and in `contrasts`, `compare` and
+        `scenario`.
         """
-        rows = request(self.estimate, at, available, average, level)
+        rows = request(self.estimate, at, available, average, level).as_ratio(ratio)
         return reallocation.reallocate(rows, rows.variable(variable), amount, source, target)
 
     def contrasts(
@@ -192,6 +208,7 @@ class Interpretation:
         *,
         levels: Any = None,
         direction: str | None = None,
+        ratio: bool | None = None,
         by: Any = None,
         difference: bool = False,
         available: Any = None,
@@ -203,7 +220,7 @@ class Interpretation:
         values or, if there are more than 12, to its minimum, quartiles and maximum. A by-part variable changes for
         the part that `direction` names, or for each in turn, which the column `term` shows.
         """
-        rows = request(self.estimate, at, available, average, level, by, difference)
+        rows = request(self.estimate, at, available, average, level, by, difference).as_ratio(ratio)
         return contrasts.contrasts(rows, rows.variable(variable), levels, direction)
 
     def compare(
@@ -212,6 +229,7 @@ class Interpretation:
         after: Any,
         *,
         average: bool | str = True,
+        ratio: bool | None = None,
         by: Any = None,
         difference: bool = False,
         available: Any = None,
@@ -226,9 +244,17 @@ class Interpretation:
         is. Beside an outside good, a row that has lost all its lines is all outside.
         """
         if self.estimate.lines:
-            _refuse(by=by, difference=difference, available=available)
+            _refuse(by=by, difference=difference, available=available, ratio=ratio)
             return unlabeled.compare(self.estimate, before, after, average, level)
-        return comparisons.compare(self.estimate, before, after, average, by, difference, available, level)
+        return comparisons.compare(self.estimate, before, after, average, by, difference, available, level, ratio)
+
+    def survival(self: Any, at: Any, times: Any = None, *, level: float = 0.95) -> pd.DataFrame:
+        """For a Cox fit, the chance of no event up to each of `times`, by `row` of `at` and `time`.
+
+        By default the times are up to 100 of the events'. Those past the end of a stratum's follow-up are left out.
+        `at="center"` gives a curve for each stratum.
+        """
+        return survival.survival(self.estimate, at, times, level)
 
     def diversion(
         self: Any, variable: str, at: Any = None, average: bool = True, *, available: Any = None, level: float = 0.95

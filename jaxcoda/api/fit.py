@@ -18,7 +18,7 @@ from jaxcoda.estimation import measures
 from jaxcoda.estimation.estimate import Estimate
 from jaxcoda.estimation.uncertainty import Resampling
 from jaxcoda.estimation.vcov import NeweyWest
-from jaxcoda.inference import anova, changed, coefficients, hypotheses
+from jaxcoda.inference import anova, changed, coefficients, hazards, hypotheses
 from jaxcoda.inference.computed import bootstrapped
 from jaxcoda.inference.problems import zero_sensitivity
 from jaxcoda.losses import LogRatio, Loss
@@ -178,8 +178,13 @@ class Fit(Interpretation, Tabulated):
 
     @property
     def rsquared(self) -> float:
-        """The fraction of the variation around the mean that is explained: of the variance, or of the KL divergence."""
+        """The fraction of the variation around the mean that is explained: of variance, KL divergence or deviance."""
         return self._measures.rsquared
+
+    @property
+    def concordance(self) -> float:
+        """Of the pairs in which one row has the event first, the fraction ranked so: Harrell's C, or the AUC."""
+        return measures.ranking(self.estimate)
 
     @property
     def precision(self) -> Any:
@@ -234,6 +239,10 @@ class Fit(Interpretation, Tabulated):
     def term_tests(self) -> pd.DataFrame:
         """One joint test for each formula term, given the others: Wald's if classical, else a sign-flip score test."""
         return hypotheses.term_tests(self.estimate)
+
+    def hazards_test(self) -> pd.DataFrame:
+        """For a Cox fit, a test that each term's hazard ratios are the same at all times, and one for "(all)"."""
+        return hazards.hazards_test(self.estimate)
 
     def joint_test(self, terms: Any) -> hypotheses.Test:
         """Test several terms or design columns together, by the test of `term_tests`."""
@@ -348,7 +357,8 @@ class Fit(Interpretation, Tabulated):
         """The coefficients as they were penalized, with exact zeros, on the covariates' own scale."""
         if self.estimate.penalized is None:
             raise DataError("This fit has no penalty. See `params`.")
-        return coefficients.matrix_frame(coefficients.main_table(self.estimate), self.estimate.penalized)
+        table = coefficients.main_table(self.estimate)
+        return coefficients.matrix_frame(table, self.estimate.penalized[table.span])
 
     @property
     def selected(self) -> list[str]:

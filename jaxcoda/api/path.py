@@ -1,5 +1,6 @@
 """`PenaltyPath`: penalized fits along a range of strengths, and their cross-validation."""
 
+import functools
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -39,6 +40,7 @@ class PenaltyPath:
     _scale: Float[np.ndarray, "k D"]
     _points: np.ndarray
     _solve: Callable[..., Estimate]
+    _ranking: Callable[[], list[float]] | None = None
     _rivals: tuple["PenaltyPath", ...] = ()
 
     def __repr__(self) -> str:
@@ -60,7 +62,19 @@ class PenaltyPath:
 
     @property
     def cv(self) -> pd.DataFrame:
-        """`strength, mean, std_error, nonzero`: the held-out score, and how many terms the whole table's fit keeps."""
+        """`strength, mean, std_error, nonzero`: the held-out score, and how many terms the whole table's fit keeps.
+
+        A logistic path also has `auc`, and Cox's `concordance`, over the pairs of rows that are held out together.
+        """
+        return self._scores.assign(**self._ranked)
+
+    @functools.cached_property
+    def _ranked(self) -> dict[str, list[float]]:
+        outcome = self._spec.family.outcome
+        return {outcome.ranking.lower(): self._ranking()} if outcome and self._ranking else {}
+
+    @property
+    def _scores(self) -> pd.DataFrame:
         if not self.validated:
             raise DataError("This path was not cross-validated. Name a strength, or call fit_path with `folds`.")
         return self._table.copy()
@@ -68,12 +82,12 @@ class PenaltyPath:
     @property
     def best(self) -> float:
         """The strength with the lowest held-out score."""
-        return float(self.strengths[self.cv["mean"].argmin()])
+        return float(self.strengths[self._scores["mean"].argmin()])
 
     @property
     def one_se(self) -> float:
         """The largest strength whose score is within one standard error of the lowest."""
-        cv = self.cv
+        cv = self._scores
         lowest = cv.iloc[cv["mean"].argmin()]
         return float(cv["strength"][cv["mean"] <= lowest["mean"] + lowest["std_error"]].max())
 
@@ -85,7 +99,7 @@ class PenaltyPath:
     @property
     def search(self) -> pd.DataFrame:
         """By `l1_ratio`: the row of its `cv` at its `one_se`. The lowest `mean` was chosen."""
-        rows = [path.cv[path.strengths == path.one_se] for path in self.paths.values()]
+        rows = [path._scores[path.strengths == path.one_se] for path in self.paths.values()]
         return pd.concat(rows).set_axis(pd.Index(list(self.paths), name="l1_ratio"))
 
     @property
@@ -93,7 +107,8 @@ class PenaltyPath:
         """`penalized_params` at every strength, to the path's tolerance: indexed by (strength, term), by part."""
         index = pd.MultiIndex.from_product([self.strengths, self._spec.design.all_columns], names=["strength", "term"])
         parts = pd.Index(self._spec.response.parts, name="part")
-        return pd.DataFrame(self._coef.reshape(len(index), -1), index, parts, copy=True)
+        table = pd.DataFrame(self._coef.reshape(len(index), -1), index, parts, copy=True)
+        return table.drop("Intercept", level="term") if self._spec.response.censored else table
 
     @property
     def norms(self) -> pd.DataFrame:
@@ -114,6 +129,7 @@ class PenaltyPath:
         from jaxcoda.presentation.plots.path import PathTables, plot_path
 
         score = "Held-out KL divergence" if self._spec.response.compositional else "Held-out squared error"
+        score = "Held-out deviance" if self._spec.family.outcome else score
         cv, chosen = (self.cv, (self.best, self.one_se)) if self.validated else (None, ())
         search = self.search if len(self.paths) > 1 else None
         name = self._spec.family.name

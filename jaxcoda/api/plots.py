@@ -10,7 +10,16 @@ from jaxcoda.effects.derivatives import is_aggregate
 from jaxcoda.effects.rows import Request, request
 from jaxcoda.effects.variables import Variable, check_number
 from jaxcoda.errors import DataError, check_count
-from jaxcoda.presentation.plots import coefficients, demand, diagnostics, images, intervals, scenarios, ternary
+from jaxcoda.presentation.plots import (
+    coefficients,
+    demand,
+    diagnostics,
+    images,
+    intervals,
+    outcomes,
+    scenarios,
+    ternary,
+)
 from jaxcoda.presentation.plots.style import Figure
 from jaxcoda.presentation.selection import largest_parts
 
@@ -114,11 +123,12 @@ class Plots:
         *,
         levels: Any = None,
         direction: str | None = None,
+        ratio: bool | None = None,
         available: Any = None,
         level: float = 0.95,
     ) -> Figure:
         """`contrasts`, with intervals. Four or more numeric levels lie along an axis."""
-        return intervals.contrasts(*self._ask(variable, at, available, level), levels, direction)
+        return intervals.contrasts(*self._ask(variable, at, available, level, ratio), levels, direction)
 
     def scenario(
         self,
@@ -132,13 +142,14 @@ class Plots:
         available: Any = None,
         level: float = 0.95,
         stacked: bool = False,
+        ratio: bool | None = None,
     ) -> Figure:
         """The response along a path with its bands, or as `stacked` areas. The data's range is marked.
 
         A scalar variable has the axis's value in every row of `at`, as in `scenario(..., common=True)`; so has a
         by-part variable, for the part that `direction` names. Of over 24 parts, that one and the 8 largest have lines.
         """
-        rows, moved = self._ask(variable, at, available, level)
+        rows, moved = self._ask(variable, at, available, level, ratio)
         if not stacked:
             mover = [direction] if moved.by_part and isinstance(direction, str) else []
             rows = intervals.of_parts(rows, [*largest_parts(rows.estimate, intervals.MOST_PANELS), *mover])
@@ -152,11 +163,23 @@ class Plots:
         target: str | None = None,
         at: Any = None,
         *,
+        ratio: bool | None = None,
         available: Any = None,
         level: float = 0.95,
     ) -> Figure:
-        """The change in the response against the amount moved, with its bands."""
-        return scenarios.reallocation(*self._ask(variable, at, available, level), amount, source, target)
+        """The change in the response, or its `ratio`, against the amount moved, with its bands.
+
+        For an outcome, or a scalar response without `source` and `target`, there is a panel for each pair of parts,
+        and one `amount` is the most that moves either way. A curve stops short of emptying a part in any row of `at`.
+        """
+        rows, moved = self._ask(variable, at, available, level, ratio)
+        every = source is None and target is None and not rows.response.compositional
+        draw = outcomes.pairs if every or rows.estimate.spec.family.outcome else scenarios.reallocation
+        return draw(rows, moved, amount, source, target)
+
+    def survival(self, at: Any, times: Any = None, *, level: float = 0.95) -> Figure:
+        """A Cox fit's `survival` curves, with their bands."""
+        return outcomes.survival(self.fit.survival(at, times, level=level), self.fit.estimate.spec.response.name, level)
 
     def ternary(
         self,
@@ -195,8 +218,11 @@ class Plots:
     def diagnostics(self, kind: str = "response", *, parts: Any = None) -> Figure:
         """Observed against fitted values over the `residuals` of that kind, for `parts`.
 
-        By default those are all the parts or, of over 24, the 8 largest.
+        By default those are all the parts or, of over 24, the 8 largest. An outcome has observed against expected
+        events, by tenth of the linear predictor.
         """
+        if self.fit.estimate.spec.family.outcome is not None:
+            return outcomes.calibration(self.fit.estimate)
         if self.fit.estimate.lines:
             return demand.diagnostics(self.fit.estimate, kind)
         return diagnostics.diagnostics(self.fit.estimate, self.fit.fittedvalues, self.fit.residuals(kind), kind, parts)
@@ -212,6 +238,8 @@ class Plots:
         prices = (table["cost"] / (1 - table["estimate"])).to_numpy()
         return demand.by_line(prices, table, "Markups", price, "(price - cost) / price", level)
 
-    def _ask(self, variable: str, at: Any, available: Any, level: float | None) -> tuple[Request, Variable]:
-        rows = request(self.fit.estimate, at, available, True, level)
+    def _ask(
+        self, variable: str, at: Any, available: Any, level: float | None, ratio: bool | None = False
+    ) -> tuple[Request, Variable]:
+        rows = request(self.fit.estimate, at, available, True, level).as_ratio(ratio)
         return rows, rows.variable(variable)

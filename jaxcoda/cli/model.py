@@ -109,7 +109,7 @@ class ModelOptions:
         """The methods by these names, with the precision's formula and the total wherever they apply."""
         from jaxcoda.losses import find_loss
 
-        methods: list[Any] = [name and find_loss(name) for name in names]
+        methods: list[Any] = [name and find_loss(name, outcomes=True) for name in names]
         if self.precision is not None:
             if not any(isinstance(method, jc.Dirichlet) for method in methods):
                 raise DataError("--precision needs the method dirichlet, zadr or dirichlet_multinomial.")

@@ -7,7 +7,7 @@ from typing import Any
 from jaxcoda.design.nests import Nests, nest_positions
 from jaxcoda.design.response import Response
 from jaxcoda.errors import DataError
-from jaxcoda.losses import Loss, find_loss
+from jaxcoda.losses import Loss, Outcome, find_loss
 from jaxcoda.losses.least_squares import Gaussian, LeastSquares, TwoStep
 from jaxcoda.models import Identity, Link, Nested, Softmax
 
@@ -17,7 +17,7 @@ class Family:
     """A loss and a link.
 
     Attributes:
-        method: The loss as it was asked for, or `None` for a scalar response.
+        method: The loss as it was asked for, or `None` for least squares on a scalar response.
         loss: The loss that is minimized. Under nests, least squares on log-ratios has two estimators of its own.
         link: From the linear predictors to the mean.
         nests: The nests, with their parts by name.
@@ -31,6 +31,11 @@ class Family:
     @property
     def name(self) -> str:
         return self.loss.name
+
+    @property
+    def outcome(self) -> Outcome | None:
+        """The loss, if it is one of events, counts or survival."""
+        return self.loss if isinstance(self.loss, Outcome) else None
 
     @property
     def formulas(self) -> dict[str, str]:
@@ -50,15 +55,27 @@ class Family:
 
 
 def choose_family(method: Any, response: Response, available: Any, nests: Any) -> Family:
+    loss = find_loss("cox" if method is None and response.censored else method, outcomes=True)
+    if response.censored == loss.separable:
+        raise DataError(
+            f"Cox's model, and no other method, takes Surv(time, event) on the left; this is {response.name!r} by "
+            f"{loss.name!r}. Change one of them."
+        )
     if not response.compositional:
-        if method is not None or available is not None or nests is not None:
+        if not (method is None or isinstance(loss, Outcome)) or available is not None or nests is not None:
             raise DataError(
-                f"{response.name!r} is one number per row, which is fitted by least squares: a choice of method, "
-                f"`available` and `nests` need a composition. For a rate or a 0/1 outcome, write '{response.name} + "
+                f"{response.name!r} is one number per row, which is fitted by least squares, 'logistic' or 'poisson': "
+                f"the other methods, `available` and `nests` need a composition, such as '{response.name} + "
                 f"I(1 - {response.name})'."
             )
-        return Family(None, LeastSquares(), Identity())
-    loss = find_loss(method)
+        return Family(loss, loss, loss.link) if isinstance(loss, Outcome) else Family(None, LeastSquares(), Identity())
+    if isinstance(loss, Outcome):
+        remedy = (
+            f"Say which value is the event, as in I({response.name} == {response.parts[-1]!r})."
+            if response.one_hot
+            else "For counts of events and non-events, use method='multinomial'."
+        )
+        raise DataError(f"Method {loss.name!r} fits one number for each row, and {response.name!r} has parts. {remedy}")
     return Family(loss, loss, Softmax()) if nests is None else _nested(loss, nests, response.parts)
 
 

@@ -24,7 +24,7 @@ ALIAS = re.compile(r"\b_v\d+_\b")
 PART = "_part_"
 """The alias of `part`, as in `log(price):part`."""
 _NAME = r"`[^`]+`|[^\W\d][\w.]*"
-_KNOWN = {*TRANSFORMS, "sqrt", *keyword.kwlist, *dir(builtins)}
+_KNOWN = {*TRANSFORMS, "sqrt", "Surv", "offset", "strata", *keyword.kwlist, *dir(builtins)}
 _ELSEWHERE = {"ln": "log", "factor": "C", "as.factor": "C", "ns": "cr"}
 """What other programs call some functions."""
 

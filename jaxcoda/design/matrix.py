@@ -56,6 +56,7 @@ class Design:
         absorbed: The absorbed factors.
         null_effects: Effects of their levels that change no row fitted, if the rows do not link them all.
         empty: The cells of each interaction that no row fitted reaches.
+        offsets: The factors that are added to the linear predictor as they are.
     """
 
     names: Names
@@ -69,6 +70,7 @@ class Design:
     absorbed: list[AbsorbedFactor] = field(default_factory=list)
     null_effects: Float[np.ndarray, " L"] | None = None
     empty: list[Block] = field(default_factory=list)
+    offsets: list[str] = field(default_factory=list)
 
     def learn(
         self,
@@ -84,7 +86,7 @@ class Design:
         design keeps the columns of its empty cells, since the penalty determines their coefficients.
         """
         used = (factor for terms in sides for term in terms for factor in term.factors if factor != PART)
-        expressions = list(dict.fromkeys(used))
+        expressions = list(dict.fromkeys([*used, *self.offsets]))
         for expression in expressions:
             self._check_compositions(expression)
 
@@ -97,6 +99,9 @@ class Design:
         self.reading.learn_values(self.names, variables)
         for expression in expressions:
             self.factors[expression] = self._learn_factor(expression, variables, len(frame))
+        for factor in (self.factors[name] for name in self.offsets):
+            if not isinstance(factor, Numeric) or factor.fields is not None:
+                raise DataError(f"The offset {factor.label} must give one number for each row.")
         for terms in sides:
             self._add_side(terms, len(frame), limit, None if penalized else self._nonzero(variables, frame.index))
         return variables
@@ -110,13 +115,19 @@ class Design:
         return variables
 
     def row(self, variables: Variables, index: pd.Index) -> Float[np.ndarray, "c+qD+F n"]:
-        """What a model reads: `matrix`, each by-part column for all the parts, and the absorbed level numbers."""
+        """What a model reads: `matrix`, each by-part column for all the parts, the level numbers, any offset."""
         pieces = [self.matrix(variables, index)]
         if self.by_part is not None:
             pieces += list(self.by_part_matrix(variables, index))
         if self.absorbed:
             pieces.append(self.levels(variables, index))
+        pieces += self.offset(variables, index)
         return np.concatenate(pieces) if len(pieces) > 1 else pieces[0]
+
+    def offset(self, variables: Variables, index: pd.Index) -> list[Float[np.ndarray, "1 n"]]:
+        """The sum of the offsets, or nothing."""
+        each = [self.factors[name].encode(variables, index, False) for name in self.offsets]
+        return [np.sum(each, axis=0)] if each else []
 
     def matrix(self, variables: Variables, index: pd.Index, out: np.ndarray | None = None) -> Float[np.ndarray, "c n"]:
         """The columns that have one value for each row, with rows on the last axis."""

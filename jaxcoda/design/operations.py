@@ -176,6 +176,16 @@ def _table(make: Callable[[str], Function], entries: dict[str, str]) -> dict[str
     return {name: Operation(make(name), parameters) for names, parameters in entries.items() for name in names.split()}
 
 
+def _misplaced(name: str) -> Function:
+    """A function that is read from the formula's text where it belongs, and so is called only where it does not."""
+
+    def refuse(*_: Any) -> None:
+        place = "the left side, with two or three arguments" if name == "Surv" else "a term on the right side"
+        raise ValueError(f"{name}(...) must stand alone as {place}")
+
+    return refuse
+
+
 def _formulaic(name: str) -> Function:
     return functools.reduce(getattr, name.split(".")[1:], TRANSFORMS[name.split(".")[0]])  # type: ignore[return-value]
 
@@ -213,6 +223,7 @@ FUNCTIONS: dict[str, Operation] = {
             "np.sinc": "x",
         },
     ),
+    **_table(_misplaced, {"Surv offset strata": "1 2 3 4 5 6 7 8"}),
     "C": Operation(Marked, "data contrasts levels spans_intercept"),
     "exp10": Operation(functools.partial(_arithmetic(operator.pow), 10.0), "x"),  # formulaic's own is x ** 10
     "pow": Operation(_arithmetic(operator.pow), "1 2"),

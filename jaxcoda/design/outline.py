@@ -1,5 +1,6 @@
 """An `Outline`: a fit's formulas and arguments checked against a table's columns, before its rows are read."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -14,6 +15,7 @@ from jaxcoda.design.family import Family, choose_family
 from jaxcoda.design.formula import Names, Source, Stored, Term, split_absorbed, split_formula, split_instruments
 from jaxcoda.design.frames import as_names, select
 from jaxcoda.design.long import Long, long_columns, long_parts, pivot, wide_names
+from jaxcoda.design.outcomes import split_terms
 from jaxcoda.design.pairing import wide_sources, with_unchosen
 from jaxcoda.design.response import Response, describe_long_response, describe_response
 from jaxcoda.errors import DataError, unknown
@@ -31,6 +33,7 @@ class Outline:
         absorbed: The aliases that each absorbed factor crosses.
         nuisance: The aliases of the log precision, whose terms are `precision`.
         by_row: The columns that need a value in every row fitted.
+        offsets: The expressions that are added to an outcome's linear predictor.
     """
 
     parts: Parts
@@ -47,6 +50,7 @@ class Outline:
     nuisance: Names
     precision: Terms | None
     by_row: list[str]
+    offsets: list[str]
 
     def used(self, table: pd.DataFrame) -> pd.DataFrame:
         """The columns that the model reads, with one line for each row."""
@@ -116,10 +120,15 @@ def outline(
     if isinstance(formula, Stored):
         for names, terms in [(outcome, left_terms), (nuisance, precision), *((covariates, side) for side in sides)]:
             vet(names, terms or ())
+    sides[0], offsets, baselines = split_terms(sides[0], covariates, outcome, family.outcome)
+    response = dataclasses.replace(response, strata=baselines)
+    if response.censored and absorbed:
+        raise DataError("A Cox fit absorbs no effects. Give each level a baseline hazard: '~ x + strata(unit)'.")
+
     own = [] if response.columns else outcome.needed()
     by_row = [*own, *(name for name in labels if name not in outcome.needed()), *roles]
     by_row += [*covariates.by_row(), *nuisance.by_row()]
-    arguments = (outcome, left_terms, covariates, sides, absorbed, nuisance, precision, by_row)
+    arguments = (outcome, left_terms, covariates, sides, absorbed, nuisance, precision, by_row, offsets)
     return Outline(parts, family, response, long, cluster, taken, *arguments)
 
 

@@ -20,8 +20,9 @@ from jaxcoda.design.frames import as_frame, missing_cells
 from jaxcoda.design.levels import Factors
 from jaxcoda.design.long import Long, lines_offered
 from jaxcoda.design.matrix import Design
+from jaxcoda.design.outcomes import check_outcome
 from jaxcoda.design.outline import Outline, outline
-from jaxcoda.design.response import read_response
+from jaxcoda.design.response import read_response, read_times
 from jaxcoda.design.specification import Sample, Specification
 from jaxcoda.design.survey import read_design, read_frequencies
 from jaxcoda.design.wholes import check_response, compositions, read_compositions
@@ -59,6 +60,7 @@ class Problem:
         by_part: The by-part columns, if there are any.
         factors: The absorbed factors, of which there may be none.
         first: For a formula with instruments, the problem that has them in place of the endogenous terms.
+        offset: The sum of an outcome's offsets, if it has any.
     """
 
     spec: Specification
@@ -68,6 +70,7 @@ class Problem:
     by_part: Float[np.ndarray, "q D size"] | None
     factors: Factors
     first: "Problem | None" = None
+    offset: Float[np.ndarray, " size"] | None = None
 
     @property
     def levels(self) -> Int[np.ndarray, "F size"] | None:
@@ -134,6 +137,8 @@ def prepare(
             model.response, model.outcome, model.left, frame, None if excused is None else excused[:, rows]
         )
         check_response(model, y)
+        if model.family.outcome is not None:
+            check_outcome(model.family.outcome, model.response.name, y[0], frame.index)
         offered = _offered(model, available, y, frame, used.index, rows)
         replaced, response = _replacements(model, zeros, frame, y, offered, used.index, rows), model.response
         if penalized and response.name in replaced and replaced[response.name].censored:
@@ -146,12 +151,13 @@ def prepare(
         y /= totals
         clusters, stratified = read_design(used, counts, rows, model.cluster, strata)
         sample = Sample(frame, kept, used.index[~kept], y, totals, w, offered, clusters, blanks, stratified, repeats)
+        sample = dataclasses.replace(sample, spells=read_times(response, model.outcome, model.left, frame))
         spec = Specification(
             formula=formula,
             parts=model.parts,
             family=model.family,
             response=response,
-            design=Design(model.covariates, replaced),
+            design=Design(model.covariates, replaced, offsets=model.offsets),
             precision=None if model.precision is None else Design(model.nuisance, replaced),
             weights=weights,
             cluster=model.cluster,
@@ -222,7 +228,9 @@ def _encoded(
         design.absorbed.append(factor)
     levels[:, n:] = levels[:, :1]
     factors = design.link_levels(levels)
-    return Problem(spec, sample, padded_design(design, variables, frame, size), dispersion, by_part, factors)
+    offset = next((pad(own[0], size, own[0, 0]) for own in design.offset(variables, frame.index)), None)
+    x = padded_design(design, variables, frame, size)
+    return Problem(spec, sample, x, dispersion, by_part, factors, offset=offset)
 
 
 def padded_design(design: Design, variables: Variables, frame: pd.DataFrame, size: int) -> np.ndarray:

@@ -24,6 +24,7 @@ from jaxcoda.design.frames import (
     select,
 )
 from jaxcoda.design.long import OUTSIDE, Long, wide_names
+from jaxcoda.design.outcomes import arguments, read_spells
 from jaxcoda.errors import DataError, in_rows, listing
 
 _MARKED = re.compile(rf"C\(({ALIAS.pattern})\)")
@@ -40,6 +41,8 @@ class Response:
         compositional: Whether it has parts.
         one_hot: Whether it is one chosen part for each row.
         columns: The column of each part's amounts, if each has one. The outside good, which comes last, has none.
+        censored: Whether it is `Surv(...)`: a time, and whether an event ended it.
+        strata: The columns whose levels each have a baseline hazard.
     """
 
     name: str
@@ -47,6 +50,8 @@ class Response:
     compositional: bool
     one_hot: bool = False
     columns: tuple[str, ...] = ()
+    censored: bool = False
+    strata: tuple[str, ...] = ()
 
 
 def describe_response(names: Names, terms: Sequence[Term], table: pd.DataFrame) -> Response:
@@ -58,6 +63,8 @@ def describe_response(names: Names, terms: Sequence[Term], table: pd.DataFrame) 
         if len(terms) > 1 or _bare(terms[0]) not in names.sources:
             raise DataError(f"The composition {groups[0].name!r} must stand alone on the left of the formula.")
         return Response(groups[0].name, groups[0].columns, True, columns=groups[0].columns)
+    if len(terms) == 1 and len(arguments(terms[0], "Surv") or ()) in (2, 3):
+        return Response(label := names.show(terms[0].factors[0]), (label,), False, censored=True)
     if (name := _one_column(names, terms, marked=True)) is not None:
         column = select(table, [name])[name]
         if terms[0].factors[0] not in names.sources or not (is_number(column) or is_time(column)):
@@ -96,8 +103,21 @@ def read_response(
         codes, levels = number_levels(frame[response.name])
         positions = np.array([response.parts.index(name) for name in part_names(levels, response.name)])
         return 1.0 * (positions[codes] == np.arange(len(response.parts))[:, None])
+    if response.censored:
+        return _column(names, (arguments(terms[0], "Surv") or [])[-1], frame)[None].copy()
     amounts = np.stack([_column(names, term.factors[0], frame) for term in terms])
     return check_amounts(amounts, response.parts, frame.index) if response.compositional else amounts
+
+
+def read_times(
+    response: Response, names: Names, terms: Sequence[Term], frame: pd.DataFrame
+) -> Float[np.ndarray, "3 n"] | None:
+    """`Sample.spells`."""
+    if not response.censored:
+        return None
+    times = (arguments(terms[0], "Surv") or [])[:-1]
+    values = np.array([_column(names, time, frame) for time in times])
+    return read_spells(list(map(names.show, times)), values, select(frame, response.strata))
 
 
 def read_parts(

@@ -1,5 +1,6 @@
 """The two things that reading a table gives: the model's `Specification`, and the `Sample` of rows fitted."""
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +14,7 @@ from jaxcoda.design.long import Long
 from jaxcoda.design.matrix import Design
 from jaxcoda.design.response import Response
 from jaxcoda.design.survey import Strata
+from jaxcoda.losses.cox import risk_layout
 from jaxcoda.transforms.limits import BelowLimit
 from jaxcoda.transforms.replacement import Replaced
 
@@ -86,6 +88,7 @@ class Sample:
         blanks: If blanks took most rows, the sentence that `naming_blanks` adds to errors.
         strata: A survey's strata.
         repeats: How often each row that was kept occurs in `frame`. A saved fit does not hold it.
+        spells: For survival, each row's entry, exit and stratum's number.
     """
 
     frame: pd.DataFrame
@@ -99,10 +102,16 @@ class Sample:
     blanks: str = ""
     strata: Strata | None = None
     repeats: Int[np.ndarray, " kept"] | int = 1
+    spells: Float[np.ndarray, "3 n"] | None = None
 
     @property
     def n(self) -> int:
         return len(self.frame)
+
+    @functools.cached_property
+    def risk(self) -> Int[np.ndarray, "3|4 n"] | None:
+        """See `risk_layout`."""
+        return None if self.spells is None else risk_layout(self.spells, self.y[0])
 
     @property
     def observed(self) -> Float[np.ndarray, "n D"]:

@@ -73,6 +73,7 @@ class RowMap(eqx.Module):
         by_part: The runs of by-part columns.
         varying: The factors that have a value for each part.
         held: What the host evaluates, as (factor, piece of its expression); the piece is "" for the whole factor.
+        offsets: A block for each offset.
     """
 
     pieces: dict[str, dict[str, piecewise.Piecewise]]
@@ -82,6 +83,7 @@ class RowMap(eqx.Module):
     by_part: tuple[Block, ...] = eqx.field(static=True)
     varying: tuple[str, ...] = eqx.field(static=True)
     held: tuple[tuple[str, str], ...] = eqx.field(static=True)
+    offsets: tuple[Block, ...] = eqx.field(static=True)
 
     @classmethod
     def of(cls, design: Design, variables: Variables) -> "RowMap":
@@ -106,7 +108,9 @@ class RowMap(eqx.Module):
                     twin = piecewise.interpolate(node, factor)
                     pieces.setdefault(expression, {})[ast.unparse(node)] = twin
         by_part = () if design.by_part is None else design.by_part.blocks
-        return cls(pieces, tuple(constants.items()), slots, tuple(design.blocks), by_part, tuple(varying), tuple(held))
+        offsets = tuple(Block(name, ((name, False),), 1, range(0)) for name in design.offsets)
+        layout = (tuple(design.blocks), by_part, tuple(varying), tuple(held), offsets)
+        return cls(pieces, tuple(constants.items()), slots, *layout)
 
     def blockers(self, aliases: set[str]) -> list[str]:
         """The factors in which one of these variables has no derivative."""
@@ -114,7 +118,7 @@ class RowMap(eqx.Module):
 
     def inputs(self, design: Design, variables: Variables, index: pd.Index) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """What the map reads, with rows on the first axis: the raw numbers, and the values held fixed."""
-        fixed, blocks = {}, self.blocks + self.by_part
+        fixed, blocks = {}, self.blocks + self.by_part + self.offsets
         for name, text in self.held:
             factor = design.factors[name]
             if not text:
@@ -153,7 +157,9 @@ class RowMap(eqx.Module):
 
         columns = [jnp.atleast_1d(product(block, encode)) for block in self.blocks]
         columns += [product(block, encode_cells).ravel() for block in self.by_part]
-        return jnp.concatenate([*columns, *([fixed["levels"]] if "levels" in fixed else [])])
+        columns += [fixed["levels"]] if "levels" in fixed else []
+        columns += [sum(product(block, encode) for block in self.offsets)] * bool(self.offsets)
+        return jnp.concatenate(columns)
 
     def _factor(self, name: str, known: dict[str, Any], counted: Array | None) -> Array:
         """A factor's columns; for a by-part factor, those of each part, with 0 where it is not `counted`."""

@@ -10,6 +10,7 @@ from jaxcoda.design.long import wide_names
 from jaxcoda.design.points import Points
 from jaxcoda.effects.variables import FEW, Variable, all_variables, fitted_rows, mean
 from jaxcoda.estimation.estimate import Estimate
+from jaxcoda.estimation.outcomes import at_limit
 
 
 def center(estimate: Estimate, available: Any = None) -> Points:
@@ -59,6 +60,8 @@ def _atypical(estimate: Estimate, fitted: Points) -> np.ndarray:
     effects = model.absorbed(rows)
     effects = effects - effects.mean(axis=0) * estimate.spec.response.compositional
     pinned = np.zeros(len(fitted.frame)) if model.pins is None else model.pins(rows).sum(axis=0)
+    if estimate.spec.family.outcome is not None:
+        pinned = 1.0 * at_limit(effects[0])
     distances = np.sum((effects - np.average(effects, 1, fitted.weights * (pinned == pinned.min()))[:, None]) ** 2, 0)
     return distances + pinned * (distances.max() + 1)
 

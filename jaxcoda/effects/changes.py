@@ -14,6 +14,7 @@ from jaxcoda.design.moves import Move
 from jaxcoda.design.points import Points
 from jaxcoda.effects.averages import stacked
 from jaxcoda.effects.derivatives import moving, slopes
+from jaxcoda.effects.prediction import within_range
 from jaxcoda.effects.rows import COLUMNS, Request
 from jaxcoda.effects.variables import FEW, Variable, check_number, check_numbers, mean
 from jaxcoda.errors import DataError, in_rows, listing
@@ -61,6 +62,7 @@ def scenario(
     if variable.source.kind in ("column", "by_part") and variable.sampled:
         known = np.unique(variable.values(variable.fitted)[variable.offered(variable.fitted)])
     taken, positions, results = [], [], []
+    start = _moved(request.rows, variable, move, 0.0, offsets, known)[1] if request.ratio else None
     for step in steps:
         try:
             values, x = _moved(request.rows, variable, move, step, offsets, known)
@@ -70,7 +72,7 @@ def scenario(
             raise
         taken.append(step)
         positions.append(request.mean(values))
-        results.append(change(request, x, None))
+        results.append(change(request, x, start))
     if h is None and len(taken) < 2:
         raise DataError(
             f"Every step takes some row of `at` to a value of {variable.name!r} that the formula cannot use. Give one "
@@ -127,7 +129,8 @@ def design_rows(rows: Points, variables: Variables) -> np.ndarray:
 def change(request: Request, after: np.ndarray, before: np.ndarray | None) -> Estimates:
     """The response at some design rows, less that at others if they are given."""
     shares = request.response.compositional and before is None
-    return check_finite(request, request.evaluate(Change(), (after, before), of_means=True, shares=shares))
+    values = check_finite(request, request.evaluate(Change(), (after, before), of_means=True, shares=shares))
+    return within_range(request.estimate, values) if before is None else values
 
 
 def check_finite(request: Request, values: Estimates) -> Estimates:

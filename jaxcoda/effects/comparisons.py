@@ -34,7 +34,15 @@ class MeanResponse(eqx.Module):
 
 
 def compare(
-    estimate: Estimate, before: Any, after: Any, average: Any, by: Any, difference: Any, available: Any, level: Any
+    estimate: Estimate,
+    before: Any,
+    after: Any,
+    average: Any,
+    by: Any,
+    difference: Any,
+    available: Any,
+    level: Any,
+    ratio: Any,
 ) -> pd.DataFrame:
     check_grouping(by, difference)
     if average is not True and not is_aggregate(average):
@@ -62,7 +70,7 @@ def compare(
     inputs = np.concatenate([rows.matrix() for rows in sides])[kept], _offered(sides, kept)
     frame = pd.DataFrame(index=sides[0].frame.index.append(sides[1].frame.index)[kept])
     both = dataclasses.replace(sides[0], frame=frame, weights=weights, available=None)
-    request = Request(estimate, both, True, check_level(level), groups)
+    request = Request(estimate, both, True, check_level(level), groups).as_ratio(ratio)
     values = request.evaluate(MeanResponse(), inputs, of_means=True)
 
     def level_of(side: bool) -> np.ndarray:
@@ -71,6 +79,7 @@ def compare(
         return check_finite(alone, alone.evaluate(MeanResponse(), inputs)).estimate
 
     old, new = 0 - level_of(False), level_of(True)
+    old, new = (np.exp(old), np.exp(new)) if request.ratio else (old, new)
     labels = {"part": request.parts, "before": old, "after": new}
     return request.table(labels, values, p_value=change_p_value(values, new, level, estimate))
 

@@ -108,6 +108,7 @@ def _separable(variable: Variable) -> bool:
     """Whether `LevelChange` applies: no factor mixes the variable with another, and it is in no by-part term, nor in
     one whose empty cells each level must be checked against."""
     readers, blocks = _readers(variable), [*variable.row_map.by_part, *variable.example.design.empty]
+    blocks += variable.row_map.offsets
     return all(readers.values()) and not any(name in readers for block in blocks for name, _ in block.factors)
 
 
@@ -132,6 +133,7 @@ def _by_factors(request: Request, variable: Variable, levels: list[Any]) -> Esti
     pieces = [others[np.unique(source, return_index=True)[1]]]
     pieces += list(design.by_part_matrix(rows.variables, rows.frame.index)) if design.by_part else []
     pieces += [design.levels(rows.variables, rows.frame.index)] if design.absorbed else []
+    pieces += design.offset(rows.variables, rows.frame.index)
     quantity = [LevelChange(after, before, source, len(distinct)) for after in afters]
     inputs = np.ascontiguousarray(np.concatenate(pieces).T)
     return check_finite(request, request.evaluate(quantity, inputs, of_means=True))

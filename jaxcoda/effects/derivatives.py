@@ -59,7 +59,7 @@ class Slopes(eqx.Module):
             value = jnp.exp(value)
             slopes = jnp.where(pinned, 0, slopes) * jnp.where(self.logarithmic, 1, value)
         else:
-            slopes = slopes / jnp.where(self.logarithmic, jnp.maximum(value, 0), 1)
+            slopes, value = slopes * model.link.slope(value, self.logarithmic), model.link.mean(value)
         against = self.against & applies
         slopes = slopes - (against / jnp.maximum(against.sum(), 1)) @ slopes
         # Averages skip NaN, which is kept for a part that has no such effect. A missing derivative must spoil them.
@@ -88,7 +88,7 @@ def is_aggregate(average: Any) -> bool:
 def choose_kind(request: Request, variable: Variable, kind: Any) -> str:
     """The kind asked for, or the response's default."""
     if kind is None:
-        return "eyex" if request.response.compositional else "dyex"
+        return "eyex" if request.response.compositional or request.response.censored else "dyex"
     if kind not in KINDS:
         raise unknown("kind", kind, KINDS)
     if variable.compositional and kind.endswith("dx"):

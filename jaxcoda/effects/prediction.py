@@ -73,13 +73,18 @@ def predict_interval(estimate: Estimate, newdata: Any, kind: str, level: float, 
     if kind == "prediction" and (estimate.anchored or estimate.spec.instrumented):
         raise DataError("An anchored or instrumented fit has no model of a new row's noise. Use kind='confidence'.")
     estimate = estimate if estimate.anchored else estimate.for_shares
+    if kind == "prediction" and estimate.spec.family.outcome is not None:
+        raise DataError(
+            f"A {estimate.spec.family.name!r} fit has no prediction interval: it models the mean, and assumes nothing "
+            "about the spread of one row. Use the confidence interval."
+        )
     level, covariance = check_level(level), estimate.require_covariance()
     at, response = points(estimate.spec, estimate.sample, newdata, available), estimate.spec.response
     if not len(at.frame):
         mean = low = high = np.zeros((0, len(response.parts)))
     else:
         values = _means(estimate, at, covariance, level)
-        mean, _, low, high, _ = values
+        mean, _, low, high, _ = within_range(estimate, values)
         if kind == "prediction":
             low, high = _new_row(estimate, at, values, newdata, level)
     columns = {"estimate": mean, "conf_low": low, "conf_high": high}
@@ -88,6 +93,19 @@ def predict_interval(estimate: Estimate, newdata: Any, kind: str, level: float, 
         "part": list(response.parts) * len(at.labels),
     }
     return pd.DataFrame(names | {name: at.spread(array).ravel() for name, array in columns.items()})
+
+
+def within_range(estimate: Estimate, means: Estimates) -> Estimates:
+    """An outcome's means, with their intervals formed on the scale of its link. The bootstrap's have that skew."""
+    if (outcome := estimate.spec.family.outcome) is None:
+        return means
+    bounds = np.array([means.conf_low, means.conf_high])
+    if estimate.uncertainty.vcov != "bootstrap":
+        with np.errstate(all="ignore"):
+            slope = outcome.link.slope(eta := outcome.link.of_mean(means.estimate))
+            bounds = np.where(slope > 0, outcome.link.mean(eta + (bounds - means.estimate) / slope), bounds)
+    low, high = np.clip(bounds, 0, outcome.largest if outcome.separable else np.inf)
+    return means._replace(conf_low=low, conf_high=high)
 
 
 def precision(estimate: Estimate) -> Any:
@@ -116,6 +134,9 @@ def residuals(estimate: Estimate, kind: str) -> Any:
         raise unknown("residual kind", kind, ("response", "clr", "pearson"))
     sample, response, fitted = estimate.require_sample(), estimate.spec.response, estimate.fitted.fitted
     y, m, index = sample.y, estimate.model.link.mean(fitted), sample.frame.index
+    if (outcome := estimate.spec.family.outcome) is not None and kind != "clr":
+        spread = np.sqrt(outcome.information(estimate.fitted)) if kind == "pearson" else 1
+        return labeled(estimate, ((y - outcome.expected(estimate.fitted)) / np.where(spread > 0, spread, 1)).T, index)
     if kind == "response":
         return labeled(estimate, (y - m).T, index)
     if not response.compositional:

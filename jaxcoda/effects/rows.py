@@ -1,5 +1,6 @@
 """The rows that a table covers, and the long layout that every table shares."""
 
+import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -20,6 +21,7 @@ from jaxcoda.effects.variables import Variable, find, fitted_rows, mean
 from jaxcoda.errors import DataError, check_level, in_rows, listing, warn
 from jaxcoda.estimation.estimate import Estimate
 from jaxcoda.inference.intervals import Estimates
+from jaxcoda.models import Identity
 
 COLUMNS = ("estimate", "std_error", "conf_low", "conf_high")
 """The fields of `Estimates` in which a table ends."""
@@ -47,6 +49,7 @@ class Request:
         groups: The groups to average one by one, if any.
         selected: The positions of the response's parts that are wanted, or `None` for all.
         logarithmic: Whether log shares are wanted, which unlike shares need a short panel's corrected slopes.
+        ratio: Whether the model gives an outcome's linear predictor, whose changes a table shows as ratios.
     """
 
     estimate: Estimate
@@ -56,6 +59,7 @@ class Request:
     groups: Groups | None = None
     selected: Int[np.ndarray, " m"] | None = None
     logarithmic: bool = False
+    ratio: bool = False
 
     @property
     def source(self) -> Estimate:
@@ -70,6 +74,27 @@ class Request:
     def parts(self) -> np.ndarray:
         """The names of the response's parts that are wanted."""
         return names(self.response.parts)[slice(None) if self.selected is None else self.selected]
+
+    @property
+    def measure(self) -> str:
+        """What a change in a scalar response is called."""
+        outcome = self.estimate.spec.family.outcome
+        return f"{outcome.measure} ratio" if outcome and self.ratio else f"change in fitted {self.response.name}"
+
+    def as_ratio(self, ratio: Any) -> "Request":
+        """The request for odds, rate or hazard ratios, without any offset, if `ratio` is set. It is Cox's default."""
+        estimate = self.estimate
+        if not isinstance(ratio, bool | np.bool_ | None):
+            raise DataError(f"`ratio` is True or False, not {ratio!r}.")
+        if not (self.response.censored if ratio is None else ratio):
+            return self
+        if estimate.spec.family.outcome is None:
+            raise DataError(
+                "ratio=True gives odds, rate or hazard ratios, so it needs a 'logistic', 'poisson' or Cox fit."
+            )
+        return dataclasses.replace(
+            self, estimate=estimate.replace(model=estimate.model.replace(link=Identity())), ratio=True, logarithmic=True
+        )
 
     def variable(self, name: Any) -> Variable:
         return find(self.estimate, name, self.rows)
@@ -106,6 +131,10 @@ class Request:
 
         An entry that is NaN, because a part is not on offer, is left out. A row with a missing covariate is kept.
         """
+        if self.ratio:
+            with np.errstate(over="ignore"):
+                ratios, low, high = np.exp([values.estimate, values.conf_low, values.conf_high])
+            values = Estimates(ratios, ratios * values.std_error, low, high, values.df)
         shape = values.estimate.shape
         given = {**labels, **{name: getattr(values, name) for name in COLUMNS}, **last}
         columns = {name: np.broadcast_to(array, shape) for name, array in given.items()}

@@ -121,7 +121,7 @@ class Estimate:
         sample = self.require_sample()
         fitted, dispersion = self.values(points(self.spec, sample), sample.frame)
         offered = np.isfinite(fitted)
-        rows = Rows(None, sample.y, sample.weights, None if offered.all() else offered, sample.totals)
+        rows = Rows(None, sample.y, sample.weights, None if offered.all() else offered, sample.totals, risk=sample.risk)
         return Fitted(rows, fitted, dispersion, self.objective, self.columns)
 
     @functools.cached_property

@@ -21,6 +21,12 @@ def failure(estimate: Estimate, status: int) -> Exception:
             "The dissimilarity (lambda) is not identified: the fit is as good along a whole line of values. Add a "
             "covariate that moves the shares within the nests, give Nests(between=...) fewer terms, or drop `nests`."
         )
+    if status == Status.FLAT and family.outcome is not None:
+        return no_optimum(
+            family.name,
+            f"some combination of {listing([*estimate.spec.design.terms, *solved.setup.factors.labels])} tells exactly "
+            "which rows have an event (separation). Drop a term, or merge levels.",
+        )
     if status == Status.FLAT:
         return DataError(
             f"The {family.name!r} fit has no unique optimum: some coefficient does not change it. This happens where "

@@ -58,6 +58,8 @@ def find_fold(problem: Problem) -> Fold | None:
     term, columns = largest_factor(design)
     if not columns or design.absorbed or not (family.loss.smooth and family.link.linear) or family.loss.models_total:
         return None
+    if not family.loss.separable:
+        return None
     dummies, intercept = problem.x[columns.start : columns.stop], design.terms.get("Intercept", [None])[0]
     counts, codes = np.array([np.ones(len(columns)), np.arange(1, len(columns) + 1)]) @ dummies
     if np.count_nonzero(dummies) != counts.sum() or not np.isin(counts, (0, 1)).all() or dummies.max() != 1:

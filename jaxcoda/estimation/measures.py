@@ -4,7 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxcoda.design.points import points
+from jaxcoda.errors import DataError
+from jaxcoda.estimation.concordance import concordance
 from jaxcoda.estimation.estimate import Estimate
+from jaxcoda.losses import Outcome
 from jaxcoda.special import centered
 
 
@@ -15,7 +19,7 @@ class Measures(NamedTuple):
         nobs: The number of rows.
         llf: The log-likelihood, if there is one.
         parameters: How many parameters it has, counting variances and the frequencies of zero patterns.
-        geometry: That of `rsquared`: "KL", "Aitchison", or "" for a scalar response.
+        geometry: That of `rsquared`: "KL", "Aitchison", an outcome's "Deviance", or "" for least squares on a scalar.
         rsquared: The fraction of the variation around the mean that the fit explains; NaN if there is none.
         error: The mean absolute error.
     """
@@ -43,6 +47,8 @@ def measures(estimate: Estimate) -> Measures:
     on_lines = estimate.lines is not None and not estimate.spec.response.compositional  # no density of the shares
     lacking = estimate.penalty or estimate.spec.instrumented or estimate.spec.imputed or on_lines
     llf, further = (None if lacking else loss.likelihood(fit)) or (None, 0)
+    if (outcome := estimate.spec.family.outcome) is not None:
+        return _of_outcome(estimate, outcome, llf)
     y, w, m, offered = fit.rows.y, fit.rows.weights, estimate.model.link.mean(fit.fitted), loss.offered(fit.rows)
     if offered is not None:  # ZADR is judged on what it models: the parts that are present
         m = m * offered / np.sum(m * offered, axis=0)
@@ -64,3 +70,23 @@ def measures(estimate: Estimate) -> Measures:
     return Measures(
         len(w), None if llf is None else float(llf), estimate.parameters + further, geometry, rsquared, error
     )
+
+
+def ranking(estimate: Estimate) -> float:
+    """The concordance of a Cox fit, or the AUC of a logistic one."""
+    if (outcome := estimate.spec.family.outcome) is None or not outcome.ranking:
+        raise DataError("Only a 'logistic' or a Cox fit has a concordance.")
+    return concordance(estimate.fitted.rows, estimate.fitted.fitted[0])
+
+
+def _of_outcome(estimate: Estimate, outcome: Outcome, llf: float | None) -> Measures:
+    """R-squared is the fraction of a constant's deviance that is explained. Cox's model has none."""
+    fit, rsquared = estimate.fitted, np.nan
+    y, w = fit.rows.y[0], fit.rows.weights
+    if outcome.separable:
+        at = points(estimate.spec, estimate.sample)
+        offset = sum(estimate.spec.design.offset(at.variables, at.frame.index), np.zeros((1, 1)))[0]
+        whole = outcome.deviance(y, outcome.constant(fit.rows.replace(offset=offset), np.sum) + offset) @ w
+        rsquared = float(1 - outcome.deviance(y, fit.fitted[0]) @ w / whole) if whole > 1e-12 * (y @ w) else np.nan
+    error = float(np.abs(y - outcome.expected(fit)[0]) @ w)
+    return Measures(len(w), None if llf is None else float(llf), estimate.parameters, "Deviance", rsquared, error)

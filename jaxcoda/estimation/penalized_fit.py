@@ -148,6 +148,8 @@ def _held(standard: Standardized, b: np.ndarray, member: int) -> np.ndarray:
 def _check_determined(standard: Standardized, b: np.ndarray) -> None:
     """A strength of 0 holds nothing in place, so the rows must."""
     rows, factors = standard.setup.rows, standard.setup.factors
+    if standard.setup.spec.family.outcome is not None:
+        raise DataError("A strength of 0 cannot tell an optimum from separation. Leave the penalty out.")
     used = np.flatnonzero(standard.lasso.open[0].any(axis=0)[: len(rows.x)])
     sums = standard.lasso.sums[:, used]
     for cells in np.unique(_held(standard, b, 0), axis=0):

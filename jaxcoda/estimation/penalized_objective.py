@@ -167,6 +167,21 @@ def reported(members: Members, b: Coef) -> Float[Array, ""]:
 
 
 @host_jit
+def held_out_loss(members: Members, b: Float[Array, "S F D K"], wanted: Array) -> Float[Array, "S F"]:
+    """At each fold's first few solutions, the loss of all the rows less that of the fold's training rows."""
+    whole = members.rows_of(0)
+
+    def gain(weights: Array, b: Coef) -> Array:
+        fitted, training = members.model(b).fitted(whole), whole.replace(weights=whole.weights * (weights > 0))
+        return members.loss.value(whole, fitted, None) - members.loss.value(training, fitted, None)
+
+    def fill(i: Array, found: Array) -> Array:
+        return found.at[i].set(jax.vmap(gain)(members.rows.weights[1:], b[i]))
+
+    return jax.lax.fori_loop(0, wanted, fill, jnp.zeros(b.shape[:2]))
+
+
+@host_jit
 def measure(members: Members, b: Coef) -> Scales:
     """The scales at `b`.
 
@@ -187,6 +202,8 @@ def measure(members: Members, b: Coef) -> Scales:
             shifts = jnp.eye(D + (0 if eta.dispersion is None else len(eta.dispersion)))
             scores, product = jax.linearize(gradient, 0 * shifts[0])
             cells = jax.lax.map(lambda shift: shift @ product(shift), shifts)
+            if not members.loss.separable:  # it ignores a shift of all the rows
+                cells = members.loss.expand(rows, eta.linear, None)[1].diagonal
             typical = jnp.sqrt(scores[:D] ** 2 @ (1 / jnp.where(w > 0, w, 1)))
         else:
             scores = cells = rows.y * w

@@ -12,6 +12,7 @@ from jaxcoda.errors import DataError, listing
 from jaxcoda.estimation.columns import check_size, partial_by_part, whiten_side
 from jaxcoda.estimation.first_stage import FirstStage
 from jaxcoda.estimation.folding import Fold, find_fold
+from jaxcoda.estimation.outcomes import limit_effects, without_constant
 from jaxcoda.estimation.projection import Factors, apart_from_factors
 from jaxcoda.estimation.separation import Pinned, Separation
 from jaxcoda.losses import Loss
@@ -141,6 +142,8 @@ def arrange(problem: Problem) -> Rows:
         levels=problem.levels,
         layers=None if problem.factors.layers is None else problem.factors.at_rows(problem.factors.layers),
         dispersion=problem.dispersion,
+        offset=problem.offset,
+        risk=None if sample.risk is None else np.pad(sample.risk, ((0, 0), (0, size - sample.n)), "edge"),
     )
     if (own := by_part_template(problem.spec)) is not None and np.any(np.diff(own.order) < 0):
         rows = rows.replace(by_part=rows.by_part[own.order])
@@ -181,6 +184,8 @@ def set_up(problem: Problem, may_fold: bool = False) -> Setup:
     replaced = [] if fold is None else fold.replaced
     check_size(len(design.spans[0]) - len(replaced), len(rows.y))
     sides = {"x": whiten_side(rows.x, design, design.spans[0], rows.weights, factors, replaced)}
+    if not loss.separable:
+        sides["x"] = without_constant(sides["x"])
     if len(design.spans) > 1:
         sides["between"] = whiten_side(rows.x, design, design.spans[1], rows.weights, None)
     if spec.precision is not None:
@@ -198,6 +203,8 @@ def set_up(problem: Problem, may_fold: bool = False) -> Setup:
     loss.check(rows)
     rows = rows.replace(available=loss.offered(rows))
     model = template(loss, link, rows, own, factors.sizes)
+    if spec.family.outcome is not None and design.absorbed:
+        model = model.replace(absorbed=limit_effects(spec.family.outcome, rows, factors))
     setup = Setup(spec, problem.sample, loss, rows, model, sides, factors, columns, rows.available, fold)
     if not link.linear:
         _check_nested(setup)

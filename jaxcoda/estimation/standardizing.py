@@ -116,6 +116,11 @@ def for_penalty(problem: Problem) -> Setup:
     if spec.response.compositional and len(absent := np.flatnonzero(rows.y @ rows.weights == 0)):
         names = listing(repr(spec.response.parts[j]) for j in absent)
         raise DataError(f"{names} is 0 in every row, and no penalty holds an intercept. Leave the part out.")
+    if family.outcome is not None and spec.design.absorbed:
+        raise DataError(
+            f"A penalized {family.name!r} fit absorbs no effects, since those of a level without events would be "
+            f"infinite. Write C({spec.design.absorbed[0].label}), so that the penalty holds them too."
+        )
     factors, sides = absorbed_factors(problem), {}
     if spec.precision is not None:
         try:
@@ -172,6 +177,7 @@ def standardized(setup: Setup, weights: Weights, grouped: bool, reference: Hasha
     tied = sums.any(axis=0)
     penalized = laid_out(0.0, dense=np.where(tied, 1 / scale, spread)[:, None], by_part=part_spread)
     free = (tied | free)[:, None] & (np.arange(len(parts)) != held)[:, None]
+    free &= ~is_intercept | setup.loss.separable  # Cox's only centers the hazards
     opened = laid_out(True, dense=free, by_part=part_spread > 0)
 
     y, unit = rows.y, 1.0
@@ -182,6 +188,10 @@ def standardized(setup: Setup, weights: Weights, grouped: bool, reference: Hasha
         each = [] if model.absorbed is None else [rows.replace(weights=own) for own in weights]
         effects = np.array([model.absorbed.at_level_means(own, y, log=True).to_columns() for own in each])
         start = laid_out(0.0, dense=logs[..., None] * is_intercept, absorbed=effects)
+    elif (outcome := spec.family.outcome) is not None:
+        with np.errstate(divide="ignore"):  # a fold without events is left out
+            constants = np.array([outcome.constant(rows.replace(weights=own), np.sum) for own in weights])
+        start = laid_out(0.0, dense=np.nan_to_num(constants, posinf=0, neginf=0)[:, None, None] * is_intercept)
     else:
         mean = y @ w * is_intercept.any()
         y, effects = factors.demean(y - mean, w)

@@ -23,6 +23,8 @@ def is_tall(rows: Rows) -> bool:
 
 def start(loss: Loss, model: Model, rows: Rows) -> Model:
     """The start for a template under a linear link."""
+    if (own := loss.start(model, rows)) is not None:
+        return own
     mean = model.replace(dispersion=None)
     if loss.quadratic:
         mean = _least_squares(loss.residuals(rows, 0.0), mean, rows)  # type: ignore[attr-defined]

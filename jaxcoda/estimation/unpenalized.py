@@ -10,6 +10,7 @@ import optax
 from jaxcoda.errors import warn
 from jaxcoda.estimation.estimate import Estimate
 from jaxcoda.estimation.failures import failure
+from jaxcoda.estimation.outcomes import check_separation
 from jaxcoda.estimation.projection import Factors
 from jaxcoda.estimation.search import MAX_GRADIENT_STEPS, MAX_STEPS, estimate_on_host, estimate_with
 from jaxcoda.estimation.setup import Setup
@@ -57,6 +58,8 @@ def _projected(loss: Loss, template: Model, rows: Rows, factors: Factors) -> Sol
 def finish(setup: Setup, solution: Solution, vcov: Any, max_steps: int | None) -> Estimate:
     """A solution's `Estimate`, as yet without errors, after its warnings; or the error that says why there is none."""
     setup, solution = _at_limit(setup, solution, max_steps) or (setup, solution)
+    if setup.spec.family.outcome is not None and solution.status != Status.MAX_STEPS:
+        check_separation(setup.spec, setup.sample, setup.rows, setup.sides["x"], setup.factors, solution.model)
     estimate = Estimate(
         spec=setup.spec,
         sample=setup.sample,

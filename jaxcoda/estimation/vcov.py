@@ -73,6 +73,11 @@ def choose_vcov(spec: Specification, sample: Sample, vcov: Any) -> str | NeweyWe
             f"vcov={vcov!r} corrects for the leverage of one design that all parts share, which by-part terms and "
             "nests do not have. Use the default, which corrects for theirs too."
         )
+    if vcov in ("HC2", "CR2", "HC3") and spec.family.outcome is not None:
+        raise DataError(
+            f"vcov={vcov!r} corrects for the leverage of least squares, and a {loss.name!r} fit has its own. Use the "
+            "default, which corrects for that."
+        )
     if isinstance(vcov, NeweyWest) and spec.long is not None:
         check_time_order(sample.frame.index)
     if isinstance(vcov, NeweyWest) and vcov.lags >= sample.n:

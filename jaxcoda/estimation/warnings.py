@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxcoda.design.response import read_parts
 from jaxcoda.errors import listing
+from jaxcoda.estimation.outcomes import limit_notice
 from jaxcoda.estimation.projection import Projection
 from jaxcoda.estimation.setup import Setup
 from jaxcoda.models import level_sums
@@ -22,6 +23,8 @@ FOLLOWS_DEPTH = "the share that replaces a zero follows this term"
 def fit_warnings(setup: Setup, vcov: Any) -> Iterator[str]:
     if setup.pinned is not None:
         yield setup.pinned.notice(setup.spec.response.parts, [factor.label for factor in setup.spec.design.absorbed])
+    if setup.spec.family.outcome is not None and (notice := limit_notice(setup.spec, setup.template)):
+        yield notice
     if vcov != "classical":
         yield from _resting_on_few(setup, vcov)
     yield from _following_depth(setup)

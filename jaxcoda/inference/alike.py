@@ -78,7 +78,11 @@ def is_shared(problem: Problem) -> bool:
     """Whether any of the rows would have given the same design by themselves, and it has only row-level terms."""
     spec, loss = problem.spec, problem.spec.family.loss
     learned = any(isinstance(factor, Categorical) or factor.state for factor in spec.design.factors.values())
-    plain = loss.smooth and not loss.reads_totals and (loss.precision_formula or "1").strip() == "1"
+    plain = (
+        loss.smooth
+        and not (loss.reads_totals or spec.family.outcome)
+        and (loss.precision_formula or "1").strip() == "1"
+    )
     numbers = all(
         kind.kind in "iuf" for name, kind in problem.sample.frame.dtypes.items() if name in spec.design.names.needed()
     )

@@ -56,6 +56,9 @@ def main_table(estimate: Estimate) -> Coefficients:
     table = Coefficients(
         spec.design.columns, spec.response.parts, lambda model: model.dense.full, span=spec.design.spans[0]
     )
+    if spec.response.censored:  # its intercept only centers the hazards
+        span = spec.design.spans[0][1:]
+        return table._replace(terms=table.terms[1:], read=lambda model: model.dense.full[..., 1:, :], span=span)
     if not spec.response.compositional:
         return table._replace(mix=np.asarray)
     finite = None if limits is None else (limits == 0) | ~(limits == 0).any(axis=1, keepdims=True)
@@ -324,7 +327,7 @@ def _scalar_tidy(
     def block_frame(block: Block) -> pd.DataFrame:
         rows = slice(block.columns.start, block.columns.stop)
         factor = design.factors[block.factors[0][0]] if len(block.factors) == 1 else None
-        terms, change = table.terms[rows], np.eye(len(block.columns))
+        terms, change = design.columns[rows], np.eye(len(block.columns))
         if isinstance(factor, Composition) and space == "simplex":
             turned = Coefficients(table.parts, terms, lambda model: model.dense.coef[..., rows, :].mT)
             return _on_simplex(estimate, turned, level).assign(term=terms, part=table.parts[0])
@@ -337,4 +340,4 @@ def _scalar_tidy(
             estimate, Coefficients(terms, table.parts, lambda model: change @ model.dense.coef[..., rows, :]), level
         )
 
-    return pd.concat(map(block_frame, design.blocks), ignore_index=True)
+    return pd.concat(map(block_frame, design.blocks[estimate.spec.response.censored :]), ignore_index=True)

@@ -5,8 +5,12 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
+from jaxcoda.estimation.outcomes import at_limit
 from jaxcoda.inference.algebra import part_grams
+from jaxcoda.losses.outcomes import offset
 from jaxcoda.models import Model
+from jaxcoda.models.links import Log
+from jaxcoda.models.predictor import reciprocal
 from jaxcoda.runtime.parameters import Fixed
 from jaxcoda.runtime.rows import Rows
 
@@ -31,7 +35,10 @@ class Dummies(NamedTuple):
         """The columns of `rows` are orthogonal to its factors already."""
         pairs = zip(rows.levels, model.absorbed.effects, strict=True)
         indicators = np.concatenate([codes == np.arange(len(effects))[:, None] for codes, effects in pairs]) * 1.0
-        scale = (indicators @ rows.weights)[:, None] ** -0.5
+        if isinstance(model.link, Log):  # rows that are fitted at a limit determine no effect, so they get no column
+            limit = at_limit(eta := model.absorbed(rows)[0])
+            indicators, rows = indicators * ~limit, rows.replace(offset=offset(rows) + eta * limit)
+        scale = np.sqrt(reciprocal(indicators @ rows.weights))[:, None]
         values, vectors = np.linalg.eigh(part_grams(scale * indicators, rows.weights[None])[0])
         to_effects = scale * vectors[:, values > 1e-10] / np.sqrt(values[values > 1e-10])
         columns = to_effects.T @ indicators

@@ -51,7 +51,7 @@ def linearize(loss: Loss, model: Model, rows: Rows, n: int, null: bool = False) 
     free, curved = np.ones(count(model), bool), None
     if null and not loss.quadratic:
         free[size - count(model.dispersion) : size] = False
-        curved = None if loss.reads_totals else np.exp(model.fitted(rows))
+        curved = None if loss.reads_totals or len(rows.y) == 1 else np.exp(model.fitted(rows))
     y = rows.y if curved is None else curved
     if model.absorbed is not None:
         cells, solve = _with_levels(loss, model, rows, y, free)
@@ -69,7 +69,11 @@ def linearize(loss: Loss, model: Model, rows: Rows, n: int, null: bool = False) 
         cutoff = 1e-11 * (null and not model.link.linear)
         solve = by_elimination(hessian[np.ix_(kept, kept)] * free * free[:, None], cutoff)
     fitted, dispersion, scores = jax.tree.map(lambda a: a[:, :n], cells)
-    return Linearization(loss, model, Fitted(rows.take(slice(n)), fitted, dispersion, np.nan, 0), scores, solve)
+    fit = Fitted(rows.take(slice(n)), fitted, dispersion, np.nan, 0)
+    if loss.separable:
+        return Linearization(loss, model, fit, scores, solve)
+    x, rest = loss.row_scores(fit)  # type: ignore[attr-defined]
+    return Linearization(loss, model, fit._replace(rows=fit.rows.replace(x=x)), scores, solve, rest=rest)
 
 
 def linearize_batch(loss: Loss, template: Model, vectors: np.ndarray, rows: Rows) -> Linearization:

@@ -64,6 +64,8 @@ def joint_test(estimate: Estimate, terms: Any) -> Test:
 def wald_test(estimate: Estimate, constraints: Any) -> Test:
     design = estimate.spec.design
     terms = {term: list(dict.fromkeys(chosen.names(design))) for term, chosen in formula_terms(design).items()}
+    if estimate.spec.response.censored:
+        del terms["Intercept"]
     return _wald(estimate, *read_constraints(coefficients.labels(estimate), constraints, terms))
 
 

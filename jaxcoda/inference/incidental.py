@@ -20,7 +20,7 @@ from jaxcoda.runtime.rows import Rows
 @host_jit(static_argnames="loss")
 def score_bias(loss: Loss, model: Model, rows: Rows, units: Int[Array, " size"]) -> Scores:
     """Each row's mean score at the true slopes, given its level in one factor."""
-    eta, exact = model.eta(rows), rows.replace(y=jnp.exp(model.fitted(rows)))
+    eta, exact = model.eta(rows), rows.replace(y=model.link.mean(model.fitted(rows)))
     curvature = jnp.abs(Objective.of(loss, model, rows).cell_curvature(flatten(model)))
 
     def scores(logits: Array, rows: Rows = rows) -> Scores:

@@ -51,6 +51,7 @@ class Linearization:
         gradients: Those of the quantities.
         adjoints: Those of the quantities. Summed scores are then influences already.
         unit: That of the scores, and so of the influences.
+        rest: For a loss that is no sum over rows, what each row's score has beside its columns times its cell's.
     """
 
     loss: Loss
@@ -61,13 +62,13 @@ class Linearization:
     gradients: Float[np.ndarray, "m P"] | None = None
     adjoints: Float[np.ndarray, "m P"] | None = None
     unit: float = 1.0
+    rest: Float[np.ndarray, "P n"] | None = None
 
     def rescaled(self) -> "Linearization":
         """With scores of at most 1, whose squares and fourth powers stay within float64 in any units."""
         unit = max(self.scores.cells.max(), -self.scores.cells.min()) or 1.0
-        return dataclasses.replace(
-            self, scores=Scores._make(a if a is None else a / unit for a in self.scores), unit=unit
-        )
+        *scores, rest = (a if a is None else a / unit for a in (*self.scores, self.rest))
+        return dataclasses.replace(self, scores=Scores._make(scores), rest=rest, unit=unit)
 
     def along(self, gradients: Float[np.ndarray, "m P"]) -> "Linearization":
         return dataclasses.replace(self, solve=np.asarray, gradients=gradients, adjoints=self.solve(gradients.copy()))
@@ -98,6 +99,8 @@ class Linearization:
         for run in runs(whole.weights.shape[-1], max(self.size, self.columns, len(whole.y)), least=512):
             rows, own = whole.take(run), Eta(*(a if a is None else a[..., run] for a in eta))
             found = self._row_scores(rows, own)
+            if self.rest is not None:
+                found = found + self.rest[:, run]
             if self.adjoints is not None:
                 found = (self._through_levels(rows.levels, own.logits) + found.T @ self.adjoints[:, : self.columns].T).T
             yield run, found

@@ -44,14 +44,6 @@ class Null:
     tested: Callable[[Any], list[np.ndarray]]
     df: int
 
-    @property
-    def ways(self) -> list[np.ndarray | None]:
-        """The independent units in each way: clusters, stretches of time twice as long as the lags, or the rows."""
-        sample, vcov = self.setup.sample, self.estimate.uncertainty.vcov
-        if sample.clusters is not None:
-            return list(sample.clusters)
-        return [np.arange(sample.n) // (2 * vcov.lags + 1) if isinstance(vcov, NeweyWest) else None]
-
     def influences(self, units: np.ndarray | None) -> list[list[np.ndarray]]:
         """Each unit's influence on the tested parameters: as it is, and with what the null's fit took restored."""
         linear, n, by_part = self.linear, self.setup.sample.n, self.setup.by_part
@@ -63,7 +55,7 @@ class Null:
     def flip(self) -> tuple[float, float, int]:
         """The statistic, its p-value, and the number of units. Of two ways of clustering, the weaker counts."""
         results = []
-        for units in self.ways:
+        for units in independent_units(self.estimate):
             plain, inflated = self.influences(units)
             scales = [np.sqrt(np.mean(a**2, axis=(0, 1))) + 1e-300 for a in plain]
             scores = [
@@ -72,6 +64,14 @@ class Null:
             ]
             results.append((*flip_test(scores[0], scores[1], self.df), len(scores[0])))
         return max(results, key=lambda result: result[1])
+
+
+def independent_units(estimate: Estimate) -> list[np.ndarray | None]:
+    """Those of each way: clusters, stretches of time twice as long as the lags, or the rows."""
+    sample, vcov = estimate.require_sample(), estimate.uncertainty.vcov
+    if sample.clusters is not None:
+        return list(sample.clusters)
+    return [np.arange(sample.n) // (2 * vcov.lags + 1) if isinstance(vcov, NeweyWest) else None]
 
 
 def without(estimate: Estimate, chosen: Chosen) -> Null:

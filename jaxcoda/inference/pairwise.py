@@ -31,6 +31,11 @@ class Expanded(NamedTuple):
     hessian: Float[np.ndarray, "m m"]
 
 
+def both_parts(cells: Cells, total: float = 0.0) -> Cells:
+    """The cells, where an event's one part is joined by the other: the rest of a `total` of 1, or a logit of 0."""
+    return cells if len(cells) > 1 else np.vstack([cells, total * (total - cells)])
+
+
 class Pairs:
     """The pairs of rows within the `units`, and all that varies within those: columns, and other factors' dummies.
 
@@ -44,6 +49,7 @@ class Pairs:
     """
 
     def __init__(self, rows: Rows, units: Codes, others: list[Codes], shared: int) -> None:
+        self.parts, rows = len(rows.y), rows.replace(y=both_parts(rows.y, 1))
         (D, n), sizes, order = rows.y.shape, np.bincount(units), np.argsort(units, stable=True)
         later = np.cumsum(sizes)[units[order]] - 1 - np.arange(n)
         first = np.repeat(np.arange(n), later)
@@ -92,7 +98,7 @@ class Pairs:
         )
 
     def expand(self, start: Float[np.ndarray, "D n"], coef: Float[np.ndarray, " m"]) -> Expanded:
-        logits, y, available = start + self.logits(coef), self.weighted, self.rows.available
+        logits, y, available = both_parts(start) + self.logits(coef), self.weighted, self.rows.available
         D, K = len(y), len(self.x) + len(self.by_part)
         j, k = np.triu_indices(D, 1)
         signs = membership(np.stack([j, k]), np.array([[1.0], [-1.0]])).tocsr()
@@ -138,7 +144,7 @@ class Pairs:
         for unit in np.eye(len(self.ties)):  # Z regresses the logits on the columns
             cells = self.logits(unit)
             cells -= cells.mean(axis=0)
-            moments.append(flatten(linear.model.backward(linear.fit.rows, Eta(cells, cells))))
+            moments.append(flatten(linear.model.backward(linear.fit.rows, Eta(own := cells[: self.parts], own))))
             gram.append(self.gradient(cells))
         Z = root @ inverse(np.array(gram), 1e-11) @ np.array(moments)
         G = linear.solve(Z.copy())
@@ -148,4 +154,5 @@ class Pairs:
             further = scores @ G.T @ (S @ S - S) @ G  # first, since `solve` may overwrite the scores
             return linear.solve(scores) + further
 
-        return dataclasses.replace(linear, scores=Scores(at.cells, None), solve=solve), root @ at.coef @ S @ G
+        scores = Scores(at.cells[: self.parts], None)
+        return dataclasses.replace(linear, scores=scores, solve=solve), root @ at.coef @ S @ G

@@ -1,5 +1,6 @@
 """Which route a solved problem takes to its covariance, and the way from the solver's parameters to the raw ones."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -31,7 +32,7 @@ from jaxcoda.inference.textbook import Textbook
 from jaxcoda.inference.two_way import across_ways
 from jaxcoda.losses import KL
 from jaxcoda.losses.base import Fitted
-from jaxcoda.models import Model
+from jaxcoda.models import Dense, Model
 from jaxcoda.models.absorbed import is_nested
 from jaxcoda.optim.objective import DENSE_LIMIT
 from jaxcoda.runtime.parameters import count, flatten, positions, unflatten
@@ -119,6 +120,13 @@ class Sampling:
                 found = [each_part(robust, columns, mix, self._df) for robust in self._alike]
                 errors = across_ways(found, textbook=False)
         return errors._replace(std_error=errors.std_error * size * linear.unit)
+
+    def of_influences(self, linear: Linearization, influences: np.ndarray) -> list[tuple[np.ndarray, float]]:
+        """For each way of a textbook sandwich, the covariance and the df of quantities, from each row's influences."""
+        model, rows = linear.model.replace(dense=Dense(np.zeros((len(influences), 1)))), linear.fit.rows
+        fit = linear.fit._replace(rows=rows.replace(x=np.broadcast_to(0.0, influences.shape)))
+        linear = dataclasses.replace(linear, model=model, fit=fit, solve=np.asarray, rest=influences)
+        return [((root := way.root(linear)).T @ root, way.df) for way in self._textbook]
 
     @functools.cached_property
     def reported(self) -> Float[np.ndarray, "m raw"]:

@@ -20,9 +20,10 @@ from jaxcoda.inference.algebra import MAX_VALUES, runs
 from jaxcoda.inference.incidental import score_bias
 from jaxcoda.inference.leverage import Codes
 from jaxcoda.inference.linearization import Linearization, Scores
-from jaxcoda.inference.pairwise import Expanded, Pairs
+from jaxcoda.inference.pairwise import Expanded, Pairs, both_parts
 from jaxcoda.inference.sampling import Sampling, to_raw
 from jaxcoda.inference.strata import Centering
+from jaxcoda.losses.outcomes import offset
 from jaxcoda.models import Eta, Model, level_sums
 from jaxcoda.optim.objective import DENSE_LIMIT
 from jaxcoda.runtime.parameters import count, flatten, unflatten
@@ -59,6 +60,11 @@ class ShortPanel(NamedTuple):
         others, pairs = setup.columns + setup.absorbed - len(sizes), int(sizes @ (sizes - 1)) // 2
         if others <= 0 and setup.by_part is None:
             return None
+        if not setup.loss.separable:
+            raise DataError(
+                f"With so few rows to each level of {listing(short)}, a coefficient for each biases the hazard ratios. "
+                "Put it in strata(), which has no such bias; or pass debias=False."
+            )
         columns = others + (0 if setup.by_part is None else len(setup.by_part.cells))
         size = columns * len(setup.rows.y)
         affordable = pairs <= MAX_PAIRS * n and size <= DENSE_LIMIT and pairs * size**2 <= MAX_WORK
@@ -92,7 +98,7 @@ class ShortPanel(NamedTuple):
         own = [c for label in self.factors for c in self.setup.spec.design.terms.get(label, ())]
         if self.correction == "analytic" or not set(own).isdisjoint(tested):
             return linear
-        logits, whole = linear.model.eta(linear.fit.rows).linear, self.pairs(self.setup.rows)
+        logits, whole = both_parts(_logits(linear.model, linear.fit.rows)), self.pairs(self.setup.rows)
         if len((restricted := self.pairs(null)).ties):
             logits = logits + restricted.logits(restricted.minimize(logits).coef)
         return whole.linearized(linear, whole.expand(logits, np.zeros(len(whole.ties))))[0]
@@ -150,7 +156,7 @@ class Debiased(Sampling):
     @functools.cached_property
     def _pairwise(self) -> tuple[Pairs, Expanded]:
         pairs = self.panel.pairs(self.setup.rows)
-        return pairs, pairs.minimize(self.model.eta(pairs.rows).linear)
+        return pairs, pairs.minimize(_logits(self.model, pairs.rows))
 
     def _check_small(self, linear: Linearization, step: Float[np.ndarray, " P"]) -> None:
         """Refuse a correction that is over half the slopes, or may leave over 3% of them; unless noise is larger.
@@ -158,11 +164,12 @@ class Debiased(Sampling):
         With T rows to a unit, whose effect has the variance v, the next term of the series is of the order of
         v / (T - 1) of the slopes. Sizes are mean squares of the logits within units.
         """
-        units, rows, shares = max(self.panel.factors.values(), key=np.max), linear.fit.rows, np.exp(linear.fit.fitted)
+        units, rows = max(self.panel.factors.values(), key=np.max), linear.fit.rows
+        y, shares = both_parts(rows.y, 1), both_parts(self.model.link.mean(linear.fit.fitted), 1)
         weights = shares * rows.weights
 
         def size(model: Model) -> float:
-            logits = model.eta(rows).linear
+            logits = both_parts(model.eta(rows).linear)
             logits = logits - np.sum(shares * logits, axis=0)
             for _ in range(5):  # less each unit's effects and each row's constant
                 totals, mass = (level_sums(a, units, units.max() + 1) for a in (weights * logits, weights))
@@ -172,7 +179,7 @@ class Debiased(Sampling):
 
         levels, slopes = units.max() + 1, size(self.model)
         spare, columns = max(len(units) - levels, 1), max(self.setup.columns + self.setup.absorbed - levels, 1)
-        noise = 4 * np.sum((np.sqrt(rows.y) - np.sqrt(shares)) ** 2 @ rows.weights) / spare  # of one column's slopes
+        noise = 4 * np.sum((np.sqrt(y) - np.sqrt(shares)) ** 2 @ rows.weights) / spare  # of one column's slopes
         left = (noise * levels**2 / spare) ** 2 * slopes
         small = size(unflatten(self.model, step)) <= slopes / 4 + 4 * columns * noise
         if not small or left > max(0.03**2 * slopes, columns * noise):
@@ -181,6 +188,10 @@ class Debiased(Sampling):
                 f"{self.setup.spec.family.name!r} fit are too biased to correct. Use method='kl' with one such factor, "
                 "or 'logratio'; or pass debias=False for the uncorrected slopes, whose effects in share points hold."
             )
+
+
+def _logits(model: Model, rows: Rows) -> Float[np.ndarray, "D n"]:
+    return model.eta(rows).linear + offset(rows)
 
 
 def _summed(linear: Linearization, scores: Scores, weights: Float[np.ndarray, " n"] | float = 1.0) -> np.ndarray:

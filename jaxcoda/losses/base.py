@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxcoda.losses.expansion import Cells, Expansion
-from jaxcoda.models import Constant, Dense, Eta, Link
+from jaxcoda.models import Constant, Dense, Eta, Link, Model
 from jaxcoda.runtime.rows import Rows
 from jaxcoda.special import MaybeNone, softmax
 
@@ -68,8 +68,10 @@ class Loss(abc.ABC):
     correction: ClassVar[Literal["pairwise", "analytic"] | None] = "analytic"
     """How a short panel's slopes lose their bias; `None` if they have none.
 
-    "pairwise" serves KL and the multinomial alone, and weighs a row by its total if the loss `reads_totals`.
+    "pairwise" serves logits alone, and weighs a row by its total if the loss `reads_totals`.
     """
+    separable: ClassVar[bool] = True
+    """Whether it is a sum over rows. One that is not has `coupling` and `row_scores`, as Cox's does."""
     least_pivot: ClassVar[float] = 0.0
     """The smallest pivot of its equilibrated Hessian that can be trusted. A solve that meets a smaller one gives up."""
 
@@ -110,6 +112,10 @@ class Loss(abc.ABC):
     def dispersion(self, rows: Rows) -> Dense | Constant | None:
         """The predictor of its own parameters, at zero."""
         return None if rows.dispersion is None else Dense(np.zeros((rows.dispersion.shape[-2], 1)), source="dispersion")
+
+    def start(self, model: Model, rows: Rows) -> Model | None:
+        """Where a solve starts, if it has a way of its own."""
+        return None
 
     def start_dispersion(self, rows: Rows, fitted: Cells) -> Float[Array, "e n"]:
         """A guess at its own parameters in each row, given a rough fit of the mean."""

@@ -20,6 +20,7 @@ class Eta(NamedTuple):
         between: Of the choice between nests.
         dissimilarity: Lambda, for each nest of several parts.
         dispersion: The loss's own parameters.
+        offset: What an outcome's link adds. It has no parameters, so it is no part of `linear`.
     """
 
     logits: Values = None
@@ -27,6 +28,7 @@ class Eta(NamedTuple):
     between: Values = None
     dissimilarity: Values = None
     dispersion: Values = None
+    offset: Values = None
 
     @property
     def linear(self) -> Values:
@@ -38,7 +40,7 @@ class Eta(NamedTuple):
 
 @dataclass(frozen=True)
 class Link(abc.ABC):
-    """Gives log shares, with -inf for a part that is not available; or a scalar response's mean as one part."""
+    """Gives log shares, with -inf for a part that is not available; or a scalar response's linear predictor."""
 
     linear: ClassVar[bool] = True
     """Whether `Eta.linear` is the fitted response up to a constant in each row, so that a loss's own kernel serves."""
@@ -58,6 +60,50 @@ class Identity(Link):
 
     def mean(self, fitted: Values) -> Values:
         return fitted
+
+    def slope(self, fitted: Values, logarithmic: Values = False) -> Values:
+        """The derivative of the mean, or of its logarithm."""
+        xp = namespace(fitted)
+        return 1 / xp.where(logarithmic, xp.maximum(fitted, 0), 1)
+
+
+@dataclass(frozen=True)
+class Log(Identity):
+    """Gives the logarithm of the mean."""
+
+    def __call__(self, eta: Eta, available: None) -> Values:
+        return eta.linear if eta.offset is None else eta.linear + eta.offset
+
+    def mean(self, fitted: Values) -> Values:
+        return namespace(fitted).exp(fitted)
+
+    def slope(self, fitted: Values, logarithmic: Values = False) -> Values:
+        return namespace(fitted).where(logarithmic, 1, self.mean(fitted))
+
+    def of_mean(self, mean: Values) -> Values:
+        """The inverse of `mean`."""
+        return np.log(mean)
+
+
+@dataclass(frozen=True)
+class Logit(Log):
+    """Gives the log odds."""
+
+    def chances(self, fitted: Values) -> tuple[Values, Values]:
+        """The risk and 1 less the risk, each to full precision."""
+        xp, high = namespace(fitted), fitted > 0
+        odds = xp.exp(xp.where(high, -fitted, fitted))
+        return xp.where(high, 1, odds) / (1 + odds), xp.where(high, odds, 1) / (1 + odds)
+
+    def mean(self, fitted: Values) -> Values:
+        return self.chances(fitted)[0]
+
+    def slope(self, fitted: Values, logarithmic: Values = False) -> Values:
+        risk, rest = self.chances(fitted)
+        return rest * namespace(fitted).where(logarithmic, 1, risk)
+
+    def of_mean(self, mean: Values) -> Values:
+        return np.log(mean) - np.log1p(-mean)
 
 
 @dataclass(frozen=True)

@@ -66,7 +66,8 @@ class Model(Record):
     """Predictors with a link: `fit.model` where there are by-part terms, absorbed effects or pinned parts.
 
     It maps a design row to log shares, with -inf for a part that is pinned or not available. The row holds the
-    row-level columns, then each by-part column's value for every part, then the number of each absorbed factor's level.
+    row-level columns, then each by-part column's value for every part, then the number of each absorbed factor's level,
+    then any offset. For an outcome it gives the log odds, the log of the expected count or the log relative hazard.
     The predictors are `dense`, `by_part`, `between`, `dissimilarity`, `dispersion` and `absorbed`, or `None`.
 
     >>> from jaxcoda.models import Softmax
@@ -106,7 +107,7 @@ class Model(Record):
         sums: dict[str, Values] = {}
         for _, target, predictor in self.predictors():
             sums[target] = predictor(rows) if target not in sums else sums[target] + predictor(rows)
-        return Eta(**sums)
+        return Eta(**sums, offset=rows.offset)
 
     def backward(self, rows: Rows, scores: Eta) -> Self:
         """The gradient in the parameters, from that in eta."""
@@ -188,7 +189,9 @@ class Model(Record):
         for source in filter(readers.__contains__, ("x", "between", "by_part", "levels")):
             fields[source], width = readers[source].read(row[start:])
             start += width
-        return Rows(y=None, weights=None, available=available, **fields)
+        return Rows(
+            y=None, weights=None, available=available, offset=row[start] if len(row) > start else None, **fields
+        )
 
     def __call__(self, row: Float[Values, "c ..."] | tuple, available: Bool[Values, "D ..."] | None = None) -> Values:
         """`fitted` for a design row, given alone or as the pair `(row, available)`."""

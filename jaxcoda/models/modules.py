@@ -13,7 +13,7 @@ from jaxcoda.models.absorbed import Absorbed
 from jaxcoda.models.by_part import ByPart
 from jaxcoda.models.constant import Constant
 from jaxcoda.models.dense import Dense
-from jaxcoda.models.links import Link, Nested, Softmax
+from jaxcoda.models.links import Link, Log, Nested, Softmax
 from jaxcoda.models.model import Model
 from jaxcoda.runtime.rows import Rows
 from jaxcoda.special import Values, array_settings, centered
@@ -130,7 +130,7 @@ def nested_model(link: Nested, within: Values, between: Values, lambdas: Values,
 
 def as_module(model: Model) -> eqx.Module:
     """A fitted model as one of the modules here, or itself if it has terms that they lack."""
-    if not model.plain:
+    if not model.plain or isinstance(model.link, Log):
         return model
     if isinstance(model.link, Nested) and model.between and model.dissimilarity:
         return NestedLogitShares(model.dense.coef, model.between.coef, model.dissimilarity.value, model.link.nests)

@@ -34,7 +34,7 @@ class Derivatives(NamedTuple):
 def is_implicit(loss: Loss, model: Model) -> bool:
     """Whether the Hessian is left unformed."""
     many = loss.smooth and model.link.linear and model.dense.coef.shape[-1] >= MANY_PARTS
-    return many or model.absorbed is not None or count(model) > DENSE_LIMIT
+    return loss.separable and (many or model.absorbed is not None or count(model) > DENSE_LIMIT)
 
 
 @dataclass(frozen=True)
@@ -95,6 +95,11 @@ class Objective:
             inverse = self._preconditioner(weights, rows.weights) if self.model.link.linear else jnp.asarray
             curvature = Implicit(lambda change: product(change)[1] + kernel.anchor(self.model.dense, change), inverse)
             return Derivatives(value, gradient, curvature)
+        if not self.loss.separable:
+            value, expansion = self.expand(vector)
+            gradient, curvature = self.from_expansion(expansion)
+            coupling = self.loss.coupling(rows, self.at(vector).fitted(rows))  # type: ignore[attr-defined]
+            return Derivatives(value, gradient, Matrix(curvature[0] - coupling))
         if not self.fused:
             return self._summed(lambda vector, block: differentiate(self.on(block).value, vector), vector, rows)
 

@@ -14,7 +14,7 @@ from jaxcoda.design.specification import Sample, Specification
 from jaxcoda.effects import prediction
 from jaxcoda.errors import listing
 from jaxcoda.estimation.estimate import Estimate
-from jaxcoda.estimation.measures import Measures
+from jaxcoda.estimation.measures import Measures, ranking
 from jaxcoda.inference import coefficients
 from jaxcoda.inference.sampling import singletons
 from jaxcoda.presentation import short_panels
@@ -66,8 +66,7 @@ def summarize(estimate: Estimate, measures: Measures, facts: dict[str, str], lev
     """`facts` are the `sample_facts`."""
     spec, reason, phi = estimate.spec, estimate.uncertainty.missing, estimate.spec.precision
     found = {"Formula": (estimate.lines or spec).formula, "Method": method_name(estimate), "Rows": facts["Rows"]}
-    if "Absorbed" in facts:
-        found["Absorbed"] = facts["Absorbed"]
+    found |= {name: facts[name] for name in ("Events", "Absorbed") if name in facts}
     if empty := spec.design.empty:
         found["Empty cells"] = listing(f"{len(block.columns):,} of {block.term}" for block in empty) + ", left out"
     ending = "converged" if estimate.converged else "NOT converged"
@@ -81,6 +80,9 @@ def summarize(estimate: Estimate, measures: Measures, facts: dict[str, str], lev
     error = f"{100 * measures.error:.3g} points" if measures.geometry else f"{measures.error:.4g}"
     error += " in the log shares" * bool(estimate.lines and not measures.geometry)
     found["Goodness of fit"] = f"{measures.geometry} R-squared {explained}, mean absolute error {error}".strip()
+    if spec.family.outcome is not None:
+        deviance = f"deviance R-squared {explained}" * spec.family.loss.separable
+        found["Goodness of fit"] = ", ".join(filter(None, [facts.get("Ranking"), deviance]))
     if estimate.penalty is not None:
         found["Penalty"] = f"{estimate.penalty}; {len(coefficients.selected(estimate))} terms kept"
     if reason is None:
@@ -120,6 +122,16 @@ def sample_facts(estimate: Estimate) -> dict[str, str]:
     facts = {"Rows": f"{sample.n:,}{dropped}{repeated}{f', weighted by {spec.weights}' if spec.weights else ''}"}
     if reading := _reading_of_counts(spec, sample):
         facts["Counts"] = reading
+    if (outcome := spec.family.outcome) is not None:
+        facts["Events"] = f"{sample.y.sum():,.10g}"
+        if spec.response.strata and sample.spells is not None:
+            facts["Events"] += f", in {sample.spells[2].max() + 1:,.0f} strata of {listing(spec.response.strata)}"
+        facts |= {"Ranking": f"{outcome.ranking} {ranking(estimate):.3f}"} if outcome.ranking else {}
+    elif not spec.response.compositional and np.isin(sample.y, (0, 1)).all():
+        facts["Note"] = (
+            f"{spec.response.name} is 0 or 1, and was fitted by least squares, so a coefficient is a change in the "
+            "probability. For odds ratios, and risks that stay between 0 and 1, use method='logistic'."
+        )
     if spec.design.absorbed:
         facts["Absorbed"] = ", ".join(
             f"{factor.label} ({len(factor.levels):,} levels)" for factor in spec.design.absorbed
@@ -190,6 +202,8 @@ def scale_name(estimate: Estimate) -> str:
         return "log-ratio"
     if estimate.lines is not None:
         return ""
+    if (outcome := estimate.spec.family.outcome) is not None:
+        return f"log {outcome.measure}"
     return "log odds" if odds_parts(estimate) else "clr" * estimate.spec.response.compositional
 
 
@@ -208,12 +222,16 @@ def _tables(estimate: Estimate, level: float) -> dict[str, pd.DataFrame]:
         }
         return {title: table[table.equation == key].drop(columns="equation") for key, title in titles.items()}
     title, odds = "Coefficients (clr)" if estimate.spec.response.compositional else "Coefficients", odds_parts(estimate)
-    if odds:
-        title, ends = f"Log odds of {odds[0]} against {odds[1]}", table[["estimate", "conf_low", "conf_high"]]
+    if odds or family.outcome:
+        measure, ends = (
+            family.outcome.measure if family.outcome else "odds",
+            table[["estimate", "conf_low", "conf_high"]],
+        )
+        title = f"Log {measure} of {' against '.join(odds) or estimate.spec.response.name}"
         with np.errstate(over="ignore"):
-            table = table.join(np.exp(ends).set_axis(["odds_ratio", "ratio_low", "ratio_high"], axis=1))
+            table = table.join(np.exp(ends).set_axis([f"{measure}_ratio", "ratio_low", "ratio_high"], axis=1))
     own = table["term"].isin(estimate.spec.design.by_part.columns if estimate.spec.design.by_part else ())
-    return {by_part: table[own], title: table[~own].drop(columns=["part"] * bool(odds))}
+    return {by_part: table[own], title: table[~own].drop(columns=["part"] * bool(odds or family.outcome))}
 
 
 def _shortened(estimate: Estimate, title: str, table: pd.DataFrame) -> tuple[str, pd.DataFrame]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from jaxcoda.errors import DataError
-from jaxcoda.report import sections
+from jaxcoda.report import outcomes, sections
 from jaxcoda.report.blocks import page
 from jaxcoda.report.demand import line_effects
 from jaxcoda.report.effects import effect_sections
@@ -46,6 +46,7 @@ def render(
         sections.model(fit, scope, summary, notes),
         *sections.changes(fit, scope),
         (line_effects if lines else effect_sections)(fit, scope),
+        *outcomes.survival(fit),
         sections.tests(fit, scope),
         sections.coefficients(fit, scope, summary),
         sections.diagnostics(fit, scope),

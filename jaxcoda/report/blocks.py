@@ -30,6 +30,7 @@ _NO_GLYPH = "Glyph .* missing from font|Matplotlib currently does not support .*
 
 _HEADINGS = {"std_error": "std. error", "p_value": "p-value", "conf_low": "95% low", "conf_high": "95% high"}
 _HEADINGS |= {"q_value": "q-value", "odds_ratio": "odds ratio", "ratio_low": "95% low", "ratio_high": "95% high"}
+_HEADINGS |= {"rate_ratio": "rate ratio", "hazard_ratio": "hazard ratio"}
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from jaxcoda.inference.terms import formula_terms
 from jaxcoda.presentation.layout import cell
 from jaxcoda.presentation.plots import intervals, scenarios, ternary
 from jaxcoda.presentation.selection import columns_of, terms_of
+from jaxcoda.report import outcomes
 from jaxcoda.report.blocks import Piece, Section, bullets, heading, paragraph, picture, table
 from jaxcoda.report.readings import WORDINGS, clearest, read, read_market
 from jaxcoda.report.scope import Scope
@@ -53,6 +54,7 @@ def effect_sections(fit: "Fit", scope: Scope) -> Section:
         if fit.penalty
         else "The readings pick out the clearest effects; the intervals make no allowance for that choice.",
     ]
+    opening = [outcomes.OPENING] if spec.family.outcome else opening
     if scope.hidden:
         opening.append(f"The readings and tables cover only {len(scope.parts)} of the parts.")
     if spec.restricted:
@@ -90,7 +92,10 @@ def _explain(center: Request) -> Piece:
 def _about(rows: Request, center: Request, variable: Variable, plotted: bool) -> list[Piece]:
     try:
         discrete = not variable.compositional and variable.why_discrete()
-        blocks = _contrasts(rows, variable, plotted) if discrete else _slopes(rows, center, variable, plotted)
+        if rows.estimate.spec.family.outcome is not None:
+            blocks = outcomes.ratios(rows, center, variable, plotted)
+        else:
+            blocks = _contrasts(rows, variable, plotted) if discrete else _slopes(rows, center, variable, plotted)
     except DataError as error:
         blocks = [paragraph(f"Its effects are left out. {error}")]
     return [heading(variable.name), *blocks]

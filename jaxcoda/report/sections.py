@@ -31,6 +31,11 @@ _SCALES = {
     "term's coefficients sum to zero. Its sign need not be that of the change in the share.",
     "log odds": "A coefficient is the change in the log odds for a unit of its term, and its odds ratio is the factor "
     "by which the odds change. An odds ratio is not a ratio of shares.",
+    **{
+        f"log {measure}": f"A coefficient is the change in the log {measure} for a unit of its term. For a part of a "
+        "composition that unit is a factor of e against the other parts, so read its reallocations above instead."
+        for measure in ("rate", "hazard")
+    },
 }
 
 
@@ -139,7 +144,8 @@ def coefficients(fit: "Fit", scope: Scope, summary: Summary) -> Section:
 
 
 def diagnostics(fit: "Fit", scope: Scope) -> Section:
-    caption = "Observed against fitted values, and the residuals. A curve or a trend is something the model misses."
+    shown = "expected events" if fit.estimate.spec.family.outcome else "fitted values, and the residuals"
+    caption = f"Observed against {shown}. A curve or a trend is something the model misses."
     return Section("Fit", [picture(partial(fit.plot.diagnostics, parts=scope.parts), caption)])
 
 

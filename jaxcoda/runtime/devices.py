@@ -45,7 +45,7 @@ def lengthen(rows: Rows, size: int) -> Rows:
 
 def spread_rows(rows: Rows) -> Rows:
     """The rows of a large fit, split over the devices; any other fit's rows as they are."""
-    if rows.y.size < SPREAD_FROM or rows.levels is not None or (mesh := device_mesh()) is None:
+    if rows.y.size < SPREAD_FROM or rows.levels is not None or rows.risk is not None or (mesh := device_mesh()) is None:
         return rows
     rows = lengthen(rows, -(-len(rows.weights) // mesh.size) * mesh.size)
     return place(rows, mesh, row_spec).replace(mesh=mesh)

@@ -32,6 +32,8 @@ class Rows(Record):
         between: The design of the choice between nests, if it differs from `x`.
         dispersion: The design of the loss's own parameter.
         covariates: The columns apart from any factors, in which a bounded loss looks for outlying rows.
+        offset: What an outcome's linear predictor has beside its terms.
+        risk: For survival, when each row is at risk: see `risk_layout`. Only padding may be added or cut.
         mesh: The devices over which the rows are spread, or `None` for one device.
     """
 
@@ -46,6 +48,8 @@ class Rows(Record):
     between: Float[Values, "b n"] | None = None
     dispersion: Float[Values, "r n"] | MaybeNone = None
     covariates: Float[Values, "m n"] | None = None
+    offset: Float[Values, " n"] | MaybeNone = None
+    risk: Int[Values, "3|4 n"] | MaybeNone = None
     mesh: Mesh | None = eqx.field(default=None, static=True)
 
     @property

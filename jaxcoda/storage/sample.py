@@ -19,6 +19,7 @@ def write_sample(sample: Sample, plain: Plain) -> dict[str, Any]:
     arrays = {"response": sample.y, "totals": sample.totals, "weights": sample.weights, "kept": sample.kept}
     arrays |= {"available": sample.available, "clusters": sample.clusters}  # type: ignore[dict-item]
     arrays |= {} if sample.strata is None else {"strata": np.array(sample.strata)}
+    arrays |= {} if sample.spells is None else {"spells": sample.spells}
     plain.arrays.update({f"rows/{name}": array for name, array in arrays.items() if array is not None})
     columns = (column for _, column in sample.frame.items())
     return {
@@ -44,6 +45,7 @@ def read_sample(form: dict[str, Any], plain: Plain, spec: Specification) -> Samp
         clusters=checked(arrays, "rows/clusters", (len(spec.cluster), len(index))) if spec.cluster else None,
         blanks=form["blanks"],
         strata=Strata(*checked(arrays, "rows/strata", (2, len(index)))) if spec.strata else None,
+        spells=checked(arrays, "rows/spells", (3, len(index))) if spec.response.censored else None,
     )
 
 

@@ -25,7 +25,7 @@ from jaxcoda.design.piecewise import check_learned
 from jaxcoda.design.response import Response
 from jaxcoda.design.specification import Specification
 from jaxcoda.errors import DataError
-from jaxcoda.losses import METHODS
+from jaxcoda.losses import METHODS, OUTCOMES
 from jaxcoda.storage.plain import Plain
 from jaxcoda.transforms.censored import Normal
 from jaxcoda.transforms.limits import BelowLimit
@@ -67,6 +67,8 @@ def write_specification(spec: Specification, *, data: bool = True) -> tuple[Form
             "compositional": response.compositional,
             "one_hot": response.one_hot,
             "columns": list(response.columns),
+            "censored": response.censored,
+            "strata": list(response.strata),
         },
         "weights": spec.weights,
         "cluster": list(spec.cluster),
@@ -99,6 +101,7 @@ def read_specification(form: Form, arrays: Mapping[str, np.ndarray]) -> Specific
         return _read_design(entry, Design(names, replaced), plain)
 
     response = Response(left["name"], parts, left["compositional"], left["one_hot"], tuple(left["columns"]))
+    response = dataclasses.replace(response, censored=left.get("censored", False), strata=tuple(left.get("strata", ())))
     spec = Specification(
         formula=Stored(form["formula"]),
         parts=form["parts"],
@@ -123,7 +126,7 @@ def read_specification(form: Form, arrays: Mapping[str, np.ndarray]) -> Specific
 def _write_family(family: Family) -> Form | None:
     if (method := family.method) is None:
         return None
-    if type(method) is not type(METHODS.get(method.name)):
+    if type(method) is not type((METHODS | OUTCOMES).get(method.name)):
         raise DataError(
             f"A saved fit cannot hold the method {type(method).__name__}, which is your own code: opening a file runs "
             "none. Save its tables instead, or pickle the fit for use with this release."
@@ -139,7 +142,9 @@ def _write_family(family: Family) -> Form | None:
 def _read_family(form: Form | None, response: Response) -> Family:
     if form is None:
         return choose_family(None, response, None, None)
-    method = dataclasses.replace(METHODS[form["name"]], **{key: form[key] for key in _OPTIONS if key in form})
+    method = dataclasses.replace(
+        (METHODS | OUTCOMES)[form["name"]], **{key: form[key] for key in _OPTIONS if key in form}
+    )
     nests = (given := form["nests"]) and Nests(dict(given["groups"]), given["between"], given["sequential"])
     family = choose_family(method, response, None, nests)
     return dataclasses.replace(family, loss=method.limit) if form["at_limit"] else family  # type: ignore[arg-type]
@@ -215,6 +220,7 @@ def _write_design(design: Design, plain: Plain) -> Form:
         "blocks": [_write_block(block) for block in design.blocks],
         "empty": [_write_block(block) for block in design.empty],
         "columns": list(design.columns),
+        "offsets": list(design.offsets),
         "sides": [[span.start, span.stop] for span in design.spans],
         "by_part": None,
         "absorbed": [
@@ -246,6 +252,7 @@ def _read_design(form: Form, design: Design, plain: Plain) -> Design:
     design.blocks += [_read_block(entry, design) for entry in form["blocks"]]
     design.empty += [_read_block(entry, design) for entry in form.get("empty", ())]
     design.columns += form["columns"]
+    design.offsets += [design.factors[name].expression for name in form.get("offsets", ())]
     design.spans += [range(start, stop) for start, stop in form["sides"]]
     if (by_part := form["by_part"]) is not None:
         blocks = tuple(_read_block(entry, design) for entry in by_part["blocks"])

@@ -12,7 +12,7 @@ from jaxcoda.effects.rows import Request
 from jaxcoda.effects.variables import Variable
 from jaxcoda.errors import DataError
 from jaxcoda.presentation.plots import images
-from jaxcoda.presentation.plots.marks import forest, series, spread
+from jaxcoda.presentation.plots.marks import as_ratios, forest, series, spread
 from jaxcoda.presentation.plots.style import GRAY, INK, Figure, palette
 
 MOST_PANELS = 24
@@ -71,6 +71,9 @@ def differences(
 def contrasts(request: Request, variable: Variable, levels: Any, direction: Any) -> Figure:
     levels = discrete.choose_levels(variable, levels)
     table = discrete.contrasts(request, variable, levels, direction)
+    if request.ratio:
+        logs = {name: np.log(table[name]) for name in ("estimate", "conf_low", "conf_high")}
+        return as_ratios(by_level(request, variable, table.assign(**logs), levels[0], request.measure))
     return by_level(
         request, variable, table, levels[0], "Change in share" if request.response.compositional else "Change"
     )

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib import ticker
 
 from jaxcoda.presentation.plots.style import FAINT, GRAY, INK, Figure, grid_shape, new_figure, plain, quiet, room
 
@@ -97,6 +98,17 @@ def dots(
             ax.scatter(*spots, c=colors[own], s=1.5 * size, marker=marker, linewidths=0, transform=edges, zorder=3)
             ax.update_datalim(np.column_stack((np.zeros(own.sum()), places[own])[::order]))
             ax.margins(**{"y" if upright else "x": 0.1})
+
+
+def as_ratios(figure: Figure) -> Figure:
+    """A `forest` or a `series` of logarithms, with its ticks labeled as the ratios."""
+    for ax in figure.axes:
+        axis = ax.xaxis if ax.yaxis_inverted() else ax.yaxis
+        low, high = np.exp(axis.get_view_interval())
+        ticks = (ticker.MaxNLocator(5) if high < 6 * low else ticker.LogLocator(subs=(1, 2, 5))).tick_values(low, high)
+        ticks = ticks[(low <= ticks) & (ticks <= high)]
+        axis.set_ticks(np.log(ticks), [f"{tick:,.4g}" for tick in ticks])
+    return figure
 
 
 def spread(ax: Any, values: np.ndarray, y: float, color: str, alpha: float = 0.18) -> None:

@@ -39,7 +39,8 @@ class PathTables:
 
 def plot_path(path: PathTables) -> Figure:
     """The trace of the coefficients; the cross-validation curve, if there is one; and any search of `l1_ratio`."""
-    drawn = ((_trace, path.norms), (_curve, path.cv), (_search, path.search))
+    ranked = None if path.cv is None or path.cv.columns[-1] == "nonzero" else path.cv
+    drawn = ((_trace, path.norms), (_curve, path.cv), (_ranking, ranked), (_search, path.search))
     panels = [(panel, table) for panel, table in drawn if table is not None]
     kind = {0.0: "Ridge", 1.0: "Lasso"}.get(path.l1_ratio, f"Elastic net, l1_ratio {path.l1_ratio:g}")
     title = f"{kind}{', grouped' * path.grouped} ({path.method})"
@@ -70,6 +71,12 @@ def _curve(path: PathTables, cv: pd.DataFrame, ax: Any) -> None:
     ax.set_ylabel(path.score)
     labels = [f"{name}, {strength:.3g}" for name, strength in zip(("best", "one_se"), path.chosen, strict=True)]
     legend(ax, _strength_axis(path, ax), labels, loc="upper left")
+
+
+def _ranking(path: PathTables, cv: pd.DataFrame, ax: Any) -> None:
+    ax.plot(cv["strength"], cv.iloc[:, -1], color=INK)
+    ax.set_ylabel(f"Held-out {cv.columns[-1].replace('auc', 'AUC')}")
+    _strength_axis(path, ax)
 
 
 def _search(path: PathTables, search: pd.DataFrame, ax: Any) -> None:

@@ -14,6 +14,7 @@ from jaxcoda.effects.variables import Variable, check_numbers, mean
 from jaxcoda.errors import DataError, listing
 from jaxcoda.presentation.plots.images import MOST_TICKS
 from jaxcoda.presentation.plots.intervals import caption
+from jaxcoda.presentation.plots.outcomes import ratio_axis
 from jaxcoda.presentation.plots.style import (
     GRAY,
     INK,
@@ -94,6 +95,10 @@ def scenario(path: Course, stacked: bool) -> Figure:
     band = None if stacked else (path.response("conf_low"), path.response("conf_high"))
     curves(axes[0], path.position, path.response(), sides[0], False, stacked, band)
     what = "fitted share" if response.compositional else f"fitted {response.name}"
+    if path.request.ratio:
+        what = path.request.measure
+        axes[0].axhline(1, color=GRAY, linewidth=0.8)
+        ratio_axis(axes[0])
     axes[0].set_ylabel(plain(what if stacked else caption(path.request, path.table, what), 36), fontsize=9)
     if variable.compositional:
         curves(axes[1], path.position, path.moved, variable.columns, True, stacked)
@@ -122,7 +127,7 @@ def reallocation(request: Request, variable: Variable, amount: Any, source: Any,
     ax, changes = figure.add_subplot(), wide("estimate")
     ax.axhline(0, color=GRAY, linewidth=0.8)
     curves(ax, changes.index.to_numpy(), changes, parts, False, False, (wide("conf_low"), wide("conf_high")))
-    what = "change in fitted share" if request.response.compositional else f"change in fitted {request.response.name}"
+    what = "change in fitted share" if request.response.compositional else request.measure
     ax.set_ylabel(plain(caption(request, table, what), 40), fontsize=9)
     ax.set_xlabel(plain(f"amount moved from {giver} to {taker}", 80), fontsize=9)
     return figure

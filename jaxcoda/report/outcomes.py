@@ -1,0 +1,90 @@
+"""What the report says of events, counts and survival: ratios in words, survival curves, proportional hazards."""
+
+import itertools
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+
+from jaxcoda.effects.changes import scenario
+from jaxcoda.effects.contrasts import choose_levels, contrasts
+from jaxcoda.effects.reallocation import reallocate
+from jaxcoda.effects.rows import Request
+from jaxcoda.effects.variables import Variable
+from jaxcoda.errors import DataError
+from jaxcoda.presentation.plots import outcomes, scenarios
+from jaxcoda.presentation.plots.intervals import MOST_PANELS, level_text
+from jaxcoda.report.blocks import Piece, Section, bullets, paragraph, picture, table
+from jaxcoda.report.readings import MOST, rounded
+
+if TYPE_CHECKING:
+    from jaxcoda.api.fit import Fit
+
+OPENING = (
+    "Each reading is a ratio with the other variables held the same: 1 is no difference, and 0.8 is 20% lower. It "
+    "describes an association in these data, not what would happen if the variable were changed. The readings pick out "
+    "the clearest ratios; the intervals make no allowance for that choice."
+)
+
+
+def ratios(rows: Request, center: Request, variable: Variable, plotted: bool) -> list[Piece]:
+    """A factor's ratios are averaged over the rows. Other moves start at the center, which holds some of every part."""
+    rows, center, name, draw = rows.as_ratio(True), center.as_ratio(True), variable.name, None
+    if variable.compositional:
+        parts, amount = variable.columns, _round_below(0.9 * variable.values(center.rows).min())
+        few = len(moves := list(itertools.combinations(parts, 2))) <= MOST_PANELS
+        found = {
+            f"{amount:g} more of {taker} and as much less of {giver or 'the other parts'}": reallocate(
+                center, variable, amount, giver, taker
+            )
+            for giver, taker in (moves if few else [(None, part) for part in parts])
+        }
+        reach = _round_below(np.median(variable.values(center.rows)) / 8)
+        draw = partial(outcomes.pairs, center, variable, max(amount, reach), None, None) if few else None
+    elif variable.why_discrete():
+        base, *others = levels = choose_levels(variable, None)
+        lines = contrasts(rows, variable, levels)
+        found = {
+            f"{name} at {level_text(level)} rather than {level_text(base)}": lines.iloc[[i]]
+            for i, level in enumerate(others)
+        }
+    else:
+        step = _round_below(variable.values(variable.fitted).std())
+        found = {f"{name} higher by {step:g}": scenario(center, variable, [step], None, False, False)}
+        draw = lambda: scenarios.scenario(scenarios.course(center, variable, None, None, False, False), False)  # noqa: E731
+
+    lines = pd.concat(found.values())[["estimate", "conf_low", "conf_high"]].set_axis(list(found))
+    width = np.log(lines["conf_high"] / lines["conf_low"]).fillna(1)
+    sentences = [
+        f"With {label}, the {rows.measure} is {rounded(ratio)}"
+        + ("." if np.isnan(low) else f" (95% interval {rounded(low)} to {rounded(high)}).")
+        for label, ratio, low, high in lines.loc[
+            (np.abs(np.log(lines["estimate"])) / width).nlargest(MOST).index
+        ].itertuples()
+    ]
+    caption = f"The {rows.measure} as {name} moves from the center of the data."
+    numbers = lines.rename(columns={"estimate": rows.measure}).rename_axis("with").reset_index()
+    plots = [picture(draw, caption)] if draw and plotted else []
+    return [bullets(sentences), *plots, *[table(numbers, f"Every {rows.measure} of {name}")] * (len(lines) > 1)]
+
+
+def survival(fit: "Fit") -> list[Section]:
+    if not fit.estimate.spec.response.censored:
+        return []
+    blocks = [picture(partial(fit.plot.survival, "center"), "Survival at the center of the data.")]
+    try:
+        words = (
+            "The model takes each hazard ratio to be the same at all times. A small p-value is evidence that a term's "
+            "ratio drifts, so that the one reported is an average over the follow-up. A factor can go in strata()."
+        )
+        blocks += [paragraph(words), table(fit.hazards_test().reset_index(), "Tests of proportional hazards")]
+    except DataError as error:
+        blocks.append(paragraph(f"There is no test of proportional hazards. {error}"))
+    return [Section("Survival", blocks)]
+
+
+def _round_below(value: float) -> float:
+    """The largest of 1, 2 and 5 times a power of ten that does not exceed a value."""
+    candidates = np.array([0.5, 1, 2, 5]) * 10 ** np.floor(np.log10(value))
+    return float(candidates[candidates <= value].max())

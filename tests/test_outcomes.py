@@ -1,0 +1,170 @@
+"""Events, counts and survival, against R (see reference/outcomes.R) and against their definitions."""
+
+import functools
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from scipy.special import expit
+from sklearn.metrics import roc_auc_score
+
+import jaxcoda as jc
+from jaxcoda.report import render
+from jaxcoda.sklearn import CompositionalRegressor
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+R = json.loads((Path(__file__).parent / "reference" / "outcomes.json").read_text())
+DATA = jc.datasets.load("nhanes").head(300)
+DATA = DATA.assign(years=np.ceil(DATA.months / 12), entry=np.floor(DATA.age), site=DATA.stratum * 2 + DATA.psu)
+DATA = DATA.assign(pair=np.arange(300) // 2, hours=DATA.sitting / 60)
+AT = pd.DataFrame({"hours": [7.0, 11], "diabetes": [0, 1], "gender": ["Female", "Male"], "months": [12, 24]})
+COX = "Surv(entry, entry + years, dead) ~ hours + diabetes + strata(gender)"
+RATE = "dead ~ hours + diabetes + offset(log(months))"
+MODELS = {
+    "logistic": ("dead ~ hours + diabetes", {"method": "logistic", "vcov": "classical"}),
+    "poisson": (RATE, {"method": "poisson", "vcov": "classical"}),
+    "cox": (COX, {"vcov": "classical"}),
+    "weighted": (COX, {"vcov": "HC0", "weights": "weight", "cluster": "site"}),
+    "absorbed_logistic": ("dead ~ hours + diabetes | site + gender", {"method": "logistic", "vcov": "HC0"}),
+    "absorbed_poisson": (f"{RATE} | site", {"method": "poisson", "vcov": "HC0", "cluster": "site"}),
+}
+
+
+@functools.cache
+def fitted(name):
+    return jc.fit(MODELS[name][0], DATA, debias=False, **MODELS[name][1])
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_coefficients_errors_and_measures_are_those_of_r(name):
+    fit, want = fitted(name), R[name]
+    assert_allclose(fit.params.loc[["hours", "diabetes"]].squeeze(), want["coef"], rtol=1e-6)
+    assert_allclose(fit.bse.loc[["hours", "diabetes"]].squeeze(), want["se"], rtol=1e-5)
+    for measure in want.keys() - {"coef", "se"}:
+        assert_allclose(getattr(fit, measure), want[measure], rtol=1e-8)
+
+
+def test_curves_residuals_and_the_test_of_proportional_hazards_are_those_of_r():
+    fit = fitted("cox")
+    curves = fit.survival(AT, [75, 85, 200])
+    assert_allclose([curves.estimate, curves.std_error], list(R["curves"].values()), rtol=1e-6)
+    assert_allclose(fit.hazards_test().statistic, R["hazards"], rtol=1e-6)
+    assert_allclose(fit.residuals()[:5], R["martingale"], rtol=1e-6)
+    assert_allclose(fit.wald_test("hours = 0").statistic, fit.tidy().statistic[0] ** 2)
+    assert list(fit.params.index) == ["hours", "diabetes"] and abs(np.log(fit.predict()).mean()) < 1e-12
+    assert fit.survival(AT, [0])[["estimate", "conf_low", "conf_high"]].eq(1).all(axis=None)
+
+
+def test_a_curve_s_sandwich_is_the_sum_of_each_cluster_s_squared_influence():
+    def curve(weights, **options):
+        return jc.fit(COX, DATA.assign(w=weights, fifth=DATA.index % 5), weights="w", **options).survival(AT, [85])
+
+    changes = [(curve(1 + 1e-5 * (DATA.index % 5 == g)).estimate - curve(1.0).estimate) / 1e-5 for g in range(5)]
+    assert_allclose(curve(1.0, vcov="HC0", cluster="fifth").std_error, np.linalg.norm(changes, axis=0), rtol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["poisson", "cox"])
+def test_ratios_are_the_exponentials_of_changes_in_eta_without_the_offset(name):
+    fit = fitted(name)
+    lines = np.exp(fit.tidy().set_index("term")[ends := ["estimate", "conf_low", "conf_high"]])
+    assert_allclose(fit.contrasts("diabetes", AT, ratio=True)[ends], lines.loc[["diabetes"]])
+    assert_allclose(fit.scenario("hours", AT, [0, 1], ratio=True)[ends], [[1, 1, 1], lines.loc["hours"]])
+    later = AT.assign(hours=AT.hours + 1, months=99)
+    assert_allclose(fit.compare(AT, later, ratio=True)[ends], lines.loc[["hours"]])
+
+
+def test_effects_on_the_mean_go_through_the_link_and_the_offset():
+    fit = fitted("poisson")
+    assert_allclose(fit.predict(AT), AT.months * np.exp(fit.params.iloc[:, 0] @ [[1, 1], AT.hours, AT.diabetes]))
+    assert_allclose(fit.elasticities("months", "eyex", AT).estimate, 1)
+    assert_allclose(fit.elasticities("hours", "dydx", AT).estimate, fit.predict(AT).mean() * R["poisson"]["coef"][0])
+    change = fit.predict(AT.assign(diabetes=1)) - fit.predict(AT.assign(diabetes=0))
+    assert_allclose(fit.contrasts("diabetes", AT).estimate, change.mean())
+    far = fitted("logistic").predict_interval(AT.assign(hours=[-20, 40]))
+    assert (far.conf_low > 0).all() and (far.conf_high < 1).all()
+
+
+def test_a_level_with_no_events_or_only_events_is_fitted_at_its_limit():
+    fit, risk = fitted("absorbed_logistic"), DATA.groupby("site").dead.mean()
+    limits = np.select([risk == 0, risk == 1], [-np.inf, np.inf])
+    effects = fit.absorbed["site"].squeeze()
+    assert np.isinf(limits).any() and list(effects.where(np.isinf(effects), 0)) == list(limits)
+    assert_allclose(fit.predict().groupby(DATA.site).mean(), risk, atol=1e-8)
+    assert "no events, or only events, in" in str(fit.summary())
+
+
+def test_a_logistic_panel_of_two_periods_is_the_conditional_logit():
+    fit = jc.fit("dead ~ hours + diabetes | pair", DATA, method="logistic")
+    assert_allclose(fit.params.squeeze(), R["pairs"]["coef"], rtol=1e-6)
+    assert_allclose(fit.contrasts("diabetes", ratio=True).estimate, np.exp(R["pairs"]["coef"][1]), rtol=1e-6)
+
+
+@pytest.mark.parametrize("rows", [True, False])
+@pytest.mark.parametrize("name", ["poisson", "weighted"])
+def test_a_saved_fit_keeps_its_offset_and_its_strata(name, rows, tmp_path):
+    (fit := fitted(name)).save(tmp_path / "fit", data=rows)
+    loaded = jc.load(tmp_path / "fit")
+    assert str(loaded.summary()) == str(fit.summary())
+    assert_allclose(loaded.predict(AT), fit.predict(AT))
+    if rows and name == "weighted":
+        pd.testing.assert_frame_equal(loaded.survival(AT), fit.survival(AT))
+
+
+def test_a_logistic_path_is_scored_by_held_out_deviance_and_auc():
+    folds, formula = DATA.index % 2, "dead ~ hours + diabetes"
+    path = jc.fit_path(formula, DATA, method="logistic", strengths=[0.02], folds=folds)
+    scores = []
+    for held, rest in ((DATA[folds == f], DATA[folds != f]) for f in range(2)):
+        model = CompositionalRegressor("logistic", jc.Lasso(0.02)).fit(rest[["hours", "diabetes"]], rest.dead)
+        risk = expit(model.intercept_ + held[["hours", "diabetes"]] @ model.coef_)
+        pairs = held.dead.sum() * (1 - held.dead).sum()
+        scores.append([-2 * np.log(np.where(held.dead, risk, 1 - risk)).mean(), roc_auc_score(held.dead, risk), pairs])
+    deviance, auc, pairs = np.transpose(scores)
+    assert_allclose(path.cv.loc[0, ["mean", "auc"]], [deviance.mean(), np.average(auc, weights=pairs)], rtol=1e-5)
+
+
+def test_a_cox_ridge_of_almost_no_strength_is_the_plain_fit():
+    assert_allclose(jc.fit(COX, DATA, penalty=jc.Ridge(1e-9)).penalized_params.squeeze(), R["cox"]["coef"], rtol=1e-5)
+
+
+def test_the_report_of_a_cox_fit_reads_in_hazard_ratios():
+    page = render(fitted("cox"))
+    assert f"With diabetes at 1 rather than 0, the hazard ratio is {np.exp(R['cox']['coef'][1]):.3g}" in page
+    assert "Tests of proportional hazards" in page and "left out" not in page and "Intercept" not in page
+
+
+def test_least_squares_on_an_event_names_the_logistic():
+    assert "method='logistic'" in str(jc.fit("dead ~ hours", DATA).summary())
+
+
+@pytest.mark.parametrize(
+    ("formula", "options", "words"),
+    [
+        ("months ~ hours", {"method": "logistic"}, "from 0 to 1, but months"),
+        ("I(-dead) ~ hours", {"method": "poisson"}, r"0 or more, but I\(-dead\)"),
+        ("I(0 * dead) ~ hours", {"method": "poisson"}, "is 0 in every row"),
+        ("gender ~ hours", {"method": "logistic"}, "gender == 'Male'"),
+        ("Surv(months, psu) ~ hours", {}, "1 for an event"),
+        ("Surv(age, entry, dead) ~ hours", {}, "entry is not later than the entry, age"),
+        ("Surv(months) ~ hours", {}, "two or three arguments"),
+        ("Surv(months, dead) ~ hours", {"method": "poisson"}, "no other method"),
+        ("Surv(months, dead) ~ hours | site", {}, "strata"),
+        ("Surv(months, dead) ~ hours + gender + strata(gender)", {}, r"in gender\[T.Male\]:"),
+        ("Surv(months, dead) ~ hours + I(-months) + strata(gender)", {}, r"I\(-months\)"),
+        ("Surv(months, dead) ~ hours", {"vcov": "HC3"}, "leverage"),
+        ("dead ~ hours + I(dead * age)", {"method": "logistic"}, r"in I\(dead \* age\):"),
+        ("dead ~ hours + I((age < 70) & (dead == 0))", {"method": "poisson"}, r"no events.* where I\(\(age < 70"),
+        ("dead ~ hours:offset(age)", {"method": "poisson"}, "stand alone"),
+        ("dead ~ hours + offset(age)", {}, "offset"),
+        ("dead ~ hours + strata(gender)", {"method": "logistic"}, "Surv"),
+        ("dead ~ hours | site", {"method": "poisson", "penalty": jc.Lasso(0.1)}, r"C\(site\)"),
+        ("dead ~ 1 + [hours ~ age]", {"method": "logistic"}, "nstrument"),
+    ],
+)
+def test_bad_input_is_named(formula, options, words):
+    with pytest.raises(jc.DataError, match=words):
+        jc.fit(formula, DATA, **options)

@@ -1,4 +1,4 @@
-"""The fits whose estimates and errors are frozen in golden.json. Run this file to freeze them after a change that is meant."""
+"""The fits whose results are frozen in golden.json. Run this file to freeze them after a change that is meant."""
 
 import json
 import warnings

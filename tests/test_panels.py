@@ -131,14 +131,15 @@ def test_a_listed_factor_is_corrected_as_an_absorbed_one():
     assert_allclose(slopes(listed).std_error, slopes(absorbed).std_error, rtol=0.02)
 
 
-def test_the_analytic_correction_removes_the_bias(data, fit):
+def test_the_analytic_correction_removes_the_bias():
     """Under another name KL takes the analytic correction, which must agree with the pairwise one."""
 
     class Analytic(jc.losses.KL):
         correction = "analytic"
 
+    data = panel(500, 4)
     got, plain = (slopes(jc.fit(FORMULA, data, method=Analytic(), debias=debias)) for debias in (True, False))
-    want = slopes(fit).estimate
+    want = slopes(jc.fit(FORMULA, data)).estimate
     assert ((got.estimate - want).abs() < 0.3 * (plain.estimate - want).abs()).all()
     with pytest.raises(jc.DataError, match="too biased to correct"):
         jc.fit(FORMULA, panel(1000, 2, lambda rng, mean: rng.multinomial(1, mean)), method=Analytic())

@@ -87,7 +87,7 @@ class ShortPanel(NamedTuple):
             score_bias(loss, model, rows, pad(codes, len(rows.weights), 0).astype(int))
             for codes in self.factors.values()
         ]
-        return jax.tree.map(lambda *biases: sum(biases)[:, :n], *each)
+        return jax.tree.map(lambda *biases: np.sum(biases, axis=0)[:, :n], *each)
 
     def at_null(self, linear: Linearization, null: Rows, tested: list[int]) -> Linearization:
         """The corrected form of a linearization at the optimum of a null model, which has the rows `null`.

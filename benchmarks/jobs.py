@@ -170,6 +170,19 @@ def explore(n: int, D: int) -> Job:
     return Job(partial(jc.explore, data, "y*"), attrgetter("total_variance"), {"compositions": peer})
 
 
+def impute(folder: Path | None, censored: tuple[str, ...] = ("Co", "Cu", "Ni")) -> Job:
+    """Each censored part's limit is its median. The objective is the mean squared error of the hidden logarithms."""
+    true = tables.read("kola.csv", folder)[tables.METALS].dropna()
+    limits = true[list(censored)].median()
+    seen = true.mask(true < limits.reindex(true.columns), 0)
+
+    def error(filled: pd.DataFrame) -> float:
+        return np.mean(np.log(filled / true).to_numpy()[seen == 0] ** 2)
+
+    peer = partial(peers.r_model, "lrEM", frame(seen.to_numpy(), true.to_numpy()))
+    return Job(partial(jc.impute, seen, limits), error, {"lrEM": peer})
+
+
 def lasso_path(n: int, p: int, D: int, grouped: bool = False) -> Job:
     x, y = lasso.simulate(n, p, D)
     return Job(

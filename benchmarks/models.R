@@ -44,6 +44,13 @@ model <- switch(given[3],
     }),
     objective = function(found) sum(found$variation) / (2 * ncol(y))
   ),
+  lrEM = { # x holds the true amounts, and a censored part's limit is its median
+    limits <- apply(x, 2, median) * (colSums(y == 0) > 0)
+    list(
+      ways = list(function() lrEM(as.data.frame(y), label = 0, dl = limits, suppress.print = TRUE)),
+      objective = function(filled) mean(log(as.matrix(filled) / x)[y == 0]^2)
+    )
+  },
   cv.glmnet = list(
     ways = list(function() cv.glmnet(log(x), y, foldid = seq_len(nrow(x)) %% 10 + 1)),
     objective = function(fit) NaN

@@ -30,7 +30,14 @@ class Run(NamedTuple):
 
 Peer = Callable[[np.ndarray, np.ndarray], Run | None]
 
-PACKAGES = {"cv.glmnet": "glmnet", "fepois": "fixest", "feols": "fixest", "lm": "stats", "MNLogit": "statsmodels"}
+PACKAGES = {
+    "cv.glmnet": "glmnet",
+    "fepois": "fixest",
+    "feols": "fixest",
+    "lm": "stats",
+    "lrEM": "zCompositions",
+    "MNLogit": "statsmodels",
+}
 """Where a peer is not named after its package."""
 
 

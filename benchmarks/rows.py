@@ -102,6 +102,7 @@ BESIDE_PEERS = {
         lambda _: jobs.explore(100_000, 50),
         "2x compositions",
     ),
+    "impute": Row("values under a limit on kola, three of 17 parts half hidden", "impute", jobs.impute, "10x lrEM"),
     "lasso-small": Row(
         "10-fold lasso, 150 x 20 x 5", "fit_path", lambda _: jobs.lasso_path(150, 20, 5), "2x cv.glmnet"
     ),

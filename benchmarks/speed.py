@@ -4,9 +4,9 @@
 
 A ROW is a name from --list, or a pattern such as 'lasso-*'. Each row gives three times: its first call ever, which
 compiles; its first call in a later process, which loads the programs kept; and a repeat. FOLDER holds gemas.csv,
-fish.csv and orange_juice.csv.gz. Work on a missing table is skipped, as is a missing peer. R is found in $RSCRIPT,
-which may list several as PATH does, or on PATH. A row that fails prints its error; the others go on, and the exit
-status is 1.
+fish.csv, kola.csv and orange_juice.csv.gz. Work on a missing table is skipped, as is a missing peer. R is found in
+$RSCRIPT, which may list several as PATH does, or on PATH. A row that fails prints its error; the others go on, and the
+exit status is 1.
 """
 
 import argparse

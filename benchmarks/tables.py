@@ -22,6 +22,8 @@ MODELS = {
     "party_ranks": ("p1:p9", "log(magnitude)"),
 }
 """For NAME.csv: the first and last column of the response, and the covariates."""
+METALS = ["Al", "Ba", "Ca", "Co", "Cr", "Cu", "Fe", "Mg", "Mn", "Na", "Ni", "P", "Pb", "Sr", "Ti", "V", "Zn"]
+"""The elements of kola.csv that were detected in every soil."""
 
 
 def load(name: str, folder: Path | None) -> tuple[pd.DataFrame, list[str], str] | None:

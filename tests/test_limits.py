@@ -108,6 +108,22 @@ def test_a_saved_fit_reads_new_rows_without_their_response(rows, tmp_path):
     assert_allclose(loaded.predict(TEXT.drop(columns="y")[:9]), fit.predict(filled[:9]))
 
 
+def test_errors_beside_many_absorbed_levels_are_combined_too():
+    fit = jc.fit(MODEL + " | site", SEEN, method="logratio", zeros=RULE)
+    each = pd.concat(jc.Fit(own).predict_interval(SEEN[:1]) for own in fit.estimate.uncertainty.tables)
+    within, combined = each.eval("conf_high - conf_low")[0].mean(), fit.predict_interval(SEEN[:1]).iloc[0]
+    assert combined.conf_high - combined.conf_low > within
+    assert_allclose(np.sqrt(np.diag(fit.cov_params())), fit.tidy().std_error)
+
+
+def test_a_batch_of_divergence_fits_solves_each_completed_table():
+    tables = jc.fit(MODEL, SEEN, zeros=RULE).estimate.uncertainty.tables
+    for own in (tables[0], tables[-1]):
+        residuals = own.sample.observed - jc.Fit(own).fittedvalues
+        assert_allclose(residuals.T @ np.column_stack([np.ones(len(SEEN)), SEEN.x]), 0, atol=1e-5)
+        assert ((own.sample.y * own.sample.totals)[0, SEEN.a == 0] < 1).all()
+
+
 def test_groups_are_fitted_as_by_themselves():
     data = SEEN.assign(half=SEEN.index % 2)
     fits = jc.fit_groups(MODEL, data, "half", method="logratio", zeros=RULE)
@@ -134,6 +150,7 @@ def test_the_command_line_imputes_unless_it_is_given_a_fraction(fit, tmp_path):
         ({"zeros": jc.BelowLimit({"a": 1})}, "no positive detection limit: 'b'"),
         ({"zeros": jc.BelowLimit({"A": 1})}, "part in `limits`"),
         ({"formula": MODEL + " + I(x < -2.2)"}, "all the rows of some level"),
+        (COVARIATE | {"formula": "y ~ soil * x", "method": None}, "cannot be in an interaction"),
         ({"vcov": "bootstrap"}, "BelowLimit"),
         ({"penalty": jc.Lasso(0.1)}, "BelowLimit"),
         ({"available": "nonzero"}, "BelowLimit"),

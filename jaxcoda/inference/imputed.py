@@ -47,7 +47,7 @@ def rubin(within: Sequence[Errors], between: Float[np.ndarray, "M ..."]) -> Erro
 
 @dataclass(frozen=True, eq=False)
 class Combined(Covariance):
-    """A quantity's changes are its Jacobian, which every table's covariance reads, and then those between the tables.
+    """A quantity's changes are its Jacobian, which every table's covariance reads.
 
     Attributes:
         within: Each table's covariance.
@@ -58,11 +58,10 @@ class Combined(Covariance):
     between: Float[np.ndarray, "M P"]
 
     def directions(self, jointly: bool = False) -> Float[np.ndarray, "m P"]:
-        own = self.within[0].directions() if self.needs_jacobian(False) else np.eye(self.between.shape[1])
-        return np.concatenate([own, self.between * own.any(axis=0)])
+        return self.within[0].directions() if self.needs_jacobian(False) else np.eye(self.between.shape[1])
 
     def along(self, jacobian: Float[np.ndarray, "P ..."]) -> Float[np.ndarray, "m ..."]:
-        return np.concatenate([jacobian, np.tensordot(self.between, jacobian, 1)])
+        return jacobian
 
     def for_many(self, quantities: int) -> Covariance:
         return dataclasses.replace(self, within=[own.for_many(quantities) for own in self.within])
@@ -71,16 +70,21 @@ class Combined(Covariance):
         return self.within[0].needs_jacobian(average)
 
     def errors(self, changes: Float[np.ndarray, "m ..."]) -> Errors:
-        jacobian, between = np.split(changes, [-len(self.between)])
-        return rubin([own.errors(own.along(jacobian)) for own in self.within], between)
+        return rubin([own.errors(own.along(changes)) for own in self.within], self._between(changes))
 
     def root(self, changes: Float[np.ndarray, "m Q"]) -> Float[np.ndarray, "R Q"]:
-        jacobian, root = np.split(changes, [-len(self.between)])
+        known = np.isfinite(changes).all(axis=0)
+        root = self._between(changes := np.where(known, changes, 0))
         for own in self.within:
-            rows, sizes = own.root(along := own.along(jacobian)), own.errors(along).std_error
+            rows, sizes = own.root(along := own.along(changes)), own.errors(along).std_error
             rows = rows / (np.hypot.reduce(np.abs(rows), axis=0) + 1e-300) * sizes / np.sqrt(len(self.within))
             root = np.linalg.qr(np.concatenate([root, rows]), mode="r")
-        return root
+        return np.where(known, root, np.nan)
+
+    def _between(self, changes: Float[np.ndarray, "m ..."]) -> Float[np.ndarray, "M ..."]:
+        """Beside a factor of many levels, the `directions` are only some of the parameters."""
+        whole = len(changes) == self.between.shape[1]
+        return np.tensordot(self.between if whole else self.between @ np.nan_to_num(self.directions()).T, changes, 1)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

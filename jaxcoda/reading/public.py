@@ -46,7 +46,7 @@ def read(
         decimal: The decimal mark, if the file does not show it.
         encoding: That of text which is not UTF-8.
         missing: The cells or value labels that stand for a missing value.
-        below_limit: Read `<0.05` as this fraction of 0.05.
+        below_limit: Read `<0.05` as this fraction of 0.05. By default such a cell stays text, for `BelowLimit`.
         skip_rows: Rows to leave out, as numbered in the file from 1.
         keep_totals: Keep a row although it looks like a total.
 

@@ -32,7 +32,9 @@ class Normal(NamedTuple):
         residual = covariance[np.ix_(own, own)] - slopes @ covariance[np.ix_(~own, own)]
         propagation, filled = _Propagation(z[own], hidden[own]), z.copy()
         for _ in range(_SWEEPS):
-            filled[own] = propagation.sweep(mean, residual + 1e-10 * np.eye(len(residual)))[0]
+            last, filled[own] = filled[own], propagation.sweep(mean, residual + 1e-10 * np.eye(len(residual)))[0]
+            if np.abs(filled[own] - last).max() < 1e-8:
+                break
         return filled
 
 

@@ -6,11 +6,11 @@ from collections.abc import Collection, Iterator
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxcoda.design.blocks import product
 from jaxcoda.design.compositions import read_amounts
 from jaxcoda.design.frames import check_values
 from jaxcoda.design.problem import Problem, padded_design
 from jaxcoda.design.wholes import compositions
+from jaxcoda.errors import DataError
 from jaxcoda.transforms.limits import fit_censored
 
 
@@ -24,7 +24,8 @@ def completed_tables(problem: Problem) -> Iterator[Problem]:
     wholes = compositions(spec.response, *(design.names for design in (spec.design, spec.precision) if design))
     logs: dict[str, np.ndarray] = {}
     for name, rule in spec.imputed.items():
-        logs.update(zip(wholes[name], rule.logs(read_amounts(frame, wholes[name]), wholes[name], frame.index)))  # noqa: B905
+        found = rule.logs(read_amounts(frame, wholes[name]), wholes[name], frame.index)
+        logs.update(zip(wholes[name], found, strict=True))
     parts, z = list(logs), np.array(list(logs.values()))
     amounts = read_amounts(frame, parts)
     hidden = amounts == 0
@@ -55,19 +56,16 @@ def _predictors(
         y = y[:0]
     elif spec.response.compositional and y.all():
         y = np.log(y[1:] / y[0])
-    variables, columns = design.variables(sample.frame, sample.available), [y, np.log(sample.weights)[None]]
-
-    def encode(name: str, reduced: bool) -> np.ndarray:
-        return design.factors[name].encode(variables, sample.frame.index, reduced)
-
-    def is_known(name: str) -> bool:
-        return not any(column in parts for source in design.names.used(name).values() for column in source.columns)
-
+    columns = [y, np.log(sample.weights)[None]]
     for block in design.blocks:
-        if known := tuple(factor for factor in block.factors if is_known(factor[0])):
-            columns.append(own := product(block._replace(factors=known, kept=None), encode))
-            if known != block.factors:  # the fit lets these columns change a censored composition's slopes
-                columns.append((own[:, None] * np.vstack([y, recorded])).reshape(-1, sample.n))
+        sources = [source for name, _ in block.factors for source in design.names.used(name).values()]
+        if not any(column in parts for source in sources for column in source.columns):
+            columns.append(problem.x[block.columns, : sample.n])
+        elif len(block.factors) > 1:  # one normal model for all the rows would shrink the interaction
+            raise DataError(
+                f"A composition with values under a limit (BelowLimit) cannot be in an interaction, as in "
+                f"{block.term}. Fit each group by itself with fit_groups, or leave the censored parts out."
+            )
     groups, levels = None if sample.clusters is None else sample.clusters[0], problem.factors.codes[:, : sample.n]
     # The first absorbed factor has random intercepts around a regression on its levels' means (Mundlak 1978).
     random = len(levels) > 0 and (groups is None or spec.cluster[0] == problem.factors.labels[0])

@@ -78,7 +78,9 @@ class BelowLimit:
         written = {name: _written_limits(column) for name, column in texts.items()}
         if not (written := {name: own for name, own in written.items() if not np.isnan(own).all()}):
             return table, self
-        limits = pd.DataFrame(self._limits(parts, table.index).T, table.index, list(parts), copy=True)
+        # New rows whose cells give all their limits need not match the rows fitted.
+        known = self if self.model is None or (table[list(parts)] == 0).any(axis=None) else BelowLimit()
+        limits = pd.DataFrame(known._limits(parts, table.index).T, table.index, list(parts), copy=True)
         table = table.copy(deep=False)
         for name, own in written.items():
             cells = texts[name].astype(object).mask(~np.isnan(own), 0.0)
@@ -185,5 +187,5 @@ def _check_recorded(part: str, recorded: Bool[np.ndarray, " n"], basis: np.ndarr
     if np.linalg.eigvalsh(basis[recorded].T @ basis[recorded])[0] < 1e-12:
         raise DataError(
             f"{said}, among them all the rows of some level or group, so nothing shows how far under it lies there. "
-            "Merge that level with another, drop its rows, or leave the part out."
+            "Merge that level with another, absorb its factor (as in 'y ~ x | site'), or leave the part out."
         )

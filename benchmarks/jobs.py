@@ -24,6 +24,7 @@ from scipy.special import softmax
 import jaxcoda as jc
 
 PARTS = {"y": "y*"}
+LINES = jc.Long("market", "product", outside=True, unlabeled=True)
 
 
 class Job(NamedTuple):
@@ -133,6 +134,35 @@ def juice(folder: Path | None) -> Job:
     peer = partial(peers.r_model, "fepois", cells, "share ~ log(price) + deal | row + brand", "row")
     options = {"long": jc.Long(row=["store", "week"], part="brand"), "by_part": ["price", "deal"]}
     return Job(partial(with_errors, "ounces ~ log(price) + deal", data, **options), peers={"fepois": peer})
+
+
+def cars(folder: Path | None) -> Job:
+    """pyblp's elasticities have no intervals, and no row for the outside good."""
+    data = tables.read("automobiles.csv.gz", folder)
+    right = f"hpwt + air + mpd + space + [price ~ {' + '.join(f'z{i}' for i in range(8))}]"
+
+    def call() -> tuple[jc.Fit, pd.DataFrame]:
+        fit = jc.fit(f"share ~ {right}", data, long=LINES, vcov="HC0")
+        return fit, fit.elasticities("price", average=False)
+
+    return Job(call, lambda found: found[0].objective, {"pyblp": partial(peers.pyblp, data)})
+
+
+def demand(markets: int, lines: int, products: int, instruments: int) -> Job:
+    """Each market has `lines` of the products. feols gets the log-ratios to the outside good."""
+    rng, n = np.random.default_rng(0), markets * lines
+    product = (rng.integers(products, size=(markets, 1)) + np.arange(lines) * (products // lines)).ravel() % products
+    z, (size, quality) = rng.normal(size=(n, instruments)), rng.normal(size=(2, n))
+    price = 5 + 0.1 * z.sum(axis=1) + 0.3 * quality
+    odds = np.exp(rng.normal(size=products)[product] + 0.5 * size - price + 0.5 * quality).reshape(markets, lines)
+    share = (odds / (1 + odds.sum(axis=1, keepdims=True))).ravel()
+    data = pd.DataFrame(z).add_prefix("z")
+    excluded = " + ".join(data)
+    data = data.assign(market=np.arange(n) // lines, product=product, size=size, price=price, share=share)
+    ratios = data.assign(ratio=np.log(odds).ravel())
+    peer = partial(peers.r_model, "feols", ratios, f"ratio ~ size | product | price ~ {excluded}", "product")
+    call = partial(with_errors, f"share ~ size + [price ~ {excluded}] | product", data, long=LINES)
+    return Job(call, peers={"feols": peer})
 
 
 def markets(n: int, D: int) -> Job:

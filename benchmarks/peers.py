@@ -74,6 +74,25 @@ def statsmodels(y: np.ndarray, x: np.ndarray, errors: bool = False) -> Run | Non
     return Run(seconds, kl(y, [result.predict() for result, _ in fits]), metadata.version("statsmodels"))
 
 
+def pyblp(cars: pd.DataFrame) -> Run | None:
+    """The logit by two-stage least squares, and every market's matrix of elasticities."""
+    if importlib.util.find_spec("pyblp") is None:
+        return None
+    import pyblp
+
+    pyblp.options.verbose = False
+    names = {"market": "market_ids", "share": "shares", "price": "prices"}
+    data = cars.rename(columns=names | {f"z{i}": f"demand_instruments{i}" for i in range(8)})
+
+    def fit() -> Any:
+        result = pyblp.Problem(pyblp.Formulation("1 + hpwt + air + mpd + space + prices"), data).solve(method="1s")
+        result.compute_elasticities()
+        return result
+
+    result, _, seconds = timed(fit)
+    return Run(seconds, float(np.sum(result.xi**2)), metadata.version("pyblp"))
+
+
 def rscript_with(*packages: str) -> str | None:
     """The first Rscript that has the packages, among those in $RSCRIPT (separated as in PATH) and the one on PATH."""
     code = "; ".join(f"find.package({package!r})" for package in packages)

@@ -94,6 +94,18 @@ BESIDE_PEERS = {
         "6x fepois",
         headline=True,
     ),
+    "cars": Row(
+        "an instrumented logit on automobiles, and its 20 matrices of elasticities with intervals",
+        "fit, elasticities",
+        jobs.cars,
+        "2x pyblp",
+    ),
+    "demand": Row(
+        "1,000,000 lines in 10,000 markets, 50,000 products absorbed, 10 instruments, clustered errors",
+        "fit, tidy",
+        lambda _: jobs.demand(10_000, 100, 50_000, 10),
+        "1.5x feols",
+    ),
     "counts-small": counts(200, 20),
     "counts-large": counts(2000, 10),
     "explore": Row(

@@ -299,6 +299,7 @@ def tour():
     with warnings.catch_warnings(action="ignore"):
         pinned = jc.fit(fit.formula, data.assign(c=data.c * (data.kind == "other")))
     nests = {"secret_nest": parts[:2], "alone": ["c"]}
+    lines = data.assign(line=np.arange(50))
     results = [
         fit.bse,
         fit.elasticities("secret_x"),
@@ -313,6 +314,7 @@ def tour():
         jc.fit(f"{left} ~ z | unit", data.assign(unit=np.arange(50) // 3), method="js").params,
         jc.fit("I(b > c) ~ secret_x + offset(z)", data, method="logistic").bse,
         jc.fit("Surv(secret_a, b > c) ~ secret_x + strata(kind)", data).bse,
+        jc.fit("b ~ secret_x", lines, long=jc.Long("unit", "line", unlabeled=True), method="logratio").predict(),
         jc.ilr(data[parts]),
     ]
     return data, [result.select_dtypes("number") if isinstance(result, pd.DataFrame) else result for result in results]

@@ -53,7 +53,7 @@ OUTCOMES = {
     "cox": ("Surv(a, w < 2.5)", {"method": "cox"}, {"scalar", "outcome", "classical", "counts", "whole"}),
 }
 FACTORS = [(), ("unit",), ("unit", "year")]
-TERMS = ["x", "x + price", "x + price:part"]
+TERMS = ["x", "x + price", "x + price:part", "[x ~ cost]"]
 EMPTY_CELLS = [None, "unavailable", "separated"]
 LAYOUTS = {  # each row's unit and year
     "balanced": lambda rng: np.divmod(ROWS, YEARS),
@@ -96,6 +96,10 @@ class Case(NamedTuple):
         return "price" in self.terms
 
     @property
+    def instrumented(self):
+        return "~" in self.terms
+
+    @property
     def proportional(self):
         """Whether all equations weigh the rows alike."""
         return self.has("squares") and not self.empty and not self.by_part
@@ -111,6 +115,7 @@ class Case(NamedTuple):
             or (vcov == "HC3" and self.layout == "singletons")
             or (vcov in ("HC2", "CR2", "HC3") and self.has("outcome"))
             or (self.has("whole") and self.factors)
+            or (self.instrumented and (self.has("whole") or not self.proportional or "strata" in self.errors))
         )
 
     def table(self):
@@ -123,7 +128,7 @@ class Case(NamedTuple):
         y = np.ceil(100 * y) if self.has("counts") else y
         y[:, 1] *= {None: 1, "unavailable": ROWS % 7 != 3, "separated": unit != 2}[self.empty]
         columns = {"x": x, "z": z, "unit": unit, "year": year, "row": ROWS, "firm": rng.permutation(ROWS % 12)}
-        columns["half"] = ROWS % 2
+        columns["half"], columns["cost"] = ROWS % 2, x + 0.3 * z
         columns["period"] = np.where((year == 3) & (self.layout == "disconnected"), 0, year)  # one dummy is redundant
         columns |= {"w": rng.uniform(0.5, 3, n)} | {f"price_{part}": price[:, j] for j, part in enumerate(PARTS)}
         return pd.DataFrame(y, columns=PARTS).assign(**columns)
@@ -297,6 +302,10 @@ def shares(case):
     return not case.has("scalar")
 
 
+def exogenous(case):
+    return not case.instrumented
+
+
 MANY = {"MANY_LEVELS": 2}
 ROUTES = {
     "plain": Route(),
@@ -309,9 +318,11 @@ ROUTES = {
     "balanced leverage": Route(absorbed, two_factors, MANY | {"EXACT_UP_TO": 0}, "adjoint", as_balanced),
     "chains": Route(absorbed, two_factors, {"MANY_LAYERS": 0}, "absorbed"),
     "long": Route(long, shares),
-    "group": Route(grouped, compiles=True),
-    "folded group": Route(grouped, factors, MANY, "folded", compiles=True),
-    "group apart": Route(grouped, lambda case: not case.factors, {"alike.MANY_PARTS": 0}, compiles=True),
+    "group": Route(grouped, exogenous, compiles=True),
+    "folded group": Route(grouped, lambda case: exogenous(case) and case.factors, MANY, "folded", compiles=True),
+    "group apart": Route(
+        grouped, lambda case: exogenous(case) and not case.factors, {"alike.MANY_PARTS": 0}, compiles=True
+    ),
     "loaded": Route(loaded),
     "loaded adjoint": Route(loaded, factors, MANY, "adjoint"),
     "loaded without rows": Route(functools.partial(loaded, rows=False), gap=interpolated),
@@ -355,6 +366,7 @@ SHAPES = [
     Case("scalar", ("unit", "year")),
     Case("kl", ("unit",), "x + price", "separated"),
     Case("precision", (), "x", "unavailable"),
+    Case("logratio", ("unit",), "[x ~ cost]"),
 ]
 
 
@@ -413,7 +425,7 @@ def test_levels_too_many_for_errors_leave_the_other_terms_their_tests():
             fit.wald_test("C(unit)[T.3] = 0")
 
 
-@pytest.mark.parametrize("terms", TERMS[1:])
+@pytest.mark.parametrize("terms", TERMS[1:3])
 def test_a_promotion_in_one_row_borrows_its_error(terms):
     """That row is fitted almost exactly, so the error is all from the pooled model."""
     case = Case("kl", ("unit",), terms)

@@ -154,6 +154,11 @@ def check_time_order(rows: pd.Index) -> None:
             )
 
 
+def is_sparse(cells: int, lines: int) -> bool:
+    """Whether so many cells are too many to lay out for so few lines."""
+    return cells > max(MAX_SPARSE, 10 * lines)
+
+
 def number_rows(long: Long, table: pd.DataFrame) -> tuple[Int[np.ndarray, " lines"], pd.Index]:
     """Each line's row, and the rows' labels in sorted order."""
     keys = select(table, [*long.keys, long.part])
@@ -187,7 +192,7 @@ def _arrange(
             where = in_rows(index[np.unique(rows[codes == code])])
             raise DataError(f"The fit does not know the part {name!r} {where}. Its parts are: {listing(parts, 15)}.")
     positions = np.array([known[name] for name in names], int)[codes]
-    if (cells := len(parts) * len(index)) > max(MAX_SPARSE, 10 * len(table)):
+    if long.absent != "zero" and is_sparse(cells := len(parts) * len(index), len(table)):
         raise DataError(
             f"The {len(parts):,} parts in {long.part!r} and {len(index):,} rows make {cells:,} cells, for only "
             f"{len(table):,} lines; a table that fills under a tenth of its cells is limited to {MAX_SPARSE:,}. Where "

@@ -18,7 +18,7 @@ from jaxcoda.design.frames import as_frame, combinations, missing_rows, numbers,
 from jaxcoda.design.instruments import prepare_instrumented
 from jaxcoda.design.line_clusters import prepare_clustered
 from jaxcoda.design.lines import WITHIN, Layout, Lines, row_column
-from jaxcoda.design.long import Long, line_amounts
+from jaxcoda.design.long import Long, is_sparse, line_amounts
 from jaxcoda.design.problem import Problem
 from jaxcoda.design.response import ROUNDING, long_response_name
 from jaxcoda.errors import DataError, collect_notices, in_rows, warn
@@ -153,6 +153,11 @@ def _in_slots(problem: Problem, lines: Lines, loss: Any, options: dict[str, Any]
     if not columns:
         raise DataError("Without an outside good there is no intercept. Add a term that differs between a row's lines.")
     slots = layout.slots(np.lexsort([lines.shares, *x, layout.rows]))
+    if is_sparse((slots.max() + 1) * len(layout.labels), len(slots)):
+        raise DataError(
+            f"Method {loss.name!r} lays every row out as long as the longest, which has {slots.max() + 1:,} lines: over "
+            "ten times the mean. Use method='logratio', or fit the long rows apart."
+        )
     labels = layout.labels[layout.rows] if layout.labels.nlevels == 1 else layout.rows
     table = lines.sample.frame.assign(**columns, **{row: labels, _SLOT: slots})
     formula = f"`{lines.response}` ~ 0 + " + " + ".join(f"`{name}`" for name in columns)

@@ -18,7 +18,7 @@ from jaxcoda.design.lines import WITHIN
 from jaxcoda.design.long import long_parts, pivot, wide_names
 from jaxcoda.effects.rows import COLUMNS
 from jaxcoda.effects.utilities import Bucket, Demand, Markets, markets
-from jaxcoda.errors import DataError, check_level, in_rows, listing, unknown
+from jaxcoda.errors import DataError, check_level, in_rows, listing, unknown, warn
 from jaxcoda.estimation.estimate import Estimate
 from jaxcoda.inference import coefficients
 from jaxcoda.inference.delta import Batch, grouped
@@ -170,6 +170,11 @@ def markups(estimate: Estimate, price: str, firm: Any, at: Any, available: Any, 
 
     table = tabulate(estimate, rows, "lerner", cells, False, level)
     table.insert(2, "cost", in_order(rows, prices) * (1 - table["estimate"]))
+    if negative := int((table["cost"] < 0).sum()):
+        warn(
+            f"The marginal cost is negative for {negative:,} of {len(table):,} lines: the fitted demand is too "
+            f"inelastic for firms that maximize profit. Check the instruments of {price!r}, or add nests."
+        )
     return table
 
 

@@ -32,6 +32,8 @@ def critical_value(level: float, df: Any) -> Any:
     """The two-sided quantile of Student's t."""
     from scipy import special  # here, because it takes a tenth of a second to import
 
+    if np.size(df) > 1 and np.min(df) == np.max(df):  # each quantile takes a third of a microsecond
+        return np.full(np.shape(df), special.stdtrit(np.min(df), (1 + level) / 2))
     return special.stdtrit(df, (1 + level) / 2)
 
 

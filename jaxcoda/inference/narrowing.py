@@ -13,6 +13,9 @@ from jaxcoda.inference.weak import WeakInstruments
 from jaxcoda.models import Model
 from jaxcoda.runtime.parameters import count
 
+MOST_FORMED = 200
+"""The most coefficients and absorbed effects along each of which every line is differentiated."""
+
 
 def model_and_covariance(estimate: Estimate, held: bool, errors: bool) -> tuple[Model, Covariance | None]:
     """A model, and a covariance whose `directions` serve any quantity of it, if `errors` are wanted.
@@ -32,7 +35,7 @@ def model_and_covariance(estimate: Estimate, held: bool, errors: bool) -> tuple[
             return model, narrow
         weakness = covariance.weakness._replace(moves=covariance.weakness.moves[:, :size])
         return model, dataclasses.replace(covariance, inner=narrow, weakness=weakness)
-    if (formed := covariance.formed()) is None:
+    if (formed := covariance.formed() if count(estimate.model) <= MOST_FORMED else None) is None:
         warn(
             "Beside a factor of so many levels, these have intervals only in an anchored() fit with the default or "
             "textbook errors, at lines that it was fitted on."

@@ -187,6 +187,8 @@ def long(case):
     lines, absent = (lines[lines.y > 0], "unavailable") if case.empty == "unavailable" else (lines, None)
     formula = case.formula().replace("a + b + c", "y")
     fit = jc.fit(formula, lines, long=jc.Long("row", "part", absent), by_part=["price"] * case.by_part, **options)
+    if case.instrumented:  # its effects are anchored, and a wide table's are not
+        return coefficients(fit.tidy())
     return answers(fit, lines[lines.row.isin(some(data).row)])
 
 

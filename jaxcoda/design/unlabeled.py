@@ -21,7 +21,7 @@ from jaxcoda.design.lines import WITHIN, Layout, Lines, row_column
 from jaxcoda.design.long import Long, is_sparse, line_amounts
 from jaxcoda.design.problem import Problem
 from jaxcoda.design.response import ROUNDING, long_response_name
-from jaxcoda.errors import DataError, collect_notices, in_rows, warn
+from jaxcoda.errors import DataError, collect_notices, in_rows, listing, warn
 from jaxcoda.losses import LogRatio, find_loss
 
 RESPONSE = "(all)"
@@ -150,13 +150,19 @@ def _in_slots(problem: Problem, lines: Lines, loss: Any, options: dict[str, Any]
     columns = dict(zip((name.replace("`", "'") for name in problem.spec.design.columns), x, strict=True))
     if not lines.long.outside:
         columns.pop("Intercept", None)
+    first = np.unique(layout.rows, return_index=True)[1][layout.rows]
+    if not lines.long.outside and (same := [name for name, own in columns.items() if (own == own[first]).all()]):
+        raise DataError(
+            f"{listing(same)} never differs between the lines of a row, so without an outside good it moves no share. "
+            "Leave it out, or cross it with a column that does differ."
+        )
     if not columns:
         raise DataError("Without an outside good there is no intercept. Add a term that differs between a row's lines.")
     slots = layout.slots(np.lexsort([lines.shares, *x, layout.rows]))
     if is_sparse((slots.max() + 1) * len(layout.labels), len(slots)):
         raise DataError(
-            f"Method {loss.name!r} lays every row out as long as the longest, which has {slots.max() + 1:,} lines: over "
-            "ten times the mean. Use method='logratio', or fit the long rows apart."
+            f"Method {loss.name!r} lays every row out as long as the longest, which has {slots.max() + 1:,} lines: "
+            "over ten times the mean. Use method='logratio', or fit the long rows apart."
         )
     labels = layout.labels[layout.rows] if layout.labels.nlevels == 1 else layout.rows
     table = lines.sample.frame.assign(**columns, **{row: labels, _SLOT: slots})

@@ -368,7 +368,7 @@ SHAPES = [
     Case("scalar", ("unit", "year")),
     Case("kl", ("unit",), "x + price", "separated"),
     Case("precision", (), "x", "unavailable"),
-    Case("logratio", ("unit",), "[x ~ cost]"),
+    Case("logratio", (), "[x ~ cost]"),
 ]
 
 
@@ -384,6 +384,10 @@ def test_every_route_gives_one_answer(shape, data):
 def test_so_do_the_routes_that_compile_programs_of_their_own(name):
     case = Case("kl", weights="w")
     check(case if ROUTES[name].suits(case) else SHAPES[0], [name])
+
+
+def test_instruments_beside_many_levels_have_the_same_intervals():
+    check(Case("scalar", ("unit", "year"), "[x ~ cost]"), ["absorbed", "adjoint", "loaded adjoint"])
 
 
 @pytest.mark.skipif("JAXCODA_GRID" not in os.environ, reason="The long run needs JAXCODA_GRID, a number of cases.")

@@ -160,8 +160,11 @@ def real(rng: Generator, folder: Path | None) -> Design:
 
 SCALARS: Mapping[str | None, Callable[[Generator, np.ndarray], np.ndarray]] = {
     None: lambda rng, eta: eta,
+    "logistic": lambda rng, eta: rng.binomial(1, special.expit(eta)),
+    "poisson": lambda rng, eta: rng.poisson(np.exp(np.minimum(eta, 20))),
+    "cox": lambda rng, eta: np.maximum(eta + rng.gumbel(size=len(eta)), 0),
 }
-"""For each method, its outcome from a noisy linear predictor."""
+"""For each method, its outcome from a noisy linear predictor. Cox's is minus the log of a time, censored at 1."""
 
 
 def scalar(method: str | None, rng: Generator, _: Path | None) -> Design:
@@ -171,7 +174,8 @@ def scalar(method: str | None, rng: Generator, _: Path | None) -> Design:
     def outcome(rng: Generator, slope: float) -> np.ndarray:
         return SCALARS[method](rng, base + slope * x + spread * layout.normals(rng, 1)[:, 0])[:, None]
 
-    return layout.design({"method": method, "parts": 1, "spread": spread, "base": base}, outcome)
+    design = layout.design({"method": method, "parts": 1, "spread": spread, "base": base}, outcome)
+    return design._replace(formula="Surv(exp(-y), y > 0) ~ x") if method == "cox" else design
 
 
 def instruments(rng: Generator, _: Path | None) -> Design:

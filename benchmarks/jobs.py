@@ -231,6 +231,35 @@ def log_contrast(n: int, D: int) -> Job:
     return Job(call, None, {"cv.glmnet": partial(peers.r_model, "cv.glmnet", data)})
 
 
+OUTCOMES = {"logistic": "dead", "poisson": "visits", "cox": "Surv(time, dead)"}
+
+
+def people(n: int, p: int) -> pd.DataFrame:
+    """Five of the columns move a count, and a time in whole days at which about a third have died."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(n, p))
+    rate = np.exp(x[:, :5] @ [0.5, -0.4, 0.3, -0.2, -0.2])
+    death, end = rng.exponential(4000 / rate), rng.uniform(0, 3650, n)
+    outcomes = {"time": np.ceil(np.minimum(death, end)), "dead": 1 * (death < end), "visits": rng.poisson(rate)}
+    return pd.DataFrame(x).add_prefix("x").assign(**outcomes)
+
+
+def outcome(n: int, p: int, method: str, alone: bool = False) -> Job:
+    data, text = people(n, p), OUTCOMES[method] + formula(p).removeprefix("y")
+    peer = "coxph" if method == "cox" else "feglm"
+    others = {} if alone else {peer: partial(peers.r_model, peer, data, text, method)}
+    return Job(partial(with_errors, text, data, method=method), peers=others)
+
+
+def signature(n: int, D: int, method: str) -> Job:
+    """glmnet's lasso on the logarithms has no sum-to-zero constraint."""
+    data = people(n, D)
+    data = data.assign(**np.exp(data.filter(regex="^x")))
+    options = {"parts": {"x": "x*"}, "method": method, "folds": np.arange(n) % 10, "progress": False}
+    peer = partial(peers.r_model, "cv.glmnet", data, OUTCOMES[method], method)
+    return Job(partial(jc.fit_path, f"{OUTCOMES[method]} ~ x", data, **options), None, {"cv.glmnet": peer})
+
+
 def groups(count: int, n: int, p: int, D: int) -> Job:
     y, x = simulate(count * n, p, D)
     data = frame(y, x).assign(group=np.arange(count * n) // n)

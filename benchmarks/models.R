@@ -1,5 +1,5 @@
 # Times one R model, with its errors, on the table that peers.py wrote to a folder. Prints seconds, objective, version.
-# Usage: Rscript models.R PACKAGE FOLDER MODEL [FORMULA CLUSTER]
+# Usage: Rscript models.R PACKAGE FOLDER MODEL [FORMULA CLUSTER|METHOD]
 source("timing.R")
 given <- commandArgs(TRUE)
 suppressMessages(library(given[1], character.only = TRUE))
@@ -10,6 +10,7 @@ data[] <- lapply(data, function(column) if (all(column == round(column))) as.int
 names(data) <- columns
 y <- as.matrix(data[grep("^y[0-9]", columns)])
 x <- as.matrix(data[grep("^x[0-9]", columns)])
+family <- switch(paste(given[5]), logistic = "binomial", poisson = "poisson", cox = "cox", "gaussian")
 threaded <- function(estimator) {
   lapply(unique(c(1, parallel::detectCores())), function(threads) {
     function() estimator(as.formula(given[4]), data, cluster = given[5], nthreads = threads, notes = FALSE)
@@ -33,6 +34,16 @@ model <- switch(given[3],
       sum((ratios - rowMeans(ratios))^2)
     }
   ),
+  feglm = list(
+    ways = lapply(unique(c(1, parallel::detectCores())), function(threads) {
+      function() feglm(as.formula(given[4]), data, family, vcov = "hetero", nthreads = threads)
+    }),
+    objective = function(fit) deviance(fit) / 2
+  ),
+  coxph = list(
+    ways = list(function() coxph(as.formula(given[4]), data, robust = TRUE)),
+    objective = function(fit) -fit$loglik[2]
+  ),
   MGLM = list(
     ways = list(function() MGLMreg.fit(y, X = cbind(1, x), dist = "DM")),
     objective = function(fit) -fit@logL
@@ -52,7 +63,10 @@ model <- switch(given[3],
     )
   },
   cv.glmnet = list(
-    ways = list(function() cv.glmnet(log(x), y, foldid = seq_len(nrow(x)) %% 10 + 1)),
+    ways = list(function() {
+      if (!is.na(given[4])) y <- eval(str2lang(given[4]), c(data, Surv = survival::Surv))
+      cv.glmnet(log(x), y, family = family, foldid = seq_len(nrow(x)) %% 10 + 1)
+    }),
     objective = function(fit) NaN
   )
 )

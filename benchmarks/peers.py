@@ -36,6 +36,8 @@ PACKAGES = {
     "feols": "fixest",
     "lm": "stats",
     "lrEM": "zCompositions",
+    "coxph": "survival",
+    "feglm": "fixest",
     "MNLogit": "statsmodels",
 }
 """Where a peer is not named after its package."""

@@ -130,6 +130,24 @@ BESIDE_PEERS = {
         lambda _: jobs.log_contrast(200, 500),
         "1.5x cv.glmnet",
     ),
+    **{
+        method: Row(
+            f"{method.title()} with robust errors, 100,000 rows and 10 columns",
+            "fit, tidy",
+            lambda _, method=method: jobs.outcome(100_000, 10, method),
+            "4x coxph" if method == "cox" else "3x feglm",
+        )
+        for method in jobs.OUTCOMES
+    },
+    **{
+        f"lasso-{method}": Row(
+            f"10-fold {method.title()} log-contrast lasso, 1,000 rows and 100 parts (glmnet's is unconstrained)",
+            "fit_path",
+            lambda _, method=method: jobs.signature(1000, 100, method),
+            "2x cv.glmnet",
+        )
+        for method in jobs.OUTCOMES
+    },
     "groups": Row(
         "1,000 groups of 50 x 2 x 3, with errors",
         "fit_groups, tidy",
@@ -155,6 +173,11 @@ ALONE = {
         "kl with clustered errors, 1,000,000 x 2 x 5, 100,000 units in 10 periods",
         "fit, tidy",
         lambda _: jobs.panel(1_000_000, 2, 5, units=100_000),
+    ),
+    "cox-million": Row(
+        "Cox with robust errors, 1,000,000 rows and 10 columns",
+        "fit, tidy",
+        lambda _: jobs.outcome(1_000_000, 10, "cox", alone=True),
     ),
     "markets": Row(
         "own prices with errors, 200 parts in 5,000 markets, from the long table",

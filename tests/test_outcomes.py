@@ -59,14 +59,6 @@ def test_curves_residuals_and_the_test_of_proportional_hazards_are_those_of_r():
     assert fit.survival(AT, [0])[["estimate", "conf_low", "conf_high"]].eq(1).all(axis=None)
 
 
-def test_a_curve_s_sandwich_is_the_sum_of_each_cluster_s_squared_influence():
-    def curve(weights, **options):
-        return jc.fit(COX, DATA.assign(w=weights, fifth=DATA.index % 5), weights="w", **options).survival(AT, [85])
-
-    changes = [(curve(1 + 1e-5 * (DATA.index % 5 == g)).estimate - curve(1.0).estimate) / 1e-5 for g in range(5)]
-    assert_allclose(curve(1.0, vcov="HC0", cluster="fifth").std_error, np.linalg.norm(changes, axis=0), rtol=1e-3)
-
-
 @pytest.mark.parametrize("name", ["poisson", "cox"])
 def test_ratios_are_the_exponentials_of_changes_in_eta_without_the_offset(name):
     fit = fitted(name)
@@ -135,6 +127,19 @@ def test_the_report_of_a_cox_fit_reads_in_hazard_ratios():
     page = render(fitted("cox"))
     assert f"With diabetes at 1 rather than 0, the hazard ratio is {np.exp(R['cox']['coef'][1]):.3g}" in page
     assert "Tests of proportional hazards" in page and "left out" not in page and "Intercept" not in page
+
+
+def test_a_survey_s_strata_reach_the_coefficients_and_the_curves():
+    """With two units in every stratum, the variance is the sum of the squared differences of their influences."""
+    data = DATA.assign(half=DATA.index % 2, band=DATA.index // 150, w=1.0)
+
+    def numbers(table, column="estimate", **options):
+        fit = jc.fit(COX, table, weights="w", **options)
+        return np.r_[fit.tidy()[column], fit.survival(AT, [85])[column]]
+
+    moved = (data.assign(w=1 + 1e-5 * (data.band == band) * (2 * data.half - 1)) for band in range(2))
+    want = np.linalg.norm([numbers(table) - numbers(data) for table in moved], axis=0) / 1e-5
+    assert_allclose(numbers(data, "std_error", vcov="HC1", cluster="half", strata="band"), want, rtol=1e-3)
 
 
 def test_least_squares_on_an_event_names_the_logistic():

@@ -109,7 +109,7 @@ class Sample:
         return len(self.frame)
 
     @functools.cached_property
-    def risk(self) -> Int[np.ndarray, "3|4 n"] | None:
+    def risk(self) -> Int[np.ndarray, "2..4 n"] | None:
         """See `risk_layout`."""
         return None if self.spells is None else risk_layout(self.spells, self.y[0])
 

@@ -76,7 +76,7 @@ class _CurveErrors:
 
     def __call__(self, rows: Int[np.ndarray, " m"], passed: Float[np.ndarray, "T n"]) -> Errors:
         """For some of the rows at some times. `passed` marks each time's slots, over its cumulative baseline hazard."""
-        sets, k, n = self.sets, len(self.means), len(self.sets.total)
+        sets, k, n = self.sets, len(self.means), len(self.sets.risk)
         if self.sampling.vcov == "classical":
             joint = np.diag(np.r_[np.zeros(k), passed**2 @ (sets.hazard / sets.total)])
             joint[:k, :k] = self.linear.inverse

@@ -15,7 +15,8 @@ def concordance(rows: Rows, eta: Float[np.ndarray, " n"], groups: Int[np.ndarray
     if rows.risk is None:
         time, start, stop, controls = np.zeros(n, int), np.zeros(n, int), np.ones(n, int), w * (1 - y)
     else:  # an event is no control for those that are tied with it
-        time, start, stop, controls = rows.risk[0], rows.risk[0] + (y > 0), rows.risk[1], w
+        time, start, stop, controls = rows.risk[0], rows.risk[0] + (y > 0), np.full(n, rows.risk[0].max() + 1), w
+        stop = rows.risk[2] if len(rows.risk) > 2 else stop
     time, start, stop = (a + np.int64(groups) * (stop.max() + 1) for a in (time, start, stop))
     ranks, cases = np.unique(eta, return_inverse=True)[1], y > 0
 

@@ -19,7 +19,7 @@ from jaxcoda.losses import Loss
 from jaxcoda.models import ByPart, Link, Model, Nested, PartColumns, Pins, Side, template
 from jaxcoda.optim.objective import DENSE_LIMIT
 from jaxcoda.runtime.parameters import Fixed, count
-from jaxcoda.runtime.rows import Rows
+from jaxcoda.runtime.rows import Rows, padded_size
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,6 +144,7 @@ def arrange(problem: Problem) -> Rows:
         dispersion=problem.dispersion,
         offset=problem.offset,
         risk=None if sample.risk is None else np.pad(sample.risk, ((0, 0), (0, size - sample.n)), "edge"),
+        slots=0 if sample.risk is None else padded_size(max(int(sample.y.sum()), 320)),
     )
     if (own := by_part_template(problem.spec)) is not None and np.any(np.diff(own.order) < 0):
         rows = rows.replace(by_part=rows.by_part[own.order])

@@ -29,7 +29,7 @@ def hazards_test(estimate: Estimate) -> pd.DataFrame:
     x, g = setup.rows.x[:, : sample.n], sets.of_slots(_progress(*sample.spells[:2], sample.y[0] > 0))  # type: ignore[index]
     g, means = g - np.average(g, weights=sets.weight), sets.means(x)
     information = [(x * sets.exposure(g**power)) @ x.T - sets.coupling(x, g**power) for power in range(3)]
-    plain, drifting = (x * sets.martingale(f[None]) - sets.martingale(f * means) for f in (np.ones(sample.n), g))
+    plain, drifting = (x * sets.martingale(f[None]) - sets.martingale(f * means) for f in (np.ones_like(g), g))
     taken = np.linalg.pinv(information[0]) @ information[1]  # what the coefficients take of the drift
     scores, variance = drifting - taken.T @ plain, information[2] - information[1] @ taken
 

@@ -1,6 +1,5 @@
 """Which route a solved problem takes to its covariance, and the way from the solver's parameters to the raw ones."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -125,7 +124,7 @@ class Sampling:
         """For each way of a textbook sandwich, the covariance and the df of quantities, from each row's influences."""
         model, rows = linear.model.replace(dense=Dense(np.zeros((len(influences), 1)))), linear.fit.rows
         fit = linear.fit._replace(rows=rows.replace(x=np.broadcast_to(0.0, influences.shape)))
-        linear = dataclasses.replace(linear, model=model, fit=fit, solve=np.asarray, rest=influences)
+        linear = self._stratified(Linearization(linear.loss, model, fit, linear.scores, rest=influences), rows)
         return [((root := way.root(linear)).T @ root, way.df) for way in self._textbook]
 
     @functools.cached_property
@@ -171,11 +170,13 @@ class Sampling:
         return self.vcov in ("robust", "bootstrap")
 
     def _linearize(self, model: Model, rows: Rows) -> Linearization:
-        setup = self.setup
-        linear = linearize(setup.loss if setup.loss.smooth else KL(), model, rows, setup.sample.n)
-        if setup.sample.strata is None:
+        loss = self.setup.loss
+        return self._stratified(linearize(loss if loss.smooth else KL(), model, rows, self.setup.sample.n), rows)
+
+    def _stratified(self, linear: Linearization, rows: Rows) -> Linearization:
+        if (sample := self.setup.sample).strata is None:
             return linear
-        return Stratified(**vars(linear), centering=Centering.of(setup.sample, rows if self._is_default else None))
+        return Stratified(**vars(linear), centering=Centering.of(sample, rows if self._is_default else None))
 
     @functools.cached_property
     def _least_squares(self) -> Linearization:

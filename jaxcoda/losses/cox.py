@@ -21,20 +21,25 @@ from jaxcoda.runtime.rows import Rows
 from jaxcoda.special import Values, namespace
 
 ByRow = Float[Values, "m n"]
-BySlot = Float[Values, "m n"]
+BySlot = Float[Values, "m slots"]
 
 
-def risk_layout(spells: Float[np.ndarray, "3 n"], events: Float[np.ndarray, " n"]) -> Int[np.ndarray, "3|4 n"]:
+def risk_layout(spells: Float[np.ndarray, "3 n"], events: Float[np.ndarray, " n"]) -> Int[np.ndarray, "2..4 n"]:
     """`Rows.risk`, from each row's entry, exit and stratum.
 
-    It holds each row's first slot and the one after its last; for each slot, the first of its tie; and any strata.
+    It holds each row's first slot, and each slot's first of its tie. Where rows enter late or there are strata, it goes
+    on with the slot after each row's last, and then with any strata.
     """
     n, strata = len(events), spells[2].astype(int)
-    ranks = np.unique(-spells[:2], return_inverse=True)[1].reshape(2, n) + strata * 2 * n
-    slots = np.sort(ranks[1, events > 0])
-    leave, join = np.searchsorted(slots, ranks)
+    late = bool(strata.any() or spells[0].max() >= spells[1, events > 0].min())
+    ranks = np.unique(-spells[1::-1][: 1 + late], return_inverse=True)[1].reshape(-1, n) + strata * 2 * n
+    slots = np.sort(ranks[0, events > 0])
+    if strata.any():
+        join, *leave = np.searchsorted(slots, ranks)
+    else:  # the same, without a search
+        join, *leave = np.cumsum(np.bincount(slots + 1, minlength=2 * n))[ranks]
     ties = np.pad(np.searchsorted(slots, slots), (0, n - len(slots)), "edge")
-    return np.array([join, leave, ties, *[strata] * bool(strata.any())], np.int32)
+    return np.array([join, ties, *leave, *[strata] * bool(strata.any())], np.int32)
 
 
 class RiskSets:
@@ -44,25 +49,29 @@ class RiskSets:
 
     Attributes:
         eta: The linear predictor less its stratum's mean, which keeps one stratum's sums from drowning the next's.
+        risk: Each row's w exp(eta).
         weight: Each slot's weight: the mean of its tie's, or 0 if it has no event.
-        total: The sum of w exp(eta) over each slot's risk set.
+        total: The sum of `risk` over each slot's risk set.
         hazard: The baseline hazard's step in each slot.
     """
 
     def __init__(self, rows: Rows, eta: Float[Values, " n"]) -> None:
         self.xp = xp = namespace(rows.weights, eta)
-        self.join, self.leave, self.tie, *strata = rows.risk
-        w, self.died = rows.weights, rows.y[0]
-        eta, self.events = xp.where(w > 0, eta, 0), w * self.died
-        if strata:
-            sums, mass = self._binned(xp.stack([w * eta, w]), strata[0])
-            self.eta = eta - (sums / xp.where(mass > 0, mass, 1))[strata[0]]
+        w, died = rows.weights, rows.y[0] > 0
+        self.size = size = min(rows.slots or int(died.sum()), len(w))
+        join, self.tie, self.leave = rows.risk[0], rows.risk[1, :size], rows.risk[2] if len(rows.risk) > 2 else None
+        self.bins = join + died * (size + 1)  # the events have bins of their own, so that one pass sums both kinds
+
+        eta, self.events = xp.where(w > 0, eta, 0), w * died
+        if len(rows.risk) > 3:
+            sums, mass = level_sums(xp.stack([w * eta, w]), rows.risk[3], len(w)).T
+            self.eta = eta - (sums / xp.where(mass > 0, mass, 1))[rows.risk[3]]
         else:
             self.eta = eta - eta @ w / w.sum()
-        self.risk = xp.where((w > 0) & (self.join < self.leave), w * xp.exp(self.eta), 0)
+        self.risk = xp.where((w > 0) & (join < (size if self.leave is None else self.leave)), w * xp.exp(self.eta), 0)
 
-        count, mass = self._tied(xp.stack([1.0 * (self.events > 0), w]))
-        place = xp.arange(len(w)) - self.tie
+        count, mass = self._joining(xp.stack([1.0 * (w > 0), w]))[1]
+        place = xp.arange(size) - self.tie
         self.share = (place < count) / xp.maximum(count, 1)
         self.gone, self.weight = place * self.share, mass * self.share
         self.total = xp.where(place < count, self.sums(self.risk[None])[0], 1)
@@ -70,8 +79,10 @@ class RiskSets:
 
     def sums(self, values: ByRow) -> BySlot:
         """Sums over each slot's risk set."""
-        changes = self._binned(values, self.join) - self._binned(values, self.leave)
-        return self.xp.cumsum(changes[:, :-1], 1) - self.gone * self._tied(values)
+        changes, tied = self._joining(values)
+        if self.leave is not None:
+            changes = changes - level_sums(values, self.leave, self.size + 1)[:-1].T
+        return self.xp.cumsum(changes, 1) - self.gone * tied
 
     def means(self, x: ByRow) -> BySlot:
         """The means of each slot's risk set, weighted by risk."""
@@ -82,33 +93,38 @@ class RiskSets:
         xp = self.xp
         steps = xp.atleast_2d(f * self.hazard)
         later = xp.pad(xp.cumsum(steps[:, ::-1], 1)[:, ::-1], ((0, 0), (0, 1)))
-        gone = self.died * self._binned(steps * self.gone, self.tie)[:, self.join]
-        return self.risk * (later[:, self.join] - later[:, self.leave] - gone)
+        own = xp.hstack([later, later - self._by_tie(steps * self.gone)]).take(self.bins, 1, mode="clip")
+        return self.risk * (own if self.leave is None else own - later.take(self.leave, 1, mode="clip"))
+
+    def observed(self, f: BySlot) -> ByRow:
+        """Each row's weighted event, times the mean of f in its tie."""
+        return self.events * self._by_tie(f * self.share).take(self.bins - (self.size + 1), 1, mode="clip")
 
     def martingale(self, f: BySlot) -> ByRow:
-        """Each row's weighted observed less expected events, with those of each slot times f."""
-        return self.events * self._binned(f * self.share, self.tie)[:, self.join] - self.exposure(f)
+        return self.observed(f) - self.exposure(f)
 
-    def coupling(self, x: ByRow, f: Float[Values, " n"] | float = 1.0) -> Float[Values, "m m"]:
+    def coupling(self, x: ByRow, f: Float[Values, " slots"] | float = 1.0) -> Float[Values, "m m"]:
         """The sum over slots of f times the outer product of `means`."""
         means = self.means(x)
         return (means * (f * self.weight)) @ means.T
 
-    def of_slots(self, values: Float[np.ndarray, " n"]) -> Float[np.ndarray, " n"]:
+    def of_slots(self, values: Float[np.ndarray, " n"]) -> Float[np.ndarray, " slots"]:
         """On the host: each slot's value, which its tied events share."""
-        first = np.zeros(len(values))
-        first[self.join[self.died > 0]] = values[self.died > 0]
-        return first[self.tie]
+        first = np.zeros(2 * self.size + 2)
+        first[self.bins] = values
+        return first[self.tie + self.size + 1]
 
     @property
     def value(self) -> Values:
         return self.xp.log(self.total) @ self.weight - self.eta @ self.events
 
-    def _tied(self, values: ByRow) -> BySlot:
-        return self._binned(values * self.died, self.join)[:, self.tie]
+    def _joining(self, values: ByRow) -> tuple[BySlot, BySlot]:
+        """The sums of the rows that join in each slot, and of the events in its tie."""
+        others, events = self.xp.split(level_sums(values, self.bins, 2 * self.size + 2).T, 2, 1)
+        return (others + events)[:, :-1], events.take(self.tie, 1, mode="clip")
 
-    def _binned(self, values: ByRow, bins: Int[Values, " n"]) -> Float[Values, "m n+1"]:
-        return level_sums(values, bins, len(bins) + 1).T
+    def _by_tie(self, values: BySlot) -> Float[Values, "m slots+1"]:
+        return level_sums(values, self.tie, self.size + 1).T
 
 
 @dataclass(frozen=True)
@@ -158,4 +174,4 @@ class Cox(Outcome, keeps_shortcuts=True):
         sets = RiskSets(fit.rows, fit.fitted[0])
         means, expected = sets.means(fit.rows.x), sets.exposure()
         usual = sets.exposure(means) / np.where(expected > 0, expected, 1)
-        return fit.rows.x - usual, sets.martingale(means) - usual * (sets.events - expected)
+        return fit.rows.x - usual, sets.observed(means) - usual * sets.events

@@ -86,6 +86,15 @@ class Outcome(Loss):
     def information(self, fit: Fitted) -> Float[np.ndarray, "1 n"]:
         return self.link.slope(fit.fitted)
 
+    def noise_power(self, fit: Fitted) -> float:
+        """It falls to 1/2 as the noise nears that of an event, which is the most that a fraction can have."""
+        return 0.75 - 0.25 * min(self.overdispersion(fit), 1)
+
+    def overdispersion(self, fit: Fitted) -> float:
+        """On the host: the squared residuals over the variances that the distribution would give."""
+        squares, w = (fit.rows.y - self.expected(fit))[0] ** 2, fit.rows.weights
+        return float(squares @ w / (self.information(fit)[0] @ w + 1e-300))
+
     def assumes_distribution(self, y: Float[np.ndarray, "1 n"]) -> bool:
         """A fraction or an amount is fitted by the same equations, and has no likelihood."""
         return bool((y == np.round(y)).all())
@@ -140,6 +149,10 @@ class Poisson(Outcome):
     def constant(self, rows: Rows, total: Total) -> Values:
         xp = namespace(rows.weights)
         return xp.log(total(rows.weights * rows.y[0]) / total(rows.weights * xp.exp(offset(rows))))
+
+    def noise_power(self, fit: Fitted) -> float:
+        """It falls to 1/2 as the noise nears Poisson's, which is about the least that a count can have."""
+        return 0.75 - 0.25 * self.assumes_distribution(fit.rows.y) / max(self.overdispersion(fit), 1)
 
     def likelihood(self, fit: Fitted) -> tuple[float, int] | None:
         from scipy.special import gammaln  # here, because it takes a tenth of a second to import

@@ -34,6 +34,7 @@ class Rows(Record):
         covariates: The columns apart from any factors, in which a bounded loss looks for outlying rows.
         offset: What an outcome's linear predictor has beside its terms.
         risk: For survival, when each row is at risk: see `risk_layout`. Only padding may be added or cut.
+        slots: For survival in a compiled program, at least the number of events.
         mesh: The devices over which the rows are spread, or `None` for one device.
     """
 
@@ -49,7 +50,8 @@ class Rows(Record):
     dispersion: Float[Values, "r n"] | MaybeNone = None
     covariates: Float[Values, "m n"] | None = None
     offset: Float[Values, " n"] | MaybeNone = None
-    risk: Int[Values, "3|4 n"] | MaybeNone = None
+    risk: Int[Values, "2..4 n"] | MaybeNone = None
+    slots: int = eqx.field(default=0, static=True)
     mesh: Mesh | None = eqx.field(default=None, static=True)
 
     @property

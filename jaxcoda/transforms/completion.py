@@ -11,6 +11,8 @@ from jaxcoda.design.frames import check_values
 from jaxcoda.design.problem import Problem, padded_design
 from jaxcoda.design.wholes import compositions
 from jaxcoda.errors import DataError
+from jaxcoda.losses.cox import RiskSets
+from jaxcoda.runtime.rows import Rows
 from jaxcoda.transforms.limits import fit_censored
 
 
@@ -56,6 +58,11 @@ def _predictors(
         y = y[:0]
     elif spec.response.compositional and y.all():
         y = np.log(y[1:] / y[0])
+    if problem.offset is not None:
+        y = np.vstack([y, np.exp(problem.offset[: sample.n])])
+    if sample.risk is not None:  # a time enters by its cumulative hazard (White and Royston, 2009)
+        rows = Rows(None, sample.y, sample.weights, risk=sample.risk)
+        y = np.vstack([y, RiskSets(rows, np.zeros(sample.n)).exposure() / sample.weights])
     columns = [y, np.log(sample.weights)[None]]
     for block in design.blocks:
         sources = [source for name, _ in block.factors for source in design.names.used(name).values()]

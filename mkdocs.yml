@@ -30,6 +30,7 @@ nav:
   - Interpreting a fit: interpretation.md
   - Markets and choices: markets.md
   - Panels: panels.md
+  - Events, counts and survival: outcomes.md
   - Counts and many parts: counts.md
   - Summaries, tables and reports: publishing.md
   - Zeros and nests: zeros-and-nests.md

@@ -125,7 +125,7 @@ def test_a_cox_ridge_of_almost_no_strength_is_the_plain_fit():
 
 def test_the_report_of_a_cox_fit_reads_in_hazard_ratios():
     page = render(fitted("cox"))
-    assert f"With diabetes at 1 rather than 0, the hazard ratio is {np.exp(R['cox']['coef'][1]):.3g}" in page
+    assert f"With diabetes at 1 rather than 0, the hazard ratio is {np.exp(R['cox']['coef'][1]):.2f}" in page
     assert "Tests of proportional hazards" in page and "left out" not in page and "Intercept" not in page
 
 

@@ -43,9 +43,13 @@ def hazards_test(estimate: Estimate) -> pd.DataFrame:
             return 0, np.nan, np.nan, "none: it is compared at one time only"
         if estimate.uncertainty.vcov == "classical":
             return df, (statistic := sample.n * np.sum(own.sum(axis=1) ** 2)), special.chdtrc(df, statistic), "score"
-        ways = (merged(np.arange(sample.n) if units is None else units) for units in independent_units(estimate))
-        sums = (level_sums(own, units, units.max() + 1) for units in ways)
-        return df, *max((flip_test(each, each, df) for each in sums), key=lambda result: result[1]), FLIP
+        results = []
+        for units in independent_units(estimate):
+            units = merged(np.arange(sample.n) if units is None else units)
+            sums, fitted = (level_sums(a, units, units.max() + 1) for a in (own, plain))
+            leverage = np.vecdot(fitted, np.linalg.pinv(fitted).T)[:, None]  # what the fit took of each unit's variance
+            results.append(flip_test(sums, sums * (1 + leverage / 2 + leverage**2 / 2), df))
+        return df, *max(results, key=lambda result: result[1]), FLIP
 
     terms = {term: columns for term, columns in design.terms.items() if term != "Intercept"}
     terms |= {WHOLE: list(range(1, len(design.columns)))} if terms else {}

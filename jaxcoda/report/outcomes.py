@@ -16,7 +16,7 @@ from jaxcoda.errors import DataError
 from jaxcoda.presentation.plots import outcomes, scenarios
 from jaxcoda.presentation.plots.intervals import MOST_PANELS, level_text
 from jaxcoda.report.blocks import Piece, Section, bullets, paragraph, picture, table
-from jaxcoda.report.readings import MOST, rounded
+from jaxcoda.report.readings import MOST
 
 if TYPE_CHECKING:
     from jaxcoda.api.fit import Fit
@@ -32,16 +32,15 @@ def ratios(rows: Request, center: Request, variable: Variable, plotted: bool) ->
     """A factor's ratios are averaged over the rows. Other moves start at the center, which holds some of every part."""
     rows, center, name, draw = rows.as_ratio(True), center.as_ratio(True), variable.name, None
     if variable.compositional:
-        parts, amount = variable.columns, _round_below(0.9 * variable.values(center.rows).min())
-        few = len(moves := list(itertools.combinations(parts, 2))) <= MOST_PANELS
-        found = {
-            f"{amount:g} more of {taker} and as much less of {giver or 'the other parts'}": reallocate(
-                center, variable, amount, giver, taker
-            )
-            for giver, taker in (moves if few else [(None, part) for part in parts])
-        }
-        reach = _round_below(np.median(variable.values(center.rows)) / 8)
-        draw = partial(outcomes.pairs, center, variable, max(amount, reach), None, None) if few else None
+        stock, spread = variable.values(center.rows)[0], variable.values(variable.fitted).std(axis=0)
+        parts, found = variable.columns, {}
+        few = len(pairs := list(itertools.combinations(np.argsort(-stock), 2))) <= MOST_PANELS
+        for giver, taker in pairs if few else [(None, j) for j in range(len(parts))]:
+            held = stock.sum() - stock[taker] if giver is None else min(stock[giver], 2 * spread[giver])
+            amount, source = _round_below(min(spread[taker], held / 2)), None if giver is None else parts[giver]
+            label = f"{amount:g} moved from {source or 'the other parts'} to {parts[taker]}"
+            found[label] = reallocate(center, variable, amount, source, parts[taker])
+        draw = partial(outcomes.pairs, center, variable, _round_below(np.median(spread) / 2), None, None) if few else None
     elif variable.why_discrete():
         base, *others = levels = choose_levels(variable, None)
         lines = contrasts(rows, variable, levels)
@@ -56,13 +55,8 @@ def ratios(rows: Request, center: Request, variable: Variable, plotted: bool) ->
 
     lines = pd.concat(found.values())[["estimate", "conf_low", "conf_high"]].set_axis(list(found))
     width = np.log(lines["conf_high"] / lines["conf_low"]).fillna(1)
-    sentences = [
-        f"With {label}, the {rows.measure} is {rounded(ratio)}"
-        + ("." if np.isnan(low) else f" (95% interval {rounded(low)} to {rounded(high)}).")
-        for label, ratio, low, high in lines.loc[
-            (np.abs(np.log(lines["estimate"])) / width).nlargest(MOST).index
-        ].itertuples()
-    ]
+    clearest = lines.loc[(np.abs(np.log(lines["estimate"])) / width).nlargest(MOST).index]
+    sentences = [f"With {label}, the {rows.measure} is {_worded(*values)}." for label, *values in clearest.itertuples()]
     caption = f"The {rows.measure} as {name} moves from the center of the data."
     numbers = lines.rename(columns={"estimate": rows.measure}).rename_axis("with").reset_index()
     plots = [picture(draw, caption)] if draw and plotted else []
@@ -84,7 +78,15 @@ def survival(fit: "Fit") -> list[Section]:
     return [Section("Survival", blocks)]
 
 
+def _worded(ratio: float, low: float, high: float) -> str:
+    """With enough digits to tell the ratio from its bounds or, without any, from 1."""
+    gap = abs(ratio - 1) if np.isnan(low) else ratio - low
+    digits = int(np.clip(1 - np.log10(gap / 2 + 1e-6), 2, 6))
+    interval = "" if np.isnan(low) else f" (95% interval {low:,.{digits}f} to {high:,.{digits}f})"
+    return f"{ratio:,.{digits}f}{interval}"
+
+
 def _round_below(value: float) -> float:
     """The largest of 1, 2 and 5 times a power of ten that does not exceed a value."""
-    candidates = np.array([0.5, 1, 2, 5]) * 10 ** np.floor(np.log10(value))
-    return float(candidates[candidates <= value].max())
+    candidates = np.array([0.5, 1, 2, 5]) * 10 ** np.floor(np.log10(value or 1))
+    return float(candidates[candidates <= value].max(initial=0))

@@ -100,18 +100,18 @@ def _sentence(line: dict[Any, Any], wording: Wording, variable: str, shares: boo
     opening = wording.comparison.format(variable=variable, term=line.get("term"), level=line.get("level"), base=base)
     subject = f"the fitted share of {line['part']}" if shares else f"the fitted {line['part']}"
     if line["conf_low"] <= 0 <= line["conf_high"]:
-        span = f"{rounded(line['conf_low'])} to {rounded(line['conf_high'])}{wording.unit}"
+        span = f"{_rounded(line['conf_low'])} to {_rounded(line['conf_high'])}{wording.unit}"
         return f"{opening}, the data do not show which way {subject} goes (95% interval {span})."
     sign = 1 if line["estimate"] > 0 else -1
     size, *ends = (sign * line[name] for name in ("estimate", "conf_low", "conf_high"))
-    amount = f"{rounded(size)}{wording.unit}"
+    amount = f"{_rounded(size)}{wording.unit}"
     if wording.rate:
         change = f"{'rises' if sign > 0 else 'falls'} at an average rate of {amount}"
     else:
         change = f"is on average about {amount} {'higher' if sign > 0 else 'lower'}"
-    interval = "" if np.isnan(ends).any() else f" (95% interval {rounded(min(ends))} to {rounded(max(ends))})"
+    interval = "" if np.isnan(ends).any() else f" (95% interval {_rounded(min(ends))} to {_rounded(max(ends))})"
     return f"{opening}, {subject} {change}{interval}."
 
 
-def rounded(value: float) -> str:
+def _rounded(value: float) -> str:
     return np.format_float_positional(value, 3, fractional=False, trim="-")

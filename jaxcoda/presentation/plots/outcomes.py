@@ -24,13 +24,14 @@ GROUPS = 10
 
 def pairs(request: Request, variable: Variable, amount: Any, source: Any, target: Any) -> Figure:
     """A panel for each pair of parts, or for the pair given, with the move in both directions."""
+    if not variable.compositional:
+        raise DataError(f"{variable.name!r} is not a composition, so it has no parts to move between. Use `scenario`.")
     parts, amounts = variable.columns, np.array(check_numbers("amount", amount))
     moves = list(itertools.combinations(parts, 2)) if source is None and target is None else [(source, target)]
     if len(moves) > MOST_PANELS:
         raise DataError(f"{len(parts)} parts make too many pairs to draw. Name a `source` and a `target`.")
     columns = int(np.ceil(len(moves) / (rows := int(np.sqrt(len(moves))))))
     figure = new_figure(max(3.1 * columns, 5.5), 2.5 * rows + 1.2, f"Reallocation within {variable.name}")
-    table = reallocate(request, variable, [0.0], *moves[0]) if moves else reallocate(request, variable, 0, None, None)
     for i, (giver, taker) in enumerate(moves):
         steps = amounts if np.ndim(amount) else _steps(request, variable, abs(amounts[0]), giver, taker)
         table = reallocate(request, variable, np.union1d(steps, [0]), giver, taker)
@@ -51,7 +52,7 @@ def pairs(request: Request, variable: Variable, amount: Any, source: Any, target
 
 
 def _steps(request: Request, variable: Variable, most: float, giver: Any, taker: Any) -> np.ndarray:
-    """Up to `most` each way, but no more than half of what the poorest row holds: a log-ratio runs off near 0."""
+    """Up to `most` each way, or else half of what the poorest row holds: a log-ratio runs off near 0."""
     values = variable.values(request.rows)
     marks = [None if part is None else values[:, variable.part(part)] for part in (taker, giver)]
     stocks = [values.sum(axis=1) - other if own is None else own for own, other in (marks, marks[::-1])]
@@ -96,7 +97,7 @@ def calibration(estimate: Estimate) -> Figure:
     expected, observed = (
         np.bincount(groups, w * a[0]) / np.bincount(groups, w) for a in (outcome.expected(fit), fit.rows.y)
     )
-    figure = new_figure(4.8, 4.4, f"Observed and expected, by tenth of the fitted {outcome.measure}")
+    figure = new_figure(4.8, 4.4, f"Events by tenth of the fitted {outcome.measure}")
     ax = quiet(figure.add_subplot())
     ax.plot(ends := [0, max(expected.max(), observed.max())], ends, color=GRAY, linewidth=0.8)
     ax.scatter(expected, observed, color=INK, s=24, zorder=3)

@@ -54,7 +54,8 @@ def fit(
         data: A pandas, Polars or Arrow table. It is never changed.
         parts: Each composition's name with its columns, as a list or a glob. Rows are closed, so any units will do.
         method: "kl" (the default), "js", "hellinger", "chi2", "tv", "logratio", "dirichlet", "zadr", "multinomial" or
-            "dirichlet_multinomial"; or a `Loss` such as `LogRatio(total=True)`. A scalar response takes none.
+            "dirichlet_multinomial"; or a `Loss` such as `LogRatio(total=True)`. A scalar response is fitted by least
+            squares, "logistic" or "poisson", and `Surv(time, event)` by Cox's model. Those three take `offset(...)`.
         weights: A column of weights, on any scale. Weight 0 drops the row.
         vcov: "robust" (the default; "bootstrap" for "tv"); or one of the textbook formulas "classical", "HC0", "HC1",
             "HC2", "CR2", "HC3" and `NeweyWest(lags)`.

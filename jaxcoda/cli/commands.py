@@ -15,7 +15,10 @@ from jaxcoda.storage.writing import write_files
 
 MAX_REPLICATES = 100_000
 VCOVS = "robust (the default; tv has bootstrap), classical, HC0, HC1, HC2, CR2, HC3, bootstrap or newey-west."
-METHODS = "kl (the default), js, hellinger, chi2, tv, logratio, dirichlet, zadr, multinomial or dirichlet_multinomial."
+METHODS = (
+    "kl (the default), js, hellinger, chi2, tv, logratio, dirichlet, zadr, multinomial or dirichlet_multinomial; for "
+    "one column, logistic or poisson."
+)
 Report = Annotated[Path | None, option("--report", "OUT.html", "Write a self-contained report with plots.")]
 
 app = typer.Typer(

@@ -40,7 +40,9 @@ def ratios(rows: Request, center: Request, variable: Variable, plotted: bool) ->
             amount, source = _round_below(min(spread[taker], held / 2)), None if giver is None else parts[giver]
             label = f"{amount:g} moved from {source or 'the other parts'} to {parts[taker]}"
             found[label] = reallocate(center, variable, amount, source, parts[taker])
-        draw = partial(outcomes.pairs, center, variable, _round_below(np.median(spread) / 2), None, None) if few else None
+        draw = (
+            partial(outcomes.pairs, center, variable, _round_below(np.median(spread) / 2), None, None) if few else None
+        )
     elif variable.why_discrete():
         base, *others = levels = choose_levels(variable, None)
         lines = contrasts(rows, variable, levels)

@@ -248,15 +248,8 @@ def exact(case):
 
 
 def by_cell(case):
-    """Where equations weigh the rows differently, `by_column` approximates the pooled model; with clusters, also df.
-
-    The levels here have 1 to 15 rows, so df is often near 2, where one degree of freedom is a third of a width.
-    """
-    if not case.default:
-        return Gap()
-    if case.proportional:
-        return Gap(width=0.1) if case.errors["cluster"] else Gap()
-    return Gap(0.05, 0.6)
+    """Where equations weigh the rows differently, `by_column` approximates the pooled noise between two of them."""
+    return Gap(0.05, 0.05) if case.default and not case.proportional else Gap()
 
 
 def as_balanced(case):
@@ -328,7 +321,7 @@ ROUTES = {
     "loaded": Route(loaded),
     "loaded adjoint": Route(loaded, factors, MANY, "adjoint"),
     "loaded without rows": Route(functools.partial(loaded, rows=False), gap=interpolated),
-    "no shortcut": Route(without_shortcut, lambda case: case.proportional, gap=by_cell),
+    "no shortcut": Route(without_shortcut, lambda case: case.proportional),
     "no shortcut, adjoint": Route(without_shortcut, lambda case: case.proportional and case.factors, MANY, "adjoint"),
     "most units summed": Route(constants={"by_column.MOST_UNITS": 40}, gap=summed),
     "directions": Route(constants={"LARGEST_JACOBIAN": 0}, compiles=True),

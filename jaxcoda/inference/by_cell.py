@@ -14,7 +14,7 @@ from jaxcoda.estimation.covariance import Errors
 from jaxcoda.inference.algebra import MAX_VALUES, runs, squared
 from jaxcoda.inference.leverage import Cells
 from jaxcoda.inference.linearization import Linearization
-from jaxcoda.inference.moments import TINY, Moments
+from jaxcoda.inference.moments import Moments
 from jaxcoda.inference.pooled import Pooled
 from jaxcoda.inference.robust import Robust
 
@@ -35,9 +35,8 @@ class ByCell:
             fourth += squared(squares.T)
         further = np.zeros((4, linear.size))
         for chosen, blocks in self._sensitivities(linear, reads_levels):
-            found = [_pooled_moments(*block) for block in blocks]
-            further[:3, chosen] = np.sum(found, axis=0)[:3]
-            further[3, chosen] = found[0][3]
+            further[:3, chosen] = np.sum([_pooled_moments(*block) for block in blocks], axis=0)
+            further[3, chosen] = self.robust.concentration.by_cell(blocks[0][1])
         return self.judge(Moments(own, fourth, *further))
 
     def root(self, linear: Linearization, reads_levels: Bool[np.ndarray, " Q"]) -> Float[np.ndarray, "R Q"]:
@@ -95,7 +94,7 @@ def each_part(
     whole, taken = columns * pooled.scale, hat.transposed(columns[:, None])[:, 0] * pooled.scale
     plain = of_parts(1.0)
     sums = variance(taken, plain), variance(whole, plain), variance(whole, of_parts(pooled.df**-0.25))
-    concentration = _concentration(pooled, whole[:, None], taken[:, None])[:, None]
+    concentration = robust.concentration.of_least_squares(columns)[:, None]
     return robust.judge(df)(Moments(own, fourth, *sums, concentration))
 
 
@@ -116,16 +115,10 @@ def _noise(pooled: Pooled, sensitivities: Float[np.ndarray, "Q D n"], components
     return _Noise((np.sqrt(row) * components).T @ scaled, (np.sqrt(common) * components).T @ sums)
 
 
-def _pooled_moments(pooled: Pooled, sensitivities: Float[np.ndarray, "Q D n"]) -> tuple[np.ndarray, ...]:
-    """The last four `Moments`."""
-    whole = _noise(pooled, sensitivities, pooled.correlation)
-    taken = _noise(pooled, pooled.hat.transposed(sensitivities), pooled.correlation)
-    tails = _noise(pooled, sensitivities, pooled.tail_weighted)
-    return taken.variance, whole.variance, tails.variance, _concentration(pooled, whole.row, taken.row)
-
-
-def _concentration(pooled: Pooled, whole: Float[np.ndarray, "Q r n"], taken: Float[np.ndarray, "Q r n"]) -> np.ndarray:
-    """`moments.kept` is 1 + h - 2 h^2, and `taken` is h times `whole`."""
-    squares = np.einsum("qrn,qrn->qn", whole, whole)
-    shares = pooled.hat.sums(squares + np.einsum("qrn,qrn->qn", whole - 2 * taken, taken))
-    return squared(np.maximum(shares, 0).T / np.maximum(squares.sum(axis=1), TINY))
+def _pooled_moments(pooled: Pooled, sensitivities: Float[np.ndarray, "Q D n"]) -> list[np.ndarray]:
+    """The borrowed, the pooled and the tail-weighted variance."""
+    return [
+        _noise(pooled, pooled.hat.transposed(sensitivities), pooled.correlation).variance,
+        _noise(pooled, sensitivities, pooled.correlation).variance,
+        _noise(pooled, sensitivities, pooled.tail_weighted).variance,
+    ]

@@ -17,9 +17,8 @@ from jaxcoda.estimation.covariance import Covariance, Errors
 from jaxcoda.inference.adjoint import MAX_WORK
 from jaxcoda.inference.algebra import gram, largest_eigenpairs, runs, squared, stacked_rows
 from jaxcoda.inference.formed import Formed, Stack
-from jaxcoda.inference.leverage import Cells, Codes
+from jaxcoda.inference.leverage import MAX_RANK, Cells, Codes
 from jaxcoda.inference.linearization import Linearization, Scores
-from jaxcoda.inference.pooled import MAX_RANK
 
 
 class Blocks(NamedTuple):

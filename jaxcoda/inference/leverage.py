@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 Cells = Float[np.ndarray, "... n"]
 Codes = Int[np.ndarray, " n"]
 
+MAX_RANK = 12
+"""With more parts than this, the pooled model keeps only so many components of their correlation."""
+
 EXACT_UP_TO = 1_000_000
 """The most columns x cells at which the smaller absorbed factors join the columns, which makes the leverage exact.
 
@@ -87,6 +90,16 @@ class Hat:
         crossing = sum((factor.share for factor in self.factors if not factor.nested), self._of_columns)
         shared = [self.sums(np.sum(column**2 * self.weights, axis=0)) for column in self.by_part[: self.shared]]
         return self.sums(crossing).max(axis=0) + sum(shared)
+
+    def split_by_part(self) -> tuple[Cells, Cells]:
+        """The by-part columns that count as columns of each equation, and the others' directions across equations.
+
+        Among many parts, one part's coefficient has little to do with the others, and a direction each is dear.
+        """
+        (shared, each), parts = np.split(self.by_part, [self.shared]), len(self.weights)
+        if parts > MAX_RANK or not len(each):
+            return each, shared
+        return each[:0], np.concatenate([shared, *(column * np.eye(parts)[..., None] for column in each)])
 
     def sums(self, cells: Cells) -> Float[np.ndarray, "... G"]:
         """Sums within units."""

@@ -58,12 +58,3 @@ class Moments(NamedTuple):
             design_df=1 / np.minimum(expected, 1),
             pooled=(variance - self.own) / np.maximum(variance, TINY),
         )
-
-
-def kept(leverage: np.ndarray) -> np.ndarray:
-    """How much of a unit's share of a variance counts toward `concentration`.
-
-    With it, m like units, whose leverage is 1 / m, have about m - 1 degrees of freedom, and a unit of leverage 1, which
-    borrows all its variance, costs none.
-    """
-    return (1 - leverage) * (1 + 2 * leverage)

@@ -8,10 +8,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxcoda.inference.algebra import gram, largest_eigenpairs
-from jaxcoda.inference.leverage import Cells, Hat
-
-MAX_RANK = 12
-"""The most components of the correlation across parts. With more parts than this, it is approximate."""
+from jaxcoda.inference.leverage import MAX_RANK, Cells, Hat
 
 NOTABLE = 0.02
 """The pooled model is left out unless a unit's leverage, or a fifth of it times the excess kurtosis, is this large.

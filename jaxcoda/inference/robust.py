@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxcoda.estimation.covariance import Errors
+from jaxcoda.inference.concentration import Concentration
 from jaxcoda.inference.leverage import Cells, Codes, Hat
 from jaxcoda.inference.linearization import Linearization, Scores
 from jaxcoda.inference.moments import Moments
@@ -72,6 +73,10 @@ class Robust:
             return np.broadcast_to((parts > 1) / parts, self.scores.cells.shape)
         steady = hat.weights / (hat.spread(hat.sums(hat.diagonal)) + 1e-9)
         return steady / (steady.sum(axis=0) + 1e-300)
+
+    @functools.cached_property
+    def concentration(self) -> Concentration:
+        return Concentration(self.mean)
 
     def inflated(self, fully: bool = False) -> Scores:
         """The scores times 1 + h / 2, about the root of 1 + h; or `fully`, times about the inverse root of 1 - h."""

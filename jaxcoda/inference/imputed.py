@@ -78,7 +78,7 @@ class Combined(Covariance):
         for own in self.within:
             rows, sizes = own.root(along := own.along(changes)), own.errors(along).std_error
             rows = rows / (np.hypot.reduce(np.abs(rows), axis=0) + 1e-300) * sizes / np.sqrt(len(self.within))
-            root = np.linalg.qr(np.concatenate([root, rows]), mode="r")
+            root = np.asarray(np.linalg.qr(np.concatenate([root, rows]), mode="r"))
         return np.where(known, root, np.nan)
 
     def _between(self, changes: Float[np.ndarray, "m ..."]) -> Float[np.ndarray, "M ..."]:
@@ -140,6 +140,11 @@ def estimate_imputed(
             "Use a smooth method such as 'kl' or 'logratio', with its default errors."
         )
     setups = [set_up(table, may_fold=True) for table in completed_tables(problem)]
+    if setups[0].pinned is not None:
+        raise DataError(
+            "A part of the response is 0 throughout a level, and the bounds on its share there cannot allow for a "
+            "covariate under a limit (BelowLimit). Merge that level with another, or amalgamate the part."
+        )
     if optimizer is not None or setups[0].loss.quadratic:  # least squares needs no compiled program
         solutions = [solve(own.loss, own.template, own.rows, optimizer, max_steps, own.factors) for own in setups]
     else:

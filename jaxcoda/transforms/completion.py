@@ -64,6 +64,15 @@ def _predictors(
         rows = Rows(None, sample.y, sample.weights, risk=sample.risk)
         y = np.vstack([y, RiskSets(rows, np.zeros(sample.n)).exposure() / sample.weights])
     columns = [y, np.log(sample.weights)[None]]
+    if design.offsets:
+        columns += design.offset(design.variables(sample.frame, sample.available), sample.frame.index)
+    if spec.family.name == "poisson":  # on the scale of the linear predictor
+        columns.append(np.log(y + y[y > 0].min() / 2))
+    if sample.spells is not None:  # Nelson and Aalen's cumulative hazard stands for the time (White and Royston 2009)
+        (entry, end, _), events = sample.spells, np.sort(sample.spells[1, y[0] > 0])
+        at_risk = np.searchsorted(np.sort(entry), events) - np.searchsorted(np.sort(end), events)
+        hazard = np.r_[0, np.cumsum(1 / np.maximum(at_risk, 1))][np.searchsorted(events, [entry, end], "right")]
+        columns.append(np.diff(hazard, axis=0))
     for block in design.blocks:
         sources = [source for name, _ in block.factors for source in design.names.used(name).values()]
         if not any(column in parts for source in sources for column in source.columns):

@@ -138,7 +138,7 @@ def fit_censored(z: Cells, hidden: Hidden, parts: Sequence[str], others: Float[n
     x = (x := x[np.ptp(x, axis=1) > 0]) - x.mean(axis=1, keepdims=True)
     left, singular, _ = np.linalg.svd(np.vstack([np.ones(n), x / np.abs(x).max(axis=1)[:, None]]).T, False)
     basis = left[:, singular > 1e-8 * singular[0]]
-    for j in np.flatnonzero(own):
+    for j in np.flatnonzero(own).tolist():
         _check_recorded(parts[j], ~hidden[j], basis, int(own.sum()))
     return Tobit.fit(z[own], hidden[own], basis)
 

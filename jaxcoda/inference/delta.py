@@ -107,7 +107,7 @@ def _summarized(
             values, changes, drawn = each(partial(_by_row, model, chunk, directions, draws, whole=whole))
             kept = np.s_[:, : held.stop - held.start]
             changes = None if changes is None else changes[kept]
-            changes = covariance.along(changes) if covariance and whole else changes
+            changes = covariance.along(np.asarray(changes)) if covariance and whole else changes
             pieces.append(finish(values[kept[1]], changes, None if drawn is None else drawn[kept]))
         return joined(pieces, 0)
     size = count(model)

@@ -90,7 +90,7 @@ def dots(
         ends = table[["conf_low", "conf_high"]].where(np.isfinite(table["estimate"]), axis=0).to_numpy().T
         bars(places, *ends, colors=shades, linewidth=1.4 if upright else 1.8)
         for i in np.flatnonzero(np.isinf(ends).all(axis=0)):  # as under weak instruments
-            (ax.axvline if upright else ax.axhline)(places[i], color=shades[i], linewidth=1.8)
+            (ax.axvline if upright else ax.axhline)(places[i], color=colors[i], linewidth=1.8)
     finite = np.isfinite(values)
     ax.scatter(*(values[finite], places[finite])[::order], c=colors[finite], s=size, linewidths=0, zorder=3)
     edges = ax.get_xaxis_transform() if upright else ax.get_yaxis_transform()

@@ -77,7 +77,7 @@ def by_cell(given: Any, parts: Sequence[str], index: pd.Index, what: str) -> Flo
             raise DataError(f"{what} by cell needs the data's own index, since its row labels repeat.")
         given = (given if given.index.equals(index) else given.reindex(index)).reindex(columns=list(parts))
     elif isinstance(given, pd.Series):
-        given = given.reindex(list(parts)).to_frame().T
+        return pd.to_numeric(given.reindex(list(parts)), errors="coerce").to_numpy(float, na_value=np.nan)[:, None]
     else:
         return np.full((1, 1), float(given))
     given = given if all_numbers(given) else given.apply(pd.to_numeric, errors="coerce")

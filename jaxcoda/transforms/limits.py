@@ -13,6 +13,7 @@ from jaxtyping import Bool, Float
 from jaxcoda.design.compositions import locate
 from jaxcoda.design.frames import as_frame, by_cell, select
 from jaxcoda.errors import DataError, check_count, listing, unknown
+from jaxcoda.runtime.threads import quiet_blas
 from jaxcoda.transforms.censored import Cells, Hidden, Normal, Tobit
 
 MOST_HIDDEN = 0.9
@@ -99,6 +100,7 @@ class BelowLimit:
             )
         return np.log(bounds)
 
+    @quiet_blas(0)
     def learn(self, amounts: Cells, parts: Sequence[str], index: pd.Index) -> "BelowLimit":
         """The rule with the model of this composition by itself."""
         hidden, z = amounts == 0, self.logs(amounts, parts, index)
@@ -113,6 +115,7 @@ class BelowLimit:
             z[own], spread[np.ix_(own, own)] = tobit.expected, tobit.spread
         return dataclasses.replace(self, model=Normal(z.mean(axis=1), np.cov(z, bias=True) + spread / len(index)))
 
+    @quiet_blas(0)
     def apply(self, amounts: Cells, parts: Sequence[str], index: pd.Index, *_: object) -> Cells:
         """The amounts with each zero at the exponential of its logarithm's mean, given its row's other amounts."""
         if not (hidden := amounts == 0).any():

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxcoda.runtime import sources as _sources  # notes the files before any other is imported
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _HOMES = {
     "transforms.amalgamation": ["amalgamate", "pool_rare"],

@@ -142,6 +142,13 @@ def test_a_survey_s_strata_reach_the_coefficients_and_the_curves():
     assert_allclose(numbers(data, "std_error", vcov="HC1", cluster="half", strata="band"), want, rtol=1e-3)
 
 
+def test_the_default_errors_of_matched_pairs_allow_for_each_pair_s_baseline():
+    """The plain sandwich by rows has about half of the variance here."""
+    pairs, formula = DATA.assign(case=DATA.index % 2, t=1), "Surv(t, case) ~ age + diabetes + strata(pair)"
+    by_row, by_pair = (jc.fit(formula, pairs, cluster=cluster).bse for cluster in (None, "pair"))
+    assert_allclose(by_row, by_pair, rtol=0.05)
+
+
 def test_least_squares_on_an_event_names_the_logistic():
     assert "method='logistic'" in str(jc.fit("dead ~ hours", DATA).summary())
 

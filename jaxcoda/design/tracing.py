@@ -158,7 +158,7 @@ class RowMap(eqx.Module):
         columns = [jnp.atleast_1d(product(block, encode)) for block in self.blocks]
         columns += [product(block, encode_cells).ravel() for block in self.by_part]
         columns += [fixed["levels"]] if "levels" in fixed else []
-        columns += [sum(product(block, encode) for block in self.offsets)] * bool(self.offsets)
+        columns += [jnp.asarray(sum(product(block, encode) for block in self.offsets))] if self.offsets else []
         return jnp.concatenate(columns)
 
     def _factor(self, name: str, known: dict[str, Any], counted: Array | None) -> Array:

@@ -6,13 +6,14 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
 
-from jaxcoda.design.factors import level_numbers
-from jaxcoda.design.frames import as_frame, combinations, select
+from jaxcoda.design.absorbed import learn_absorbed
+from jaxcoda.design.formula import Names
+from jaxcoda.design.frames import as_frame, missing_rows, select
 from jaxcoda.design.points import Points
 from jaxcoda.effects.center import center
 from jaxcoda.effects.rows import request
 from jaxcoda.effects.variables import check_numbers
-from jaxcoda.errors import DataError
+from jaxcoda.errors import DataError, in_rows, listing
 from jaxcoda.estimation.covariance import Errors
 from jaxcoda.estimation.estimate import Estimate
 from jaxcoda.inference.algebra import runs
@@ -112,6 +113,7 @@ def _strata(estimate: Estimate, at: Any, points: Points) -> Int[np.ndarray, " m"
     if not columns:
         return np.zeros(len(points.frame), int)
     given = select(frame if at is None else as_frame(at, "at"), columns)[points.complete]
-    known = zip(*(labels.tolist() for labels in combinations([frame[name] for name in columns])[1]), strict=True)
-    positions, keys = {level: i for i, level in enumerate(known)}, list(given.itertuples(index=False, name=None))
-    return level_numbers(f"strata({', '.join(columns)})", positions, np.arange(len(keys)), keys, given.index)
+    if (blank := missing_rows(given)).any():
+        raise DataError(f"The stratum ({listing(columns)}) is missing {in_rows(given.index[blank])}. Fill it in.")
+    factor = learn_absorbed(Names(columns, {}), columns, dict(frame.items()))[0]  # it numbers levels as the fit did
+    return factor.codes(dict(given.items()), given.index)

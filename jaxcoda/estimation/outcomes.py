@@ -20,7 +20,7 @@ VANISHED = 1e-9
 
 def limit_effects(outcome: Outcome, rows: Rows, factors: Factors) -> Absorbed:
     """Effects of 0, but infinite for a level whose rows all lie at one bound, leaving out the rows of earlier ones."""
-    live, found, before = rows.weights > 0, [], -1
+    live, found, before = rows.weights > 0, list[tuple[int, np.ndarray]](), -1
     while before < (before := len(found)):
         for f, (codes, size) in enumerate(zip(factors.codes, factors.sizes, strict=True)):
             above, below = level_sums(np.vstack([rows.y > 0, rows.y < outcome.largest]) & live, codes, size).T > 0

@@ -7,6 +7,7 @@ from jaxcoda.errors import DataError
 from jaxcoda.estimation.estimate import Estimate
 from jaxcoda.inference.flips import flip_test, merged
 from jaxcoda.inference.hypotheses import FLIP
+from jaxcoda.inference.leverage import crossed_codes
 from jaxcoda.inference.nulls import independent_units
 from jaxcoda.losses.cox import RiskSets
 from jaxcoda.models import level_sums
@@ -26,7 +27,9 @@ def hazards_test(estimate: Estimate) -> pd.DataFrame:
 
     sets, setup = risk_sets(estimate, "proportional hazards"), estimate.require_solved().setup
     sample, design, to_raw = setup.sample, setup.spec.design, setup.sides["x"].to_raw[1:]
-    x, g = setup.rows.x[:, : sample.n], sets.of_slots(_progress(*sample.spells[:2], sample.y[0] > 0))  # type: ignore[index]
+    assert sample.spells is not None
+    x, g = setup.rows.x[:, : sample.n], sets.of_slots(_progress(sample.spells[0], sample.spells[1], sample.y[0] > 0))
+    strata, expected = sample.spells[2].astype(int), sets.exposure()[0]
     g, means = g - np.average(g, weights=sets.weight), sets.means(x)
     information = [(x * sets.exposure(g**power)) @ x.T - sets.coupling(x, g**power) for power in range(3)]
     plain, drifting = (x * sets.martingale(f[None]) - sets.martingale(f * means) for f in (np.ones_like(g), g))
@@ -45,10 +48,13 @@ def hazards_test(estimate: Estimate) -> pd.DataFrame:
             return df, (statistic := sample.n * np.sum(own.sum(axis=1) ** 2)), special.chdtrc(df, statistic), "score"
         results = []
         for units in independent_units(estimate):
-            units = merged(np.arange(sample.n) if units is None else units)
-            sums, fitted = (level_sums(a, units, units.max() + 1) for a in (own, plain))
-            leverage = np.vecdot(fitted, np.linalg.pinv(fitted).T)[:, None]  # what the fit took of each unit's variance
-            results.append(flip_test(sums, sums * (1 + leverage / 2 + leverage**2 / 2), df))
+            # The flips need back what the baselines and the coefficients took of each unit's variance.
+            cells = crossed_codes(strata, units := np.arange(sample.n) if units is None else units)
+            share = np.bincount(cells, expected)[cells] / (np.bincount(strata, expected)[strata] + 1e-300)
+            restored, units = own / np.sqrt(np.where(share < 1 - 1e-9, 1 - share, 1)), merged(units)
+            sums, restored, fitted = (level_sums(a, units, units.max() + 1) for a in (own, restored, plain))
+            leverage = np.vecdot(fitted, np.linalg.pinv(fitted).T)[:, None]
+            results.append(flip_test(sums, restored * (1 + leverage / 2 + leverage**2 / 2), df))
         return df, *max(results, key=lambda result: result[1]), FLIP
 
     terms = {term: columns for term, columns in design.terms.items() if term != "Intercept"}

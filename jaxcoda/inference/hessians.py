@@ -73,7 +73,9 @@ def linearize(loss: Loss, model: Model, rows: Rows, n: int, null: bool = False) 
     if loss.separable:
         return Linearization(loss, model, fit, scores, solve)
     x, rest = loss.row_scores(fit)  # type: ignore[attr-defined]
-    return Linearization(loss, model, fit._replace(rows=fit.rows.replace(x=x)), scores, solve, rest=rest)
+    # A stratum's baseline has the leverage of an absorbed level, which is large in a matched set.
+    own = fit.rows.replace(x=x, levels=fit.rows.risk[3:] if len(fit.rows.risk) > 3 else None)
+    return Linearization(loss, model, fit._replace(rows=own), scores, solve, rest=rest)
 
 
 def linearize_batch(loss: Loss, template: Model, vectors: np.ndarray, rows: Rows) -> Linearization:

@@ -71,7 +71,11 @@ def independent_units(estimate: Estimate) -> list[np.ndarray | None]:
     sample, vcov = estimate.require_sample(), estimate.uncertainty.vcov
     if sample.clusters is not None:
         return list(sample.clusters)
-    return [np.arange(sample.n) // (2 * vcov.lags + 1) if isinstance(vcov, NeweyWest) else None]
+    if isinstance(vcov, NeweyWest):
+        return [np.arange(sample.n) // (2 * vcov.lags + 1)]
+    # The scores of a matched set's rows move together, so Cox's strata are the units if they are as short as a panel.
+    short = sample.spells is not None and (sample.spells[2].max() + 1) ** 2 >= 4 * sample.n
+    return [sample.spells[2].astype(int) if short else None]  # type: ignore[index]
 
 
 def without(estimate: Estimate, chosen: Chosen) -> Null:

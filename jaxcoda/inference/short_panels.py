@@ -58,7 +58,7 @@ class ShortPanel(NamedTuple):
             return None
         sizes = max(map(np.bincount, short.values()), key=len)
         others, pairs = setup.columns + setup.absorbed - len(sizes), int(sizes @ (sizes - 1)) // 2
-        if others <= 0 and setup.by_part is None:
+        if others + (not setup.loss.separable) <= 0 and setup.by_part is None:  # Cox's columns lack the constant
             return None
         if not setup.loss.separable:
             raise DataError(

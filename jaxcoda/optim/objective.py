@@ -97,9 +97,9 @@ class Objective:
             return Derivatives(value, gradient, curvature)
         if not self.loss.separable:
             value, expansion = self.expand(vector)
-            gradient, curvature = self.from_expansion(expansion)
+            gradient, own = self.from_expansion(expansion)
             coupling = self.loss.coupling(rows, self.at(vector).fitted(rows))  # type: ignore[attr-defined]
-            return Derivatives(value, gradient, Matrix(curvature[0] - coupling))
+            return Derivatives(value, gradient, Matrix(own[0] - coupling))
         if not self.fused:
             return self._summed(lambda vector, block: differentiate(self.on(block).value, vector), vector, rows)
 

@@ -15,6 +15,7 @@ from jaxcoda.effects.variables import Variable
 from jaxcoda.errors import DataError
 from jaxcoda.presentation.plots import outcomes, scenarios
 from jaxcoda.presentation.plots.intervals import MOST_PANELS, level_text
+from jaxcoda.presentation.plots.style import Figure
 from jaxcoda.report.blocks import Piece, Section, bullets, paragraph, picture, table
 from jaxcoda.report.readings import MOST
 
@@ -53,7 +54,7 @@ def ratios(rows: Request, center: Request, variable: Variable, plotted: bool) ->
     else:
         step = _round_below(variable.values(variable.fitted).std())
         found = {f"{name} higher by {step:g}": scenario(center, variable, [step], None, False, False)}
-        draw = lambda: scenarios.scenario(scenarios.course(center, variable, None, None, False, False), False)  # noqa: E731
+        draw = partial(_curve, center, variable)
 
     lines = pd.concat(found.values())[["estimate", "conf_low", "conf_high"]].set_axis(list(found))
     width = np.log(lines["conf_high"] / lines["conf_low"]).fillna(1)
@@ -78,6 +79,10 @@ def survival(fit: "Fit") -> list[Section]:
     except DataError as error:
         blocks.append(paragraph(f"There is no test of proportional hazards. {error}"))
     return [Section("Survival", blocks)]
+
+
+def _curve(center: Request, variable: Variable) -> Figure:
+    return scenarios.scenario(scenarios.course(center, variable, None, None, False, False), False)
 
 
 def _worded(ratio: float, low: float, high: float) -> str:

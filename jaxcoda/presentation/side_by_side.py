@@ -69,10 +69,13 @@ def of_effects(effects: pd.DataFrame) -> TableColumn:
         ", ".join(text if name in ("term", "y_num", "x_num") else f"{name} = {text}" for name, text in line.items())
         for _, line in leading.astype(object).map(cell).iterrows()
     ]
-    index = pd.MultiIndex.from_arrays([terms, part] if len(leading.columns) else [part, terms])
+    # The only part, such as an outcome, heads its column, so that the effects on several outcomes share their lines.
+    response = (part[0],) if len(set(part)) == 1 and part[0] and len(leading.columns) else ()
+    shown = [""] * len(part) if response else part
+    index = pd.MultiIndex.from_arrays([terms, shown] if len(leading.columns) else [part, terms])
     if not index.is_unique:
         raise DataError("Two lines of a table of effects have the same labels. Keep the columns before `estimate`.")
-    return TableColumn(effects.set_axis(index), tuple(part), {})
+    return TableColumn(effects.set_axis(index), tuple(part), {}, response)
 
 
 def coefficient_lines(estimate: Estimate, reference: str | None = None) -> pd.DataFrame:

@@ -64,4 +64,6 @@ def read(
     request = Wanted([formula] if formula else [], parts or {}, everything=not formula)
     table = read_files(Path(path), request, options, Path(covariates) if covariates else None, parts_in_rows)
     frame = table.frame.set_axis(table.key.tolist()) if table.key.name == "" else table.frame
-    return frame.copy(), table.parts
+    numbers = frame.select_dtypes("float")  # whole ones become integers, so that a level is named 2005 and not 2005.0
+    whole = numbers.columns[((numbers == numbers.round()) & (numbers.abs() < 2**53)).all()]
+    return frame.astype(dict.fromkeys(whole, "int64")).copy(), table.parts

@@ -22,28 +22,26 @@ plugins:
             members_order: source
             heading_level: 3
 nav:
-  - Tutorial: index.md
-  - A first look: explore.md
-  - Choosing a method: methods.md
-  - Data and formulas: data.md
-  - Errors and tests: inference.md
-  - Interpreting a fit: interpretation.md
-  - Markets and choices: markets.md
-  - Panels: panels.md
-  - Events, counts and survival: outcomes.md
-  - Counts and many parts: counts.md
-  - Summaries, tables and reports: publishing.md
-  - Zeros and nests: zeros-and-nests.md
-  - Penalties: penalties.md
-  - Many fits, GPUs and clusters: many-fits.md
-  - The methods compared: study.md
-  - Saving a fit: saving.md
-  - Command line: command-line.md
-  - scikit-learn: scikit-learn.md
-  - Your own loss or model: extending.md
-  - Performance: performance.md
-  - Validation: validation.md
-  - Coming from R: from-r.md
-  - API reference: api.md
+  - Tutorials:
+      - Votes and budgets: index.md
+      - Markets: markets.md
+      - Panels: panels.md
+      - Counts: counts.md
+      - Time use and health: time-use.md
+      - Geochemistry: geochemistry.md
+  - Reference:
+      - Data and formulas: data.md
+      - Methods and models: methods.md
+      - Errors and tests: inference.md
+      - Effects: interpretation.md
+      - Tables, pictures and reports: publishing.md
+      - Penalties: penalties.md
+      - Saving a fit: saving.md
+      - Command line and files: command-line.md
+      - scikit-learn and JAX: extending.md
+      - Coming from R: from-r.md
+      - Performance: performance.md
+      - Validation: validation.md
+      - API reference: api.md
   - Formulas: formulas.md
   - Architecture and contributing: architecture.md

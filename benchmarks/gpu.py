@@ -157,7 +157,7 @@ def compare(name: str, device: dict[str, Any], cpu: dict[str, Any]) -> tuple[boo
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--into", type=Path, help=argparse.SUPPRESS)
-    parser.add_argument("--write", action="store_true", help="update docs/many-fits.md, if a GPU ran and all agree")
+    parser.add_argument("--write", action="store_true", help="update docs/performance.md, if a GPU ran and all agree")
     options = parser.parse_args()
     if options.into:
         work(options.into)
@@ -178,7 +178,7 @@ def main() -> None:
         f"{markdown(pd.DataFrame(rows, columns=columns))}\n\n{passed} of {len(verdicts)} results agree with the CPU's. "
         f"Measured on {device['device']['machine']}.{'' if accelerated else ' No GPU: both sides are the CPU.'}"
     )
-    publish("many-fits.md", "gpu", text, options.write and accelerated and passed == len(verdicts))
+    publish("performance.md", "gpu", text, options.write and accelerated and passed == len(verdicts))
     sys.exit(passed < len(verdicts))
 
 

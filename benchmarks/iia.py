@@ -53,7 +53,7 @@ def rejections(method: str, sequential: bool, vcov: str | None, dissimilarity: f
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--replicates", type=int, default=500, help="for the size; the power takes a fifth as many")
-    parser.add_argument("--write", action="store_true", help="update docs/zeros-and-nests.md")
+    parser.add_argument("--write", action="store_true", help="update docs/validation.md")
     options = parser.parse_args()
     rows = [
         {"Estimator (test)": name}
@@ -63,7 +63,7 @@ def main() -> None:
         }
         for name, estimator in ESTIMATORS.items()
     ]
-    publish("zeros-and-nests.md", "iia", markdown(pd.DataFrame(rows)), options.write)
+    publish("validation.md", "iia", markdown(pd.DataFrame(rows)), options.write)
 
 
 if __name__ == "__main__":

@@ -64,7 +64,7 @@ def grid(replicates: int, workers: int, write: bool) -> None:
         f"The {len(results) * replicates:,} fits took {duration(sum(c.seconds[0] for c in cells) / workers)} in each "
         f"of {workers} processes, compiling included ({machine()}). Failed fits: {failed or 'none'}."
     )
-    publish("study.md", "grid", "\n\n".join(text), write)
+    publish("validation.md", "grid", "\n\n".join(text), write)
     if write:
         results.drop(columns="seconds").to_csv(ROOT / "docs" / "study.csv", index=False, float_format="%.4g")
 
@@ -106,7 +106,7 @@ def real_tables(folder: Path, write: bool) -> None:
     for key in ("bootstrap", "prediction", "cost"):
         shown = pd.DataFrame({name: result[key] for name, result in results.items()}).T[METHODS].fillna("no optimum")
         shown = shown if key == "cost" else shown.drop(columns="kl")  # the others are ratios to KL
-        publish("study.md", key, markdown(shown.reset_index(names="Table")), write)
+        publish("validation.md", key, markdown(shown.reset_index(names="Table")), write)
 
 
 def main() -> None:
@@ -115,7 +115,7 @@ def main() -> None:
     parser.add_argument("folder", nargs="?", type=Path, help="CSV files, named as in benchmarks/tables.py")
     parser.add_argument("--replicates", type=int, default=500)
     parser.add_argument("--workers", type=int, default=2, help="processes for the grid")
-    parser.add_argument("--write", action="store_true", help="update docs/study.md")
+    parser.add_argument("--write", action="store_true", help="update docs/validation.md")
     options = parser.parse_args()
     warnings.simplefilter("ignore", UserWarning)  # failures are counted in the tables
     if options.part == "grid":

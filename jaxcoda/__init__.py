@@ -42,6 +42,11 @@ _HOMES = {
     "api.path": ["PenaltyPath"],
     "api.table": ["table"],
     "reading.public": ["read"],
+    "api.plots": ["Plots"],
+    "inference.hypotheses": ["Test"],
+    "presentation.formats": ["ModelTable"],
+    "presentation.plots.exploration": ["ExplorationPlots"],
+    "presentation.summary": ["Summary"],
 }
 _MODULES = ["datasets", "elasticities", "losses", "models", "optim", "simplex"]
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
@@ -56,14 +61,19 @@ if TYPE_CHECKING:
     from jaxcoda.api.fit import Fit, load
     from jaxcoda.api.groups import GroupFits, fit_groups
     from jaxcoda.api.path import PenaltyPath
+    from jaxcoda.api.plots import Plots
     from jaxcoda.api.regression import fit
     from jaxcoda.api.table import table
     from jaxcoda.design.long import Long
     from jaxcoda.design.nests import Nests
     from jaxcoda.errors import ConvergenceError, DataError
     from jaxcoda.estimation.vcov import NeweyWest
+    from jaxcoda.inference.hypotheses import Test
     from jaxcoda.losses import ZADR, Dirichlet, DirichletMultinomial, FDivergence, LogRatio
     from jaxcoda.penalties import ElasticNet, Lasso, Ridge
+    from jaxcoda.presentation.formats import ModelTable
+    from jaxcoda.presentation.plots.exploration import ExplorationPlots
+    from jaxcoda.presentation.summary import Summary
     from jaxcoda.reading.public import read
     from jaxcoda.transforms.amalgamation import amalgamate, pool_rare
     from jaxcoda.transforms.coordinates import (

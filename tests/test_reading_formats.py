@@ -228,3 +228,8 @@ def test_biom_tables(form):
     if form != "text":
         with pytest.raises(jc.DataError, match="BIOM table has a row for each part.* --parts-in-rows"):
             jc.read("a.biom")
+
+
+def test_whole_numbers_are_read_as_integers():
+    data, _ = jc.read(saved("year,x,gaps,huge\n2005,0.5,1,1e300\n2006,2,,2\n"))
+    assert [dtype.kind for dtype in data.dtypes] == ["i", "f", "f", "f"]

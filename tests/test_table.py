@@ -132,3 +132,10 @@ def test_the_residual_covariance_is_that_of_the_clr_regressions(lake):
     x, y = np.c_[np.ones(39), np.log(lake.depth)], jc.clr(lake[["sand", "silt", "clay"]]).to_numpy()
     left = y - x @ np.linalg.lstsq(x, y)[0]
     np.testing.assert_allclose(fit.residual_covariance, left.T @ left / 37)
+
+
+def test_the_effects_on_two_scalar_responses_share_their_line(lake):
+    effects = [jc.fit(f"{part} ~ log(depth)", lake).elasticities("depth") for part in ("sand", "clay")]
+    table = jc.table(effects)
+    assert table.header[1] == ["", "sand", "clay"]
+    assert table.body[0] == ["depth", *(f"{own.estimate[0]:.3f}" for own in effects)]

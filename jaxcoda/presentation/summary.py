@@ -33,6 +33,9 @@ class Summary:
     """Facts about a fit, its tables by title, and notes. It prints as text and renders in a notebook.
 
     Attributes:
+        facts: The lines above the tables, by name.
+        tables: The whole tables.
+        notes: The fit's warnings, and other remarks.
         printed: The `tables` as they are printed: a long one is shortened, and its title says how.
     """
 

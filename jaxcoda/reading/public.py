@@ -52,7 +52,8 @@ def read(
 
     Returns:
         The table and the columns of each composition, for the `data` and `parts` of `fit`. Rows are labeled by sample
-        name where the parts were in rows, by an unnamed first column, or else by their numbers in the file.
+        name where the parts were in rows, by an unnamed first column, or else by their numbers in the file. A column
+        of whole numbers with no blank holds integers.
     """
     if decimal is not None and decimal not in DECIMAL_MARKS:
         raise unknown("decimal mark", decimal, DECIMAL_MARKS)

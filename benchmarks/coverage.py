@@ -6,9 +6,13 @@ A KIND is the start of a name in the table. Each design's figures go to standard
 """
 
 import argparse
+import itertools
+import multiprocessing
 import sys
 import warnings
 import zlib
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -86,7 +90,7 @@ def measure(design: Design, rng: np.random.Generator, replicates: int) -> dict[s
         try:
             fitted = fit(design, *(sample := design.draw(rng, slope)))
             table = fitted.changed_parts("x") if parts >= SCREEN else slopes(fitted)
-            found["Power"].append(table.conf_low.iloc[0] > 0)
+            found["Power"].append(table.p_value.iloc[0] < 0.05)
         except (jc.DataError, jc.ConvergenceError):
             found["Power"].append(False)
         found["Less a t test's"].append(1 * found["Power"][-1] - (t_test(design, *sample) < alpha))
@@ -94,6 +98,17 @@ def measure(design: Design, rng: np.random.Generator, replicates: int) -> dict[s
     noise = {f"{name} noise": 100**2 * np.var(found[name], ddof=1) / len(found[name]) for name in means}
     # The 95% quantile of r absolute normals has the relative variance 0.9 / r.
     return means | noise | {"Width": width, "Width noise": 0.9 * width**2 / error.size} | failures
+
+
+def run(options: argparse.Namespace, job: tuple[int, str]) -> dict[str, float | str]:
+    """A design depends on the seed, its kind and its number alone."""
+    warnings.simplefilter("ignore")
+    number, kind = job
+    rng = np.random.default_rng([options.seed, zlib.crc32(kind.encode()), number])
+    design = KINDS[kind](rng, options.data)
+    row = {"Kind": kind} | design.traits | measure(design, rng, options.replicates)
+    print(number, pd.Series(row).to_json(double_precision=3), file=sys.stderr)
+    return row
 
 
 def summary(designs: pd.DataFrame, name: str) -> str:
@@ -123,24 +138,17 @@ def main() -> None:
     parser.add_argument("--designs", type=int, default=20, help="of each kind")
     parser.add_argument("--replicates", type=int, default=60, help="of each design")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--workers", type=int, help="processes; default: one for each core")
     parser.add_argument("--data", type=Path, help="a folder of further real tables, named as in designs.REAL")
     parser.add_argument("--csv", type=Path, help="for each design's traits and figures")
     parser.add_argument("--write", action="store_true", help="update docs/inference.md and docs/panels.md")
     options = parser.parse_args()
     if not (kinds := [kind for kind in KINDS if kind.startswith(tuple(options.kinds))]):
         parser.error(f"the kinds are: {'; '.join(KINDS)}")
-    warnings.simplefilter("ignore")
-    rows = []
-    for i in range(options.designs):
-        for kind in kinds:
-            rng = np.random.default_rng([options.seed, zlib.crc32(kind.encode()), i])
-            design = KINDS[kind](rng, options.data)
-            rows.append({"Kind": kind} | design.traits | measure(design, rng, options.replicates))
-            told = {key: value for key, value in rows[-1].items() if not key.endswith("noise")}
-            print(i, *(f"{k}={f'{v:.3g}' if isinstance(v, float) else v}" for k, v in told.items()), file=sys.stderr)
-        if options.csv:
-            pd.DataFrame(rows).to_csv(options.csv, index=False)
-    results = pd.DataFrame(rows)
+    with ProcessPoolExecutor(options.workers, multiprocessing.get_context("spawn")) as pool:
+        results = pd.DataFrame(pool.map(partial(run, options), itertools.product(range(options.designs), kinds)))
+    if options.csv:
+        results.to_csv(options.csv, index=False)
     note = f"Seed {options.seed}, with {options.replicates} replicates of each design."
     shares, short = results[results.parts > 1], results[results.Kind == "Short panels"].dropna(axis=1, how="all")
     tables = [table(results, results.Kind), table(shares, shares.method.rename("Method, for shares")), note]

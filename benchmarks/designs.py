@@ -138,9 +138,10 @@ def simulated(lay: Callable[[Generator], Layout], rng: Generator, _: Path | None
 
 def real(rng: Generator, folder: Path | None) -> Design:
     """Rows of a real table with shuffled labels. The parts beyond those that are kept are summed."""
-    files = {name: folder / f"{name}.csv" for name in REAL if folder and (folder / f"{name}.csv").exists()}
-    name = pick(rng, [name for name in REAL if name in files or name in jc.datasets.names()])
-    data, (first, last) = pd.read_csv(files[name]) if name in files else jc.datasets.load(name), REAL[name].split(":")
+    bundled = jc.datasets.names()
+    name = pick(rng, [name for name in REAL if name in bundled or (folder and (folder / f"{name}.csv").exists())])
+    data = jc.datasets.load(name) if name in bundled else tables.read(f"{name}.csv", folder)
+    first, last = REAL[name].split(":")
     table = (data.loc[:, first:last] if first in data else data.filter(regex=f"^{first}")).dropna().to_numpy()
     table = table[table.any(axis=1)][:, np.argsort(-(table > 0).sum(axis=0), stable=True)]
     method = pick(rng, ["kl"] if (table == 0).any() else ["kl", "kl", "logratio"])
@@ -207,9 +208,8 @@ def short_panel(rng: Generator, _: Path | None) -> Design:
         return rng.multinomial(choices, mean) if choices else rng.gamma(precision * mean) + 1e-300
 
     layout = Layout({"periods": periods, "precision": precision}, {"x": x, "unit": unit}, absorbed=" | unit")
-    return layout.design({"method": method, "parts": 3, "choices": choices}, outcome)._replace(
-        slope=rng.uniform(0.2, 1)
-    )
+    design = layout.design({"method": method, "parts": 3, "choices": choices}, outcome)
+    return design._replace(slope=rng.uniform(0.2, 1))
 
 
 KINDS: Mapping[str, Callable[[Generator, Path | None], Design]] = {

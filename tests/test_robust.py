@@ -74,6 +74,24 @@ def test_a_group_that_misses_the_tail_is_no_discovery(cases, rows):
     assert np.mean(found) <= 0.1
 
 
+def test_a_wide_spread_counts_as_a_tail_that_few_rows_cannot_show():
+    """Two equally likely values have no tail, but a coefficient of variation of 1 gives Tweedie's kurtosis of 3."""
+    data = pd.DataFrame({"a": np.tile([0, 1e-4], 10), "b": 1, "c": 1, "x": np.repeat([0, 1], 10)})
+    table = jc.fit("a + b + c ~ x", data).tidy("alr", reference="c").query("term == 'x' and part == 'a'")
+    assert_allclose(table.df, 1 / (1 / 19 + 3 / 40), rtol=1e-3)
+
+
+@pytest.mark.parametrize(("right", "units", "size"), [("| g + t", 12, 1), ("+ C(g) + C(t)", 12, 2), ("| g + t", 40, 1)])
+def test_one_treated_unit_gets_the_spread_of_the_others_changes_where_noise_persists(right, units, size):
+    rng, (g, t) = np.random.default_rng(0), np.divmod(np.arange(5 * units).repeat(size), 5)
+    y = rng.normal(size=(units, 5)).cumsum(axis=1)[g, t] + 0.3 * rng.normal(size=len(g))
+    data = pd.DataFrame({"y": y, "g": g, "t": t, "x": 1 * ((g == 0) & (t > 2))})
+    changes = (data[t > 2].groupby("g").y.mean() - data[t <= 2].groupby("g").y.mean())[1:]
+    fit = jc.fit(f"y ~ x {right}", data, cluster="g")
+    errors = [fit.bse.loc["x"].item(), fit.contrasts("x").std_error.item()]
+    assert_allclose(errors, changes.std() * np.sqrt(1 + 1 / (units - 1)), rtol=0.03)
+
+
 def test_every_table_has_the_degrees_of_freedom_of_its_own_quantity():
     fit = jc.fit("a ~ g", with_rare(3))
     coefficients = df_of(fit.tidy())

@@ -89,7 +89,7 @@ def each_part(
         return [squared(mix((np.sqrt(own) * factors * pooled.whole_correlation).T)) for own in kinds]
 
     def variance(scaled: Cells, parts: list[np.ndarray]) -> Float[np.ndarray, "c D"]:
-        return np.array([squared(scaled.T), squared(hat.sums(scaled).T)][: len(parts)]).T @ parts
+        return np.array([squared(pooled.persisting(scaled).T), squared(hat.sums(scaled).T)][: len(parts)]).T @ parts
 
     whole, taken = columns * pooled.scale, hat.transposed(columns[:, None])[:, 0] * pooled.scale
     plain = of_parts(1.0)
@@ -112,7 +112,7 @@ class _Noise(NamedTuple):
 def _noise(pooled: Pooled, sensitivities: Float[np.ndarray, "Q D n"], components: np.ndarray) -> _Noise:
     scaled, (row, common) = sensitivities * pooled.scale, pooled.variances
     sums = scaled[..., :0] if pooled.hat.units is None else pooled.hat.sums(scaled)
-    return _Noise((np.sqrt(row) * components).T @ scaled, (np.sqrt(common) * components).T @ sums)
+    return _Noise(pooled.persisting((np.sqrt(row) * components).T @ scaled), (np.sqrt(common) * components).T @ sums)
 
 
 def _pooled_moments(pooled: Pooled, sensitivities: Float[np.ndarray, "Q D n"]) -> list[np.ndarray]:

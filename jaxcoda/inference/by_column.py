@@ -128,7 +128,9 @@ def _noise_across(pooled: Pooled, portions: Cells) -> list[tuple[Cells, Float[np
     def root(sensitivity: Cells, others: Cells) -> Cells:
         scores, inverse = _root(pooled, others)
         scaled = pooled.scale * (sensitivity - combine(gram(sensitivity, scores) @ inverse, others))
-        noise = row @ (row.T @ scaled) + hat.spread(common @ (common.T @ hat.sums(scaled)))
+        noise = row @ pooled.persisting(pooled.persisting(row.T @ scaled)) + hat.spread(
+            common @ (common.T @ hat.sums(scaled))
+        )
         return pooled.scale * np.tensordot(inverse_root(np.tensordot(scaled, noise, ((1, 2), (1, 2)))), noise, 1)
 
     whole, borrowed = root(across, columns), hat(root(hat.transposed(across), hat.transposed(columns)))
@@ -143,7 +145,9 @@ def _columns(hat: Hat) -> Float[np.ndarray, "k D n"]:
 def _root(pooled: Pooled, sensitivity: Cells) -> tuple[Cells, Float[np.ndarray, "D k k"]]:
     """Scores that, one at a time, give these sensitivities their pooled covariance; and the inverse root of that."""
     hat, (row, common), scaled = pooled.hat, pooled.variances, pooled.scale * sensitivity
-    noise = row * scaled if hat.units is None else row * scaled + common * hat.spread(hat.sums(scaled))
+    noise = row * pooled.persisting(pooled.persisting(scaled))
+    if hat.units is not None:
+        noise += common * hat.spread(hat.sums(scaled))
     inverse = inverse_root(gram(scaled, noise))
     return pooled.scale * combine(inverse, noise), inverse
 

@@ -1,14 +1,16 @@
 """The pooled model of the noise, which stands in for what a unit's own residuals cannot show."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
 from jaxcoda.inference.algebra import gram, largest_eigenpairs
-from jaxcoda.inference.leverage import MAX_RANK, Cells, Hat
+from jaxcoda.inference.leverage import MAX_RANK, Cells, Codes, Hat
+from jaxcoda.inference.linearization import Linearization
+from jaxcoda.inference.persistence import Persistence, find_periods
 
 NOTABLE = 0.02
 """The pooled model is left out unless a unit's leverage, or a fifth of it times the excess kurtosis, is this large.
@@ -29,19 +31,25 @@ class Variances(NamedTuple):
 class Pooled:
     """A cell's score is `scale` times the sum of two noises: its row's, and one common to its cluster.
 
-    The scale is the row's weight times the cell's information to the `power` that `Loss.noise_power` gives, if any.
+    The scale is the row's weight times the cell's information to the loss's `noise_power`, for a fit's `mean`.
+    If one of the `factors` holds the clusters' periods, the rows' noise may persist across them.
     """
 
     def __init__(
-        self, hat: Hat, scores: Cells, row_weights: Cells, power: Callable[[], np.ndarray | float] | None = None
+        self,
+        hat: Hat,
+        scores: Cells,
+        row_weights: Cells,
+        mean: Linearization | None = None,
+        factors: Sequence[Codes] = (),
     ) -> None:
-        self.hat, self.scores, self.row_weights, self.power = hat, scores, row_weights, power
+        self.hat, self.scores, self.row_weights, self.mean, self.factors = hat, scores, row_weights, mean, factors
 
     @functools.cached_property
     def scale(self) -> Cells:
-        if self.power is None:
+        if self.mean is None:
             return self.row_weights * (self.hat.weights > 0)
-        return self.row_weights * (self.hat.weights / (self.row_weights + 1e-300)) ** self.power()
+        return self.row_weights * (self.hat.weights / (self.row_weights + 1e-300)) ** self._power
 
     @functools.cached_property
     def notable(self) -> bool:
@@ -86,6 +94,16 @@ class Pooled:
         row = within / (np.maximum(residual_df - between_df, 0) + one_cell)
         return Variances(row, np.maximum(between - row * between_df, 0) / (_total(mean_left * mass) + 0.1 * one_cell))
 
+    def persisting(self, cells: Cells) -> Cells:
+        """The cells times a symmetric root of the correlation of the rows' noise."""
+        return cells if self._persistence is None else self._persistence(cells)
+
+    @functools.cached_property
+    def _persistence(self) -> Persistence | None:
+        if (units := self.hat.units) is None or (periods := find_periods(self.factors, units)) is None:
+            return None
+        return Persistence.of(self.scores / (self.scale * np.sqrt(self.variances.row) + 1e-300), units, periods)
+
     @functools.cached_property
     def correlation(self) -> Float[np.ndarray, "D r"]:
         """A root of the correlation across equations, with its largest components first."""
@@ -103,6 +121,10 @@ class Pooled:
     def tail_weighted(self) -> Float[np.ndarray, "D r"]:
         """`correlation`, with each equation's variance divided by the root of its degrees of freedom."""
         return self.correlation * self.df**-0.25
+
+    @functools.cached_property
+    def _power(self) -> np.ndarray | float:
+        return 0.0 if self.mean is None else self.mean.loss.noise_power(self.mean.fit)
 
     @functools.cached_property
     def _weights(self) -> Cells:
@@ -140,7 +162,25 @@ class Pooled:
         if len(hat.weights) > 1:
             weighted = count(self.left * hat.weights * inverse_weights) / count(self._residuals**2 * inverse_weights)
             kurtosis = np.maximum(kurtosis, weighted)
-        return np.maximum(kurtosis - 3, 0), units
+        return np.maximum(kurtosis - 3, np.clip(self._implied_kurtosis(), 0, units)), units
+
+    def _implied_kurtosis(self) -> ByEquation | float:
+        """The excess kurtosis that goes with the spread of an amount, which a few units are too few to show.
+
+        An amount whose variance grows as its mean to the power P has P (2P - 1) times its squared coefficient of
+        variation (Tweedie, 1984). A share of variance v has at most 1 / v - 6, as a single choice does.
+        """
+        if self.mean is None or not self.mean.loss.fits_amounts:
+            return 0.0
+        hat, fit, power = self.hat, self.mean.fit, 2 * self._power
+        scores = self.scores * self.mean.unit
+        squares = np.maximum(hat.sums(scores) ** 2, hat.sums(scores**2))
+        kurtosis = power * (2 * power - 1) * _total(squares / (hat.sums(hat.weights) + 1e-300)) / _total(hat.weights)
+        if len(self.scores) == 1:
+            return kurtosis
+        weights = self.row_weights * (hat.weights > 0)
+        variance = _total(weights * (fit.rows.y - np.exp(fit.fitted)) ** 2) / _total(weights)
+        return np.minimum(kurtosis, 1 / variance - 6)
 
 
 def _unit_rows(root: np.ndarray) -> np.ndarray:

@@ -5,7 +5,7 @@ corrected, gets the weight 1 - h^2, which multiplies its squared score by 1 + h.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from jaxtyping import Float
@@ -30,10 +30,16 @@ class Robust:
         units: Each row's cluster, or `None` if the rows are the units.
         by_part: The by-part columns less what the other terms explain, if there are any.
         design: The rows whose columns give the leverage; by default the fit's own.
+        factors: The rows' levels in the model's factors, among which may be the clusters' periods.
     """
 
     def __init__(
-        self, linear: Linearization, units: Codes | None, by_part: Cells | None = None, design: Rows | None = None
+        self,
+        linear: Linearization,
+        units: Codes | None,
+        by_part: Cells | None = None,
+        design: Rows | None = None,
+        factors: Sequence[Codes] = (),
     ) -> None:
         model, rows, scores = linear.model, linear.fit.rows, linear.scores
         self.units, self.scores, design = units, scores, rows if design is None else design
@@ -42,7 +48,7 @@ class Robust:
         x = design.x if design.between is None else np.concatenate([design.x, design.between])
         shared = 0 if by_part is None else len(model.by_part.shared)
         hat = Hat(weights, units, x, by_part, shared, rows.levels, orthonormal=alike and design.between is None)
-        self.mean = Pooled(hat, scores.cells, rows.weights, functools.partial(linear.loss.noise_power, linear.fit))
+        self.mean = Pooled(hat, scores.cells, rows.weights, linear, factors)
         self.own: Pooled | None = None
         if model.dispersion is not None:
             self.own = Pooled(Hat(rows.weights[None], units, model.dispersion.design(design)), scores.own, rows.weights)

@@ -194,7 +194,7 @@ class Sampling:
         by_part = None if self.setup.by_part is None else self.setup.by_part.cells[..., : self.setup.sample.n]
         if isinstance(linear, Stratified):
             return [StratifiedRobust(linear, self._ways[0], by_part)]
-        return [Robust(linear, units, by_part) for units in self._ways]
+        return [Robust(linear, units, by_part, factors=() if units is None else self._factors) for units in self._ways]
 
     @functools.cached_property
     def _ways(self) -> list[Codes | None]:

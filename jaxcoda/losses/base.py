@@ -24,7 +24,7 @@ DRAWS = 2000
 SHORTCUTS = (
     *("fused", "expand", "smooth", "bounded", "quadratic", "canonical", "least_pivot", "offered", "pull_back"),
     *("reported", "information", "classical", "assumes_distribution", "likelihood", "quantiles", "for_replicates"),
-    *("limit", "correction"),
+    *("limit", "correction", "fits_amounts"),
 )
 """The members of a loss that follow from its formula, and so need not hold for a subclass with another."""
 
@@ -51,6 +51,8 @@ class Loss(abc.ABC):
     unless it is declared with `keeps_shortcuts=True`.
     """
 
+    fits_amounts: ClassVar[bool] = False
+    """Whether a score is the mean of an amount, which is its `information`, less that amount, tail and all."""
     fused: ClassVar[bool] = False
     """Whether it has `expand`."""
     smooth: ClassVar[bool] = True

@@ -46,6 +46,7 @@ class Divergence(Loss):
 @dataclass(frozen=True)
 class KL(Divergence):
     name = "kl"
+    fits_amounts = True
     bounded = False
     canonical = True
     correction = "pairwise"
@@ -100,6 +101,7 @@ class Hellinger(Divergence):
 @dataclass(frozen=True)
 class Chi2(Divergence):
     name = "chi2"
+    fits_amounts = True
     bounded = False
     cell = staticmethod(functions.chi2_cell)
 

@@ -175,6 +175,7 @@ class Multinomial(Loss):
     """Maximum likelihood for counts of independent cases: KL weighted by each row's total."""
 
     name = "multinomial"
+    fits_amounts: ClassVar[bool] = True
     correction = "pairwise"
     fused: ClassVar[bool] = True
     bounded: ClassVar[bool] = False

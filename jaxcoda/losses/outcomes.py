@@ -136,6 +136,7 @@ class Poisson(Outcome):
     """Poisson regression of a count, or of any amount that is not negative."""
 
     name = "poisson"
+    fits_amounts = True
     link = Log()
     measure = "rate"
     correction = None

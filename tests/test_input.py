@@ -244,7 +244,7 @@ def test_prediction_keeps_labels_and_names_unseen_levels(lake):
 
 
 def test_datasets_carry_their_credit():
-    assert [jc.datasets.load(name).shape[0] for name in jc.datasets.names()] == [521, 1519, 39, 840, 550, 160]
+    assert [jc.datasets.load(name).shape[0] for name in jc.datasets.names()] == [521, 1519, 39, 840, 550, 160, 1689]
     assert all("Source:" in jc.datasets.describe(name) for name in jc.datasets.names())
     with pytest.raises(jc.DataError, match="arctic_lake"):
         jc.datasets.load("arctic")

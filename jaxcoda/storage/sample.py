@@ -34,6 +34,9 @@ def read_sample(form: dict[str, Any], plain: Plain, spec: Specification) -> Samp
     index, arrays = _read_index(form["labels"], plain), plain.arrays
     frame = pd.concat([_read_column(entry, plain) for entry in form["columns"]], axis=1).set_axis(index)
     cells = (len(spec.response.parts), len(index))
+    spells = checked(arrays, "rows/spells", (3, len(index))) if spec.response.censored else None
+    if spells is not None and not np.isin(spells[2], np.arange(len(index))).all():
+        raise ValueError("rows/spells does not number the strata")
     return Sample(
         frame=frame,
         kept=arrays["rows/kept"],
@@ -45,7 +48,7 @@ def read_sample(form: dict[str, Any], plain: Plain, spec: Specification) -> Samp
         clusters=checked(arrays, "rows/clusters", (len(spec.cluster), len(index))) if spec.cluster else None,
         blanks=form["blanks"],
         strata=Strata(*checked(arrays, "rows/strata", (2, len(index)))) if spec.strata else None,
-        spells=checked(arrays, "rows/spells", (3, len(index))) if spec.response.censored else None,
+        spells=spells,
     )
 
 

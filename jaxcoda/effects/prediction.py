@@ -161,7 +161,7 @@ def _means(estimate: Estimate, at: Points, covariance: Covariance | None, level:
     quantity: Any = Anchored(Mean()) if estimate.anchored else Mean()
     inputs: Any = at.matrix(), at.available
     inputs = (inputs, anchors(estimate, at.frame.index)) if estimate.anchored else inputs
-    shares, absences = estimate.spec.response.compositional, covariance and estimate.absences
+    shares, absences = estimate.spec.response.compositional, None if covariance is None else estimate.absences
     return evaluate(quantity, estimate.model, inputs, covariance, level=level, shares=shares, absences=absences)
 
 

@@ -141,7 +141,7 @@ class _Noise(NamedTuple):
             whole = sums @ sums + np.minimum(taken, 1) @ amounts**2 - squares.sum()
             # Where no cluster has two rows of the part, they may be as alike as can be.
             own = np.array([seen, whole]) / pairs if pairs > 1e-9 * spread.sum() else [squares.sum() / spread.sum()] * 2
-            common.append((units, *np.maximum(own, 0)))
+            common.append((units, max(own[0], 0), max(own[1], 0)))
         return cls(max((squares.sum() - spread @ unit) / spread.sum(), 0) + unit, common)
 
     def variance(

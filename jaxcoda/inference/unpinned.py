@@ -46,7 +46,7 @@ class Unpinned(eqx.Module):
         model = self.model.value
         rows = model.split(row, available)
 
-        def at_row(listed: Array, *absorbed: Array) -> Array:
+        def at_row(listed: Array | np.ndarray, *absorbed: Array | np.ndarray) -> Array:
             inside = jnp.where(model.pins.inside(rows)[:, None], listed, jnp.nan)
             return jnp.vstack([inside, *(jnp.take(a, rows.levels[i], 0, mode="clip") for i, a in enumerate(absorbed))])
 

@@ -67,10 +67,35 @@ def test_demand_and_its_errors_are_the_nested_logits(nested):
     found = tables(nested)
     assert_allclose(found.estimate, at(theta), rtol=1e-9)
     assert_allclose(found.std_error, np.sqrt(np.sum(jacobian * (covariance @ jacobian), axis=0)), rtol=1e-5)
-    assert_allclose(nested.predict(FIRST), FIRST.share)
+    assert_allclose(nested.predict(FIRST.astype({"market": str})), FIRST.share)
     assert nested.iia_test().p_value < 1e-6
     size, price = nested.params.iloc[1:3, 0]
     assert_allclose(nested.willingness_to_pay("price").set_index("term").estimate["size"], -size / price)
+
+
+@pytest.mark.parametrize("instrument", ["cost", "I(cost + 3 * np.sin(99 * size))", "np.sin(99 * size)"])
+def test_what_divides_by_the_slope_has_the_interval_of_the_test_that_it_inverts(instrument):
+    fit = jc.fit(f"share ~ size + [price ~ {instrument}]", DATA, long=LINES)
+    slope, paid = fit.tidy().iloc[-1], fit.willingness_to_pay("price").iloc[-1]
+    ends = np.where((ends := slope[NUMBERS[2:]].to_numpy(float)) < 0, slope.estimate / ends, np.inf)
+    for table in (fit.markups("price", "firm", FIRST), fit.surplus("price", FIRST)):
+        assert_allclose(table[NUMBERS[2:]].iloc[0], table.estimate.iloc[0] * ends)
+    for end in paid[NUMBERS[2:]]:
+        assert np.isinf(end) == (slope.conf_high > 0)
+        if np.isfinite(end):
+            assert_allclose(fit.wald_test(np.array([[0, 1, end]])).p_value, 0.05, rtol=1e-5)
+
+
+def test_a_part_that_is_held_at_zero_sells_nothing_and_repeated_rows_are_anchored():
+    data = DATA.assign(late=DATA.market >= 20, times=1 + DATA.market % 2)
+    options = {"long": LABELED, "by_part": ["price"]}
+    fit = jc.fit("share ~ price + late", data, frequencies="times", **options)
+    assert_allclose(fit.anchored().predict(data[:8]).iloc[0, :8], FIRST.share)
+    with pytest.warns(UserWarning, match="exactly 0"):
+        fit = jc.fit(
+            "share ~ price + late", data.assign(share=data.share * (data.late | (data["product"] != "b"))), **options
+        )
+    pd.testing.assert_frame_equal(*(fit.markups("price", "firm", at) for at in (data[:8], data[:8].drop(1))))
 
 
 def test_a_labeled_nested_fit_is_anchored_and_has_the_same_closed_forms():
@@ -95,7 +120,15 @@ def test_unlabeled_parts_are_labeled_ones_without_intercepts(method, terms):
     after = DATA[DATA["product"] != "a"].assign(price=1.1 * DATA.price)
     got, want = (own.compare(DATA, after)[NUMBERS] for own in (fit, labeled))
     assert_allclose(got, want, rtol=1e-5, atol=1e-15)
-    if method == "logratio":
+    if method == "kl":
+        equal = np.log(
+            (shares := DATA.share / (rows := DATA.groupby("market").share).transform("sum")) * rows.transform("size")
+        )
+        assert_allclose(fit.rsquared, 1 - fit.objective / (shares @ equal))
+        assert "price" in str(
+            jc.fit(formula, DATA, long=jc.Long("market", "product", unlabeled=True), cluster="market").summary()
+        )
+    else:
         assert_allclose(fit.overidentification_test().statistic, labeled.overidentification_test().statistic)
 
 
@@ -153,8 +186,15 @@ def test_bad_lines_are_refused(change, options, message):
 
 
 def test_what_has_no_meaning_is_refused(nested):
+    rising = jc.fit(NESTED, DATA.assign(price=10 - DATA.price), long=LINES, nests="nest")
     with pytest.raises(jc.DataError, match="wrong sign for a markup"):
-        jc.fit(NESTED, DATA.assign(price=10 - DATA.price), long=LINES, nests="nest").markups("price", "firm", FIRST)
+        rising.markups("price", "firm", FIRST)
+    with pytest.raises(jc.DataError, match="wrong sign for willingness"):
+        rising.willingness_to_pay("price")
+    with pytest.raises(jc.DataError, match="by line or by part"):
+        nested.markups("price", FIRST.firm, FIRST)
+    with pytest.raises(jc.DataError, match="share one lambda"):
+        jc.fit("share ~ price + [log_share_in_nest:C(nest) ~ count:C(nest)]", DATA, long=LINES, nests="nest")
     with pytest.raises(jc.DataError, match="needs parts with labels"):
         nested.scenario("price", FIRST)
     with pytest.raises(jc.DataError, match="one fit at a time"):

@@ -113,6 +113,8 @@ def test_a_composition_is_instrumented_in_each_log_ratio(tmp_path):
         ("y ~ [x + x2 ~ z1]", {}, "too few instruments: 1 for the 2"),
         ("y ~ w + [x ~ w]", {}, "too few instruments: 0"),
         ("y ~ [x ~ z1] + x:w", {}, "x is endogenous, but is also read"),
+        ("y ~ C(k):w + [x ~ z1 + w]", {}, "overlaps the exogenous terms"),
+        ("y ~ 0 + [x ~ C(g)] + C(k)", {}, "overlaps the exogenous terms"),
         ("y ~ [g ~ z1] | g", {}, "do not move g"),
         ("y ~ [x ~ z1]", {"penalty": jc.Ridge(1.0)}, "takes no `penalty`"),
         ("y ~ [x ~ z1]", {"vcov": "bootstrap"}, "takes no instruments"),

@@ -77,3 +77,8 @@ def _check_exogenous(main: Design, first: Design) -> None:
             f"{listing(both) or 'The term before the ~ in [ ]'} is endogenous, but is also read by an exogenous term "
             "or an instrument. Put every term that reads it before the ~, as in [x + x:w ~ z + z:w]."
         )
+    if len({len(a.all_columns) - len(own_columns(a, b)) for a, b in ((main, first), (first, main))}) > 1:
+        raise DataError(
+            "A term in [ ] overlaps the exogenous terms, which are their own instruments already. Keep the intercept, "
+            "and leave out of [ ] what those terms span, as g:w spans w."
+        )

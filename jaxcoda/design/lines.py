@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
 
-from jaxcoda.design.compositions import part_names
-from jaxcoda.design.frames import number_levels, select
+from jaxcoda.design.compositions import part_name, part_names
+from jaxcoda.design.frames import combinations, number_levels, select
 from jaxcoda.design.long import OUTSIDE, Long, number_rows
 from jaxcoda.design.specification import Sample, Specification
 from jaxcoda.errors import DataError, in_rows
@@ -53,6 +53,10 @@ class Layout(NamedTuple):
         """For each line, the sum over its row."""
         return np.bincount(self.rows, values)[self.rows]
 
+    def nests(self, table: pd.DataFrame, column: str) -> Int[np.ndarray, " n"]:
+        """A number for each line's row and nest."""
+        return combinations([pd.Series(self.rows), pd.Series(pd.factorize(select(table, [column])[column])[0])])[0]
+
     def slots(self, order: Int[np.ndarray, " n"]) -> Int[np.ndarray, " n"]:
         """Each line's number within its row, given an `order` of the lines that sorts the rows."""
         counts, slots = np.bincount(self.rows), np.empty(len(order), int)
@@ -61,10 +65,8 @@ class Layout(NamedTuple):
 
     def positions(self, other: "Layout") -> Int[np.ndarray, " m"]:
         """Where each line of `other` is among these, or -1."""
-        rows, parts = (
-            self.labels.get_indexer(other.labels)[other.rows],
-            self.names.get_indexer(other.names)[other.parts],
-        )
+        rows = find_rows(self.labels, other.labels)[other.rows]
+        parts = self.names.get_indexer(other.names)[other.parts]
         return pd.Index(self.cells).get_indexer(
             np.where(np.minimum(rows, parts) < 0, -1, rows * len(self.names) + parts)
         )
@@ -99,9 +101,19 @@ class Lines:
 
     def with_helpers(self, table: pd.DataFrame, layout: Layout) -> pd.DataFrame:
         """New lines with the columns that the fit made for itself. A new row takes the first row's effect."""
-        known = self.layout.labels.get_indexer(layout.labels) if self.sample else np.zeros(len(layout.labels), int)
+        known = find_rows(self.layout.labels, layout.labels) if self.sample else np.zeros(len(layout.labels), int)
         within = {} if self.nests is None else {WITHIN: 0.0}
         return table.assign(**{row_column(self.long): np.maximum(known, 0)[layout.rows]}, **within)
+
+
+def find_rows(known: pd.Index, labels: pd.Index) -> Int[np.ndarray, " m"]:
+    """Where each label first is among the `known`, or -1. As with parts, a label is the same as text or as a number."""
+    first = np.flatnonzero(~known.duplicated())
+    if (found := known[first].get_indexer(labels)).min(initial=0) < 0:
+        texts = [pd.MultiIndex.from_frame(own.to_frame().astype(object).map(part_name)) for own in (known, labels)]
+        first = np.flatnonzero(~texts[0].duplicated())
+        found = texts[0][first].get_indexer(texts[1])
+    return np.append(first, -1)[found]
 
 
 def row_column(long: Long) -> str:

@@ -14,7 +14,7 @@ import pandas as pd
 from jaxtyping import Float
 
 from jaxcoda.design.formula import Names, split_absorbed, split_formula, split_instruments
-from jaxcoda.design.frames import as_frame, combinations, missing_rows, numbers, select
+from jaxcoda.design.frames import as_frame, missing_rows, numbers, select
 from jaxcoda.design.instruments import prepare_instrumented
 from jaxcoda.design.line_clusters import prepare_clustered
 from jaxcoda.design.lines import WITHIN, Layout, Lines, row_column
@@ -64,9 +64,7 @@ def prepare_unlabeled(
         shares, rest = _shares(table, response, long, layout, regression)
         helpers = {row: layout.rows, RESPONSE: np.log(shares / rest) if regression else shares}
         if nests is not None:
-            groups = combinations([pd.Series(layout.rows), pd.Series(pd.factorize(select(table, [nests])[nests])[0])])[
-                0
-            ]
+            groups = layout.nests(table, nests)
             helpers[WITHIN] = np.log(shares / np.bincount(groups, shares)[groups])
         table = table.assign(**helpers)
         own = by_row and regression and effects is None and len(layout.labels) > 1
@@ -84,6 +82,8 @@ def prepare_unlabeled(
             problem, layout, table, shares = read(table[kept])
     for notice in notices:
         warn(notice)
+    if nests is not None and [c for c in problem.spec.design.columns if WITHIN in c] != [WITHIN]:
+        raise DataError(f"Nests named by a column share one lambda, so {WITHIN} enters once, and as it is.")
     dropped = given.index[:0] if len(table) == len(given) else given.index[layout.positions(Layout.of(long, given)) < 0]
     sample = dataclasses.replace(problem.sample, dropped=dropped)
     problem = dataclasses.replace(problem, sample=sample)

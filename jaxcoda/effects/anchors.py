@@ -12,6 +12,7 @@ import pandas as pd
 from jaxtyping import Array, Bool, Float
 
 from jaxcoda.design.compositions import locate
+from jaxcoda.design.lines import find_rows
 from jaxcoda.design.points import points
 from jaxcoda.errors import DataError
 from jaxcoda.estimation.estimate import Estimate
@@ -81,7 +82,7 @@ def anchored(estimate: Estimate) -> Estimate:
 def anchors(estimate: Estimate, labels: pd.Index) -> Anchor:
     """Those of the rows with these labels."""
     sample, long = estimate.require_sample(), estimate.spec.long
-    found = sample.frame.index.get_indexer(labels)
+    found = find_rows(sample.frame.index, labels)
     rows = points(estimate.spec, sample).take(np.maximum(found, 0))
     shares = sample.observed[np.maximum(found, 0)]
     available = shares > 0

@@ -13,12 +13,14 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Array, Float
 
+from jaxcoda.design.compositions import part_name
 from jaxcoda.design.frames import missing_cells, select
 from jaxcoda.design.lines import WITHIN
 from jaxcoda.design.long import long_parts, pivot, wide_names
 from jaxcoda.effects.rows import COLUMNS
 from jaxcoda.effects.utilities import Bucket, Demand, Markets, markets
 from jaxcoda.errors import DataError, check_level, in_rows, listing, unknown, warn
+from jaxcoda.estimation.covariance import Covariance
 from jaxcoda.estimation.estimate import Estimate
 from jaxcoda.inference import coefficients
 from jaxcoda.inference.delta import Batch, grouped
@@ -168,7 +170,7 @@ def markups(estimate: Estimate, price: str, firm: Any, at: Any, available: Any, 
         sold = bucket.lines >= 0
         return Cells((np.where(sold, owners[bucket.lines], -1), np.where(sold, prices[bucket.lines], 1)), sold)
 
-    table = tabulate(estimate, rows, "lerner", cells, False, level)
+    table = _over_slope(estimate, tabulate(estimate, rows, "lerner", cells, False, level))
     table.insert(2, "cost", in_order(rows, prices) * (1 - table["estimate"]))
     if negative := int((table["cost"] < 0).sum()):
         warn(
@@ -198,9 +200,10 @@ def surplus(estimate: Estimate, price: str, at: Any, average: Any, available: An
                 "Surplus is measured against an outside good, which every row must offer, in a nest of its own if "
                 "there are nests. Fit with Long(..., outside=True)."
             )
-    return tabulate(
+    table = tabulate(
         estimate, rows, "surplus", lambda b: Cells((b.lines >= 0,), b.lines.max(axis=1) >= 0), average, level
     )
+    return _over_slope(estimate, table)
 
 
 def willingness_to_pay(estimate: Estimate, price: str, level: float) -> pd.DataFrame:
@@ -220,16 +223,52 @@ def willingness_to_pay(estimate: Estimate, price: str, level: float) -> pd.DataF
         return np.concatenate([table.read(model)[..., 0] for table in tables], axis=-1)
 
     values, own, covariance = read(estimate.model), [terms.index(price)], estimate.covariance
+    if not values[own] < 0:
+        raise _rising(price, "", "willingness to pay")
     ratios, varied = -values / values[own], None
     if covariance is not None:
-        changes = read(unflatten(estimate.model, covariance.directions()))
-        varied = -(changes + ratios * changes[:, own]) / values[own]
+        changes = read(unflatten(estimate.model, covariance.directions(jointly=True))) / -values[own]
+        varied = changes + ratios * changes[:, own]
         if covariance.draws is not None:
             draws = read(unflatten(estimate.model, covariance.draws))
             varied = np.concatenate([-draws / draws[:, own], varied])
-    found = interval(ratios, varied, covariance, check_level(level))
+    found = interval(ratios, varied, covariance, level := check_level(level))
+    if covariance is not None and covariance.draws is None:
+        below, above = _fieller(varied, found.std_error + 1e-300, changes[:, own], covariance, level)
+        found = found._replace(conf_low=ratios - below, conf_high=ratios + above)
     table = pd.DataFrame({"term": terms} | {name: getattr(found, name) for name in COLUMNS})
     return table[~table["term"].isin([price, WITHIN])].reset_index(drop=True)
+
+
+def _fieller(
+    ratios: np.ndarray, error: np.ndarray, divisor: np.ndarray, covariance: Covariance, level: float
+) -> np.ndarray:
+    """How far below and above -b / a a test accepts b + w a = 0 (Fieller, 1954), by bisection.
+
+    `ratios` and `divisor` are the changes of -b / a, which has this `error`, and of a / |a|.
+    """
+    sides, angle = np.stack([-ratios, ratios], axis=1) / error, np.full((2, len(error)), np.pi / 4)
+    if interval(-np.ones(1), divisor, covariance, level).conf_high >= 0:
+        return angle + np.inf
+    for step in np.pi / 8 / 2.0 ** np.arange(30):
+        test = interval(-np.sin(angle), np.cos(angle) * sides + np.sin(angle) * divisor[:, None], covariance, level)
+        angle += np.where(test.conf_high > 0, step, -step)
+    return error * np.tan(angle)
+
+
+def _over_slope(estimate: Estimate, table: pd.DataFrame) -> pd.DataFrame:
+    """What divides by the price's slope takes its interval from its reciprocal, which is linear in that slope."""
+    if estimate.uncertainty.vcov != "bootstrap":
+        for end in ("conf_low", "conf_high"):
+            table[end] = table["estimate"] / (2 - table[end] / table["estimate"]).clip(lower=0)
+    return table
+
+
+def _rising(price: str, where: str, what: str) -> DataError:
+    return DataError(
+        f"Demand does not fall with {price!r}{where}: its coefficient has the wrong sign for {what}. If sellers raise "
+        f"prices when demand is high, instrument it: [{price} ~ cost]."
+    )
 
 
 def in_order(rows: Markets, values: np.ndarray) -> np.ndarray:
@@ -242,11 +281,7 @@ def _falling_slopes(estimate: Estimate, rows: Markets, price: str, what: str) ->
     """Each line's utility of a unit of the price, if demand falls with it everywhere."""
     slopes = tabulate(estimate, rows, "slopes", lambda bucket: Cells((), bucket.lines >= 0), False, None)
     if len(rising := slopes[~(slopes["estimate"] < 0)]):
-        raise DataError(
-            f"Demand does not fall with {price!r} for {rising['part'].iloc[0]!r} {in_rows(rising['row'].unique())}: "
-            f"its coefficient has the wrong sign for {what}. If sellers raise prices when demand is high, instrument "
-            f"it: [{price} ~ cost]."
-        )
+        raise _rising(price, f" for {rising['part'].iloc[0]!r} {in_rows(rising['row'].unique())}", what)
     if (lambdas := coefficients.dissimilarity(estimate).estimate.min(initial=1)) <= 0:
         raise DataError(f"Lambda is {lambdas:.3g}, and {what} needs it above 0. Use other nests, or none.")
     return slopes
@@ -255,8 +290,10 @@ def _falling_slopes(estimate: Estimate, rows: Markets, price: str, what: str) ->
 def _owners(estimate: Estimate, rows: Markets, firm: Any) -> np.ndarray:
     """A number for each line's owner, or -1."""
     long = estimate.spec.long if estimate.lines is None else estimate.lines.long
+    if isinstance(firm, pd.Series) and firm.index.name is None and pd.api.types.is_integer_dtype(firm.index):
+        raise DataError("`firm` may be numbered by line or by part. Name a column of `at`, or give a dict by part.")
     if isinstance(firm, Mapping | pd.Series) or (long is not None and isinstance(firm, str) and firm == long.part):
-        named = pd.Series(rows.names, rows.names) if isinstance(firm, str) else pd.Series(firm).rename(str)
+        named = pd.Series(rows.names, rows.names) if isinstance(firm, str) else pd.Series(firm).rename(part_name)
         by_part, owners = pd.factorize(named.reindex(rows.names))[0], np.full(len(rows.values) + 1, -1)
         for bucket in rows.buckets:
             owners[bucket.lines] = by_part[bucket.parts]

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxcoda.design.frames import as_frame, combinations, missing_rows, select
+from jaxcoda.design.frames import as_frame, missing_rows, select
 from jaxcoda.design.lines import WITHIN, Layout, Lines
 from jaxcoda.design.long import OUTSIDE
 from jaxcoda.design.moves import Move
@@ -199,10 +199,12 @@ def _labeled(estimate: Estimate, at: Any, name: str | None, relative: bool, avai
         raise DataError(f"{name!r} must be a variable in `by_part`, whose columns no other term reads.")
     values = rows.variables[str(variable.alias)].T
     offered = np.ones(values.shape, bool) if rows.available is None else rows.available
+    if (model := estimate.model).pins is not None:  # a part that is held at 0 sells nothing
+        offered = offered & ~model.pins(model.split(rows.matrix().T)).T
     anchor = anchors(estimate, rows.frame.index) if estimate.anchored else None
     inputs = row_map.inputs(rows.design, rows.variables, rows.frame.index), rows.available, anchor
     parts = np.where(offered, np.arange(values.shape[1]), -1)
-    lines = np.where(np.isnan(values), -1, np.arange(values.size).reshape(values.shape))
+    lines = np.where(np.isnan(values) | ~offered, -1, np.arange(values.size).reshape(values.shape))
     table = rows.frame if at is None or isinstance(at, str) else as_frame(at, "at")
     names, buckets = pd.Index(estimate.spec.response.parts), [Bucket(inputs, np.arange(len(values)), parts, lines)]
     return Markets(
@@ -226,8 +228,7 @@ def _unlabeled(estimate: Estimate, lines: Lines, table: pd.DataFrame, name: str 
     anchor, held = _line_anchors(lines, layout, rows) if estimate.anchored else (None, False)
     slots, nests = layout.slots(np.argsort(layout.rows, stable=True)), None
     if lines.nests is not None:  # a nest is numbered by the last of its slots
-        groups = combinations([pd.Series(layout.rows), pd.Series(pd.factorize(table[lines.nests])[0])])[0]
-        nests = pd.Series(slots).groupby(groups).transform("max").to_numpy()
+        nests = pd.Series(slots).groupby(layout.nests(table, lines.nests)).transform("max").to_numpy()
 
     def bucket(chosen: np.ndarray, width: int) -> Bucket:
         places, index = np.full(len(layout.labels), -1), np.full((len(chosen), width + 1), -1)

@@ -63,7 +63,11 @@ def measures(estimate: Estimate) -> Measures:
         )
     else:
         declared = estimate.require_sample().available if offered is fit.rows.available else offered
-        null = (y @ w)[:, None] * (np.ones(y.shape) if declared is None else declared)
+        declared, means = np.ones(y.shape) if declared is None else declared, y @ w
+        if estimate.lines is not None:  # a slot is no part, so all lines have one mean
+            inside = slice(len(estimate.spec.response.columns))
+            means[inside] = means[inside].sum() / np.sum(declared[inside] @ w)
+        null = means[:, None] * declared
         gaps = (np.log(np.where(y > 0, y, 1) / np.maximum(a, 1e-300)) for a in (m, null / null.sum(axis=0)))
         geometry, (left, whole) = "KL", (np.sum((y * gap) @ w) for gap in gaps)
     rsquared, error = float(1 - left / whole) if whole > 1e-25 else np.nan, float(np.abs(y - m).mean(axis=0) @ w)

@@ -47,7 +47,7 @@ class ByProbe(NamedTuple):
 
     def __call__(self, probes: Float[np.ndarray, "R ..."]) -> np.ndarray:
         k, count = self.columns.matrix.shape[-1], 0 if self.by_part is None else self.by_part.matrix.shape[-1]
-        components = probes[: len(probes) - count].reshape(-1, k, *probes.shape[1:])
+        components = np.split(probes[: len(probes) - count], (len(probes) - count) // k)
         shares = functools.reduce(np.add, (combine(self.columns.matrix, own) ** 2 for own in components))
         owners = self.columns.owners
         if self.by_part is not None:

@@ -109,6 +109,14 @@ def test_an_average_over_units_that_lack_a_part_stays_narrow():
     assert alone > 0.3 and 0 < together < 4 / len(lacking) * 1.5
 
 
+def test_a_slope_in_a_level_that_lacks_the_part_is_that_of_its_bound():
+    fit, at = jc.fit("a + b + c ~ g + x", GAP), GAP[GAP.g == "south"][:1]
+    slope = fit.elasticities("x", "dydx", at).iloc[2]
+    step = fit.compare(at.assign(x=at.x - 0.01), at.assign(x=at.x + 0.01)).iloc[2]
+    assert slope.estimate == 0 < slope.conf_high - slope.conf_low
+    assert_allclose([slope.conf_low, slope.conf_high], [step.conf_low / 0.02, step.conf_high / 0.02], rtol=1e-3)
+
+
 def test_changes_along_a_combination_and_between_any_levels():
     fit, west = (jc.fit(f"a + b + c ~ x + {g}", GAP) for g in ("g", "C(g, Treatment('west'))"))
     columns = ["estimate", "conf_low", "conf_high", "p_value"]

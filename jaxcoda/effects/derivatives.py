@@ -19,6 +19,7 @@ from jaxcoda.effects.variables import Variable
 from jaxcoda.elasticities import jacobian
 from jaxcoda.errors import DataError, in_rows, unknown
 from jaxcoda.inference.intervals import Estimates
+from jaxcoda.inference.unpinned import Unpinned
 
 KINDS = ("eyex", "eydx", "dyex", "dydx")
 
@@ -45,20 +46,20 @@ class Slopes(eqx.Module):
 
     def with_value(self, model: Any, row: tuple[Any, Array | None]) -> tuple[Float[Array, " D"], Float[Array, " D"]]:
         """The derivative, and the response itself."""
-        (numbers, fixed), available = row
+        ((numbers, fixed), available), released = row, isinstance(model, Unpinned)  # which has only shares
 
         def output(moved: Array) -> tuple[Array, Array]:
-            value = model(self.row_map(moved, fixed), available)
+            value = (model.mean if released else model)(self.row_map(moved, fixed), available)
             return value, value
 
         slopes, value = jacobian(output, numbers, partial(self.move.apply, xp=jnp), log=False, has_aux=True)
         applies = jnp.ones(len(value), bool) if available is None else available & (available | ~self.mover).all()
-        if len(value) > 1:  # log shares. A share that is pinned at 0 does not change, and has no elasticity.
+        if len(value) > 1 and not released:  # log shares. A share that is pinned at 0 does not change, and has no elasticity.
             pinned = jnp.isneginf(value)
             applies = applies & ~(pinned & self.logarithmic)
             value = jnp.exp(value)
             slopes = jnp.where(pinned, 0, slopes) * jnp.where(self.logarithmic, 1, value)
-        else:
+        elif not released:
             slopes, value = slopes * model.link.slope(value, self.logarithmic), model.link.mean(value)
         against = self.against & applies
         slopes = slopes - (against / jnp.maximum(against.sum(), 1)) @ slopes
@@ -132,15 +133,18 @@ def slopes(
     together = variable.move(logs.sum(axis=0), relative)
     _check_reached(rows, variable, variable.move(np.abs(logs).sum(axis=0), relative))
     matrix = variable.by_part and len(logs) > 1 and row_map.slots.aliases(together.marked) == {variable.alias}
-    if matrix and request.average and not (marked.any() or request.estimate.anchored):
+    absences = None if request.logarithmic or request.level is None else request.source.absences
+    bounded = absences is not None and not np.isnan(absences.offsets).all()
+    if matrix and request.average and not (marked.any() or request.estimate.anchored or bounded):
         whole = Substitution(row_map, together, logarithmic, aggregate)
         averages = Blocks(request.source, whole, (inputs, rows.available), rows.weights, request.level)
         wanted = slice(None) if request.selected is None else request.selected
         values = Estimates(*(array[:, wanted][..., variable.owners] for array in request.by_group(averages, True)))
     elif aggregate:
-        values = request.evaluate([Aggregate(slope, np.array(logarithmic)) for slope in quantity], inputs, ratio=True)
+        averaged = [Aggregate(slope, np.array(logarithmic)) for slope in quantity]
+        values = request.evaluate(averaged, inputs, ratio=True, of_means=bounded)
     else:
-        values = request.evaluate(quantity, inputs, **options)
+        values = request.evaluate(quantity, inputs, of_means=bounded, **options)
     if np.isfinite(values.estimate).all():
         return values
     each = dataclasses.replace(request, average=False, level=None, groups=None)

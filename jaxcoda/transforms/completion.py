@@ -58,21 +58,14 @@ def _predictors(
         y = y[:0]
     elif spec.response.compositional and y.all():
         y = np.log(y[1:] / y[0])
-    if problem.offset is not None:
-        y = np.vstack([y, np.exp(problem.offset[: sample.n])])
-    if sample.risk is not None:  # a time enters by its cumulative hazard (White and Royston, 2009)
-        rows = Rows(None, sample.y, sample.weights, risk=sample.risk)
-        y = np.vstack([y, RiskSets(rows, np.zeros(sample.n)).exposure() / sample.weights])
     columns = [y, np.log(sample.weights)[None]]
-    if design.offsets:
-        columns += design.offset(design.variables(sample.frame, sample.available), sample.frame.index)
+    if problem.offset is not None:
+        columns += [offset := problem.offset[: sample.n], np.exp(offset - offset.max())]
     if spec.family.name == "poisson":  # on the scale of the linear predictor
         columns.append(np.log(y + y[y > 0].min() / 2))
-    if sample.spells is not None:  # Nelson and Aalen's cumulative hazard stands for the time (White and Royston 2009)
-        (entry, end, _), events = sample.spells, np.sort(sample.spells[1, y[0] > 0])
-        at_risk = np.searchsorted(np.sort(entry), events) - np.searchsorted(np.sort(end), events)
-        hazard = np.r_[0, np.cumsum(1 / np.maximum(at_risk, 1))][np.searchsorted(events, [entry, end], "right")]
-        columns.append(np.diff(hazard, axis=0))
+    if sample.risk is not None:  # a time enters by its cumulative hazard (White and Royston, 2009)
+        rows = Rows(None, sample.y, sample.weights, risk=sample.risk)
+        columns.append(RiskSets(rows, np.zeros(sample.n)).exposure() / sample.weights)
     for block in design.blocks:
         sources = [source for name, _ in block.factors for source in design.names.used(name).values()]
         if not any(column in parts for source in sources for column in source.columns):

@@ -198,6 +198,19 @@ def test_a_replaced_share_that_follows_a_term_is_named():
     assert not jc.fit("a + b + c ~ x", data, method="logratio", zeros=rule).summary().notes
 
 
+def test_counts_that_were_closed_still_show_their_depth():
+    rng, group = np.random.default_rng(0), np.arange(60) % 2
+
+    def fitted(depth):
+        shares = close(rng.multinomial(depth, close(0.4 ** np.arange(9)[None])[0])).round(6)
+        data = pd.DataFrame(shares).add_prefix("p").assign(group=group)
+        return jc.fit("y ~ group", data, parts={"y": "p*"}, method="logratio", zeros=jc.ZeroReplacement(value=1e-4))
+
+    assert fitted(np.full(60, 200)).changed_parts("group").q_value.min() > 0.05
+    with pytest.warns(UserWarning, match="^group: "), pytest.raises(jc.DataError, match="false discoveries"):
+        fitted(np.where(group, 600, 100)).changed_parts("group")
+
+
 def test_a_joint_test_keeps_its_power_among_many_rare_parts():
     rng, group = np.random.default_rng(0), np.arange(40) % 2
     means = np.r_[np.full(20, 200.0), np.full(130, 2.0)] * np.where(np.arange(150) < 10, 4.0 ** group[:, None], 1)

@@ -54,7 +54,9 @@ class Slopes(eqx.Module):
 
         slopes, value = jacobian(output, numbers, partial(self.move.apply, xp=jnp), log=False, has_aux=True)
         applies = jnp.ones(len(value), bool) if available is None else available & (available | ~self.mover).all()
-        if len(value) > 1 and not released:  # log shares. A share that is pinned at 0 does not change, and has no elasticity.
+        if (
+            len(value) > 1 and not released
+        ):  # log shares. A share that is pinned at 0 does not change, and has no elasticity.
             pinned = jnp.isneginf(value)
             applies = applies & ~(pinned & self.logarithmic)
             value = jnp.exp(value)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxcoda.design.problem import pad
 from jaxcoda.design.response import read_parts
 from jaxcoda.errors import listing
 from jaxcoda.estimation.outcomes import limit_notice
@@ -70,19 +71,34 @@ def _resting_on_few(setup: Setup, vcov: Any) -> Iterator[str]:
 
 
 def _following_depth(setup: Setup) -> Iterator[str]:
-    """Name each term with which the share that stands in for a zero rises or falls."""
+    """Name each term with which the share that stands in for a zero rises or falls, by itself or against one count.
+
+    Counts that were closed still show their depth: a row's small shares are whole multiples of its smallest.
+    """
     spec, sample = setup.spec, setup.sample
-    if not ((replaced := spec.replaced.get(spec.response.name)) and replaced.count and spec.response.columns):
+    replaced = spec.replaced.get(spec.response.name)
+    if not (replaced and replaced.count and spec.response.columns) or replaced.censored:
         return
-    if replaced.censored:
-        return
-    zero = (read_parts(spec.response, sample.frame) == 0) & (sample.y > 0)
-    rows = np.pad(zero.any(axis=0), (0, len(setup.rows.weights) - sample.n))
-    logs = np.zeros(len(rows))
-    logs[rows] = (
-        np.sum(np.log(np.where(zero, sample.y, 1)), axis=0)[rows[: sample.n]] / zero.sum(axis=0)[rows[: sample.n]]
-    )
-    logs[rows] -= logs[rows].mean()
+    amounts = read_parts(spec.response, sample.frame)
+    rows = (zero := (amounts == 0) & (sample.y > 0)).any(axis=0)
+    logs = np.sum(np.log(np.where(zero, sample.y, 1)), axis=0) / np.maximum(zero.sum(axis=0), 1)
+    terms, smallest = list(_followed(setup, logs, rows)), np.min(amounts, axis=0, where=amounts > 0, initial=np.inf)
+    counts = np.where(amounts < 20 * smallest, amounts / smallest, 0)
+    counted = rows & (np.count_nonzero(counts, axis=0) > 2) & (np.abs(counts - counts.round()) < 0.1).all(axis=0)
+    if 2 * counted.sum() > rows.sum():
+        terms += _followed(setup, logs + np.log(amounts.sum(axis=0) / smallest), counted)
+    for term in dict.fromkeys(terms):
+        yield (
+            f"{term}: {FOLLOWS_DEPTH}, by itself or against one count, as it does where the rows' depth does. "
+            f"{spec.family.name!r} then reads a difference in depth as an effect on the rare parts. "
+            "method='kl' and 'dirichlet_multinomial' need no replacement, and are safe from this."
+        )
+
+
+def _followed(setup: Setup, logs: np.ndarray, rows: np.ndarray) -> Iterator[str]:
+    """The terms that explain some of the `logs` in these rows, beyond chance and beyond the other terms."""
+    spec, size = setup.spec, len(setup.rows.weights)
+    logs, rows = pad(np.where(rows, logs - logs[rows].mean(), 0), size, 0), pad(rows, size, False)
 
     def unexplained(kept: np.ndarray) -> tuple[float, int]:
         projection = Projection(kept @ setup.rows.x, setup.factors, rows / rows.sum())
@@ -105,8 +121,4 @@ def _following_depth(setup: Setup) -> Iterator[str]:
             and gain > 0.01 * rows.sum()
             and special.fdtrc(rank - lower, df, gain / (rank - lower) / (least / df + 1e-300)) < 0.01
         ):
-            yield (
-                f"{term}: {FOLLOWS_DEPTH}, as it does where the rows' totals do. "
-                f"{spec.family.name!r} then reads a difference in depth as an effect on the rare parts. "
-                "method='kl' and 'dirichlet_multinomial' need no replacement, and are safe from this."
-            )
+            yield term

@@ -21,6 +21,7 @@ R = json.loads((Path(__file__).parent / "reference" / "outcomes.json").read_text
 DATA = jc.datasets.load("nhanes").head(300)
 DATA = DATA.assign(years=np.ceil(DATA.months / 12), entry=np.floor(DATA.age), site=DATA.stratum * 2 + DATA.psu)
 DATA = DATA.assign(pair=np.arange(300) // 2, hours=DATA.sitting / 60)
+DATA["idle"] = DATA.age * (DATA.groupby("site").dead.transform("sum") == 0)
 AT = pd.DataFrame({"hours": [7.0, 11], "diabetes": [0, 1], "gender": ["Female", "Male"], "months": [12, 24]})
 COX = "Surv(entry, entry + years, dead) ~ hours + diabetes + strata(gender)"
 RATE = "dead ~ hours + diabetes + offset(log(months))"
@@ -87,6 +88,27 @@ def test_a_level_with_no_events_or_only_events_is_fitted_at_its_limit():
     assert np.isinf(limits).any() and list(effects.where(np.isinf(effects), 0)) == list(limits)
     assert_allclose(fit.predict().groupby(DATA.site).mean(), risk, atol=1e-8)
     assert "no events, or only events, in" in str(fit.summary())
+
+
+def test_no_ratio_is_given_between_baselines_that_are_unknown_or_infinite():
+    cox = jc.fit(COX.replace("diabetes", "diabetes:gender"), DATA)
+    assert "gender" not in cox.variables
+    with pytest.raises(jc.DataError, match="'gender' is in strata"):
+        cox.contrasts("gender")
+    with pytest.raises(jc.DataError, match="differ in the strata of gender"):
+        fitted("cox").compare(AT, AT.assign(gender="Male"))
+    panel, idle = fitted("absorbed_logistic"), DATA.site[DATA.idle > 0].iloc[0]
+    with pytest.raises(jc.DataError, match="effects are infinite"):
+        panel.compare(DATA, DATA.assign(site=idle), ratio=True)
+    same = panel.compare(DATA.assign(diabetes=0), DATA.assign(diabetes=1), ratio=True)
+    assert_allclose(same.estimate, np.exp(R["absorbed_logistic"]["coef"][1]), rtol=1e-6)
+    assert same[["before", "after"]].isna().all(axis=None)
+
+
+@pytest.mark.parametrize("dead", [(DATA.dead > 0).astype(object), pd.Categorical(DATA.dead, [1, 0])])
+def test_an_event_is_read_as_a_number_whatever_its_type(dead):
+    fit = jc.fit("dead ~ hours + diabetes", DATA.assign(dead=dead), method="logistic")
+    assert_allclose(fit.params, fitted("logistic").params)
 
 
 def test_a_logistic_panel_of_two_periods_is_the_conditional_logit():
@@ -159,7 +181,11 @@ def test_least_squares_on_an_event_names_the_logistic():
         ("months ~ hours", {"method": "logistic"}, "from 0 to 1, but months"),
         ("I(-dead) ~ hours", {"method": "poisson"}, r"0 or more, but I\(-dead\)"),
         ("I(0 * dead) ~ hours", {"method": "poisson"}, "is 0 in every row"),
-        ("gender ~ hours", {"method": "logistic"}, "gender == 'Male'"),
+        ("gender ~ hours", {"method": "logistic"}, r"'Male'.* I\(gender == "),
+        ("Surv(months, gender) ~ hours", {}, r"I\(gender == "),
+        ("Surv(months, event=dead) ~ hours", {}, "without names such as event="),
+        ("I(dead / psu) ~ hours", {"method": "logistic", "frequencies": "psu"}, "far too small"),
+        ("dead ~ hours + idle | site + gender", {"method": "logistic"}, "no finite optimum in idle"),
         ("Surv(months, psu) ~ hours", {}, "1 for an event"),
         ("Surv(age, entry, dead) ~ hours", {}, "entry is not later than the entry, age"),
         ("Surv(months) ~ hours", {}, "two or three arguments"),

@@ -70,12 +70,10 @@ def choose_family(method: Any, response: Response, available: Any, nests: Any) -
             )
         return Family(loss, loss, loss.link) if isinstance(loss, Outcome) else Family(None, LeastSquares(), Identity())
     if isinstance(loss, Outcome):
-        remedy = (
-            f"Say which value is the event, as in I({response.name} == {response.parts[-1]!r})."
-            if response.one_hot
-            else "For counts of events and non-events, use method='multinomial'."
+        raise DataError(
+            f"Method {loss.name!r} fits one number for each row, and {response.name!r} has parts. For counts of events "
+            "and non-events, use method='multinomial'."
         )
-        raise DataError(f"Method {loss.name!r} fits one number for each row, and {response.name!r} has parts. {remedy}")
     return Family(loss, loss, Softmax()) if nests is None else _nested(loss, nests, response.parts)
 
 

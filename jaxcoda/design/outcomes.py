@@ -19,8 +19,10 @@ def arguments(term: Term, function: str) -> list[str] | None:
     if len(term.factors) != 1 or term.scale != 1 or not term.factors[0].startswith(f"{function}("):
         return None
     call = parsed(term.factors[0])
-    if not isinstance(call, ast.Call) or ast.unparse(call.func) != function or call.keywords:
+    if not isinstance(call, ast.Call) or ast.unparse(call.func) != function:
         return None
+    if call.keywords:
+        raise DataError(f"{function}(...) takes its arguments in order, without names such as {call.keywords[0].arg}=.")
     return [ast.unparse(argument) for argument in call.args] or None
 
 
@@ -52,7 +54,7 @@ def split_terms(
     return tuple(dict.fromkeys([Term(())] * cox + kept)), expressions, columns
 
 
-def check_outcome(outcome: Outcome, name: str, y: Float[np.ndarray, " n"], index: pd.Index) -> None:
+def check_outcome(outcome: Outcome, name: str, y: Float[np.ndarray, " n"], index: pd.Index, repeated: bool) -> None:
     """Refuse values that the outcome cannot take, and an outcome that never varies from one of its bounds."""
     if outcome.separable:
         odd, allowed = (y < 0) | (y > outcome.largest), "from 0 to 1" if outcome.largest == 1 else "of 0 or more"
@@ -63,6 +65,12 @@ def check_outcome(outcome: Outcome, name: str, y: Float[np.ndarray, " n"], index
             f"A {outcome.name!r} fit needs values {allowed}, but {name} has "
             f"{listing(f'{value:g}' for value in pd.unique(y[odd]))} {in_rows(index[odd])}. Correct them, or say which "
             "value is the event, as in I(status == 2)."
+        )
+    if repeated and not outcome.assumes_distribution(y):
+        raise DataError(
+            f"With `frequencies`, {name} is each case's own outcome, but it is not whole {in_rows(index[y % 1 > 0])}. "
+            "A group's mean, repeated, would give errors that are far too small. Pass the groups' sizes as `weights`; "
+            "or fit their counts, by 'multinomial' on events + others or by 'poisson' with an offset."
         )
     if not y.any() or (outcome.separable and (y == outcome.largest).all()):
         raise DataError(f"{name} is {y[0]:g} in every row fitted, so there is nothing to explain. Check its coding.")

@@ -19,6 +19,7 @@ from jaxcoda.design.outcomes import split_terms
 from jaxcoda.design.pairing import wide_sources, with_unchosen
 from jaxcoda.design.response import Response, describe_long_response, describe_response
 from jaxcoda.errors import DataError, unknown
+from jaxcoda.losses import Outcome, find_loss
 
 Terms = tuple[Term, ...]
 
@@ -98,7 +99,8 @@ def outline(
     outcome = Names(list(columns), parts)
     left_terms = outcome.terms(left, left=True)
     if long is None:
-        response = with_unchosen(describe_response(outcome, left_terms, table), by_part, outcome.columns)
+        scalar = isinstance(find_loss(method, outcomes=True), Outcome)
+        response = with_unchosen(describe_response(outcome, left_terms, table, scalar), by_part, outcome.columns)
     else:
         response = describe_long_response(outcome, left_terms, long, long_parts(long, table))
     family = choose_family(method, response, available, nests)

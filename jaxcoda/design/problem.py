@@ -138,7 +138,7 @@ def prepare(
         )
         check_response(model, y)
         if model.family.outcome is not None:
-            check_outcome(model.family.outcome, model.response.name, y[0], frame.index)
+            check_outcome(model.family.outcome, model.response.name, y[0], frame.index, bool(np.any(repeats > 1)))
         offered = _offered(model, available, y, frame, used.index, rows)
         replaced, response = _replacements(model, zeros, frame, y, offered, used.index, rows), model.response
         if penalized and response.name in replaced and replaced[response.name].censored:

@@ -54,8 +54,8 @@ class Response:
     strata: tuple[str, ...] = ()
 
 
-def describe_response(names: Names, terms: Sequence[Term], table: pd.DataFrame) -> Response:
-    """What a left side is in a wide table."""
+def describe_response(names: Names, terms: Sequence[Term], table: pd.DataFrame, outcome: bool) -> Response:
+    """What a left side is in a wide table. The column of an `outcome` is a number, whatever its type."""
     if not terms or any(len(term.factors) != 1 or term.scale != 1 for term in terms):
         raise DataError("The response is a name from `parts`, parts joined by +, or one column or expression.")
     groups = [source for source in names.sources.values() if source.kind == "composition"]
@@ -65,7 +65,7 @@ def describe_response(names: Names, terms: Sequence[Term], table: pd.DataFrame) 
         return Response(groups[0].name, groups[0].columns, True, columns=groups[0].columns)
     if len(terms) == 1 and len(arguments(terms[0], "Surv") or ()) in (2, 3):
         return Response(label := names.show(terms[0].factors[0]), (label,), False, censored=True)
-    if (name := _one_column(names, terms, marked=True)) is not None:
+    if not outcome and (name := _one_column(names, terms, marked=True)) is not None:
         column = select(table, [name])[name]
         if terms[0].factors[0] not in names.sources or not (is_number(column) or is_time(column)):
             column = column[~missing_rows(column.to_frame())]
@@ -164,7 +164,8 @@ def _choices(name: str, column: pd.Series) -> Response:
 
 def _column(names: Names, expression: str, frame: pd.DataFrame) -> np.ndarray:
     if (source := names.sources.get(expression)) and source.kind == "column":
-        return numbers(frame[source.name], f" If its values are categories, write C({source}) alone on the left.")
+        remedy = f"name the one that is an event, as in I({source} == 'yes'); or write C({source}) alone on the left"
+        return numbers(frame[source.name], f" If its values are categories, {remedy}.")
     label, variables, reading = names.show(expression), {}, Columns()
     reading.learn(names, [expression], lambda source: frame[source.name])
     for alias, source in names.used(expression).items():

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Array, Bool, Float
 
+from jaxcoda.design.frames import as_frame, combinations
 from jaxcoda.design.long import OUTSIDE
 from jaxcoda.design.points import Points
 from jaxcoda.effects.averages import Groups, Subset
@@ -17,6 +18,7 @@ from jaxcoda.effects.derivatives import is_aggregate
 from jaxcoda.effects.rows import Request, check_grouping, group_keys, read_rows
 from jaxcoda.errors import DataError, check_level, in_rows, listing, warn
 from jaxcoda.estimation.estimate import Estimate
+from jaxcoda.estimation.outcomes import at_limit
 from jaxcoda.inference.intervals import Estimates, critical_value
 from jaxcoda.inference.unpinned import p_value_of_widened
 
@@ -71,6 +73,16 @@ def compare(
     frame = pd.DataFrame(index=sides[0].frame.index.append(sides[1].frame.index)[kept])
     both = dataclasses.replace(sides[0], frame=frame, weights=weights, available=None)
     request = Request(estimate, both, True, check_level(level), groups).as_ratio(ratio)
+    limit = np.zeros(len(frame), bool)
+    if strata := [name for name in estimate.spec.response.strata if _holds(before, name) and _holds(after, name)]:
+        own = pd.concat(group_keys(estimate, at, rows, strata) for at, rows in zip((before, after), sides, strict=True))
+        remedy = "Each has its own baseline hazard: use `survival`, or drop that column to compare within a stratum."
+        _check_cancels(own[kept], weights, groups, f"the strata of {listing(strata)}", remedy)
+    elif request.ratio and estimate.model.absorbed is not None:
+        split = estimate.model.split(inputs[0].T)
+        limit, remedy = at_limit(estimate.model.absorbed(split)[0]), "Leave out their rows, or ratio=True."
+        own = pd.DataFrame(np.where(limit, split.levels, -1).T)
+        _check_cancels(own, weights, groups, "absorbed levels whose effects are infinite", remedy)
     values = request.evaluate(MeanResponse(), inputs, of_means=True)
 
     def level_of(side: bool) -> np.ndarray:
@@ -79,9 +91,25 @@ def compare(
         return check_finite(alone, alone.evaluate(MeanResponse(), inputs)).estimate
 
     old, new = 0 - level_of(False), level_of(True)
-    old, new = (np.exp(old), np.exp(new)) if request.ratio else (old, new)
-    labels = {"part": request.parts, "before": old, "after": new}
-    return request.table(labels, values, p_value=change_p_value(values, new, level, estimate))
+    p_value = change_p_value(values, new, level, estimate)
+    if request.ratio:  # odds of 0 or infinity have no geometric mean
+        infinite = [[any(limit[subset.positions].any() for subset in subsets)] for subsets in groups.sums]
+        old, new = (np.exp(np.where(np.reshape(infinite, eta.shape), np.nan, eta)) for eta in (old, new))
+    return request.table({"part": request.parts, "before": old, "after": new}, values, p_value=p_value)
+
+
+def _holds(at: Any, column: str) -> bool:
+    return at is None or (not isinstance(at, str) and column in as_frame(at))
+
+
+def _check_cancels(keys: pd.DataFrame, weights: np.ndarray, groups: Groups, what: str, remedy: str) -> None:
+    """Refuse a change unless each combination of the `keys` has the same part of the weight before and after."""
+    codes = combinations([column for _, column in keys.items()])[0]
+    for subsets in groups.sums:
+        change = [sign * weights[rows] / (weights[rows].sum() or 1) for sign, rows in subsets]
+        sums = np.bincount(np.concatenate([codes[rows] for _, rows in subsets]), np.concatenate(change))
+        if np.abs(sums).max() > 1e-12:
+            raise DataError(f"`before` and `after` differ in {what}, so they have no ratio. {remedy}")
 
 
 def change_p_value(change: Estimates, new: np.ndarray, level: float, estimate: Estimate) -> np.ndarray:

@@ -219,6 +219,11 @@ def sources(estimate: Estimate) -> dict[str, Source]:
 def find_source(estimate: Estimate, name: Any) -> Source:
     """What a variable's name stands for. One part of a composition counts as a column."""
     named = sources(estimate)
+    if isinstance(name, str) and name in estimate.spec.response.strata:
+        raise DataError(
+            f"{name!r} is in strata(), so each level has its own baseline and there is no hazard ratio between them. "
+            "Compare their curves with `survival`, or group by it with `by`."
+        )
     if isinstance(name, str) and name in named:
         return named[name]
     if isinstance(name, str) and any(s.kind == "composition" and name in s.columns for s in named.values()):
@@ -237,7 +242,8 @@ def find(estimate: Estimate, name: Any, rows: Points | None = None) -> Variable:
 
 
 def all_variables(estimate: Estimate) -> list[Variable]:
-    return _variables(estimate, sources(estimate).values(), None)
+    strata = estimate.spec.response.strata
+    return _variables(estimate, (source for name, source in sources(estimate).items() if name not in strata), None)
 
 
 def mean(rows: Points, values: np.ndarray) -> np.ndarray:

@@ -58,7 +58,7 @@ def _projected(loss: Loss, template: Model, rows: Rows, factors: Factors) -> Sol
 def finish(setup: Setup, solution: Solution, vcov: Any, max_steps: int | None) -> Estimate:
     """A solution's `Estimate`, as yet without errors, after its warnings; or the error that says why there is none."""
     setup, solution = _at_limit(setup, solution, max_steps) or (setup, solution)
-    if setup.spec.family.outcome is not None and solution.status != Status.MAX_STEPS:
+    if setup.spec.family.outcome is not None:
         check_separation(setup.spec, setup.sample, setup.rows, setup.sides["x"], setup.factors, solution.model)
     estimate = Estimate(
         spec=setup.spec,

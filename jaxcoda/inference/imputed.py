@@ -117,8 +117,9 @@ class Imputed(Uncertainty):
     @property
     def solved(self) -> Solved:
         raise DataError(
-            "The bootstrap, anova(), score tests and intervals from the residuals read one table, and cannot allow for "
-            "the doubt about values under a detection limit (BelowLimit). Use tidy(), term_tests() or wald_test()."
+            "The bootstrap, anova(), score tests, survival curves and intervals from the residuals read one table, and "
+            "cannot allow for the doubt about values under a detection limit (BelowLimit). Use tidy(), term_tests() or "
+            "wald_test(), or fit with a ZeroReplacement."
         )
 
     def each_part(self, mix: Mix) -> Errors | None:

@@ -131,15 +131,22 @@ def test_a_listed_factor_is_corrected_as_an_absorbed_one():
     assert_allclose(slopes(listed).std_error, slopes(absorbed).std_error, rtol=0.02)
 
 
+class Analytic(jc.losses.KL):
+    correction = "analytic"
+
+
 def test_the_analytic_correction_removes_the_bias():
     """Under another name KL takes the analytic correction, which must agree with the pairwise one."""
-
-    class Analytic(jc.losses.KL):
-        correction = "analytic"
-
     data = panel(500, 4)
     got, plain = (slopes(jc.fit(FORMULA, data, method=Analytic(), debias=debias)) for debias in (True, False))
     want = slopes(jc.fit(FORMULA, data)).estimate
     assert ((got.estimate - want).abs() < 0.3 * (plain.estimate - want).abs()).all()
     with pytest.raises(jc.DataError, match="too biased to correct"):
         jc.fit(FORMULA, panel(1000, 2, lambda rng, mean: rng.multinomial(1, mean)), method=Analytic())
+
+
+def test_slopes_too_noisy_to_correct_are_kept_while_their_bias_is_within_that_noise():
+    data = panel(1000, 2, lambda rng, mean: rng.multinomial(1, mean)).assign(x=np.random.default_rng(1).random(2000))
+    with pytest.warns(UserWarning, match="not corrected"):
+        fit = jc.fit(FORMULA, data, method=Analytic())
+    assert_allclose(fit.params, jc.fit(FORMULA, data, debias=False).params)

@@ -299,12 +299,14 @@ def tour():
     with warnings.catch_warnings(action="ignore"):
         pinned = jc.fit(fit.formula, data.assign(c=data.c * (data.kind == "other")))
     nests = {"secret_nest": parts[:2], "alone": ["c"]}
-    lines = data.assign(line=np.arange(50))
+    lines, low = data.assign(line=np.arange(50)), data.c.quantile(0.2)
     results = [
         fit.bse,
         fit.elasticities("secret_x"),
         fit.contrasts("kind"),
         pinned.contrasts("kind"),
+        pinned.elasticities("secret_x", "dydx"),
+        jc.fit(fit.formula, data.assign(c=data.c * (data.c > low)), zeros=jc.BelowLimit({"c": low})).params,
         fit.bootstrap(8).draws,
         jc.fit(fit.formula, data, strata="unit").bootstrap(8).draws,
         jc.fit_batch(data[parts], data[["z"]], "logratio", np.ones((2, 50))).params,

@@ -40,6 +40,7 @@ OUTCOMES = {
     "scalar": ("log(a)", {}, {"squares", "classical", "scalar"}),
     "logratio": ("a + b + c", {"method": "logratio"}, {"squares", "classical"}),
     "total": ("a + b + c", {"method": jc.LogRatio(total=True)}, {"squares", "classical", "whole"}),
+    "limit": ("a + b + c", {"method": "logratio", "zeros": jc.BelowLimit({"b": 0.5})}, {"squares", "whole", "hidden"}),
     "js": ("a + b + c", {"method": "js"}, {"zeros"}),
     "hellinger": ("a + b + c", {"method": "hellinger"}, {"zeros"}),
     "chi2": ("a + b + c", {"method": "chi2"}, {"zeros"}),
@@ -126,6 +127,7 @@ class Case(NamedTuple):
         noise = 0.2 * rng.standard_t(6, (n, 3)) + 0.1 * rng.normal(size=(UNITS, 3))[unit] * x[:, None]
         y = np.exp(taste + np.outer(x + 1, [0.5, -0.2, -0.3]) - 0.3 * price * self.by_part + noise)
         y = np.ceil(100 * y) if self.has("counts") else y
+        y[:, 1] *= y[:, 1] > 0.5 * self.has("hidden")
         y[:, 1] *= {None: 1, "unavailable": ROWS % 7 != 3, "separated": unit != 2}[self.empty]
         columns = {"x": x, "z": z, "unit": unit, "year": year, "row": ROWS, "firm": rng.permutation(ROWS % 12)}
         columns["half"], columns["cost"] = ROWS % 2, x + 0.3 * z
@@ -312,7 +314,7 @@ ROUTES = {
     "conjugate gradients": Route(absorbed, factors, MANY | {"hessians.DENSE_LIMIT": -1}, "adjoint"),
     "balanced leverage": Route(absorbed, two_factors, MANY | {"EXACT_UP_TO": 0}, "adjoint", as_balanced),
     "chains": Route(absorbed, two_factors, {"MANY_LAYERS": 0}, "absorbed"),
-    "long": Route(long, shares),
+    "long": Route(long, lambda case: shares(case) and not case.has("hidden")),
     "group": Route(grouped, exogenous, compiles=True),
     "folded group": Route(grouped, lambda case: exogenous(case) and case.factors, MANY, "folded", compiles=True),
     "group apart": Route(
@@ -377,6 +379,12 @@ def test_every_route_gives_one_answer(shape, data):
 def test_so_do_the_routes_that_compile_programs_of_their_own(name):
     case = Case("kl", weights="w")
     check(case if ROUTES[name].suits(case) else SHAPES[0], [name])
+
+
+def test_values_under_a_limit_are_drawn_alike_on_every_route():
+    case = Case("limit", errors={"cluster": "firm"}, weights="w")
+    assert (case.table().b == 0).any()
+    check(case, ["group", "loaded", "loaded without rows"])
 
 
 def test_instruments_beside_many_levels_have_the_same_intervals():

@@ -102,15 +102,16 @@ def debiased(estimate: Estimate) -> Estimate:
     setup, plain = estimate.solved.setup, estimate.uncertainty
     if (panel := ShortPanel.find(setup)) is None:
         return estimate
-    if not (isinstance(plain, Computed) and setup.loss.smooth and setup.template.link.linear):
+    uncertainty = Computed(vcov=plain.vcov, source=estimate.solved, debiased=True)
+    sampling = uncertainty.sampling
+    assert isinstance(sampling, Debiased)
+    if plain.missing or not (setup.loss.smooth and setup.template.link.linear) or sampling.corrected is None:
         warn(
             f"With so few rows to each level of {listing(panel.factors)} the slopes are biased, and a fit by 'tv', "
-            "with nests or too large for errors is not corrected. Rely on its effects in share points."
+            "with nests, too large for errors or this noisy is not corrected. Rely on its effects in share points."
         )
         return estimate
-    uncertainty = dataclasses.replace(plain, debiased=True)
-    assert isinstance(uncertainty.sampling, Debiased)
-    model = frozen(setup.restore(uncertainty.sampling.corrected))
+    model = frozen(setup.restore(sampling.corrected))
     return estimate.replace(
         model=model, uncertainty=uncertainty, optimum=Optimum(estimate.model, plain, panel.correction)
     )

@@ -115,12 +115,13 @@ class Debiased(Sampling):
         return found
 
     @functools.cached_property
-    def corrected(self) -> Model:
-        """The corrected parameters, for the solver's columns."""
+    def corrected(self) -> Model | None:
+        """The corrected parameters, for the solver's columns; or `None` if the optimum is the safer estimate."""
         linear, step = self._at_optimum
         if step is None:
             step = linear.solve(_summed(linear, self.panel.bias(self.model))[None])[0]
-            self._check_small(linear, step)
+            if not self._is_trusted(linear, step):
+                return None
         return unflatten(self.model, flatten(self.model) + step)
 
     def draws(self, resampling: Resampling) -> Float[np.ndarray, "B raw"]:
@@ -138,7 +139,7 @@ class Debiased(Sampling):
             step[:] = _summed(linear, linear.scores, moves)
         for run in runs(len(steps), linear.size, least=16):
             steps[run] = linear.solve(steps[run])
-        return to_raw(self.setup, self.model, flatten(self.corrected) - steps)
+        return to_raw(self.setup, self.model, flatten(self.corrected or self.model) - steps)
 
     def _linearize(self, model: Model, rows: Rows) -> Linearization:
         return self._at_optimum[0] if model is self.model else self._correct(super()._linearize(model, rows))[0]
@@ -158,8 +159,10 @@ class Debiased(Sampling):
         pairs = self.panel.pairs(self.setup.rows)
         return pairs, pairs.minimize(_logits(self.model, pairs.rows))
 
-    def _check_small(self, linear: Linearization, step: Float[np.ndarray, " P"]) -> None:
-        """Refuse a correction that is over half the slopes, or may leave over 3% of them; unless noise is larger.
+    def _is_trusted(self, linear: Linearization, step: Float[np.ndarray, " P"]) -> bool:
+        """Not a correction that is over half the slopes, or may leave over 3% of them; unless noise is larger.
+
+        The fit is then refused, if the worst bias exceeds the noise: half the slopes, as with two choices to a unit.
 
         With T rows to a unit, whose effect has the variance v, the next term of the series is of the order of
         v / (T - 1) of the slopes. Sizes are mean squares of the logits within units.
@@ -182,12 +185,14 @@ class Debiased(Sampling):
         noise = 4 * np.sum((np.sqrt(y) - np.sqrt(shares)) ** 2 @ rows.weights) / spare  # of one column's slopes
         left = (noise * levels**2 / spare) ** 2 * slopes
         small = size(unflatten(self.model, step)) <= slopes / 4 + 4 * columns * noise
-        if not small or left > max(0.03**2 * slopes, columns * noise):
+        trusted = small and left <= max(0.03**2 * slopes, columns * noise)
+        if not trusted and slopes / 4 > columns * noise:
             raise DataError(
                 f"With so few rows to each level of {listing(self.panel.factors)}, the slopes of this "
                 f"{self.setup.spec.family.name!r} fit are too biased to correct. Use method='kl' with one such factor, "
                 "or 'logratio'; or pass debias=False for the uncorrected slopes, whose effects in share points hold."
             )
+        return bool(trusted)
 
 
 def _logits(model: Model, rows: Rows) -> Float[np.ndarray, "D n"]:

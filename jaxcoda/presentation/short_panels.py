@@ -28,7 +28,10 @@ ASSUMPTION = (
     "shares and average effects in share points need neither the correction nor that assumption."
 )
 
-_SOURCES = {"pairwise": "pairs of rows (Liang, 1987)", "analytic": "their analytic bias (Hahn and Newey, 2004)"}
+_SOURCES = {
+    "pairwise": "by pairs of rows (Liang, 1987)",
+    "analytic": "in part, by their analytic bias (Hahn and Newey, 2004), which under 'js' and 'hellinger' leaves most",
+}
 
 
 def correction(estimate: Estimate) -> str:
@@ -38,7 +41,7 @@ def correction(estimate: Estimate) -> str:
     vectors = np.stack([flatten(estimate.optimum.model), flatten(estimate.model)])
     before, after = coefficients.stacked(estimate, vectors)
     shown = ~labels.get_level_values("term").isin(["Intercept", *columns_of(design, crowded_terms(design))])
-    text = f"slopes corrected by {_SOURCES[estimate.optimum.correction]}"
+    text = f"slopes corrected {_SOURCES[estimate.optimum.correction]}"
     if not len(kept := np.flatnonzero(shown & (coefficients.stacked_limits(estimate) == 0))):
         return text
     errors = coefficients.tidy(estimate)["std_error"].to_numpy()

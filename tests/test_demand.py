@@ -86,6 +86,14 @@ def test_what_divides_by_the_slope_has_the_interval_of_the_test_that_it_inverts(
             assert_allclose(fit.wald_test(np.array([[0, 1, end]])).p_value, 0.05, rtol=1e-5)
 
 
+def test_beside_many_levels_a_markup_has_the_interval_of_the_slope():
+    fit = jc.fit("share ~ size + [price ~ cost] | market", DATA, long=LINES)
+    markup, slope = fit.markups("price", "firm", FIRST).iloc[0], fit.tidy().iloc[-1]
+    assert_allclose(
+        [markup.conf_low, markup.conf_high], [markup.estimate * slope.estimate / slope[c] for c in NUMBERS[2:]]
+    )
+
+
 def test_a_part_that_is_held_at_zero_sells_nothing_and_repeated_rows_are_anchored():
     data = DATA.assign(late=DATA.market >= 20, times=1 + DATA.market % 2)
     options = {"long": LABELED, "by_part": ["price"]}

@@ -107,6 +107,14 @@ def test_a_composition_is_instrumented_in_each_log_ratio(tmp_path):
         assert own.method.name == "logratio" and own.overidentification_test().df == 2
 
 
+def test_a_saved_fit_keeps_the_zero_rule_of_its_instruments(tmp_path):
+    data = simulated().assign(a=lambda d: np.exp(d.z1) * (d.index > 2), b=lambda d: np.exp(d.z2), c=1.0)
+    fit = jc.fit("y ~ [x ~ abc]", data, parts={"abc": list("abc")}, zeros={"abc": jc.ZeroReplacement(value=0.01)})
+    fit.save(tmp_path / "fit")
+    assert_allclose(jc.load(tmp_path / "fit").bse, fit.bse)
+    assert_allclose(fit.zero_sensitivity([0.01]).estimate, fit.tidy().estimate)
+
+
 @pytest.mark.parametrize(
     ("formula", "options", "message"),
     [

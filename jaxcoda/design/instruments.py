@@ -44,8 +44,8 @@ def prepare_instrumented(formula: str, data: Any, **options: Any) -> Problem:
     _check_exogenous(main.spec.design, first.spec.design)
     frame, further = main.sample.frame, first.sample.frame
     frame = pd.concat([frame, further[further.columns.difference(frame.columns, sort=False)]], axis=1)
-    spec, sample = dataclasses.replace(main.spec, formula=formula), dataclasses.replace(main.sample, frame=frame)
-    return dataclasses.replace(main, spec=spec, sample=sample, first=first)
+    spec = dataclasses.replace(main.spec, formula=formula, replaced=first.spec.replaced | main.spec.replaced)
+    return dataclasses.replace(main, spec=spec, sample=dataclasses.replace(main.sample, frame=frame), first=first)
 
 
 def own_columns(design: Design, other: Design) -> list[int]:

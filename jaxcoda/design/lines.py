@@ -108,12 +108,15 @@ class Lines:
 
 def find_rows(known: pd.Index, labels: pd.Index) -> Int[np.ndarray, " m"]:
     """Where each label first is among the `known`, or -1. As with parts, a label is the same as text or as a number."""
-    first = np.flatnonzero(~known.duplicated())
-    if (found := known[first].get_indexer(labels)).min(initial=0) < 0:
-        texts = [pd.MultiIndex.from_frame(own.to_frame().astype(object).map(part_name)) for own in (known, labels)]
-        first = np.flatnonzero(~texts[0].duplicated())
-        found = texts[0][first].get_indexer(texts[1])
-    return np.append(first, -1)[found]
+
+    def first(known: pd.Index, labels: pd.Index) -> np.ndarray:
+        distinct = np.flatnonzero(~known.duplicated())
+        return np.append(distinct, -1)[known[distinct].get_indexer(labels)]
+
+    if (found := first(known, labels)).min(initial=0) >= 0:
+        return found
+    texts = (pd.MultiIndex.from_frame(own.to_frame().astype(object).map(part_name)) for own in (known, labels))
+    return np.where(found < 0, first(*texts), found)
 
 
 def row_column(long: Long) -> str:

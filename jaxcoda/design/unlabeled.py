@@ -35,11 +35,7 @@ def prepare_unlabeled(
 ) -> tuple[Problem, Lines]:
     """The arguments are those of `prepare`. With `by_row`, a regression that has no other clusters takes the rows."""
     for name, shown in _REFUSED.items():
-        if (
-            (given := options.get(name)) is not None
-            and given is not False
-            and not (isinstance(given, list) and not given)
-        ):
+        if (given := options.get(name)) is not None and (given if isinstance(given, bool | list) else True):
             raise DataError(f"Long(..., unlabeled=True) takes no `{shown}`. Leave it out.")
     table, (left, right), row = as_frame(data), split_formula(formula), row_column(long)
     right, effects = split_absorbed(right)

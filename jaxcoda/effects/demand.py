@@ -110,7 +110,7 @@ def tabulate(
         weights.append(rows.weights[bucket.rows[at]])
         for slot in slots:
             keys[-1] = keys[-1] * size + bucket.parts[at, slot]
-    distinct, groups = np.unique(np.concatenate(keys), return_inverse=True)
+    distinct, _, groups = np.unique(np.concatenate(keys), True, True)  # its stable sort is quick on ordered keys
     mass = np.bincount(groups, np.concatenate(weights)) if average else None
     batches = []
     for bucket, own, numbers, weight in zip(
@@ -225,35 +225,36 @@ def willingness_to_pay(estimate: Estimate, price: str, level: float) -> pd.DataF
     values, own, covariance = read(estimate.model), [terms.index(price)], estimate.covariance
     if not values[own] < 0:
         raise _rising(price, "", "willingness to pay")
-    ratios, varied = -values / values[own], None
+    found = interval(ratios := -values / values[own], None, None, level := check_level(level))
     if covariance is not None:
         changes = read(unflatten(estimate.model, covariance.directions(jointly=True))) / -values[own]
         varied = changes + ratios * changes[:, own]
         if covariance.draws is not None:
             draws = read(unflatten(estimate.model, covariance.draws))
-            varied = np.concatenate([-draws / draws[:, own], varied])
-    found = interval(ratios, varied, covariance, level := check_level(level))
-    if covariance is not None and covariance.draws is None:
-        below, above = _fieller(varied, found.std_error + 1e-300, changes[:, own], covariance, level)
-        found = found._replace(conf_low=ratios - below, conf_high=ratios + above)
+            found = interval(ratios, np.concatenate([-draws / draws[:, own], varied]), covariance, level)
+        else:
+            below, above = _fieller(varied, changes[:, own], covariance, level)
+            error = covariance.errors(varied).std_error
+            found = found._replace(std_error=error, conf_low=ratios - below, conf_high=ratios + above)
     table = pd.DataFrame({"term": terms} | {name: getattr(found, name) for name in COLUMNS})
     return table[~table["term"].isin([price, WITHIN])].reset_index(drop=True)
 
 
-def _fieller(
-    ratios: np.ndarray, error: np.ndarray, divisor: np.ndarray, covariance: Covariance, level: float
-) -> np.ndarray:
-    """How far below and above -b / a a test accepts b + w a = 0 (Fieller, 1954), by bisection.
+def _fieller(ratios: np.ndarray, divisor: np.ndarray, covariance: Covariance, level: float) -> np.ndarray:
+    """How far below and above -b / a a test accepts b + w a = 0 (Fieller, 1954), by the secant method.
 
-    `ratios` and `divisor` are the changes of -b / a, which has this `error`, and of a / |a|.
+    `ratios` and `divisor` are the changes of -b / a and of a / |a|.
     """
-    sides, angle = np.stack([-ratios, ratios], axis=1) / error, np.full((2, len(error)), np.pi / 4)
+    sides, reach = np.stack([-ratios, ratios], axis=1), np.zeros((2, ratios.shape[1]))
     if interval(-np.ones(1), divisor, covariance, level).conf_high >= 0:
-        return angle + np.inf
-    for step in np.pi / 8 / 2.0 ** np.arange(30):
-        test = interval(-np.sin(angle), np.cos(angle) * sides + np.sin(angle) * divisor[:, None], covariance, level)
-        angle += np.where(test.conf_high > 0, step, -step)
-    return error * np.tan(angle)
+        return reach + np.inf
+    step = gap = interval(reach, sides, covariance, level).conf_high
+    for _ in range(100):
+        if not (moving := np.abs(step) > 1e-6 * (reach := reach + step)).any():
+            break
+        last, gap = gap, interval(-reach, sides + reach * divisor[:, None], covariance, level).conf_high
+        step = np.divide(step * gap, last - gap, out=np.zeros_like(gap), where=moving)
+    return reach
 
 
 def _over_slope(estimate: Estimate, table: pd.DataFrame) -> pd.DataFrame:

@@ -134,6 +134,15 @@ class Batch(NamedTuple):
     weights: Float[np.ndarray, " E"]
 
 
+class _Wanted(NamedTuple):
+    """A quantity whose row ends in a mask. Its program is then optimized for the size of its result, not its data."""
+
+    quantity: Quantity
+
+    def __call__(self, model: Any, row: tuple[Any, Array]) -> Array:
+        return jnp.where(row[1], self.quantity(model, row[0]), 0)
+
+
 def grouped(
     batches: Sequence[Batch], size: int, model: Any, covariance: Covariance | None, level: float, shares: bool = False
 ) -> Estimates:
@@ -145,12 +154,12 @@ def grouped(
     totals = np.zeros((copies, size))
     for quantity, inputs, wanted, groups, weights in batches:
         done, slots = 0, wanted.shape[-1] if wanted.ndim > 1 else 1
-        for held, chunk in chunks(inputs, copies * slots**2):
-            values, changes, drawn = _by_row(model, chunk, directions, draws, quantity, whole=False)
-            own = slice(done, done := done + int(wanted[held].sum()))
+        for held, chunk in chunks((inputs, wanted), copies * slots**2):
+            values, changes, drawn = _by_row(model, chunk, directions, draws, _Wanted(quantity), whole=False)
+            own = slice(done, done := done + len(entries := np.flatnonzero(wanted[held])))
             found = (array for arrays in (values[None], drawn, changes) if arrays is not None for array in arrays)
             for total, array in zip(totals, found, strict=True):
-                np.add.at(total, groups[own], weights[own] * array[: held.stop - held.start][wanted[held]])
+                np.add.at(total, groups[own], weights[own] * array.take(entries))
     return interval(totals[0], totals[1:], covariance, level, shares)
 
 

@@ -5,8 +5,9 @@ import dataclasses
 import numpy as np
 
 from jaxcoda.errors import warn
-from jaxcoda.estimation.covariance import Covariance
+from jaxcoda.estimation.covariance import Covariance, Errors
 from jaxcoda.estimation.estimate import Estimate
+from jaxcoda.inference.algebra import squared
 from jaxcoda.inference.coefficients import joint_root
 from jaxcoda.inference.formed import Formed, Stack
 from jaxcoda.inference.weak import WeakInstruments
@@ -21,7 +22,7 @@ def model_and_covariance(estimate: Estimate, held: bool, errors: bool) -> tuple[
     """A model, and a covariance whose `directions` serve any quantity of it, if `errors` are wanted.
 
     If the absorbed effects are `held`, no quantity reads them. Beside many levels the coefficients' own covariance
-    then serves, with the fewest degrees of freedom that any of them has.
+    then serves, and a quantity has the harmonic mean of their degrees of freedom, weighted by what each adds to it.
     """
     covariance = estimate.covariance if errors else None
     if covariance is None or not covariance.needs_jacobian(False):
@@ -29,8 +30,14 @@ def model_and_covariance(estimate: Estimate, held: bool, errors: bool) -> tuple[
     if held and covariance.draws is None:
         size = count(model := estimate.model.replace(absorbed=None))
         root = np.asarray(np.linalg.qr(joint_root(estimate, lambda vectors: vectors[:, :size]), mode="r"))
-        df = float(covariance.errors(covariance.directions()[:, :size]).df.min())
-        narrow = Formed.of([Stack(root, len(root))], np.asarray, df)
+        each = covariance.errors(covariance.directions()[:, :size])
+
+        def judge(changes: np.ndarray) -> Errors:
+            parts = changes[len(root) :] ** 2 + 1e-300
+            return Errors.textbook(np.sqrt(squared(changes[: len(root)])), parts.sum(axis=0) / (1 / each.df @ parts))
+
+        stack = Stack(np.vstack([root, np.diag(each.std_error)]), len(root), judge)
+        narrow = Formed.of([stack], np.asarray, covariance.df)
         if not isinstance(covariance, WeakInstruments):
             return model, narrow
         weakness = covariance.weakness._replace(moves=covariance.weakness.moves[:, :size])

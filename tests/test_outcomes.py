@@ -145,6 +145,22 @@ def test_a_cox_ridge_of_almost_no_strength_is_the_plain_fit():
     assert_allclose(jc.fit(COX, DATA, penalty=jc.Ridge(1e-9)).penalized_params.squeeze(), R["cox"]["coef"], rtol=1e-5)
 
 
+@pytest.mark.parametrize("name", ["absorbed_logistic", "absorbed_poisson"])
+def test_so_is_one_beside_absorbed_effects_of_which_some_are_infinite(name):
+    formula, options = MODELS[name]
+    with pytest.warns(UserWarning, match="effects are infinite"):
+        fit = jc.fit(formula, DATA, method=options["method"], penalty=jc.Ridge(1e-10))
+    assert_allclose(fit.params.squeeze(), R[name]["coef"], rtol=1e-5)
+
+
+def test_a_hazard_that_drowns_the_later_risk_sets_is_refused():
+    """The row that dies first has a code for its hours. Rounding used to move the slope and its error."""
+    data = DATA.copy()
+    data.loc[7, ["entry", "years", "dead", "hours"]] = 85, 0.5, 1, 999
+    with pytest.raises(jc.DataError, match="hazard in row 7 .* extreme value in hours"):
+        jc.fit(COX, data)
+
+
 def test_the_report_of_a_cox_fit_reads_in_hazard_ratios():
     page = render(fitted("cox"))
     assert f"With diabetes at 1 rather than 0, the hazard ratio is {np.exp(R['cox']['coef'][1]):.2f}" in page
@@ -199,7 +215,6 @@ def test_least_squares_on_an_event_names_the_logistic():
         ("dead ~ hours:offset(age)", {"method": "poisson"}, "stand alone"),
         ("dead ~ hours + offset(age)", {}, "offset"),
         ("dead ~ hours + strata(gender)", {"method": "logistic"}, "Surv"),
-        ("dead ~ hours | site", {"method": "poisson", "penalty": jc.Lasso(0.1)}, r"C\(site\)"),
         ("dead ~ 1 + [hours ~ age]", {"method": "logistic"}, "nstrument"),
     ],
 )

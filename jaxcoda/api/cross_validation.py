@@ -185,15 +185,19 @@ class _Scorer:
         if lost := sum(map(len, held)) - len(positions):
             warn(
                 f"{lost:,} of {sample.n:,} rows are left out of the held-out score at every strength: without their "
-                f"fold, the other rows do not determine their effects of {labels}, or rule out a part that they have."
+                f"fold, the other rows leave their effects of {labels} undetermined or infinite."
             )
+
+    def eta(self, b: Float[np.ndarray, "S F D K"]) -> Float[np.ndarray, "D S n"]:
+        """Each held-out row's linear predictor, with any offset, by its own fold's coefficients."""
+        model = self.standard.setup.template
+        each = (model.from_columns(b[:, f]).eta(rows).linear + offset(rows) for f, rows in enumerate(self.folds))
+        return np.concatenate([np.empty((len(b), len(self.rows.y), 0)), *each], -1).swapaxes(0, 1)
 
     @np.errstate(all="ignore")  # a fold that has failed may hold anything
     def __call__(self, b: Float[np.ndarray, "S F D K"]) -> Float[np.ndarray, "S F"]:
         model, y, available = self.standard.setup.template, self.rows.y[:, None], self.rows.available
-        logits = [model.from_columns(b[:, f]).eta(rows).linear for f, rows in enumerate(self.folds)]
-        eta = Eta(np.concatenate([np.empty((len(b), len(y), 0)), *logits], -1).swapaxes(0, 1))  # parts x S x rows
-        fitted = model.link(eta, None if available is None else available[:, None])
+        fitted = model.link(Eta(self.eta(b)), None if available is None else available[:, None])
         cells = (y - fitted) ** 2 if len(y) == 1 else np.where(y > 0, y * (np.log(y) - fitted), 0)
         return level_sums(cells.sum(axis=0) * self.rows.weights, self.fold, len(self.folds)).T / self.sizes
 
@@ -213,14 +217,10 @@ class _OutcomeScorer(_Scorer):
         if not self.outcome.separable:
             self.sizes = np.bincount(self.fold, self.rows.weights * self.rows.y[0], len(held))
 
-    def eta(self, b: Float[np.ndarray, "S F 1 K"]) -> Float[np.ndarray, "S n"]:
-        each = (b[:, f, 0] @ rows.x + offset(rows) for f, rows in enumerate(self.folds))
-        return np.concatenate([np.empty((len(b), 0)), *each], axis=1)
-
     @np.errstate(all="ignore")
     def __call__(self, b: Float[np.ndarray, "S F 1 K"]) -> Float[np.ndarray, "S F"]:
         if self.outcome.separable or not self.folds:
-            cells = self.outcome.deviance(self.rows.y, self.eta(b)) if self.folds else np.empty((len(b), 0))
+            cells = self.outcome.deviance(self.rows.y, self.eta(b)[0])
             return level_sums(cells * self.rows.weights, self.fold, len(self.folds)).T / self.sizes
         padded = b[np.minimum(np.arange(LEG), len(b) - 1)]
         gains = held_out_loss(self.standard.members, padded, np.asarray(len(b)))[: len(b)]
@@ -231,7 +231,7 @@ class _OutcomeScorer(_Scorer):
         return functools.partial(self._ranking, rows, b) if self.ranks else None
 
     def _ranking(self, rows: Rows, b: Float[np.ndarray, "S F 1 K"]) -> list[float]:
-        return [concordance(rows, np.nan_to_num(self.eta(own[None])[0]), self.fold) for own in b]
+        return [concordance(rows, np.nan_to_num(self.eta(own[None])[0, 0]), self.fold) for own in b]
 
 
 def _by_term(model: Model, columns: int) -> Float[np.ndarray, "... terms D"]:

@@ -5,9 +5,10 @@ from jaxtyping import Bool, Float
 
 from jaxcoda.design.levels import Factors
 from jaxcoda.design.specification import Sample, Specification
-from jaxcoda.errors import DataError, listing
+from jaxcoda.errors import DataError, in_rows, listing
 from jaxcoda.losses import Outcome
 from jaxcoda.losses.base import Fitted
+from jaxcoda.losses.cox import RiskSets
 from jaxcoda.models import Absorbed, Model, Side, level_sums
 from jaxcoda.runtime.rows import Rows
 
@@ -39,9 +40,11 @@ def at_limit(effects: Float[np.ndarray, "..."]) -> Bool[np.ndarray, "..."]:
     return np.abs(effects) > LIMIT / 2
 
 
-def limit_notice(spec: Specification, template: Model) -> str | None:
-    pairs = zip(spec.design.absorbed, template.absorbed.effects if spec.design.absorbed else (), strict=True)
-    if not (places := [f"{n:,} of the levels of {f.label}" for f, own in pairs if (n := np.count_nonzero(own))]):
+def limit_notice(spec: Specification, start: Model) -> str | None:
+    if spec.family.outcome is None or not spec.design.absorbed:
+        return None
+    pairs = zip(spec.design.absorbed, start.absorbed.effects, strict=True)
+    if not (places := [f"{n:,} of the levels of {f.label}" for f, own in pairs if (n := at_limit(own).sum())]):
         return None
     return (
         f"{spec.response.name} has no events{', or only events,' * (spec.family.name == 'logistic')} in "
@@ -63,6 +66,13 @@ def check_separation(spec: Specification, sample: Sample, rows: Rows, side: Side
     with np.errstate(all="ignore"):
         fit = Fitted(rows, at.fitted(rows), None, np.nan, 0)
         information = np.nan_to_num(outcome.information(fit)[0], posinf=0)
+        drowning = [] if outcome.separable else np.flatnonzero(RiskSets(rows, fit.fitted[0]).drowning())
+    if len(drowning):
+        raise DataError(
+            f"The hazard {in_rows(sample.frame.index[drowning])} is so far above the others that rounding spoils the "
+            f"risk sets. Look there for an extreme value in {listing(list(design.terms)[1:])}, such as a code for "
+            "missing. Or a term may tell exactly when the events happen (separation): drop it."
+        )
     usual = rows.y[0] @ w
     usual = min(usual, outcome.largest - usual) if outcome.separable else usual
     if not (lost := information < VANISHED * usual).any() and outcome.separable:

@@ -6,6 +6,7 @@ from jaxtyping import Float
 from jaxcoda.errors import DataError, listing, warn
 from jaxcoda.estimation.estimate import Estimate
 from jaxcoda.estimation.failures import no_optimum, unconverged
+from jaxcoda.estimation.outcomes import limit_notice
 from jaxcoda.estimation.penalized_objective import reported
 from jaxcoda.estimation.search import MAX_GRADIENT_STEPS, holding_cells
 from jaxcoda.estimation.setup import Setup
@@ -102,6 +103,8 @@ def finish_penalized(standard: Standardized, sweep: Sweep, status: int, penalty:
         raise unconverged(estimate, sweep.steps >= sweep.max_steps)
     if setup.pinned is not None:
         warn(setup.pinned.notice(spec.response.parts, list(setup.factors.labels)))
+    if notice := limit_notice(spec, standard.members.model(standard.start[0])):
+        warn(notice)
     return estimate
 
 

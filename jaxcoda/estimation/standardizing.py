@@ -20,6 +20,7 @@ from jaxcoda.design.matrix import Design
 from jaxcoda.design.problem import Problem
 from jaxcoda.errors import DataError, listing, unknown
 from jaxcoda.estimation.columns import ABSORBED, whiten_side
+from jaxcoda.estimation.outcomes import at_limit, limit_effects
 from jaxcoda.estimation.penalized_objective import Members
 from jaxcoda.estimation.projection import Projected, distinct_rows
 from jaxcoda.estimation.separation import Pinned, Separation
@@ -116,11 +117,6 @@ def for_penalty(problem: Problem) -> Setup:
     if spec.response.compositional and len(absent := np.flatnonzero(rows.y @ rows.weights == 0)):
         names = listing(repr(spec.response.parts[j]) for j in absent)
         raise DataError(f"{names} is 0 in every row, and no penalty holds an intercept. Leave the part out.")
-    if family.outcome is not None and spec.design.absorbed:
-        raise DataError(
-            f"A penalized {family.name!r} fit absorbs no effects, since those of a level without events would be "
-            f"infinite. Write C({spec.design.absorbed[0].label}), so that the penalty holds them too."
-        )
     factors, sides = absorbed_factors(problem), {}
     if spec.precision is not None:
         try:
@@ -182,25 +178,33 @@ def standardized(setup: Setup, weights: Weights, grouped: bool, reference: Hasha
 
     y, unit = rows.y, 1.0
     start = offset = laid_out(0.0)
+    each = [rows.replace(weights=own) for own in weights]
+    predictable = _determined(factors, weights)
     if spec.response.compositional:
         logs = np.log(np.maximum(weights @ y.T, 1e-100))
         logs -= logs.mean(axis=1, keepdims=True) if held is None else logs[:, [held]]
-        each = [] if model.absorbed is None else [rows.replace(weights=own) for own in weights]
-        effects = np.array([model.absorbed.at_level_means(own, y, log=True).to_columns() for own in each])
+        effects = np.array(
+            [model.absorbed.at_level_means(own, y, log=True).to_columns() for own in each if factors.sizes]
+        )
         start = laid_out(0.0, dense=logs[..., None] * is_intercept, absorbed=effects)
     elif (outcome := spec.family.outcome) is not None:
         with np.errstate(divide="ignore"):  # a fold without events is left out
-            constants = np.array([outcome.constant(rows.replace(weights=own), np.sum) for own in weights])
-        start = laid_out(0.0, dense=np.nan_to_num(constants, posinf=0, neginf=0)[:, None, None] * is_intercept)
+            constants = np.nan_to_num([outcome.constant(own, np.sum) for own in each], posinf=0, neginf=0)
+        limits = [limit_effects(outcome, own, factors) for own in each if factors.sizes]
+        effects = np.array([own.to_columns() for own in limits])
+        start = laid_out(0.0, dense=constants[:, None, None] * is_intercept, absorbed=effects)
+        for f, own in enumerate(limits):
+            predictable[f] &= ~at_limit(own(rows)[0])
+            start[f, :, len(rows.x) :][:, : factors.sizes[0]] += constants[f]
     else:
         mean = y @ w * is_intercept.any()
         y, effects = factors.demean(y - mean, w)
         offset = laid_out(0.0, dense=mean * is_intercept, absorbed=effects)
         unit = float(np.sqrt(y[0] ** 2 @ w)) or 1.0
 
-    separations = [Separation.of_factors(rows.replace(weights=own), factors) for own in weights]
+    separations = [Separation.of_factors(own, factors) for own in each]
     pinned = np.array([separation.absorbed_cells(rows) for separation in separations])
-    predictable = _determined(factors, weights) & ~np.any(pinned & (rows.y > 0), axis=1)
+    predictable &= ~np.any(pinned & (rows.y > 0), axis=1)
     pinned &= predictable[:, None] & spec.response.compositional
     available = None
     if rows.available is not None or pinned.any():

@@ -24,7 +24,7 @@ FOLLOWS_DEPTH = "the share that replaces a zero follows this term"
 def fit_warnings(setup: Setup, vcov: Any) -> Iterator[str]:
     if setup.pinned is not None:
         yield setup.pinned.notice(setup.spec.response.parts, [factor.label for factor in setup.spec.design.absorbed])
-    if setup.spec.family.outcome is not None and (notice := limit_notice(setup.spec, setup.template)):
+    if notice := limit_notice(setup.spec, setup.template):
         yield notice
     if vcov != "classical":
         yield from _resting_on_few(setup, vcov)

@@ -10,7 +10,7 @@ from typing import ClassVar
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxcoda.losses.base import Fitted
 from jaxcoda.losses.expansion import Cells, Expansion
@@ -113,6 +113,12 @@ class RiskSets:
         first = np.zeros(2 * self.size + 2)
         first[self.bins] = values
         return first[self.tie + self.size + 1]
+
+    def drowning(self) -> Bool[np.ndarray, " n"]:
+        """On the host: the rows whose rounding error, which stays when they leave, spoils a sum's eighth digit."""
+        later = np.nancumsum(np.abs(np.r_[self.hazard, 0])[::-1])[::-1]
+        after = 0 if self.leave is None else later.take(self.leave, mode="clip")
+        return np.finfo(float).eps * self.risk * after > 1e-8 * self.events.sum()
 
     @property
     def value(self) -> Values:

@@ -140,6 +140,12 @@ def test_unlabeled_parts_are_labeled_ones_without_intercepts(method, terms):
         assert_allclose(fit.overidentification_test().statistic, labeled.overidentification_test().statistic)
 
 
+def test_a_factor_of_unlabeled_parts_is_tested_as_one_term():
+    fit = jc.fit("share ~ C(firm)", DATA, long=jc.Long("market", "product", unlabeled=True))
+    assert fit.term_tests().df.to_dict() == {"C(firm)": 2}
+    assert fit.joint_test("C(firm)").df == fit.wald_test("C(firm) = 0").df == 2
+
+
 def test_clusters_by_part_are_those_of_a_regression_on_the_lines(tmp_path):
     long, options = jc.Long("market", "product", "unavailable"), {"method": "logratio", "cluster": "product"}
     for vcov, tolerance in (("HC0", 1e-8), (None, 0.02)):

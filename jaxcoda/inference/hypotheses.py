@@ -44,7 +44,7 @@ class Test:
 
 def term_tests(estimate: Estimate) -> pd.DataFrame:
     estimate.require_errors()
-    terms = {term: chosen for term, chosen in formula_terms(estimate.spec.design).items() if term != "Intercept"}
+    terms = {term: chosen for term, chosen in _terms(estimate).items() if term != "Intercept"}
     results = [_of_columns(estimate, chosen) for chosen in terms.values()]
     columns = ["df", "statistic", "p_value", "test"]
     for note in {result.note for result in results} - {""}:
@@ -55,7 +55,7 @@ def term_tests(estimate: Estimate) -> pd.DataFrame:
 
 
 def joint_test(estimate: Estimate, terms: Any) -> Test:
-    result = _of_columns(estimate, choose(estimate.spec.design, terms))
+    result = _of_columns(estimate, choose(estimate.spec.design, terms, _terms(estimate)))
     if result.note:
         warn(result.note)
     return result
@@ -63,7 +63,7 @@ def joint_test(estimate: Estimate, terms: Any) -> Test:
 
 def wald_test(estimate: Estimate, constraints: Any) -> Test:
     design = estimate.spec.design
-    terms = {term: list(dict.fromkeys(chosen.names(design))) for term, chosen in formula_terms(design).items()}
+    terms = {term: list(dict.fromkeys(chosen.names(design))) for term, chosen in _terms(estimate).items()}
     if estimate.spec.response.censored:
         del terms["Intercept"]
     return _wald(estimate, *read_constraints(coefficients.labels(estimate), constraints, terms))
@@ -103,6 +103,15 @@ def overidentification_test(estimate: Estimate) -> Test:
     name = "Sargan" if estimate.uncertainty.vcov == "classical" else "Hansen"
     note = "The null hypothesis is that all the instruments are valid."
     return Test(statistic, df, float(special.chdtrc(df, statistic)), name, note)
+
+
+def _terms(estimate: Estimate) -> dict[str, Chosen]:
+    """The formula's. In slots, each of its columns but an idle intercept has become a by-part term."""
+    design, lines = estimate.spec.design, estimate.lines
+    if lines is None or design.by_part is None:
+        return formula_terms(design)
+    idle, terms = len(lines.spec.design.columns) - len(design.by_part.columns), lines.spec.design.terms
+    return {term: Chosen([], [c - idle for c in own]) for term, own in terms.items() if min(own, default=-1) >= idle}
 
 
 def _moments(estimate: Estimate) -> InstrumentMoments:

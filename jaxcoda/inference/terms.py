@@ -31,13 +31,13 @@ def formula_terms(design: Design) -> dict[str, Chosen]:
     }
 
 
-def choose(design: Design, given: Any) -> Chosen:
+def choose(design: Design, given: Any, terms: dict[str, Chosen] | None = None) -> Chosen:
     """The columns of some terms or single columns, however they are spaced, quoted or ordered in an interaction."""
     known: dict[str, Chosen] = {}
     for i, name in enumerate(design.columns):
         known.setdefault(name, Chosen([], [])).columns.append(i)
     known |= {name: Chosen([], [i]) for i, name in enumerate(design.by_part.columns if design.by_part else ())}
-    known |= formula_terms(design)
+    known |= terms or formula_terms(design)
     spelled = {_unordered(name): name for name in known}
     if not (names := as_names(given, "The terms")):
         raise DataError("Name at least one term or design column.")

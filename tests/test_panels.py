@@ -131,6 +131,15 @@ def test_a_listed_factor_is_corrected_as_an_absorbed_one():
     assert_allclose(slopes(listed).std_error, slopes(absorbed).std_error, rtol=0.02)
 
 
+def test_only_the_finest_factor_is_corrected_for_however_it_is_written():
+    data = panel(20, 2).assign(
+        home=lambda d: d.unit.clip(upper=17), row=lambda d: d.unit // 5, column=lambda d: d.unit % 5
+    )
+    want = slopes(jc.fit("a + b + c ~ x | unit", data))
+    for factors in ("| home + unit", "+ C(row) * C(column)", "+ C(row):C(column)"):
+        assert_allclose(slopes(jc.fit(f"a + b + c ~ x {factors}", data)).estimate, want.estimate, atol=1e-7)
+
+
 class Analytic(jc.losses.KL):
     correction = "analytic"
 

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
+from jaxcoda.design.factors import Categorical
 from jaxcoda.design.problem import pad
 from jaxcoda.errors import DataError, listing
 from jaxcoda.estimation.setup import Setup
@@ -25,6 +26,7 @@ from jaxcoda.inference.sampling import Sampling, to_raw
 from jaxcoda.inference.strata import Centering
 from jaxcoda.losses.outcomes import offset
 from jaxcoda.models import Eta, Model, level_sums
+from jaxcoda.models.absorbed import is_nested
 from jaxcoda.optim.objective import DENSE_LIMIT
 from jaxcoda.runtime.parameters import count, flatten, unflatten
 from jaxcoda.runtime.rows import Rows
@@ -37,11 +39,15 @@ MAX_WORK = 50_000_000_000
 
 
 class ShortPanel(NamedTuple):
-    """A setup with the rows' levels in its short `factors`, by label; and the kind of `correction` that it takes."""
+    """A setup with the rows' levels in its short `factors`, by label; and the kind of `correction` that it takes.
+
+    `spanned` names those factors and the coarser ones, such as the households of persons, which add no effect.
+    """
 
     setup: Setup
     factors: dict[str, Codes]
     correction: str
+    spanned: frozenset[str]
 
     @classmethod
     def find(cls, setup: Setup) -> "ShortPanel | None":
@@ -53,8 +59,21 @@ class ShortPanel(NamedTuple):
         if correction is None or (setup.columns + setup.absorbed) ** 2 < 4 * n:
             return None
         factors = dict(zip(setup.factors.labels, setup.factors.codes[:, :n], strict=True))
-        factors |= design.main_factors(setup.sample.frame, without=setup.factors.labels)
-        if not (short := {label: codes for label, codes in factors.items() if (codes.max() + 1) ** 2 >= 4 * n}):
+        listed = design.terms.keys() - {
+            block.term
+            for block in design.blocks
+            if not all(isinstance(design.factors[name], Categorical) for name, _ in block.factors)
+        }
+        if listed - {"Intercept"}:
+            factors |= {label: codes for label, _, codes in design.cells(setup.sample.frame) if label in listed}
+        short: dict[str, Codes] = {}
+        spanned = set()
+        for label, codes in sorted(factors.items(), key=lambda factor: -factor[1].max()):
+            if any(is_nested(finer, codes) for finer in short.values()):
+                spanned.add(label)
+            elif (codes.max() + 1) ** 2 >= 4 * n:
+                short[label] = codes
+        if not short:
             return None
         sizes = max(map(np.bincount, short.values()), key=len)
         others, pairs = setup.columns + setup.absorbed - len(sizes), int(sizes @ (sizes - 1)) // 2
@@ -70,13 +89,13 @@ class ShortPanel(NamedTuple):
         affordable = pairs <= MAX_PAIRS * n and size <= DENSE_LIMIT and pairs * size**2 <= MAX_WORK
         if len(short) > 1 or not affordable or size * count(setup.template) > MAX_VALUES:
             correction = "analytic"
-        return cls(setup, short, correction)
+        return cls(setup, short, correction, frozenset(spanned | short.keys()))
 
     def pairs(self, rows: Rows) -> Pairs:
         """Those of the setup's rows, or of a null model's."""
-        ((label, units),), n, by_part = self.factors.items(), self.setup.sample.n, self.setup.template.by_part
+        (units,), n, by_part = self.factors.values(), self.setup.sample.n, self.setup.template.by_part
         absorbed = zip(self.setup.factors.labels, self.setup.factors.codes[:, :n], strict=True)
-        others = [codes for name, codes in absorbed if name != label]
+        others = [codes for name, codes in absorbed if name not in self.spanned]
         rows = rows if rows.totals is None else rows.replace(weights=rows.weights * rows.totals)
         return Pairs(rows.take(slice(n)), units, others, 0 if by_part is None else len(by_part.shared))
 
@@ -95,7 +114,7 @@ class ShortPanel(NamedTuple):
         Pairs say nothing of the units' own columns, if those are `tested`. The analytic bias mostly scales the other
         slopes, which the null's refit takes up.
         """
-        own = [c for label in self.factors for c in self.setup.spec.design.terms.get(label, ())]
+        own = [c for label in self.spanned for c in self.setup.spec.design.terms.get(label, ())]
         if self.correction == "analytic" or not set(own).isdisjoint(tested):
             return linear
         logits, whole = both_parts(_logits(linear.model, linear.fit.rows)), self.pairs(self.setup.rows)

@@ -41,6 +41,7 @@ def summarize(
     )
     if isinstance(rows.rule, BelowLimit) and zeros.any():
         facts["Under a limit"] = shares_hidden(rows.zero, list(rows.parts))
+        notes = [*notes, "Values under a limit stand at their expected logarithms, so their parts vary too little."]
     shares = geometry.loadings**2 @ explained
     parts = pd.DataFrame(
         {"center": geometry.center, "clr variance": shares * geometry.total_variance, "of total": shares}

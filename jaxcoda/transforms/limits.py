@@ -70,6 +70,8 @@ class BelowLimit:
 
     def check_names(self, parts: Sequence[str]) -> None:
         """Refuse limits that name none of the parts. A laboratory's list may well name others too."""
+        if self.named and not parts:
+            raise DataError("BelowLimit serves the parts of a composition, and this model has none. See `parts`.")
         if self.named and set(self.named).isdisjoint(parts):
             raise unknown("part in `limits`", self.named[0], parts)
 

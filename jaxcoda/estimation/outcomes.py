@@ -66,8 +66,8 @@ def check_separation(spec: Specification, sample: Sample, rows: Rows, side: Side
     with np.errstate(all="ignore"):
         fit = Fitted(rows, at.fitted(rows), None, np.nan, 0)
         information = np.nan_to_num(outcome.information(fit)[0], posinf=0)
-        drowning = [] if outcome.separable else np.flatnonzero(RiskSets(rows, fit.fitted[0]).drowning())
-    if len(drowning):
+        drowning = np.zeros(0, bool) if outcome.separable else RiskSets(rows, fit.fitted[0]).drowning()[: sample.n]
+    if drowning.any():
         raise DataError(
             f"The hazard {in_rows(sample.frame.index[drowning])} is so far above the others that rounding spoils the "
             f"risk sets. Look there for an extreme value in {listing(list(design.terms)[1:])}, such as a code for "

@@ -104,4 +104,5 @@ class Adjoint(Covariance):
 
     @functools.cached_property
     def _formed(self) -> Covariance | None:
-        return self.coordinates.formed()
+        with quiet_blas(self.linear.size):
+            return self.coordinates.formed()

@@ -24,6 +24,7 @@ from jaxcoda.inference.algebra import MAX_VALUES
 from jaxcoda.inference.computed import debiased, with_errors
 from jaxcoda.optim.loop import Solution
 from jaxcoda.runtime.parameters import flatten, unflatten
+from jaxcoda.runtime.threads import quiet_blas
 from jaxcoda.transforms.completion import completed_tables
 
 
@@ -72,6 +73,7 @@ class Combined(Covariance):
     def errors(self, changes: Float[np.ndarray, "m ..."]) -> Errors:
         return rubin([own.errors(own.along(changes)) for own in self.within], self._between(changes))
 
+    @quiet_blas(0)
     def root(self, changes: Float[np.ndarray, "m Q"]) -> Float[np.ndarray, "R Q"]:
         known = np.isfinite(changes).all(axis=0)
         root = self._between(changes := np.where(known, changes, 0))

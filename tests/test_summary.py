@@ -33,7 +33,7 @@ def test_points_align_and_limits_are_named():
 
 def test_a_factor_of_many_levels_is_named_and_not_printed(dummies):
     shown = dummies.summary()
-    assert len(str(shown).splitlines()) < 30 and "12 of the 306 lines of tidy(), without C(state)" in str(shown)
+    assert "C(state)[" not in str(shown) and "12 of the 306 lines of tidy(), without C(state)" in str(shown)
     assert len(shown.tables["Coefficients (clr)"]) == 306
 
 

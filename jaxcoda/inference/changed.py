@@ -112,11 +112,11 @@ def _against_reference(
     against: Callable[[np.ndarray], Estimates], reference: Any, parts: Any, values: np.ndarray, finite: np.ndarray
 ) -> tuple[np.ndarray, list[np.ndarray]]:
     """The values less the reference, and the rest of their `Estimates`. `against` gives those less a weighted mean."""
-    weights, center, own_error = _reference(
+    weights, center, own_error, followed = _reference(
         reference, parts, values, against(finite / max(finite.sum(), 1)).std_error, finite
     )
     linear = against(weights)
-    wider = np.hypot(linear.std_error, own_error) / np.maximum(linear.std_error, 1e-300)
+    wider = np.hypot(linear.std_error / np.sqrt(1 - followed), own_error) / np.maximum(linear.std_error, 1e-300)
     low, high = (values - center + wider * (bound - linear.estimate) for bound in (linear.conf_low, linear.conf_high))
     return values - center, [wider * linear.std_error, low, high, linear.df]
 
@@ -152,7 +152,10 @@ def _is_level(estimate: Estimate, weights: Float[np.ndarray, " c"]) -> bool:
 def _reference(
     reference: Any, parts: Any, values: np.ndarray, error: np.ndarray, finite: np.ndarray
 ) -> tuple[Any, ...]:
-    """How much the reference moves with each part, its value, and its error beyond that of those moves."""
+    """How much the reference moves with each part, its value, and its error beyond that of those moves.
+
+    Last, how much of those moves it stops making once a part stands out, which is where that part is tested.
+    """
     if not finite.any():
         raise DataError("No part has a finite coefficient for this term, so there is none to compare with.")
     if isinstance(reference, str) and reference == "median":
@@ -165,7 +168,7 @@ def _reference(
         weights = density / density.sum()
         of_median = min(finite @ np.arccos(spread / (spread + error**2)) / density.sum() ** 2, weights @ error**2)
         further = max(of_median - weights**2 @ error**2, 0) * max(1 - 2 * weights @ weights, 0)
-        return weights, center, np.sqrt(further)
+        return weights, center, np.sqrt(further), np.minimum(weights, 0.5) * (finite.sum() > 2)
     chosen = finite
     if not (isinstance(reference, str) and reference == "clr"):
         for name in (names := as_names(reference, "`reference`")):
@@ -174,4 +177,4 @@ def _reference(
         chosen = np.isin(parts, names)
         if not chosen.any() or not finite[chosen].all():
             raise DataError("`reference` needs parts that have a finite coefficient for this term.")
-    return chosen / chosen.sum(), values[chosen].mean(), 0.0
+    return chosen / chosen.sum(), values[chosen].mean(), 0.0, 0.0

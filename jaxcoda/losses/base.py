@@ -24,9 +24,11 @@ DRAWS = 2000
 SHORTCUTS = (
     *("fused", "expand", "smooth", "bounded", "quadratic", "canonical", "least_pivot", "offered", "pull_back"),
     *("reported", "information", "classical", "assumes_distribution", "likelihood", "quantiles", "for_replicates"),
-    *("limit", "correction", "fits_amounts"),
+    *("limit", "correction", "fits_amounts", "noise_power"),
 )
 """The members of a loss that follow from its formula, and so need not hold for a subclass with another."""
+MIXED_NOISE = 0.75
+"""The `noise_power` halfway between a count's noise and noise that multiplies."""
 
 
 class Fitted(NamedTuple):
@@ -167,9 +169,12 @@ class Loss(abc.ABC):
     def noise_power(self, fit: Fitted) -> np.ndarray | float:
         """On the host: the power of `information` with which a score's noise is taken to grow, where it is pooled.
 
-        It is 1/2 for a count's noise, and 1 for noise that multiplies.
+        It is 1/2 for a count's noise, and 1 for noise that multiplies. A share's variance is at most m (1 - m), that
+        of one choice. As it nears that, the power falls from `MIXED_NOISE` to 1/2.
         """
-        return 0.75
+        shares, weights = np.exp(fit.fitted), fit.rows.weights
+        seen, most = (np.vecdot(np.sum(a * a, axis=0), weights)[..., None] for a in (fit.rows.y - shares, shares))
+        return MIXED_NOISE - 0.25 * np.minimum(seen / np.maximum(1 - most, 1e-100), 1)
 
     def assumes_distribution(self, y: Float[np.ndarray, "D n"]) -> bool:
         """Whether a fit of this response has classical errors."""

@@ -36,12 +36,6 @@ class Divergence(Loss):
         values, first, second = weighted_cells(self.cell, rows.y, log_shares, rows)
         return jnp.sum(values), through_softmax(shares, first, second)
 
-    def noise_power(self, fit: Fitted) -> np.ndarray:
-        """A share's variance is at most m (1 - m), that of one choice. As it nears that, the power falls to 1/2."""
-        shares, weights = np.exp(fit.fitted), fit.rows.weights
-        seen, most = (np.vecdot(np.sum(a * a, axis=0), weights)[..., None] for a in (fit.rows.y - shares, shares))
-        return 0.75 - 0.25 * np.minimum(seen / np.maximum(1 - most, 1e-100), 1)
-
 
 @dataclass(frozen=True)
 class KL(Divergence):

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from jaxcoda.errors import DataError
 from jaxcoda.losses import functions
-from jaxcoda.losses.base import DRAWS, Fitted, Loss, simulated
+from jaxcoda.losses.base import DRAWS, MIXED_NOISE, Fitted, Loss, simulated
 from jaxcoda.losses.expansion import Cells, Expansion
 from jaxcoda.models import Constant, Dense, Eta, membership
 from jaxcoda.runtime.rows import Rows
@@ -46,6 +46,9 @@ class LeastSquares(Loss):
 
     def information(self, fit: Fitted) -> np.ndarray:
         return np.isfinite(fit.fitted) * 1.0
+
+    def noise_power(self, fit: Fitted) -> float:
+        return MIXED_NOISE
 
     def likelihood(self, fit: Fitted) -> tuple[float, int] | None:
         """That of normal errors, at their maximum-likelihood covariance."""

@@ -11,7 +11,7 @@ from jaxtyping import Array
 
 from jaxcoda.errors import DataError
 from jaxcoda.losses import functions
-from jaxcoda.losses.base import DRAWS, Fitted, Loss, simulated
+from jaxcoda.losses.base import DRAWS, MIXED_NOISE, Fitted, Loss, simulated
 from jaxcoda.losses.expansion import Cells, Expansion, elementwise, through_softmax, weighted_cells
 from jaxcoda.runtime.rows import Rows
 from jaxcoda.special import is_whole, log_gamma, log_gamma_exp, softmax
@@ -63,6 +63,9 @@ class Dirichlet(Loss):
 
     def information(self, fit: Fitted) -> np.ndarray:
         return np.isfinite(fit.fitted) + np.exp(fit.fitted + fit.dispersion)
+
+    def noise_power(self, fit: Fitted) -> float:
+        return MIXED_NOISE
 
     def likelihood(self, fit: Fitted) -> tuple[float, int]:
         return -fit.objective, 0
@@ -201,6 +204,9 @@ class Multinomial(Loss):
 
     def information(self, fit: Fitted) -> np.ndarray:
         return super().information(fit) * fit.rows.totals
+
+    def noise_power(self, fit: Fitted) -> float:
+        return MIXED_NOISE
 
     def likelihood(self, fit: Fitted) -> tuple[float, int]:
         return -fit.objective, 0

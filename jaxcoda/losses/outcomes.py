@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxcoda.losses.base import Fitted, Loss
+from jaxcoda.losses.base import MIXED_NOISE, Fitted, Loss
 from jaxcoda.losses.expansion import Cells, Expansion
 from jaxcoda.models import Model, level_sums
 from jaxcoda.models.links import Log, Logit
@@ -88,7 +88,7 @@ class Outcome(Loss):
 
     def noise_power(self, fit: Fitted) -> float:
         """It falls to 1/2 as the noise nears that of an event, which is the most that a fraction can have."""
-        return 0.75 - 0.25 * min(self.overdispersion(fit), 1)
+        return MIXED_NOISE - 0.25 * min(self.overdispersion(fit), 1)
 
     def overdispersion(self, fit: Fitted) -> float:
         """On the host: the squared residuals over the variances that the distribution would give."""
@@ -153,7 +153,7 @@ class Poisson(Outcome):
 
     def noise_power(self, fit: Fitted) -> float:
         """It falls to 1/2 as the noise nears Poisson's, which is about the least that a count can have."""
-        return 0.75 - 0.25 * self.assumes_distribution(fit.rows.y) / max(self.overdispersion(fit), 1)
+        return MIXED_NOISE - 0.25 * self.assumes_distribution(fit.rows.y) / max(self.overdispersion(fit), 1)
 
     def likelihood(self, fit: Fitted) -> tuple[float, int] | None:
         from scipy.special import gammaln  # here, because it takes a tenth of a second to import

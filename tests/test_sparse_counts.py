@@ -248,3 +248,18 @@ def test_a_level_is_not_a_change(lake):
             fit.changed_parts(column)
         if column != "depth":  # these span the intercept, so that the slope is the usual one
             assert_allclose(fit.changed_parts("depth").estimate, usual.changed_parts("depth").estimate, atol=1e-9)
+
+
+def test_the_median_of_few_parts_holds_the_rate_of_false_discoveries():
+    rng, t = np.random.default_rng(0), np.arange(60) % 2
+    fit = jc.fit("a + b + c ~ t", pd.DataFrame(rng.lognormal(size=(60, 3)), columns=ABC).assign(t=t), method="logratio")
+    # Against the median of three like parts, the one that stands out varies about as much as it does alone.
+    median, mean = (fit.changed_parts("t", reference).std_error for reference in ("median", "clr"))
+    assert_allclose(median / mean, 1.5**0.5, rtol=0.12)
+    assert (median / mean).mean() > 1.5**0.5
+
+
+def test_a_small_group_that_misses_the_tail_is_no_finding():
+    y = np.sort(np.exp(1.5 * np.random.default_rng(0).normal(size=270)))
+    t = np.isin(np.arange(270), [30, 55, 80, 105, 130, 155, 180])  # as one draw in 16 has it: all under the top third
+    assert jc.fit("y ~ t", pd.DataFrame({"y": y, "t": t})).term_tests().p_value.iloc[0] > 0.2

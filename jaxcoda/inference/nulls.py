@@ -44,25 +44,33 @@ class Null:
     tested: Callable[[Any], list[np.ndarray]]
     df: int
 
-    def influences(self, units: np.ndarray | None) -> list[list[np.ndarray]]:
-        """Each unit's influence on the tested parameters: as it is, and with what the null's fit took restored."""
+    def influences(self, units: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+        """Each unit's influence on the tested parameters: as it is, and at the size at which it is flipped.
+
+        That restores what the null's fit took. Under heavy tails a few units have probably missed the tail, and all
+        point the other way, so the pooled model sets a floor on their size, as it does for the default errors.
+        """
         linear, n, by_part = self.linear, self.setup.sample.n, self.setup.by_part
         robust = Robust(linear, units, by_part and by_part.cells[..., :n], self.setup.rows.take(slice(n)))
         groups, model = merged(np.arange(n) if units is None else units), linear.model.replace(absorbed=None)
-        both = (linear.scores, robust.inflated(fully=True))
-        return [self.tested(unflatten(model, linear.solve(linear.by_unit(scores, groups)))) for scores in both]
+        found = [
+            self.tested(unflatten(model, linear.solve(linear.by_unit(scores, groups))))
+            for scores in (linear.scores, robust.inflated(fully=True), robust.typical())
+        ]
+        scales = [np.sqrt(np.mean(a**2, axis=(0, 1))) + 1e-300 for a in found[0]]
+        plain, inflated, typical = (
+            np.hstack([(a / s).reshape(len(a), -1) for a, s in zip(own, scales, strict=True)]) for own in found
+        )
+        expected = np.sum(typical**2, axis=1)
+        floor = min(robust.mean.kurtosis * (expected @ expected) / (expected.sum() + 1e-300), expected.sum())
+        return plain, inflated * np.sqrt(max(1, floor / (np.sum(inflated**2) + 1e-300)))
 
     def flip(self) -> tuple[float, float, int]:
         """The statistic, its p-value, and the number of units. Of two ways of clustering, the weaker counts."""
         results = []
         for units in independent_units(self.estimate):
             plain, inflated = self.influences(units)
-            scales = [np.sqrt(np.mean(a**2, axis=(0, 1))) + 1e-300 for a in plain]
-            scores = [
-                np.hstack([(a / s).reshape(len(a), -1) for a, s in zip(own, scales, strict=True)])
-                for own in (plain, inflated)
-            ]
-            results.append((*flip_test(scores[0], scores[1], self.df), len(scores[0])))
+            results.append((*flip_test(plain, inflated, self.df), len(plain)))
         return max(results, key=lambda result: result[1])
 
 

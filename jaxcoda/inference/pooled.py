@@ -65,6 +65,18 @@ class Pooled:
         """The largest excess kurtosis of any equation."""
         return self._tails[0].max(axis=0)
 
+    @property
+    def kurtosis(self) -> float:
+        """The mean excess kurtosis of the equations."""
+        return float(self._tails[0].mean())
+
+    def typical(self) -> Cells:
+        """Scores of the size that this model expects, with random signs."""
+        rng, (row, common), units = np.random.default_rng(0), self.variances, self.hat.units
+        signs = 2.0 * rng.integers(2, size=self.scores.shape) - 1
+        shared = 0 if units is None else 2.0 * rng.integers(2, size=(len(signs), units.max() + 1))[:, units] - 1
+        return self.scale * (np.sqrt(row) * signs + np.sqrt(common) * shared)
+
     @functools.cached_property
     def df(self) -> ByEquation:
         """Satterthwaite's degrees of freedom of each equation's variances: the units less 1, or fewer by its tails."""

@@ -84,6 +84,13 @@ class Robust:
     def concentration(self) -> Concentration:
         return Concentration(self.mean)
 
+    def typical(self) -> Scores:
+        """See `Pooled.typical`."""
+        cells = self.mean.typical()
+        if len(cells) > 1:
+            cells -= self.portions * cells.sum(axis=0)
+        return Scores(cells, None if self.own is None else self.own.typical())
+
     def inflated(self, fully: bool = False) -> Scores:
         """The scores times 1 + h / 2, about the root of 1 + h; or `fully`, times about the inverse root of 1 - h."""
 

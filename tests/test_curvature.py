@@ -138,12 +138,15 @@ def test_float32_hessians_change_no_result(monkeypatch, case, attempts):
 
 
 @pytest.mark.parametrize(("n", "vcov"), [(60, "robust"), (700, "robust"), (60, "classical")])
-def test_the_short_way_to_least_squares_errors_is_the_general_one(n, vcov):
+def test_the_short_way_to_least_squares_errors_is_the_general_one(n, vcov, monkeypatch):
+    """The short way needs neither of the general one's two approximations, so they are lifted."""
+    for constant in ("pooled.MAX_RANK", "by_column.MOST_UNITS"):
+        monkeypatch.setattr(f"jaxcoda.inference.{constant}", n)
     rng = np.random.default_rng(0)
     data = pd.DataFrame(np.exp(rng.standard_t(4, (n, 45)) * rng.uniform(0.1, 1, 45))).add_prefix("p")
     data = data.assign(x=1e9 * rng.lognormal(size=n), group=1.0 * (np.arange(n) < 7), w=rng.lognormal(0, 0.5, n))
     fit = jc.fit("y ~ x + group", data, parts={"y": "p*"}, method="logratio", weights="w", vcov=vcov)
     table = coefficients.main_table(fit.estimate)
-    assert fit.estimate.clr_errors is not None
-    short, general = (coefficients.estimates(fit.estimate, table._replace(whole_clr=way)) for way in (True, False))
+    assert fit.estimate.uncertainty.each_part(table.mix) is not None
+    short, general = (coefficients.estimates(fit.estimate, table._replace(mix=mix)) for mix in (table.mix, None))
     assert_allclose(short, general, rtol=1e-8)

@@ -11,6 +11,7 @@ from samples import close, simulated
 
 import jaxcoda as jc
 from jaxcoda.effects.derivatives import Slopes
+from jaxcoda.estimation.uncertainty import Uncertainty
 from jaxcoda.inference import delta
 from jaxcoda.inference.formed import Formed, Stack
 from jaxcoda.models import Linear
@@ -122,7 +123,9 @@ def test_a_bootstrapped_fit_takes_its_errors_from_the_draws():
 
 
 def test_a_fit_without_errors_still_has_estimates(partial):
-    table = jc.Fit(partial.estimate.replace(converged=False)).elasticities("k")
+    table = jc.Fit(partial.estimate.replace(uncertainty=Uncertainty(vcov="robust", missing="No errors."))).elasticities(
+        "k"
+    )
     assert_allclose(table["estimate"], partial.elasticities("k")["estimate"])
     assert table[["std_error", "conf_low", "conf_high"]].isna().all(axis=None)
 

@@ -178,7 +178,7 @@ def test_a_pinned_part_counts_as_zero_and_has_no_elasticity(monkeypatch):
 def test_absorbed_effects_give_the_effects_of_dummies():
     data = DATA.assign(unit=DATA.index // 10)
     formulas = ("a + b + c ~ x + k + g | unit", "a + b + c ~ x + k + g + C(unit)")
-    absorbed, dummies = (jc.fit(formula, data, parts={"k": PQR}) for formula in formulas)
+    absorbed, dummies = (jc.fit(formula, data, parts={"k": PQR}, cluster=False) for formula in formulas)
     for call in (
         lambda f: f.elasticities("x", by="unit"),
         lambda f: f.elasticities("k", average="aggregate"),
@@ -191,7 +191,7 @@ def test_absorbed_effects_give_the_effects_of_dummies():
     ):
         got, want = call(absorbed), call(dummies)
         assert_allclose(got["estimate"], want["estimate"], atol=1e-6)
-        assert_allclose(got["std_error"], want["std_error"], rtol=0.3)  # the levels' own noise is approximate
+        assert_allclose(got["std_error"], want["std_error"], rtol=1e-5)
     effects = absorbed.absorbed["unit"]
     typical = ((effects - effects.mean()) ** 2).sum(axis=1).idxmin()
     row = data[:1].assign(unit=typical, x=data.x.mean(), g="v", **(data[PQR].apply(stats.gmean)))

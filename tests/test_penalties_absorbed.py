@@ -136,4 +136,4 @@ def test_refusals():
 def test_a_long_chain_of_levels_takes_few_steps():
     data = panel(400, 4).assign(year=lambda d: d.unit + (d.year > 1))
     fit = jc.fit(FORMULA, data, penalty=jc.Lasso(1e-11), max_steps=2000)
-    assert_allclose(fit.params, jc.fit(FORMULA, data).params, atol=1e-7)
+    assert_allclose(fit.params, jc.fit(FORMULA, data, debias=False).params, atol=1e-7)

@@ -56,12 +56,12 @@ def evaluate(
             several, which each return one axis, their results are joined, and only one's variation is held at a time.
         absences: The bounds on pinned shares, for which the intervals allow. The quantity must read `model.mean`.
     """
-    summary = partial(interval, covariance=covariance, level=level, shares=shares)
+    summary = partial(interval, level=level, shares=shares)
     values = _summarized(summary, quantity, model, inputs, covariance, weights, then)
     if absences is None or covariance is None or np.isnan(absences.offsets).all():
         return values
 
-    def extremes(_: np.ndarray, changes: np.ndarray) -> Estimates:
+    def extremes(_: np.ndarray, changes: np.ndarray, covariance: None) -> Estimates:
         return Estimates(_, _, changes.min(axis=0), changes.max(axis=0), _)
 
     unpinned = Unpinned.of(model, absences, level, by_row=weights is None)
@@ -70,7 +70,7 @@ def evaluate(
 
 
 def _summarized(
-    summary: Callable[[np.ndarray, Any], Estimates],
+    summary: Callable[[np.ndarray, Any, Any], Estimates],
     quantity: Quantity | list[Quantity],
     model: Any,
     inputs: Any,
@@ -93,7 +93,7 @@ def _summarized(
     def finish(values: np.ndarray, changes: np.ndarray | None, drawn: np.ndarray | None) -> Estimates:
         varied = changes if drawn is None else np.concatenate([drawn, changes])
         blocks = [
-            summary(block(values), None if varied is None else block(varied))
+            summary(block(values), None if varied is None else block(varied), covariance)
             for block in ([then] if callable(then) else then)
         ]
         return blocks[0] if callable(then) else joined(blocks, -1)

@@ -45,4 +45,6 @@ def score_bias(loss: Loss, model: Model, rows: Rows, units: Int[Array, " size"])
 
     # Only the Hessian's noise goes with the row's own score. The rest has mean 0, and would only add noise here.
     own, steady = (jax.jvp(lambda a, r=r: scores(a, r), (eta.linear,), (restored,))[1] for r in (rows, exact))
-    return jax.lax.scan(add_part, jax.tree.map(jnp.subtract, own, steady), jnp.eye(len(rows.y)))[0]
+    bias = jax.lax.scan(add_part, jax.tree.map(jnp.subtract, own, steady), jnp.eye(len(rows.y)))[0]
+    # Scores sum to 0 over the parts. What rounding leaves of that sum has no solution, and is all of an exact fit's.
+    return bias._replace(cells=bias.cells - (len(rows.y) > 1) * exact.y * bias.cells.sum(axis=0))

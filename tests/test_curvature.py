@@ -139,8 +139,8 @@ def test_float32_hessians_change_no_result(monkeypatch, case, attempts):
 
 @pytest.mark.parametrize(("n", "vcov"), [(60, "robust"), (700, "robust"), (60, "classical")])
 def test_the_short_way_to_least_squares_errors_is_the_general_one(n, vcov, monkeypatch):
-    """The short way needs neither of the general one's two approximations, so they are lifted."""
-    for constant in ("pooled.MAX_RANK", "by_column.MOST_UNITS"):
+    """The short way needs none of the general one's approximations, so they are lifted."""
+    for constant in ("pooled.MAX_RANK", "by_column.MOST_UNITS", "concentration.MOST_LOADED"):
         monkeypatch.setattr(f"jaxcoda.inference.{constant}", n)
     rng = np.random.default_rng(0)
     data = pd.DataFrame(np.exp(rng.standard_t(4, (n, 45)) * rng.uniform(0.1, 1, 45))).add_prefix("p")

@@ -103,6 +103,7 @@ def test_no_ratio_is_given_between_baselines_that_are_unknown_or_infinite():
     same = panel.compare(DATA.assign(diabetes=0), DATA.assign(diabetes=1), ratio=True)
     assert_allclose(same.estimate, np.exp(R["absorbed_logistic"]["coef"][1]), rtol=1e-6)
     assert same[["before", "after"]].isna().all(axis=None)
+    assert list(panel.predict_interval(DATA[:1].assign(site=idle)).iloc[0][["conf_low", "conf_high"]]) == [0, 1]
 
 
 @pytest.mark.parametrize("dead", [(DATA.dead > 0).astype(object), pd.Categorical(DATA.dead, [1, 0])])

@@ -104,8 +104,10 @@ def within_range(estimate: Estimate, means: Estimates) -> Estimates:
         with np.errstate(all="ignore"):
             slope = outcome.link.slope(eta := outcome.link.of_mean(means.estimate))
             bounds = np.where(slope > 0, outcome.link.mean(eta + (bounds - means.estimate) / slope), bounds)
-    low, high = np.clip(bounds, 0, outcome.largest if outcome.separable else np.inf)
-    return means._replace(conf_low=low, conf_high=high)
+    low, high = np.clip(bounds, 0, largest := outcome.largest if outcome.separable else np.inf)
+    # A level that is fitted at a bound has no residual to measure its error by, so nothing is ruled out.
+    unknown = (low == high) & np.isin(low, [0, largest])
+    return means._replace(conf_low=np.where(unknown, 0, low), conf_high=np.where(unknown, largest, high))
 
 
 def precision(estimate: Estimate) -> Any:

@@ -283,7 +283,7 @@ def test_jaxs_traces_of_its_own_functions_are_freed_and_the_users_stay_compiled(
     own = jax.jit(lambda x: traces.append(x.shape) or jax.numpy.sin(x))
     own(X), jax.eval_shape(own, X)
     held = []
-    for size in range(2, 12):
+    for size in range(7103, 7113):  # that no other test has, since JAX does not trace a shape again
         total(np.ones(size)), gc.collect()
         held.append(trace_to_jaxpr.cache_info().currsize)
     own(X), jax.eval_shape(own, X)

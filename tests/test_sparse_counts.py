@@ -8,7 +8,7 @@ from samples import close, simulated
 from scipy import optimize, special, stats
 
 import jaxcoda as jc
-from jaxcoda.inference import nulls, terms
+from jaxcoda.inference import changed, nulls, terms
 
 pytestmark = pytest.mark.filterwarnings("ignore:A part that is zero")
 ABC = list("abc")
@@ -263,3 +263,9 @@ def test_a_small_group_that_misses_the_tail_is_no_finding():
     y = np.sort(np.exp(1.5 * np.random.default_rng(0).normal(size=270)))
     t = np.isin(np.arange(270), [30, 55, 80, 105, 130, 155, 180])  # as one draw in 16 has it: all under the top third
     assert jc.fit("y ~ t", pd.DataFrame({"y": y, "t": t})).term_tests().p_value.iloc[0] > 0.2
+
+
+@pytest.mark.parametrize("method", ["bh", "by"])
+def test_q_values_are_scipys(method):
+    p = np.random.default_rng(0).random(50).round(2) ** 2
+    assert_allclose(changed.q_values(p, method == "by"), stats.false_discovery_control(p, method=method))

@@ -26,8 +26,6 @@ Combinations = Float[np.ndarray, "q c"]
 
 
 def changed_parts(estimate: Estimate, term: str, reference: Any, adjust: Any, level: float) -> pd.DataFrame:
-    from scipy.stats import false_discovery_control  # here, because it takes half a second to import
-
     adjust = "none" if adjust is None else adjust
     if not isinstance(adjust, str) or adjust not in ADJUSTMENTS:
         raise unknown("adjustment", adjust, ADJUSTMENTS)
@@ -42,9 +40,16 @@ def changed_parts(estimate: Estimate, term: str, reference: Any, adjust: Any, le
     table = pd.DataFrame(found[best, :, np.arange(len(parts))], columns=[*Estimates._fields[:4], "p_value"])
     table["p_value"] = table["q_value"] = np.minimum(len(names) * table["p_value"], 1)
     if adjust != "none" and (tested := table["p_value"].notna()).any():
-        table.loc[tested, "q_value"] = false_discovery_control(table["p_value"][tested], method=adjust.lower())
+        table.loc[tested, "q_value"] = q_values(table["p_value"][tested].to_numpy(), dependent=adjust == "BY")
     table.insert(0, "part", list(parts))
     return table if len(names) == 1 else table.assign(contrast=np.array(names)[best])
+
+
+def q_values(p: Float[np.ndarray, " m"], dependent: bool) -> Float[np.ndarray, " m"]:
+    """Benjamini and Hochberg's, or Benjamini and Yekutieli's. SciPy's take half a second to import."""
+    order, ranks = np.argsort(-p), np.arange(len(p), 0, -1)
+    steps = p[order] * len(p) / ranks * (np.sum(1 / ranks) if dependent else 1)
+    return np.minimum(np.minimum.accumulate(steps), 1)[np.argsort(order)]
 
 
 def _contrasts(estimate: Estimate, term: str) -> tuple[list[str], Combinations]:

@@ -269,3 +269,12 @@ def test_a_small_group_that_misses_the_tail_is_no_finding():
 def test_q_values_are_scipys(method):
     p = np.random.default_rng(0).random(50).round(2) ** 2
     assert_allclose(changed.q_values(p, method == "by"), stats.false_discovery_control(p, method=method))
+
+
+def test_a_few_single_reads_are_as_little_evidence_under_a_likelihood():
+    rng, group = np.random.default_rng(0), np.arange(40) % 2
+    reads = rng.multinomial(2000, rng.dirichlet([2, 2, 2], 40))
+    data = pd.DataFrame(reads, columns=ABC).assign(d=1 * np.isin(np.arange(40), [0, 2, 4, 6]), group=group)
+    fits = (jc.fit("a + b + c + d ~ group", data, method=method) for method in ("kl", "dirichlet_multinomial"))
+    for fit in fits:  # four reads all fall in one of two like groups one time in eight
+        assert_allclose(fit.changed_parts("group", "clr").p_value[3], 1 / 8, rtol=0.6)

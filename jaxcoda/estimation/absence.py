@@ -66,7 +66,10 @@ def find_absences(
     starts = np.cumsum([len(pinned.levels), *factors.sizes])
     found = Absences(*(np.full((*shape, len(odds)), np.nan) for shape in ([starts[-1]], [], [len(combinations)])))
     for j in np.flatnonzero((cells := pinned.cells[:, :n] & offered).any(axis=1) & sample.y.any(axis=1)):
-        shares = np.where(offered[j] & ~cells[j], np.minimum(odds[j], 1), 0)
+        # Only KL's fitted shares add up to those observed. A likelihood can put a rare part's far higher.
+        others = offered[j] & ~cells[j]
+        odds[j] *= weights @ sample.y[j] / (weights @ (others * np.minimum(odds[j], 1)))
+        shares = np.where(others, np.minimum(odds[j], 1), 0)
         information = weights * shares * np.maximum(1 - shares, 1e-9)
         fit = Projection(x, factors, information / information.sum())
         noise = _Noise.of(sample.y[j], shares, weights, fit.leverage(), unit, ways)

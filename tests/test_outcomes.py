@@ -103,7 +103,17 @@ def test_no_ratio_is_given_between_baselines_that_are_unknown_or_infinite():
     same = panel.compare(DATA.assign(diabetes=0), DATA.assign(diabetes=1), ratio=True)
     assert_allclose(same.estimate, np.exp(R["absorbed_logistic"]["coef"][1]), rtol=1e-6)
     assert same[["before", "after"]].isna().all(axis=None)
-    assert list(panel.predict_interval(DATA[:1].assign(site=idle)).iloc[0][["conf_low", "conf_high"]]) == [0, 1]
+
+
+def test_a_level_without_events_has_the_bound_of_an_exact_test():
+    """Ten rows without an event are no evidence against a rate of 0.2, and allow one of about 3.69 / 10."""
+    rows = pd.DataFrame({"site": np.arange(600) // 10, "x": np.arange(600) % 2})
+    rows["count"] = np.tile([0, 0, 1, 0, 0, 0, 0, 1, 0, 0], 60) * (rows.site > 0)
+    for method, bound in (("poisson", 0.369), ("logistic", 0.369 / 1.369)):
+        fit = jc.fit("count ~ x | site", rows, method=method, cluster=False, debias=False)
+        assert_allclose(fit.predict_interval(rows[:1])[["conf_low", "conf_high"]], [[0, bound]], rtol=0.15)
+        change = fit.compare(rows[:10], rows[10:]).iloc[0]
+        assert change.conf_low < 0 and change.p_value > 0.1
 
 
 @pytest.mark.parametrize("dead", [(DATA.dead > 0).astype(object), pd.Categorical(DATA.dead, [1, 0])])

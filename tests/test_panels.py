@@ -156,6 +156,22 @@ def test_the_analytic_correction_removes_the_bias():
 
 def test_slopes_too_noisy_to_correct_are_kept_while_their_bias_is_within_that_noise():
     data = panel(1000, 2, lambda rng, mean: rng.multinomial(1, mean)).assign(x=np.random.default_rng(1).random(2000))
-    with pytest.warns(UserWarning, match="not corrected"):
-        fit = jc.fit(FORMULA, data, method=Analytic())
+    fit = jc.fit(FORMULA, data, method=Analytic())
     assert_allclose(fit.params, jc.fit(FORMULA, data, debias=False).params)
+
+
+def test_a_dirichlets_precision_is_corrected_too(data):
+    """With two rows to a unit the optimum's is twice the true 5."""
+    fit = jc.fit(FORMULA, data[:300], method="dirichlet")
+    assert_allclose([fit.precision, np.exp(fit.tidy_precision().estimate[0])], 5, rtol=0.15)
+
+
+def test_a_fit_that_has_no_correction_is_refused_unless_its_bias_is_negligible():
+    formula = "a + b + c ~ x + C(unit)"
+    steady, noisy = (panel(60, 2, lambda rng, mean, k=k: rng.gamma(k * mean) + 0.01) for k in (1000, 2))
+    assert jc.fit(formula, steady, method="tv").estimate.optimum is None
+    noisy["x"] += np.log(noisy.a / noisy.b)
+    with pytest.raises(jc.DataError, match="too biased to correct"):
+        jc.fit(formula, noisy, method="tv")
+    with pytest.warns(UserWarning, match="too large before the penalty"):
+        jc.fit("a + b + c ~ x | unit", noisy, penalty=jc.Ridge(1e-6))

@@ -20,7 +20,6 @@ from jaxcoda.estimation.penalized_fit import (
     EXACT,
     check_held,
     finish_penalized,
-    fit_penalized,
     largest_strength,
     start_sweep,
     vanished,
@@ -29,6 +28,7 @@ from jaxcoda.estimation.penalized_objective import held_out_loss
 from jaxcoda.estimation.setup import Setup
 from jaxcoda.estimation.standardizing import Standardized, check_cells, for_penalty, standardized
 from jaxcoda.estimation.sweep import Sweep
+from jaxcoda.inference.debiasing import penalized
 from jaxcoda.losses.outcomes import offset
 from jaxcoda.models import Eta, Model, level_sums
 from jaxcoda.optim.loop import Status
@@ -141,7 +141,7 @@ def fit_path(
             f"{np.sum(~scored)} of {len(held)} folds cannot be fitted (a part or the events are missing, or there "
             "is no finite optimum or no convergence) and are left out at every strength; see `path.failed`."
         )
-    solver = functools.partial(fit_penalized, setup, max_steps=max_steps)
+    solver = functools.partial(penalized, setup, max_steps=max_steps)
     scale = _by_term(standard.members.model(standard.scale), len(setup.spec.design.columns))
     paths = []
     for ratio, grid, (points, scores) in zip(ratios, grids, traces, strict=True):

@@ -20,7 +20,8 @@ from jaxcoda.estimation.together import solve_together
 from jaxcoda.estimation.unpenalized import finish
 from jaxcoda.estimation.vcov import choose_vcov, with_default_cluster
 from jaxcoda.inference.alike import Alike, is_shared, solve_alike
-from jaxcoda.inference.computed import debiased, with_errors
+from jaxcoda.inference.computed import with_errors
+from jaxcoda.inference.debiasing import debiased
 from jaxcoda.inference.problems import estimate_problem
 from jaxcoda.runtime.batches import warn_of_failures
 from jaxcoda.runtime.threads import FILTERS_LOCK, quiet_blas

@@ -105,18 +105,19 @@ def within_range(estimate: Estimate, means: Estimates) -> Estimates:
             slope = outcome.link.slope(eta := outcome.link.of_mean(means.estimate))
             bounds = np.where(slope > 0, outcome.link.mean(eta + (bounds - means.estimate) / slope), bounds)
     low, high = np.clip(bounds, 0, largest := outcome.largest if outcome.separable else np.inf)
-    # A level that is fitted at a bound has no residual to measure its error by, so nothing is ruled out.
+    # A level without events has no bound if other such levels explain all its rows. Then nothing is ruled out.
     unknown = (low == high) & np.isin(low, [0, largest])
     return means._replace(conf_low=np.where(unknown, 0, low), conf_high=np.where(unknown, largest, high))
 
 
 def precision(estimate: Estimate) -> Any:
-    design, own = estimate.spec.precision, estimate.for_shares.model.dispersion
+    design, own = estimate.spec.precision, estimate.model.dispersion
     if design is None or own is None:
         return None if design is None else np.inf
     if design.columns == ["Intercept"]:
         return float(np.exp(own.coef.item() * design.blocks[0].scale))
-    return pd.Series(np.exp(estimate.fitted.dispersion[0]), estimate.require_sample().frame.index, name="precision")
+    corrected = estimate if estimate.optimum is None else estimate.replace(optimum=None)
+    return pd.Series(np.exp(corrected.fitted.dispersion[0]), estimate.require_sample().frame.index, name="precision")
 
 
 def residual_covariance(estimate: Estimate) -> pd.DataFrame:

@@ -10,9 +10,12 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from jaxcoda.estimation.outcomes import at_limit, without_limits
 from jaxcoda.estimation.projection import Projection
 from jaxcoda.estimation.setup import Setup
-from jaxcoda.models import level_sums
+from jaxcoda.models import Model, level_sums
+from jaxcoda.runtime.rows import Rows
+from jaxcoda.special import is_whole
 
 Column = Float[np.ndarray, " n"]
 
@@ -30,6 +33,11 @@ class Absences(NamedTuple):
     offsets: Float[np.ndarray, "L D"]
     lumps: Float[np.ndarray, " D"]
     compared: Float[np.ndarray, "q D"]
+
+
+def level_counts(model: Model) -> list[int]:
+    """How many of the `offsets` belong to the row-level terms, and to each absorbed factor."""
+    return [len(model.pins.parts) if model.pins else 0, *map(len, model.absorbed.effects if model.absorbed else ())]
 
 
 def most_expected(lumps: np.ndarray, level: float) -> np.ndarray:
@@ -99,6 +107,28 @@ def find_absences(
             pulls = whitened[wanted] @ Projection(x, factors, information / total).influences() * weights / total
             found.compared[wanted, j] = slopes[wanted] ** 2 / np.concatenate([noise.variance(a, spread) for a in pulls])
     return found
+
+
+@np.errstate(all="ignore")
+def find_missing_events(setup: Setup, model: Model, rows: Rows, ways: list[Int[np.ndarray, " n"]]) -> Absences:
+    """The same for an outcome's absorbed levels that have no events, or nothing else. It has one part."""
+    sample, weights, eta = setup.sample, setup.sample.weights, model.fitted(rows)[0]
+    factors = type(setup.factors)(rows.levels, setup.factors.sizes, setup.factors.labels)
+    # A count is taken as a vanishing share of some whole.
+    whole = 1.0 if np.isfinite(setup.loss.largest) else 1e9 * sample.y.max()  # type: ignore[attr-defined]
+    shares, unit = model.link.mean(eta) / whole, np.full(sample.n, is_whole(sample.y).all() / whole)
+    information = weights * shares * (1 - shares)
+    leverage = Projection(setup.rows.x[:, : sample.n], factors, information / information.sum()).leverage()
+    free = weights * ~at_limit(eta)
+    noise = _Noise.of(sample.y[0] / whole, shares, free, leverage, unit, ways)
+    odds = np.exp(np.clip(-np.sign(eta) * without_limits(model).fitted(rows)[0], -150, 150)) / whole
+    groupings = [(0, rows.levels[f], at_limit(own[:, 0])) for f, own in enumerate(model.absorbed.effects)]
+    offsets = []
+    for (_, codes, own), size in zip(_witnesses(groupings, weights > 0), factors.sizes, strict=True):
+        due = np.bincount(codes, weights * odds * own, size)
+        offsets.append(np.log(noise.variance(weights * own, odds, codes, size, between=False) / due**2))
+    lumps = information.sum() ** 2 / noise.variance(weights, information / weights)
+    return Absences(np.concatenate(offsets)[:, None], lumps, np.full(model.dense.full.shape, np.nan))
 
 
 def _witnesses(

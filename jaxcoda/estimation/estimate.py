@@ -12,8 +12,9 @@ from jaxcoda.design.lines import Lines
 from jaxcoda.design.points import Points, points
 from jaxcoda.design.specification import Sample, Specification
 from jaxcoda.errors import DataError
-from jaxcoda.estimation.absence import Absences, find_absences
+from jaxcoda.estimation.absence import Absences, find_absences, find_missing_events
 from jaxcoda.estimation.covariance import Covariance
+from jaxcoda.estimation.outcomes import has_limits
 from jaxcoda.estimation.uncertainty import UNCONVERGED, Solved, Uncertainty
 from jaxcoda.estimation.vcov import NeweyWest
 from jaxcoda.losses.base import Fitted
@@ -126,8 +127,8 @@ class Estimate:
 
     @functools.cached_property
     def absences(self) -> Absences | None:
-        """The bounds on pinned shares and on infinite coefficients, if the fit has pins and errors."""
-        if self.model.pins is None or self.uncertainty.missing:
+        """The bounds on pinned shares, on infinite coefficients and on levels without events, if the fit has errors."""
+        if (self.model.pins is None and not has_limits(self.model)) or self.uncertainty.missing:
             return None
         return self.saved.absences if self.saved else self.absences_for(np.eye(len(self.model.dense.coef)))
 
@@ -137,6 +138,8 @@ class Estimate:
         ways = [] if sample.clusters is None else list(sample.clusters)
         ways += [np.arange(sample.n) // (2 * vcov.lags + 1)] if isinstance(vcov, NeweyWest) else []
         rows = self.model.split(points(self.spec, sample).matrix().T, sample.available)
+        if self.model.pins is None:
+            return find_missing_events(setup, self.model, rows, ways)
         with np.errstate(all="ignore"):
             return find_absences(setup, self.model.unpinned(rows), ways, combinations)
 

@@ -10,6 +10,7 @@ from jaxcoda.losses import Outcome
 from jaxcoda.losses.base import Fitted
 from jaxcoda.losses.cox import RiskSets
 from jaxcoda.models import Absorbed, Model, Side, level_sums
+from jaxcoda.models.links import Log
 from jaxcoda.runtime.rows import Rows
 
 LIMIT = 1e6
@@ -37,7 +38,18 @@ def limit_effects(outcome: Outcome, rows: Rows, factors: Factors) -> Absorbed:
 
 
 def at_limit(effects: Float[np.ndarray, "..."]) -> Bool[np.ndarray, "..."]:
-    return np.abs(effects) > LIMIT / 2
+    return abs(effects) > LIMIT / 2
+
+
+def has_limits(model: Model) -> bool:
+    """Whether it is an outcome's model in which an absorbed level has no events, or only events."""
+    return isinstance(model.link, Log) and model.absorbed is not None and at_limit(model.absorbed.to_columns()).any()
+
+
+def without_limits(model: Model) -> Model:
+    """The model with 0 in place of each infinite effect."""
+    effects = tuple(own * ~at_limit(own) for own in model.absorbed.effects)
+    return model.replace(absorbed=model.absorbed.replace(effects=effects))
 
 
 def limit_notice(spec: Specification, start: Model) -> str | None:

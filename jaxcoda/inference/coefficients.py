@@ -264,9 +264,7 @@ def precision_tidy(estimate: Estimate, level: float) -> pd.DataFrame:
     design = estimate.spec.precision
     if design is None or estimate.model.dispersion is None:
         raise DataError(f"This {estimate.spec.family.name!r} fit has no precision to estimate.")
-    return _frame(
-        estimate.for_shares, Coefficients(design.columns, ["log_precision"], lambda model: model.dispersion.coef), level
-    )
+    return _frame(estimate, Coefficients(design.columns, ["log_precision"], lambda model: model.dispersion.coef), level)
 
 
 def selected(estimate: Estimate) -> list[str]:

@@ -8,18 +8,17 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float
 
-from jaxcoda.errors import DataError, listing, warn
+from jaxcoda.errors import DataError, warn
 from jaxcoda.estimation.covariance import Covariance, Errors
-from jaxcoda.estimation.estimate import Estimate, Optimum
+from jaxcoda.estimation.estimate import Estimate
 from jaxcoda.estimation.uncertainty import Mix, Resampling, Solved, Uncertainty
-from jaxcoda.estimation.unpenalized import frozen
 from jaxcoda.estimation.vcov import NeweyWest
 from jaxcoda.inference.bootstrap import bootstrap, check_resampling
 from jaxcoda.inference.hessians import size_limit
 from jaxcoda.inference.instruments import InstrumentMoments
 from jaxcoda.inference.line_clusters import check_line_clusters, line_clustered
 from jaxcoda.inference.sampling import Sampling
-from jaxcoda.inference.short_panels import Debiased, ShortPanel
+from jaxcoda.inference.short_panels import Debiased
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -94,27 +93,6 @@ def with_errors(estimate: Estimate, vcov: str | NeweyWest) -> Estimate:
         warn(weak)
         return estimate.replace(uncertainty=Uncertainty(vcov=vcov, missing=weak))
     return estimate.replace(uncertainty=Computed(vcov=vcov, source=estimate.solved))
-
-
-def debiased(estimate: Estimate) -> Estimate:
-    """The same with a short panel's parameters corrected."""
-    assert estimate.solved is not None
-    setup, plain = estimate.solved.setup, estimate.uncertainty
-    if (panel := ShortPanel.find(setup)) is None:
-        return estimate
-    uncertainty = Computed(vcov=plain.vcov, source=estimate.solved, debiased=True)
-    sampling = uncertainty.sampling
-    assert isinstance(sampling, Debiased)
-    if plain.missing or not (setup.loss.smooth and setup.template.link.linear) or sampling.corrected is None:
-        warn(
-            f"With so few rows to each level of {listing(panel.factors)} the slopes are biased, and a fit by 'tv', "
-            "with nests, too large for errors or this noisy is not corrected. Rely on its effects in share points."
-        )
-        return estimate
-    model = frozen(setup.restore(sampling.corrected))
-    return estimate.replace(
-        model=model, uncertainty=uncertainty, optimum=Optimum(estimate.model, plain, panel.correction)
-    )
 
 
 def bootstrapped(estimate: Estimate, resampling: Resampling, progress: bool) -> Estimate:

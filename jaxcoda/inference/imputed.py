@@ -21,7 +21,8 @@ from jaxcoda.estimation.uncertainty import Mix, Solved, Uncertainty
 from jaxcoda.estimation.unpenalized import finish, frozen, solve
 from jaxcoda.estimation.vcov import NeweyWest
 from jaxcoda.inference.algebra import MAX_VALUES
-from jaxcoda.inference.computed import debiased, with_errors
+from jaxcoda.inference.computed import with_errors
+from jaxcoda.inference.debiasing import debiased
 from jaxcoda.optim.loop import Solution
 from jaxcoda.runtime.parameters import flatten, unflatten
 from jaxcoda.runtime.threads import quiet_blas

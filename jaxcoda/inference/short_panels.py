@@ -25,7 +25,7 @@ from jaxcoda.inference.pairwise import Expanded, Pairs, both_parts
 from jaxcoda.inference.sampling import Sampling, to_raw
 from jaxcoda.inference.strata import Centering
 from jaxcoda.losses.outcomes import offset
-from jaxcoda.models import Eta, Model, level_sums
+from jaxcoda.models import Eta, Model
 from jaxcoda.models.absorbed import is_nested
 from jaxcoda.optim.objective import DENSE_LIMIT
 from jaxcoda.runtime.parameters import count, flatten, unflatten
@@ -36,6 +36,14 @@ MAX_PAIRS = 6
 
 MAX_WORK = 50_000_000_000
 """The most pairs x coefficients^2."""
+
+
+def is_short(levels: int, n: int) -> bool:
+    """Whether a factor has at least four times as many levels as rows per level.
+
+    Below that, the bias is under about 0.4 standard errors.
+    """
+    return levels**2 >= 4 * n
 
 
 class ShortPanel(NamedTuple):
@@ -50,33 +58,31 @@ class ShortPanel(NamedTuple):
     spanned: frozenset[str]
 
     @classmethod
-    def find(cls, setup: Setup) -> "ShortPanel | None":
-        """A factor is short if it has at least four times as many levels as rows per level.
-
-        Below that, the bias is under about 0.4 standard errors.
-        """
+    def find(cls, setup: Setup, listed: bool = True) -> "ShortPanel | None":
+        """Among the absorbed factors, and those `listed` as terms."""
         design, n, correction = setup.spec.design, setup.sample.n, setup.loss.correction
-        if correction is None or (setup.columns + setup.absorbed) ** 2 < 4 * n:
+        own = setup.columns if listed else len(setup.rows.x)
+        if correction is None or not is_short(own + setup.absorbed, n):
             return None
         factors = dict(zip(setup.factors.labels, setup.factors.codes[:, :n], strict=True))
-        listed = design.terms.keys() - {
+        terms = design.terms.keys() - {
             block.term
             for block in design.blocks
             if not all(isinstance(design.factors[name], Categorical) for name, _ in block.factors)
         }
-        if listed - {"Intercept"}:
-            factors |= {label: codes for label, _, codes in design.cells(setup.sample.frame) if label in listed}
+        if listed and terms - {"Intercept"}:
+            factors |= {label: codes for label, _, codes in design.cells(setup.sample.frame) if label in terms}
         short: dict[str, Codes] = {}
         spanned = set()
         for label, codes in sorted(factors.items(), key=lambda factor: -factor[1].max()):
             if any(is_nested(finer, codes) for finer in short.values()):
                 spanned.add(label)
-            elif (codes.max() + 1) ** 2 >= 4 * n:
+            elif is_short(codes.max() + 1, n):
                 short[label] = codes
         if not short:
             return None
         sizes = max(map(np.bincount, short.values()), key=len)
-        others, pairs = setup.columns + setup.absorbed - len(sizes), int(sizes @ (sizes - 1)) // 2
+        others, pairs = own + setup.absorbed - len(sizes), int(sizes @ (sizes - 1)) // 2
         if others + (not setup.loss.separable) <= 0 and setup.by_part is None:  # Cox's columns lack the constant
             return None
         if not setup.loss.separable:
@@ -134,14 +140,21 @@ class Debiased(Sampling):
         return found
 
     @functools.cached_property
-    def corrected(self) -> Model | None:
-        """The corrected parameters, for the solver's columns; or `None` if the optimum is the safer estimate."""
+    def step(self) -> Model:
+        """From the optimum to the corrected parameters, for the solver's columns."""
         linear, step = self._at_optimum
-        if step is None:
-            step = linear.solve(_summed(linear, self.panel.bias(self.model))[None])[0]
-            if not self._is_trusted(linear, step):
-                return None
-        return unflatten(self.model, flatten(self.model) + step)
+        if step is not None:
+            return unflatten(self.model, step)
+        found = unflatten(self.model, linear.solve(_summed(linear, self.panel.bias(self.model))[None])[0])
+        if (own := found.dispersion) is None:
+            return found
+        # The bias is linear in a variance, 1 / phi, and the step was taken in log phi.
+        mean = float(own(linear.fit.rows)[0] @ linear.fit.rows.weights)
+        return found.replace(dispersion=own.replace(coef=own.coef * (np.log1p(-mean) / -mean if mean < 0 else 1)))
+
+    @property
+    def corrected(self) -> Float[np.ndarray, " P"]:
+        return flatten(self.model) + flatten(self.step)
 
     def draws(self, resampling: Resampling) -> Float[np.ndarray, "B raw"]:
         """The score bootstrap (Kline and Santos, 2012): one Newton step under each replicate's weights."""
@@ -158,7 +171,7 @@ class Debiased(Sampling):
             step[:] = _summed(linear, linear.scores, moves)
         for run in runs(len(steps), linear.size, least=16):
             steps[run] = linear.solve(steps[run])
-        return to_raw(self.setup, self.model, flatten(self.corrected or self.model) - steps)
+        return to_raw(self.setup, self.model, self.corrected - steps)
 
     def _linearize(self, model: Model, rows: Rows) -> Linearization:
         return self._at_optimum[0] if model is self.model else self._correct(super()._linearize(model, rows))[0]
@@ -177,41 +190,6 @@ class Debiased(Sampling):
     def _pairwise(self) -> tuple[Pairs, Expanded]:
         pairs = self.panel.pairs(self.setup.rows)
         return pairs, pairs.minimize(_logits(self.model, pairs.rows))
-
-    def _is_trusted(self, linear: Linearization, step: Float[np.ndarray, " P"]) -> bool:
-        """Not a correction that is over half the slopes, or may leave over 3% of them; unless noise is larger.
-
-        The fit is then refused, if the worst bias exceeds the noise: half the slopes, as with two choices to a unit.
-
-        With T rows to a unit, whose effect has the variance v, the next term of the series is of the order of
-        v / (T - 1) of the slopes. Sizes are mean squares of the logits within units.
-        """
-        units, rows = max(self.panel.factors.values(), key=np.max), linear.fit.rows
-        y, shares = both_parts(rows.y, 1), both_parts(self.model.link.mean(linear.fit.fitted), 1)
-        weights = shares * rows.weights
-
-        def size(model: Model) -> float:
-            logits = both_parts(model.eta(rows).linear)
-            logits = logits - np.sum(shares * logits, axis=0)
-            for _ in range(5):  # less each unit's effects and each row's constant
-                totals, mass = (level_sums(a, units, units.max() + 1) for a in (weights * logits, weights))
-                logits -= (totals / (mass + 1e-300))[units].T
-                logits -= np.sum(shares * logits, axis=0)
-            return float(np.sum(weights * logits**2))
-
-        levels, slopes = units.max() + 1, size(self.model)
-        spare, columns = max(len(units) - levels, 1), max(self.setup.columns + self.setup.absorbed - levels, 1)
-        noise = 4 * np.sum((np.sqrt(y) - np.sqrt(shares)) ** 2 @ rows.weights) / spare  # of one column's slopes
-        left = (noise * levels**2 / spare) ** 2 * slopes
-        small = size(unflatten(self.model, step)) <= slopes / 4 + 4 * columns * noise
-        trusted = small and left <= max(0.03**2 * slopes, columns * noise)
-        if not trusted and slopes / 4 > columns * noise:
-            raise DataError(
-                f"With so few rows to each level of {listing(self.panel.factors)}, the slopes of this "
-                f"{self.setup.spec.family.name!r} fit are too biased to correct. Use method='kl' with one such factor, "
-                "or 'logratio'; or pass debias=False for the uncorrected slopes, whose effects in share points hold."
-            )
-        return bool(trusted)
 
 
 def _logits(model: Model, rows: Rows) -> Float[np.ndarray, "D n"]:

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jaxcoda.estimation.absence import Absences, chance, most_expected
+from jaxcoda.estimation.absence import Absences, chance, level_counts, most_expected
+from jaxcoda.estimation.outcomes import without_limits
 from jaxcoda.estimation.uncertainty import Mix
 from jaxcoda.inference.intervals import Estimates, critical_value
 from jaxcoda.models import Model
@@ -33,8 +34,7 @@ class Unpinned(eqx.Module):
     @classmethod
     def of(cls, model: Model, absences: Absences, level: float, by_row: bool) -> "Unpinned":
         """One row reads one level of an absorbed factor, so `by_row` they can all be released at once."""
-        assert model.pins is not None
-        ends = np.cumsum([len(own) for own in (model.pins.parts, *model.pins.absorbed)])
+        ends = np.cumsum(level_counts(model))
         listed, *absorbed = offsets = tuple(np.split(absences.offsets, ends[:-1]))
         released = (np.zeros_like(listed), *(np.zeros_like(own[:1] if by_row else own) for own in absorbed))
         return cls(Fixed(model), Fixed(offsets), Fixed(np.nan_to_num(most_expected(absences.lumps, level))), released)
@@ -47,14 +47,18 @@ class Unpinned(eqx.Module):
         rows = model.split(row, available)
 
         def at_row(listed: Array | np.ndarray, *absorbed: Array | np.ndarray) -> Array:
-            inside = jnp.where(model.pins.inside(rows)[:, None], listed, jnp.nan)
+            inside = jnp.where(model.pins.inside(rows)[:, None], listed, jnp.nan) if model.pins else listed
             return jnp.vstack([inside, *(jnp.take(a, rows.levels[i], 0, mode="clip") for i, a in enumerate(absorbed))])
 
         offsets = at_row(*self.offsets.value)
         released = jnp.where(jnp.isnan(offsets), 0, at_row(*self.released)).sum(axis=0)
-        bound = jax.nn.sigmoid(model.unpinned(rows) + jnp.nansum(offsets, axis=0) + self.reach.value)
+        mean, shift = model.mean(row, available), jnp.nansum(offsets, axis=0) + self.reach.value
+        if model.pins is None:  # an outcome, which is at its lower or its upper limit
+            bound = model.link.mean(without_limits(model).fitted(rows) - jnp.sign(model.fitted(rows)) * shift)
+            return mean + released * jnp.where(jnp.isnan(offsets).all(axis=0), 0, bound - mean)
+        bound = jax.nn.sigmoid(model.unpinned(rows) + shift)
         gained = released * (bound if available is None else jnp.where(available, bound, 0))
-        return model.mean(row, available) * (1 - gained.sum()) + gained
+        return mean * (1 - gained.sum()) + gained
 
 
 def widened(values: Estimates, fall: np.ndarray, rise: np.ndarray, shares: bool) -> Estimates:

@@ -30,7 +30,7 @@ ASSUMPTION = (
 
 _SOURCES = {
     "pairwise": "by pairs of rows (Liang, 1987)",
-    "analytic": "in part, by their analytic bias (Hahn and Newey, 2004), which under 'js' and 'hellinger' leaves most",
+    "analytic": "by their analytic bias (Hahn and Newey, 2004)",
 }
 
 

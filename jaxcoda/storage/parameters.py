@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from jaxcoda.design.specification import Specification
-from jaxcoda.estimation.absence import Absences
+from jaxcoda.estimation.absence import Absences, level_counts
 from jaxcoda.estimation.setup import by_part_template
 from jaxcoda.models import Model, Pins, template
 from jaxcoda.runtime.parameters import Fixed, flatten, unflatten
@@ -73,9 +73,10 @@ def read_model(spec: Specification, arrays: Mapping[str, np.ndarray]) -> Model:
 
 
 def read_absences(model: Model, arrays: Mapping[str, np.ndarray]) -> Absences | None:
-    if model.pins is None or "absences/offsets" not in arrays:
+    if "absences/offsets" not in arrays:
         return None
-    (columns, parts), levels = model.dense.full.shape, sum(map(len, (model.pins.parts, *model.pins.absorbed)))
+    columns, parts = model.dense.full.shape
+    levels = sum(level_counts(model))
     shapes = {"offsets": (levels, parts), "lumps": (parts,), "compared": (columns, parts)}
     return Absences(**{name: checked(arrays, f"absences/{name}", shape) for name, shape in shapes.items()})
 

@@ -303,12 +303,14 @@ def exogenous(case):
     return not case.instrumented
 
 
-MANY = {"MANY_LEVELS": 2}
+MANY = {"MANY_LEVELS": 2, "BY_LEVEL": np.inf}
 ROUTES = {
     "plain": Route(),
     "absorbed": Route(absorbed, factors),
     "adjoint": Route(absorbed, factors, MANY, "absorbed", by_cell),
     "folded": Route(fitted, factors, MANY, "plain", by_cell),
+    "by level": Route(absorbed, factors, MANY | {"BY_LEVEL": 0}, "adjoint"),
+    "folded by level": Route(fitted, factors, MANY | {"BY_LEVEL": 0}, "folded"),
     "reordered": Route(reordered, factors, MANY, "adjoint"),
     "pickled": Route(pickled, factors, MANY, "adjoint"),
     "conjugate gradients": Route(absorbed, factors, MANY | {"hessians.DENSE_LIMIT": -1}, "adjoint"),

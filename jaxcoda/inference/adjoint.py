@@ -77,7 +77,7 @@ class Adjoint(Covariance):
         if not changes.size:  # a model may have no term beside its factors
             return Errors.textbook(np.zeros(changes.shape[1:]), self.df)
         flat, pieces = changes.reshape(len(changes), -1), []
-        for run in runs(flat.shape[1], max(self.linear.size, 1 << 10), least=8):
+        for run in runs(flat.shape[1], max(self.linear.size // 8, 1 << 10), least=8):
             found, unit = self._each(flat[:, run], lambda way: way.errors)
             errors = across_ways(found, textbook=self.textbook)
             pieces.append(errors._replace(std_error=unit * errors.std_error))

@@ -72,11 +72,11 @@ def largest_eigenpairs(matrix: Float[np.ndarray, "... m m"], count: int) -> tupl
     return values[..., ::-1][..., :count], vectors[..., ::-1][..., :count]
 
 
-def matrix_root(matrix: Float[np.ndarray, "m m"]) -> Float[np.ndarray, "r m"]:
+def matrix_root(matrix: Float[np.ndarray, "... m m"]) -> Float[np.ndarray, "... m m"]:
     """Rows whose outer products sum to the positive part of a symmetric matrix."""
-    scale = unit_scale(matrix)
-    values, vectors = np.linalg.eigh(matrix / scale / scale[:, None])
-    return vectors.T * scale * np.sqrt(np.where(values > 1e-14 * values[-1], values, 0))[:, None]
+    scale = unit_scale(matrix)[..., None, :]
+    values, vectors = np.linalg.eigh(matrix / scale / scale.mT)
+    return vectors.mT * scale * np.sqrt(np.where(values > 1e-14 * values[..., -1:], values, 0))[..., None]
 
 
 def unit_scale(matrix: np.ndarray) -> np.ndarray:

@@ -3,15 +3,18 @@
 It needs no column for a level, so it serves absorbed factors. `by_column` gets the sums for all quantities at once.
 """
 
+import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
 from jaxcoda.errors import DataError
 from jaxcoda.estimation.covariance import Errors
 from jaxcoda.inference.algebra import MAX_VALUES, runs, squared
+from jaxcoda.inference.by_level import ByLevel, Grouping
 from jaxcoda.inference.leverage import Cells
 from jaxcoda.inference.linearization import Linearization
 from jaxcoda.inference.moments import Moments
@@ -19,12 +22,18 @@ from jaxcoda.inference.pooled import Pooled
 from jaxcoda.inference.robust import Robust
 
 
-class ByCell:
-    """One way of clustering. Its methods take the fit linearized along the quantities' adjoints."""
+Blocks = list[tuple[Pooled, Cells]]
+"""Quantities' sensitivities in the mean's equations, and in those of the loss's own parameter."""
 
-    def __init__(self, robust: Robust, df: float) -> None:
-        self.robust, self.judge, self.inflated = robust, robust.judge(df), robust.inflated()
-        self.notable = robust.notable
+BY_LEVEL = 2
+"""With this many quantities for each color of a `Grouping`, its forms cost less than a pass for each."""
+
+
+class ByCell:
+    """One way of clustering a fit. Its methods take that fit linearized along the quantities' adjoints."""
+
+    def __init__(self, fit: Linearization, robust: Robust, df: float) -> None:
+        self.fit, self.robust, self.judge, self.inflated = fit, robust, robust.judge(df), robust.inflated()
 
     def errors(self, linear: Linearization, reads_levels: Bool[np.ndarray, " Q"]) -> Errors:
         """A quantity that `reads_levels` of a factor within the clusters borrows their noise, notable or not."""
@@ -33,17 +42,19 @@ class ByCell:
             squares = influences**2
             own += squares.sum(axis=1)
             fourth += squared(squares.T)
-        further = np.zeros((4, linear.size))
-        for chosen, blocks in self._sensitivities(linear, reads_levels):
-            further[:3, chosen] = np.sum([_pooled_moments(*block) for block in blocks], axis=0)
+        further, needy = np.zeros((4, linear.size)), self._needy(reads_levels)
+        if self._is_many(len(needy)):
+            further[:, needy] = self._by_level(linear.adjoints[needy])  # type: ignore[index]
+            return self.judge(Moments(own, fourth, *further))
+        for chosen, blocks in self._in_runs(linear, needy):
+            further[:3, chosen] = [noise.variance for noise in _noises(blocks)]
             further[3, chosen] = self.robust.concentration.by_cell(blocks[0][1])
         return self.judge(Moments(own, fourth, *further))
 
     def root(self, linear: Linearization, reads_levels: Bool[np.ndarray, " Q"]) -> Float[np.ndarray, "R Q"]:
         own, borrowed = linear.by_unit(self.inflated, self.robust.units), None
-        for chosen, blocks in self._sensitivities(linear, reads_levels):
-            noises = (_noise(pooled, pooled.hat.transposed(u), pooled.correlation) for pooled, u in blocks)
-            rows = np.hstack([a.reshape(len(chosen), -1) for noise in noises for a in noise])
+        for chosen, blocks in self._in_runs(linear, self._needy(reads_levels)):
+            rows = np.hstack([a.reshape(len(chosen), -1) for a in next(_noises(blocks))])
             if rows.shape[1] * linear.size > MAX_VALUES:
                 raise DataError(
                     f"Beside a factor of so many levels, the covariance of {linear.size:,} coefficients would not "
@@ -53,17 +64,36 @@ class ByCell:
             borrowed[:, chosen] = rows.T
         return own if borrowed is None else np.concatenate([own, borrowed])
 
-    def _sensitivities(
-        self, linear: Linearization, reads_levels: np.ndarray
-    ) -> Iterator[tuple[np.ndarray, list[tuple[Pooled, Cells]]]]:
-        """Runs of the quantities that need the pooled model, with their sensitivities in each block of equations."""
-        robust = self.robust
-        nested = any(factor.nested for factor in robust.mean.hat.factors)
-        needy = np.flatnonzero(self.notable | (reads_levels & nested))
+    def _needy(self, reads_levels: Bool[np.ndarray, " Q"]) -> Int[np.ndarray, " q"]:
+        """The quantities that need the pooled model."""
+        nested = any(factor.nested for factor in self.robust.mean.hat.factors)
+        return np.flatnonzero(self.robust.notable | (reads_levels & nested))
+
+    def _in_runs(self, linear: Linearization, needy: np.ndarray) -> Iterator[tuple[np.ndarray, Blocks]]:
         for run in runs(len(needy), self.inflated.cells.size // 2):
-            cells, own = linear.sensitivities(needy[run])
-            blocks = [(robust.mean, cells - np.sum(robust.portions * cells, axis=1, keepdims=True))]
-            yield needy[run], blocks + ([] if robust.own is None else [(robust.own, own)])
+            yield needy[run], self._blocks(linear.adjoints[needy[run]])  # type: ignore[index]
+
+    def _blocks(self, adjoints: Float[np.ndarray, "Q P"]) -> Blocks:
+        robust, (cells, own) = self.robust, self.fit.sensitivities(adjoints)
+        return [(robust.mean, robust.as_balanced(cells))] + ([] if robust.own is None else [(robust.own, own)])
+
+    def _is_many(self, quantities: int) -> bool:
+        if quantities <= BY_LEVEL * self.fit.columns or self._grouping is None:
+            return False
+        (groups, colors), (D, n) = self._grouping.parameters.shape, self.inflated.cells.shape
+        largest = max(8 * colors * D * n, 3 * groups * colors**2, n * (colors // D + 1) ** 2)
+        return quantities > BY_LEVEL * colors and largest <= MAX_VALUES
+
+    @functools.cached_property
+    def _grouping(self) -> Grouping | None:
+        return Grouping.find(self.fit.model, self.robust.mean.hat) if self.fit.loss.separable else None
+
+    @functools.cached_property
+    def _by_level(self) -> ByLevel:
+        assert self._grouping is not None
+        mean, blocks = self.robust.mean, self._blocks(self._grouping.basis(self.fit.size))
+        moves = self.robust.concentration.moves(blocks[0][1])
+        return ByLevel(self._grouping, mean.hat, mean.row_weights, _noises(blocks), moves)
 
 
 def each_part(
@@ -109,16 +139,19 @@ class _Noise(NamedTuple):
         return np.einsum("qrn,qrn->q", self.row, self.row) + np.einsum("qrg,qrg->q", self.common, self.common)
 
 
-def _noise(pooled: Pooled, sensitivities: Float[np.ndarray, "Q D n"], components: np.ndarray) -> _Noise:
-    scaled, (row, common) = sensitivities * pooled.scale, pooled.variances
+def _noise(pooled: Pooled, scaled: Float[np.ndarray, "Q D n"], components: np.ndarray) -> _Noise:
+    row, common = ((np.sqrt(variance) * components).T for variance in pooled.variances)
     sums = scaled[..., :0] if pooled.hat.units is None else pooled.hat.sums(scaled)
-    return _Noise(pooled.persisting((np.sqrt(row) * components).T @ scaled), (np.sqrt(common) * components).T @ sums)
+    return _Noise(pooled.persisting(row @ scaled), common @ sums)
 
 
-def _pooled_moments(pooled: Pooled, sensitivities: Float[np.ndarray, "Q D n"]) -> list[np.ndarray]:
-    """The borrowed, the pooled and the tail-weighted variance."""
-    return [
-        _noise(pooled, pooled.hat.transposed(sensitivities), pooled.correlation).variance,
-        _noise(pooled, sensitivities, pooled.correlation).variance,
-        _noise(pooled, sensitivities, pooled.tail_weighted).variance,
-    ]
+def _noises(blocks: Blocks) -> Iterator[_Noise]:
+    """Those of the borrowed, the pooled and the tail-weighted variance, each with the components of all blocks."""
+
+    def of_block(pooled: Pooled, sensitivities: Cells) -> Iterator[_Noise]:
+        yield _noise(pooled, pooled.hat.transposed(sensitivities) * pooled.scale, pooled.correlation)
+        yield _noise(pooled, scaled := sensitivities * pooled.scale, pooled.correlation)
+        yield _noise(pooled, scaled, pooled.tail_weighted)
+
+    for first, *others in zip(*itertools.starmap(of_block, blocks), strict=True):
+        yield _Noise(*(np.concatenate(a, 1) for a in zip(first, *others, strict=True))) if others else first

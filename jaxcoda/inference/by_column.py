@@ -68,7 +68,7 @@ def default_stack(linear: Linearization, robust: Robust, df: float | np.ndarray)
         mean, own = robust.mean, robust.own
         noise = [linear.crossed(*pair, robust.portions) for pair in _noise(mean)]
         if len(mean.hat.split_by_part()[1]):
-            across = [linear.crossed(*pair, robust.portions) for pair in _noise_across(mean, robust.portions)]
+            across = [linear.crossed(*pair, robust.portions) for pair in _noise_across(robust)]
             noise = [np.concatenate(both) for both in zip(noise, across, strict=True)]
         if own is not None:
             noise = [np.concatenate([a, linear.own_crossed(*pair)]) for a, pair in zip(noise, _noise(own), strict=True)]
@@ -119,10 +119,10 @@ def _noise(pooled: Pooled) -> list[tuple[Float[np.ndarray, "k D n"], Float[np.nd
     return [(borrowed, pooled.correlation), (whole, pooled.correlation), (whole, pooled.tail_weighted)]
 
 
-def _noise_across(pooled: Pooled, portions: Cells) -> list[tuple[Cells, Float[np.ndarray, "D r"]]]:
+def _noise_across(robust: Robust) -> list[tuple[Cells, Float[np.ndarray, "D r"]]]:
     """The same along what those leave of the directions across equations."""
-    hat, columns, across = pooled.hat, _columns(pooled.hat), pooled.hat.split_by_part()[1]
-    across = across - np.sum(portions * across, axis=1, keepdims=True)
+    pooled, hat = robust.mean, robust.mean.hat
+    columns, across = _columns(hat), robust.as_balanced(hat.split_by_part()[1])
     row, common = (np.sqrt(own) * pooled.correlation for own in pooled.variances)
 
     def root(sensitivity: Cells, others: Cells) -> Cells:

@@ -83,8 +83,12 @@ class Concentration:
     def by_probe(self) -> ByProbe:
         return ByProbe(_principal(self.columns, self.hat), self._by_part_loadings)
 
+    def moves(self, sensitivities: Float[np.ndarray, "Q D n"]) -> Float[np.ndarray, "Q r n"]:
+        """How far each component of each row's noise moves the quantities."""
+        return self.components.T @ (self.pooled.scale * sensitivities)
+
     def by_cell(self, sensitivities: Float[np.ndarray, "Q D n"]) -> Float[np.ndarray, " Q"]:
-        weights, moves = self.pooled.row_weights, self.components.T @ (self.pooled.scale * sensitivities)
+        weights, moves = self.pooled.row_weights, self.moves(sensitivities)
         shares, total = self._shares(self._whole(weights * moves) / weights)
         if (loadings := self._by_part_loadings) is not None:
             probes = np.tensordot(self.by_part_scores(), sensitivities, ((1, 2), (1, 2)))

@@ -121,9 +121,9 @@ class Linearization:
         """The same for one run of units after another."""
         return (found for _, found in self.by_row(scores)) if units is None else iter([self.by_unit(scores, units).T])
 
-    def sensitivities(self, quantities: Int[np.ndarray, " Q"]) -> Scores:
-        """How some of the quantities move with a unit score in each cell, with the quantities on a first axis."""
-        etas = [unflatten(self.model, adjoint).eta(self.fit.rows) for adjoint in self.adjoints[quantities]]  # type: ignore[index]
+    def sensitivities(self, adjoints: Float[np.ndarray, "Q P"]) -> Scores:
+        """How the quantities with these adjoints move with a unit score in each cell. They lie on a first axis."""
+        etas = [unflatten(self.model, adjoint).eta(self.fit.rows) for adjoint in adjoints]
         own = None if self.scores.own is None else np.array([eta.dispersion for eta in etas])
         return Scores(np.array([eta.linear for eta in etas]), own)
 

@@ -80,16 +80,21 @@ class Robust:
         steady = hat.weights / (hat.spread(hat.sums(hat.diagonal)) + 1e-9)
         return steady / (steady.sum(axis=0) + 1e-300)
 
+    def balanced(self, scores: Cells) -> Cells:
+        """The scores, less their rows' sums in those `portions`."""
+        return scores - self.portions * scores.sum(axis=0)
+
+    def as_balanced(self, sensitivities: Float[np.ndarray, "Q D n"]) -> Float[np.ndarray, "Q D n"]:
+        """The transpose: the sensitivities to scores that are yet to be `balanced`."""
+        return sensitivities - np.einsum("dn,qdn->qn", self.portions, sensitivities)[:, None]
+
     @functools.cached_property
     def concentration(self) -> Concentration:
         return Concentration(self.mean)
 
     def typical(self) -> Scores:
         """See `Pooled.typical`."""
-        cells = self.mean.typical()
-        if len(cells) > 1:
-            cells -= self.portions * cells.sum(axis=0)
-        return Scores(cells, None if self.own is None else self.own.typical())
+        return Scores(self.balanced(self.mean.typical()), None if self.own is None else self.own.typical())
 
     def inflated(self, fully: bool = False) -> Scores:
         """The scores times 1 + h / 2, about the root of 1 + h; or `fully`, times about the inverse root of 1 - h."""
@@ -99,8 +104,6 @@ class Robust:
                 return pooled.scores
             taken = pooled.hat(pooled.scores)
             cells = pooled.scores + (taken + pooled.hat(taken) if fully else taken) / 2
-            if pooled is self.mean and len(pooled.hat.weights) > 1:
-                cells -= self.portions * cells.sum(axis=0)
-            return cells
+            return self.balanced(cells) if pooled is self.mean and len(pooled.hat.weights) > 1 else cells
 
         return Scores(inflate(self.mean), None if self.own is None else inflate(self.own))

@@ -72,7 +72,7 @@ class Sampling:
             linear = self._linearize(self.model, self.setup.rows)
             if self._is_default:
                 linear = linear.rescaled()
-                ways: list = [ByCell(robust, self._df) for robust in self._robust(linear)]
+                ways: list = [ByCell(linear, robust, self._df) for robust in self._robust(linear)]
             else:
                 ways = self._textbook
             return Adjoint(linear, ways, not self._is_default, self, df=self._df)

@@ -16,14 +16,14 @@ NOISES = {
 }
 
 
-@pytest.mark.parametrize("noise", NOISES)
-def test_small_and_large_shares_are_covered_at_every_depth(noise):
+@pytest.mark.parametrize(("noise", "method"), [*((name, "kl") for name in NOISES), ("counts", "dirichlet_multinomial")])
+def test_small_and_large_shares_are_covered_at_every_depth(noise, method):
     rng = np.random.default_rng(0)
     x = np.r_[rng.uniform(-2, 2, FITTED), np.repeat([-1.8, 1.8], NEW)]
     depth = np.resize([100, 10_000], len(x))
     y = NOISES[noise](rng, close(np.exp(np.outer(x, [1, 0, 0]) - [1, 0, 0])), depth)
     data = pd.DataFrame(y, columns=list("abc")).assign(x=x)
-    fit, share = jc.fit("a + b + c ~ x", data[:FITTED]), close(y[FITTED:])[:, 0]
+    fit, share = jc.fit("a + b + c ~ x", data[:FITTED], method=method), close(y[FITTED:])[:, 0]
 
     def covered(rows):
         table = fit.predict_interval(rows, kind="prediction").query("part == 'a'")

@@ -19,6 +19,7 @@ from jaxcoda.estimation.vcov import NeweyWest
 from jaxcoda.inference.delta import evaluate
 from jaxcoda.inference.intervals import Estimates, critical_value
 from jaxcoda.inference.textbook import row_leverage
+from jaxcoda.losses.base import NewRows
 from jaxcoda.special import centered, is_whole
 
 
@@ -178,9 +179,9 @@ def _new_row(estimate: Estimate, at: Points, mean: Estimates, newdata: Any, leve
         noise = critical_value(level, df) * np.sqrt(estimate.objective / df)
         return shares - np.hypot(noise, shares - mean.conf_low), shares + np.hypot(noise, mean.conf_high - shares)
     own = estimate.values(at, _precision_rows(estimate, at, newdata))[1]
-    bounds = estimate.spec.family.loss.quantiles(fit, shares.T, None if own is None else np.exp(own[0]), tails)
-    if bounds is None:
-        bounds = _from_residuals(estimate, shares.T, _new_totals(estimate, at, newdata), tails)
+    new = NewRows(shares.T, None if own is None else np.exp(own[0]), _new_totals(estimate, at, newdata))
+    if (bounds := estimate.spec.family.loss.quantiles(fit, new, tails)) is None:
+        bounds = _from_residuals(estimate, new.shares, new.totals, tails)
     with np.errstate(all="ignore"):
         shifts = logit(bounds.mT) - logit(shares)
         # The row's noise and the mean's error are independent, so on the logit scale they add in squares.

@@ -43,7 +43,7 @@ def at_limit(effects: Float[np.ndarray, "..."]) -> Bool[np.ndarray, "..."]:
 
 def has_limits(model: Model) -> bool:
     """Whether it is an outcome's model in which an absorbed level has no events, or only events."""
-    return isinstance(model.link, Log) and model.absorbed is not None and at_limit(model.absorbed.to_columns()).any()
+    return bool(isinstance(model.link, Log) and model.absorbed and at_limit(model.absorbed.to_columns()).any())
 
 
 def without_limits(model: Model) -> Model:

@@ -21,7 +21,6 @@ from jaxcoda.inference.moments import Moments
 from jaxcoda.inference.pooled import Pooled
 from jaxcoda.inference.robust import Robust
 
-
 Blocks = list[tuple[Pooled, Cells]]
 """Quantities' sensitivities in the mean's equations, and in those of the loss's own parameter."""
 

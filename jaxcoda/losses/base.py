@@ -41,6 +41,14 @@ class Fitted(NamedTuple):
     columns: int
 
 
+class NewRows(NamedTuple):
+    """Rows that are to be predicted: their fitted shares and precision, and their totals of counts, or 0 if unknown."""
+
+    shares: Float[np.ndarray, "D m"]
+    precision: Float[np.ndarray, " m"] | MaybeNone
+    totals: Float[np.ndarray, " m"]
+
+
 @dataclass(frozen=True)
 class Loss(abc.ABC):
     """A row's loss, from its response, its fitted log shares and any parameter of the loss's own.
@@ -184,10 +192,8 @@ class Loss(abc.ABC):
         """On the host: the log-likelihood, and how many parameters it has beside the model's; or `None`."""
         return None
 
-    def quantiles(
-        self, fit: Fitted, shares: np.ndarray, precision: Any, tails: Any
-    ) -> Float[np.ndarray, "2 D m"] | None:
-        """On the host: those of new rows' shares, given their fitted values; `None` if it assumes no distribution."""
+    def quantiles(self, fit: Fitted, new: NewRows, tails: np.ndarray) -> Float[np.ndarray, "2 D m"] | None:
+        """On the host: those of new rows' shares; `None` if it assumes no distribution."""
         return None
 
     @property

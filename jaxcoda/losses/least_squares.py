@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from jaxcoda.errors import DataError
 from jaxcoda.losses import functions
-from jaxcoda.losses.base import DRAWS, MIXED_NOISE, Fitted, Loss, simulated
+from jaxcoda.losses.base import DRAWS, MIXED_NOISE, Fitted, Loss, NewRows, simulated
 from jaxcoda.losses.expansion import Cells, Expansion
 from jaxcoda.models import Constant, Dense, Eta, membership
 from jaxcoda.runtime.rows import Rows
@@ -134,7 +134,7 @@ class LogRatio(LeastSquares, keeps_shortcuts=True):
     def log_jacobian(self, rows: Rows) -> float:
         return float(-(np.log(rows.y).sum(axis=0) + (np.log(rows.totals) if self.total else 0)) @ rows.weights)
 
-    def quantiles(self, fit: Fitted, shares: np.ndarray, precision: Any, tails: Any) -> np.ndarray:
+    def quantiles(self, fit: Fitted, new: NewRows, tails: np.ndarray) -> np.ndarray:
         """Student noise on the log-ratios, whose degrees of freedom allow for the estimated covariance."""
         residuals, weights, n = self.residuals(fit.rows, fit.fitted), fit.rows.weights, len(fit.rows.weights)
         df, offered = max(n - fit.columns, 1), np.isfinite(fit.fitted) @ weights
@@ -145,9 +145,9 @@ class LogRatio(LeastSquares, keeps_shortcuts=True):
         odds = softmax(np.hstack([noise, -noise]))[1] + 1e-150
 
         def draw(rows: slice) -> np.ndarray:
-            return odds[:, None] / (shares[:, rows].T @ odds)
+            return odds[:, None] / (new.shares[:, rows].T @ odds)
 
-        return np.minimum(shares * simulated(draw, shares.shape, tails), 1)
+        return np.minimum(new.shares * simulated(draw, new.shares.shape, tails), 1)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Likelihoods with a mean and a precision: Dirichlet and its zero-adjusted form (Alenazi, section 2.3), and counts."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
@@ -11,7 +12,7 @@ from jaxtyping import Array
 
 from jaxcoda.errors import DataError
 from jaxcoda.losses import functions
-from jaxcoda.losses.base import DRAWS, MIXED_NOISE, Fitted, Loss, simulated
+from jaxcoda.losses.base import DRAWS, MIXED_NOISE, Fitted, Loss, NewRows, simulated
 from jaxcoda.losses.expansion import Cells, Expansion, elementwise, through_softmax, weighted_cells
 from jaxcoda.runtime.rows import Rows
 from jaxcoda.special import is_whole, log_gamma, log_gamma_exp, softmax
@@ -70,11 +71,11 @@ class Dirichlet(Loss):
     def likelihood(self, fit: Fitted) -> tuple[float, int]:
         return -fit.objective, 0
 
-    def quantiles(self, fit: Fitted, shares: np.ndarray, precision: Any, tails: Any) -> np.ndarray:
+    def quantiles(self, fit: Fitted, new: NewRows, tails: np.ndarray) -> np.ndarray:
         """Each part's share has a beta distribution."""
         from scipy import special  # here, because it takes a tenth of a second to import
 
-        return special.betaincinv(*_beta(fit, shares, precision), np.reshape(tails, (2, 1, 1)))
+        return special.betaincinv(*_beta(fit, new.shares, new.precision), np.reshape(tails, (2, 1, 1)))
 
 
 @dataclass(frozen=True)
@@ -111,8 +112,8 @@ class ZADR(Dirichlet, keeps_shortcuts=True):
     def likelihood(self, fit: Fitted) -> tuple[float, int]:
         return -fit.objective, np.unique(fit.rows.y > 0, axis=1).shape[1] - 1
 
-    def quantiles(self, fit: Fitted, shares: np.ndarray, precision: Any, tails: Any) -> np.ndarray:
-        rng = np.random.default_rng(0)
+    def quantiles(self, fit: Fitted, new: NewRows, tails: np.ndarray) -> np.ndarray:
+        rng, (shares, precision, _) = np.random.default_rng(0), new
         present = rng.choice(fit.rows.y > 0, DRAWS, p=fit.rows.weights, axis=1)[:, None]
 
         def draw(rows: slice) -> np.ndarray:
@@ -166,10 +167,10 @@ class DirichletMultinomial(Dirichlet, keeps_shortcuts=True):
         alpha, present = np.exp(fit.fitted + fit.dispersion), fit.rows.y > 0
         return alpha / (1 + np.exp(fit.dispersion) / fit.rows.totals) + present / (2 + 2 * alpha)
 
-    def quantiles(self, fit: Fitted, shares: np.ndarray, precision: Any, tails: Any) -> np.ndarray:
-        rng, (a, b) = np.random.default_rng(0), _beta(fit, shares, precision)
+    def quantiles(self, fit: Fitted, new: NewRows, tails: np.ndarray) -> np.ndarray:
+        rng, (a, b) = np.random.default_rng(0), _beta(fit, new.shares, new.precision)
         return _of_counts(
-            fit, lambda rows: rng.beta(a[:, rows, None], b[:, rows, None], (*a[:, rows].shape, DRAWS)), a.shape, tails
+            fit, lambda rows: rng.beta(a[:, rows, None], b[:, rows, None], (*a[:, rows].shape, DRAWS)), new, tails
         )
 
 
@@ -211,8 +212,8 @@ class Multinomial(Loss):
     def likelihood(self, fit: Fitted) -> tuple[float, int]:
         return -fit.objective, 0
 
-    def quantiles(self, fit: Fitted, shares: np.ndarray, precision: Any, tails: Any) -> np.ndarray:
-        return _of_counts(fit, lambda rows: shares[:, rows, None], shares.shape, tails)
+    def quantiles(self, fit: Fitted, new: NewRows, tails: np.ndarray) -> np.ndarray:
+        return _of_counts(fit, lambda rows: new.shares[:, rows, None], new, tails)
 
 
 @dataclass(frozen=True)
@@ -245,8 +246,13 @@ def _beta(fit: Fitted, shares: np.ndarray, precision: np.ndarray) -> tuple[np.nd
     return np.maximum(shares * precision, 1e-300), np.maximum((1 - shares) * precision, 1e-300)
 
 
-def _of_counts(fit: Fitted, chances: Any, shape: tuple[int, ...], tails: Any) -> np.ndarray:
-    """Quantiles of the shares of a new row whose total is that of a row fitted."""
+def _of_counts(fit: Fitted, chances: Callable[[slice], np.ndarray], new: NewRows, tails: np.ndarray) -> np.ndarray:
+    """Quantiles of the shares of new counts. A total that is not known is that of a row fitted."""
     rng = np.random.default_rng(1)
-    totals: np.ndarray = np.round(rng.choice(fit.rows.totals, DRAWS, p=fit.rows.weights)).astype(int)
-    return simulated(lambda rows: rng.binomial(totals, np.minimum(chances(rows), 1)) / totals, shape, tails)
+    usual = rng.choice(fit.rows.totals, DRAWS, p=fit.rows.weights)
+
+    def draw(rows: slice) -> np.ndarray:
+        totals = np.where(new.totals[rows, None] > 0, new.totals[rows, None], usual).round().astype(int)
+        return rng.binomial(totals, np.minimum(chances(rows), 1)) / totals
+
+    return simulated(draw, new.shares.shape, tails)

@@ -183,6 +183,10 @@ def test_no_formula_of_a_file_is_run(place, code, nothing_runs, tmp_path, capsys
         "bs(bs(_v0_, 900), 900)",
         "cr(_v0_, 10**5)",
         "poly(_v0_, 1) * np.arange(9999)",
+        "np.array([np.arange(9999)])[0, [0] * 9999]",
+        "[[0] * 9999] * 9999",
+        "np.array([[0]] * 999) @ np.array([np.arange(9999)])",
+        "_v1_" + ".replace('a', 'aaaaaaaaaa', regex=True)" * 12,
         "_v1_" + ".str.replace('a', 'aaaaaaaaaa')" * 12,
     ],
 )
@@ -208,12 +212,39 @@ def test_numbers_are_float64():
         "scale(bs(_v0_, knots=np.log([9, 99]))) ",
         "poly(_v0_, 2)[:, 1] * ~_v2_ + (_v1_ + 'x' == '9x') + (_v3_ > '2020-01-09')",
         "np.interp(_v0_, np.linspace(0, 9, 3), range(3)).clip(max=1.5)",
+        "poly(_v0_, 3)[:, [0, 2]] @ ([2] * 2) + np.log(_v0_, dtype='f4') * (1 << 3) * (0 or 2) * (1 in [1])",
         "np.nan_to_num(scale(_v0_)) + _v0_.map(lambda v: v + 1)",
     ],
 )
 def test_the_walk_gives_what_python_would(text):
     expected = eval(ast.unparse(ast.parse(text)), TRANSFORMS | VARIABLES)
     assert_array_equal(as_columns(evaluate(text, "", VARIABLES, {})), as_columns(expected))
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("(_v0_ > 2) + (_v0_ > 5) + _v1_.str.contains('a')", lambda x, a: 1 * (x > 2) + 1 * (x > 5) + a),
+        ("-(_v0_ > 2) - (_v0_ > 5)", lambda x, a: -1 * (x > 2) - 1 * (x > 5)),
+        ("np.add(_v0_ > 2, _v0_ > 5)", lambda x, a: 1 * (x > 2) + 1 * (x > 5)),
+        ("~((_v0_ > 2) * (_v0_ < 5))", lambda x, a: (x <= 2) | (x >= 5)),
+        ("2 < _v0_ < 5 or _v1_ in ['aaa']", lambda x, a: ((x > 2) & (x < 5)) | a),
+    ],
+)
+def test_conditions_are_counted_and_joined_by_row(text, expected):
+    value = evaluate(text, "", VARIABLES, {})
+    assert_array_equal(value, expected(VARIABLES["_v0_"], VARIABLES["_v1_"] == "aaa"))
+
+
+def test_the_terms_of_format_1_keep_their_meaning(nothing_runs, tmp_path):
+    """There the sum of two conditions was their "or", and a left side could take a part away."""
+    old = jc.load(SAVED / "terms.jaxcoda")
+    old.save(tmp_path / "again")
+    x, z = np.array([2.0, 6, 8]), np.array([1.0, -1, 1])
+    columns = np.array([x**0, (x > 5) | (z > 0), x + 2 * x**2, np.log(x), z / 8])
+    for fit in (old, jc.load(tmp_path / "again")):
+        assert fit.predict({"x": x, "z": z}).to_numpy() == pytest.approx(fit.params.to_numpy().ravel() @ columns)
+        assert len(fit.term_tests()) == 4  # which reads the rows by the formula, and must reach the same fit
 
 
 @pytest.mark.parametrize("term", ["scale(x)", "poly(x, 2)", "bs(x, 4)", "cr(x, 3)", "cc(x, 3)"])

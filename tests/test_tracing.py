@@ -35,7 +35,7 @@ ANYWHERE = [
     "cc(x, df=5) + cc(x, df=4, lower_bound=0, upper_bound=12):z + cc(x, df=4, extrapolation='clip'):p",
     "bs(x, df=5, extrapolation='extend') + bs(x, 4, extrapolation='clip'):z + bs(x, 4, extrapolation='zero'):p",
     "g * x + C(g, contr.sum):log(x) + x:z + g:poly(x, 2):z + I(z > 0):x",
-    "I(x ** 2 * (g == 'a')) + I(log(x) * np.floor(p)) + scale(x * z.clip(0)) + I(x * ((z > 0) + (p > 2)))",
+    "I(x ** 2 * (g == 'a')) + I(log(x) * np.floor(p)) + scale(x * z.clip(0)) + I(x * ((z > 0) | (p > 2)))",
     "np.where(g == 'a', log(x), -x) + np.where(z > 0, 0, x) + x.clip(2) + x.clip(upper=z + 5) + I((x - 3).abs().pow(3))"
     " + x.where(z > 0, other=1) + x.mask(g == 'b', x ** 2) + np.clip(x, a_min=1, a_max=4) + I(x.div(p).sub(x))",
 ]

@@ -17,7 +17,17 @@ from formulaic.transforms import TRANSFORMS
 from jaxtyping import Float
 
 from jaxcoda.design.formula import ALIAS, PART, Names
-from jaxcoda.design.operations import CONSTANTS, FIELDS, FUNCTIONS, METHODS, OPERATORS, STATEFUL, Function, transform
+from jaxcoda.design.operations import (
+    CONSTANTS,
+    FIELDS,
+    FUNCTIONS,
+    MAX_DEGREE,
+    METHODS,
+    OPERATORS,
+    STATEFUL,
+    Function,
+    transform,
+)
 from jaxcoda.design.terms import Term
 from jaxcoda.errors import DataError
 
@@ -28,6 +38,9 @@ Encoded = Float[np.ndarray, "c n"]
 _NAMESPACE = vars(builtins) | TRANSFORMS | {name: FUNCTIONS[name].function for name in ("sqrt", "exp10", "C")}
 """What the user's own code can name."""
 _TAKE_BOOLEANS = ("C", "where", "mask", "invert")
+_SUMS = ("add", "subtract", "sub", "negative")
+FORMAT_1 = "format 1"
+"""The key of a state which says that the sum of two conditions is their "or", and the negative of one its "not"."""
 _COLLECTIONS: dict[type, type] = {ast.List: list, ast.Tuple: tuple, ast.Set: set}
 
 
@@ -87,7 +100,7 @@ def _step(node: ast.expr) -> _Step | None:
     match node:
         case ast.Constant(value=int() as value) if abs(value) >= 2**63:
             return _Step(lambda: float(value))
-        case ast.Constant(value=int() | float() | str() | bytes() | None as constant):
+        case ast.Constant(constant):
             return _Step(lambda: constant)
         case ast.Name() | ast.Attribute() if _dotted(node) in CONSTANTS:
             return _Step(lambda: CONSTANTS[_dotted(node)])
@@ -95,8 +108,12 @@ def _step(node: ast.expr) -> _Step | None:
             return _Step(operator.attrgetter(member[1]), [member[0]])
         case ast.UnaryOp(op=op, operand=operand):
             return _Step(OPERATORS[type(op)], [operand])
-        case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]) if type(op) in OPERATORS:
+        case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
             return _Step(OPERATORS[type(op)], [left, right])
+        case ast.Compare(left, ops, rights):
+            return _Step(functools.partial(_chained, ops), [left, *rights])
+        case ast.BoolOp(op, values):
+            return _Step(lambda *items: functools.reduce(OPERATORS[type(op)], items), values)
         case ast.List(items) | ast.Tuple(items) | ast.Set(items):
             return _Step(lambda *values: _COLLECTIONS[type(node)](values), items)
         case ast.Dict(keys, values) if all(keys):
@@ -123,8 +140,8 @@ def _value(node: ast.expr, variables: Variables, state: dict[str, Any]) -> Any:
     args = []
     for operand in step.operands:
         value = _value(operand, variables, state)
-        counted = isinstance(operand, ast.Name) and getattr(value, "dtype", None) == np.dtype(bool)
-        args.append(value.astype(float) if counted and _counts(node, operand) else value)
+        counted = _counts(node, operand) if isinstance(operand, ast.Name) else _sums(node) and FORMAT_1 not in state
+        args.append(value.astype(float) if counted and getattr(value, "dtype", None) == np.dtype(bool) else value)
     keywords = {str(word.arg): _value(word.value, variables, state) for word in step.keywords}
     if not (isinstance(node, ast.Call) and _is_stateful(node)):
         return step.function(*args, **keywords)
@@ -152,8 +169,23 @@ def _counts(node: ast.expr, operand: ast.expr) -> bool:
     return False
 
 
+def _sums(node: ast.expr) -> bool:
+    """Whether a condition is 0 and 1 here. Elsewhere it stays one: the product of two is a condition too."""
+    if isinstance(node, ast.BinOp | ast.UnaryOp):
+        return isinstance(node.op, ast.Add | ast.Sub | ast.UAdd | ast.USub)
+    return isinstance(node, ast.Call) and getattr(node.func, "attr", "") in _SUMS
+
+
+def _chained(comparisons: Sequence[ast.cmpop], *values: Any) -> Any:
+    tests = (OPERATORS[type(op)](*values[i : i + 2]) for i, op in enumerate(comparisons))
+    return functools.reduce(OPERATORS[ast.And], tests)
+
+
 def _item(values: Any, index: Any) -> Any:
-    if not all(isinstance(item, int | str | slice) for item in (index if isinstance(index, tuple) else [index])):
+    items = index if isinstance(index, tuple) else (index,)
+    if getattr(values, "ndim", 1) == len(items) == 2 and np.ndim(items[1]) == 1 and len(items[1]) <= MAX_DEGREE:
+        items = items[:1]  # some columns of a matrix
+    if not all(isinstance(item, int | str | slice) or item is ... for item in items):
         raise ValueError("an index is a whole number or a slice")
     return values[index]
 

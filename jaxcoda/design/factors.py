@@ -11,8 +11,8 @@ import pandas as pd
 from formulaic.materializers.types import FactorValues
 from formulaic.transforms.contrasts import Contrasts, CustomContrasts, TreatmentContrasts
 
-from jaxcoda.design.expressions import Encoded, Variables, as_columns, evaluate, stateful_calls
-from jaxcoda.design.formula import ALIAS
+from jaxcoda.design.expressions import FORMAT_1, Encoded, Variables, as_columns, evaluate, stateful_calls
+from jaxcoda.design.formula import ALIAS, Names
 from jaxcoda.design.frames import is_number
 from jaxcoda.design.operations import AFFINE, Marked
 from jaxcoda.errors import DataError, in_rows, listing
@@ -190,9 +190,9 @@ def as_date(value: Any, like: Any) -> Any:
     return str(value) if isinstance(value, pd.Period) else value
 
 
-def learn_factor(expression: str, label: str, variables: Variables, n: int) -> Factor:
+def learn_factor(names: Names, expression: str, variables: Variables, n: int) -> Factor:
     """The numeric or categorical factor that an expression gives on the data fitted."""
-    state: dict[str, Any] = {}
+    label, state = names.show(expression), new_state(names)
     value = evaluate(expression, label, variables, state)
     categorical = isinstance(value, Marked) or not _is_numeric(value)
     factor = (
@@ -207,6 +207,11 @@ def learn_factor(expression: str, label: str, variables: Variables, n: int) -> F
                 seen = as_columns(evaluate(argument, label, variables, state))
                 factor.ranges[call] = (float(seen.min()), float(seen.max()))
     return factor
+
+
+def new_state(names: Names) -> dict[str, Any]:
+    """The state of a factor that has learned nothing yet."""
+    return {FORMAT_1: True} if names.format_1 else {}
 
 
 def _is_numeric(value: Any) -> bool:

@@ -60,6 +60,10 @@ class Stored(str):
     """A formula that was read from a file, and so may hold no code."""
 
 
+class Format1(Stored):
+    """One that was saved in format 1, and keeps the meaning that it had there."""
+
+
 @dataclass
 class Names:
     """The aliases of one set of formulas.
@@ -70,6 +74,7 @@ class Names:
         sources: What each alias stands for.
         by_part: The by-part variables declared.
         part_column: The column that names the parts in a long table.
+        format_1: Whether the formulas are `Format1`.
     """
 
     columns: Sequence[str]
@@ -77,6 +82,7 @@ class Names:
     sources: dict[str, Source] = field(default_factory=dict)
     by_part: dict[str, Source] = field(default_factory=dict)
     part_column: str | None = None
+    format_1: bool = False
 
     def terms(self, text: str, *, left: bool = False, taken: Collection[str] = ()) -> tuple[Term, ...]:
         """The terms of one side of a formula. A lone `.` stands for all columns that are not `taken`."""
@@ -86,7 +92,7 @@ class Names:
                 raise DataError(f"With each . written out, the formula has over {MAX_PRODUCTS:,} terms. Use fewer.")
             aliased = f"({self._rest(taken)})".join(pieces)
         try:
-            terms = parse_terms(aliased, left)
+            terms = parse_terms(aliased, left, not self.format_1)
         except (SyntaxError, RecursionError, MemoryError) as error:  # Python's parser raises each of these
             reason = (
                 f"{getattr(error, 'msg', 'it is nested too deeply')}. Put a name with odd characters in `backticks`."

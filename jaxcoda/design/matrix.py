@@ -275,13 +275,14 @@ class Design:
         if expression in sources and sources[expression].kind == "composition":
             return Composition(expression, label, parts=sources[expression].columns)
         if all(source.kind != "by_part" for source in sources.values()):
-            return learn_factor(expression, label, self.reading.as_labels(expression, variables), n)
+            return learn_factor(self.names, expression, self.reading.as_labels(expression, variables), n)
         cells = Cells(sources, self.reading)
         counted = cells.counted(variables)
         if not counted.any():
             raise DataError(f"{label} has a value for no part on offer. Correct `by_part`, or leave the term out.")
         flat = self.reading.as_labels(expression, cells.variables(variables, counted))
-        return ByPartFactor(expression, label, inner=learn_factor(expression, label, flat, counted.sum()), cells=cells)
+        inner = learn_factor(self.names, expression, flat, counted.sum())
+        return ByPartFactor(expression, label, inner=inner, cells=cells)
 
     def _check_compositions(self, expression: str) -> None:
         for alias, source in self.names.used(expression).items():

@@ -16,7 +16,15 @@ MAX_ITEMS, MAX_KNOTS, MAX_DEGREE, MAX_TEXT = 10_000, 1000, 100, 100_000
 AFFINE = ("scale", "center", "standardize")
 STATEFUL = (*AFFINE, "poly", "bs", "cr", "cs", "cc")
 """The transforms that remember the data fitted."""
-_TYPE = re.compile(r"""(np\.|')?((u?int|float)\d*|bool(ean)?|str(ing)?|object|category|datetime64\[\w+\])'?""", re.I)
+_OPTIONS = {
+    **dict.fromkeys(("axis", "level", "copy", "errors", "order", "subok", "casting", "ndmin"), r"'?\w+'?"),
+    "dtype": r"(np\.|')?[A-Za-z]+(\d\d?|128)?(\[[\w, ]+\])?'?",
+    "locale": r"None|'[\w.@-]+'",
+    "kind": "None|'sort'",
+    "flags": "0|2",
+    "where": "True",
+}
+"""The keywords that any operation may be given, with the text that is safe: no type of a huge size, for one."""
 _SLOW_PATTERN = re.compile(r"\)[*+{]|(?:[*+?{(][^*+?{(]*+){3}")
 """A repeated group, or three repeats and groups, with which a regular expression can take very long."""
 
@@ -41,13 +49,17 @@ class Operation(NamedTuple):
     def takes(self, call: ast.Call) -> bool:
         names = self.parameters.partition("*")[0].split()
         given = dict(zip(names, call.args, strict=False)) | {str(word.arg): word.value for word in call.keywords}
-        if len(given) < len(call.args) + len(call.keywords) or not given.keys() <= set(self.parameters.split()):
+        known = {*self.parameters.split(), *_OPTIONS}
+        if len(given) < len(call.args) + len(call.keywords) or not given.keys() <= known:
             return False
-        if "pat" in given:
-            regex = getattr(given.get("regex"), "value", "regex" in given or "repl" not in given)
-            pattern = getattr(given["pat"], "value", None)
-            return isinstance(pattern, str) and not (regex and _SLOW_PATTERN.search(re.sub(r"\\.", "x", pattern)))
-        return "dtype" not in given or bool(_TYPE.fullmatch(ast.unparse(given["dtype"])))
+        regex = ast.unparse(given["regex"]) if "regex" in given else str(names[:2] == ["pat", "case"])
+        if regex != "False" or "repl" in names:  # one pattern, written out: pandas takes lists and mappings too
+            pattern = getattr(given.get("pat", given.get("to_replace")), "value", None)
+            if not isinstance(pattern, str) or regex not in ("True", "False"):
+                return False
+            if regex == "True" and _SLOW_PATTERN.search(re.sub(r"\\.", "x", pattern)):
+                return False
+        return all(re.fullmatch(_OPTIONS[name], ast.unparse(given[name])) for name in given.keys() & _OPTIONS)
 
 
 def _at_most(limit: int, what: str, size: Any) -> None:
@@ -57,7 +69,7 @@ def _at_most(limit: int, what: str, size: Any) -> None:
 
 def _elementwise(function: Function) -> Function:
     def checked(*args: Any, **keywords: Any) -> Any:
-        shapes = [np.shape(value) for value in (*args, *keywords.values())]
+        shapes = [np.shape(value) for value in (*args, *map(keywords.get, keywords.keys() - _OPTIONS))]
         if math.prod(np.broadcast_shapes(*shapes)) > max(map(math.prod, shapes)):
             raise ValueError("its operands differ in shape")
         return function(*args, **keywords)
@@ -71,19 +83,65 @@ def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
     return chosen(*condlist, *choicelist, default)
 
 
-def _numeric(function: Function) -> Function:
+def _numeric(function: Function, bounded: Callable[[Function], Function] = _elementwise) -> Function:
     """Python's whole numbers, text and lists grow without bound under * or **, so those take machine numbers."""
 
     def machine(value: Any) -> Any:
-        if isinstance(value, int | float):
+        if isinstance(value, int | float | None):
             return value
         value = value if hasattr(value, "dtype") else np.asarray(value)
-        return value if value.dtype.kind in "biufmM" else value.astype(float)
+        return value if value.dtype.kind in "biufcmM" else value.astype(float)
 
     def checked(*args: Any, **keywords: Any) -> Any:
-        return function(*map(machine, args), **{key: machine(value) for key, value in keywords.items()})
+        if np.dtype(keywords.get("dtype")).hasobject:
+            keywords["dtype"] = float
+        operands = {key: machine(value) for key, value in keywords.items() if key not in _OPTIONS}
+        return function(*map(machine, args), **keywords | operands)
 
-    return _elementwise(checked)
+    return bounded(checked)
+
+
+def _contraction(function: Function) -> Function:
+    """A product of vectors or matrices, which gives no more columns than a spline may have."""
+
+    def checked(left: Any, right: Any, **keywords: Any) -> Any:
+        shapes = np.shape(left), np.shape(right)
+        _at_most(2, "the number of an operand's axes", max(map(len, shapes)))
+        if len(shapes[0]) == len(shapes[1]) == 2 and function.__name__ != "vecdot":
+            _at_most(MAX_DEGREE, "the number of columns", min(shapes[0][0], max(shapes[1])))
+        return function(np.asarray(left), np.asarray(right), **keywords)
+
+    return checked
+
+
+def _times(left: Any, right: Any) -> Any:
+    """The operator *, which repeats a list or text."""
+    for items, count in ((left, right), (right, left)):
+        texts = isinstance(items, pd.Series) and pd.api.types.infer_dtype(items) == "string"
+        if isinstance(count, int) and (texts or isinstance(items, list | tuple | str)):
+            size = max(map(len, items)) if texts else max(np.asarray(items).nbytes // 8, len(items))
+            _at_most(MAX_ITEMS, "the length of a list or text", size * count)
+            return items * count
+    return _arithmetic(operator.mul)(left, right)
+
+
+def _among(values: Any, items: Any) -> Any:
+    return pd.Series(values).isin(items) if np.ndim(values) else values in items
+
+
+def _connective(by_row: Function, plain: Function) -> Function:
+    """`and` or `or`, which joins two columns of conditions row by row."""
+
+    def joined(left: Any, right: Any) -> Any:
+        return _elementwise(by_row)(left != 0, right != 0) if np.ndim(left) else plain(left, right)
+
+    return joined
+
+
+def _xor(left: Any, right: Any) -> Any:
+    if any(np.asarray(value).dtype.kind == "f" for value in (left, right)):
+        raise ValueError("^ joins two conditions. For a power write **, as in I(x**2)")
+    return left ^ right
 
 
 def _arithmetic(function: Function) -> Function:
@@ -93,7 +151,7 @@ def _arithmetic(function: Function) -> Function:
         if hasattr(left, "dtype") or hasattr(right, "dtype"):
             return _numeric(function)(left, right)
         if not (isinstance(left, int | float) and isinstance(right, int | float)):
-            raise ValueError("text and lists cannot be repeated, formatted or divided")
+            raise ValueError("text and lists cannot be formatted or divided")
         value = float(function(np.float64(left), np.float64(right)))
         whole = isinstance(left, int) and isinstance(right, int) and function is not operator.truediv
         return int(value) if whole and value.is_integer() and abs(value) <= 2**53 else value
@@ -102,18 +160,19 @@ def _arithmetic(function: Function) -> Function:
 
 
 def _round(function: Function) -> Function:
-    def checked(x: Any, decimals: Any = None, ndigits: Any = None) -> Any:
-        _at_most(MAX_DEGREE, "the number of decimals", digits := ndigits if decimals is None else decimals)
-        return function(x) if digits is None else function(x, digits)
+    def checked(*args: Any, **keywords: Any) -> Any:
+        for digits in (*args[1:], keywords.get("decimals"), keywords.get("ndigits")):
+            _at_most(MAX_DEGREE, "the number of decimals", digits)
+        return function(*args, **keywords)
 
     return checked
 
 
 def _steps(function: Function) -> Function:
-    def checked(start: float, stop: float | None = None, step: float = 1, **keywords: Any) -> Any:
+    def checked(start: float, stop: float | None = None, step: float = 1, *args: Any, **keywords: Any) -> Any:
         start, stop = (0, start) if stop is None else (start, stop)
         _at_most(MAX_ITEMS, "the length of a range", (float(stop) - float(start)) / float(step))
-        return function(start, stop, step, **keywords)
+        return function(start, stop, step, *args, **keywords)
 
     return checked
 
@@ -123,14 +182,21 @@ def _list(items: Any) -> list[Any]:
     return list(items)
 
 
-def _linspace(start: float, stop: float, num: int = 50, endpoint: bool = True) -> np.ndarray:
+def _linspace(start: float, stop: float, num: int = 50, endpoint: bool = True, dtype: Any = None) -> np.ndarray:
     _at_most(MAX_ITEMS, "the length of a range", num)
-    return np.linspace(float(start), float(stop), num, endpoint)
+    return np.linspace(float(start), float(stop), num, endpoint, dtype=dtype)
 
 
-def _replace_text(column: pd.Series, pat: str, repl: str, *args: Any, **keywords: Any) -> pd.Series:
-    _at_most(MAX_TEXT, "the length that a text could reach", (max(column.str.len(), default=0) + 1) * len(repl))
-    return column.str.replace(pat, repl, *args, **keywords)
+def _replace(path: str, parameter: str) -> Function:
+    """A method whose second `parameter` replaces text, so that each character could become that."""
+
+    def checked(column: pd.Series, *args: Any, **keywords: Any) -> Any:
+        if path == "str.replace" or keywords.get("regex"):
+            longest, new = column.astype(str).str.len().max(), args[1] if args[1:] else keywords[parameter]
+            _at_most(MAX_TEXT, "the length that a text could reach", np.nan_to_num(longest + 1) * len(str(new)))
+        return _method(path)(column, *args, **keywords)
+
+    return checked
 
 
 def _method(path: str) -> Function:
@@ -168,6 +234,8 @@ def transform(name: str, x: Any, args: list[Any], keywords: dict[str, Any], stat
 
 
 def _ufunc(function: np.ufunc) -> Operation:
+    if function.signature:
+        return Operation(_numeric(function, _contraction), "1 2")
     harmless = re.fullmatch(r"add|subtract|(not_)?equal|(less|greater|logical).*|m..imum", function.__name__)
     return Operation((_elementwise if harmless else _numeric)(function), " ".join("12"[: function.nin]))
 
@@ -202,7 +270,7 @@ _CONTRASTS = _table(
         "contr.custom": "contrasts names",
     },
 )
-_UFUNCS = {name: f for name, f in vars(np).items() if isinstance(f, np.ufunc) and not f.signature and name[0] != "_"}
+_UFUNCS = {name: f for name, f in vars(np).items() if isinstance(f, np.ufunc) and name[0] != "_"}
 FUNCTIONS: dict[str, Operation] = {
     **{f"np.{name}": _ufunc(function) for name, function in _UFUNCS.items()},
     **{name: _ufunc(_UFUNCS[name]) for name in ("log", "log2", "log10", "exp", "exp2", "sqrt", "abs")},
@@ -226,23 +294,23 @@ FUNCTIONS: dict[str, Operation] = {
     **_table(_misplaced, {"Surv offset strata": "1 2 3 4 5 6 7 8"}),
     "C": Operation(Marked, "data contrasts levels spans_intercept"),
     "exp10": Operation(functools.partial(_arithmetic(operator.pow), 10.0), "x"),  # formulaic's own is x ** 10
-    "pow": Operation(_arithmetic(operator.pow), "1 2"),
-    "round": Operation(_round(round), "1 ndigits"),
+    "pow": Operation(lambda base, exp: OPERATORS[ast.Pow](base, exp), "base exp"),
+    "round": Operation(_round(round), "number ndigits"),
     "list": Operation(_list, "1"),
     "range": Operation(_steps(range), "1 2 3"),
-    "np.arange": Operation(_steps(np.arange), "start stop step * dtype"),
+    "np.arange": Operation(_steps(np.arange), "start stop step dtype"),
     "np.linspace": Operation(_linspace, "start stop num endpoint"),
-    "np.round": Operation(_round(np.round), "1 decimals"),
+    "np.round": Operation(_round(np.round), "a decimals"),
     "np.where": Operation(_elementwise(np.where), "1 2 3"),
     "np.select": Operation(_select, "condlist choicelist default"),
     "np.clip": Operation(_elementwise(np.clip), "a a_min a_max * min max"),
 }
 METHODS: dict[str, Operation] = {
-    **_table(lambda name: _numeric(_method(name)), {"mul div truediv floordiv mod pow": "other * fill_value"}),
+    **_table(lambda name: _numeric(_method(name)), {"mul div truediv floordiv mod pow": "other level fill_value"}),
     **_table(
         lambda name: _elementwise(_method(name)),
         {
-            "add sub eq ne lt le gt ge": "other * fill_value",
+            "add sub eq ne lt le gt ge": "other level fill_value",
             "clip": "lower upper * min max",
             "where mask": "cond other",
             "between": "left right inclusive",
@@ -251,22 +319,23 @@ METHODS: dict[str, Operation] = {
     **_table(
         _method,
         {
-            "abs str.lower str.upper str.len dt.day_name dt.month_name dt.total_seconds": "",
+            "abs str.lower str.upper str.len dt.total_seconds": "",
+            "dt.day_name dt.month_name": "locale",
             "isin": "values",
             "astype": "dtype",
-            "map": "func na_action",
-            "replace": "to_replace value",
+            "map": "func na_action * arg",
             "fillna": "value",
             "str.strip": "to_strip",
             "str.slice": "start stop step",
-            "str.startswith str.endswith": "1 na",
-            "str.contains": "pat case * na regex",
+            "str.startswith str.endswith": "pat na",
+            "str.contains": "pat case flags na regex",
             "dt.strftime": "date_format",
-            "dt.to_period": "freq",
+            "dt.to_period dt.round": "freq",
         },
     ),
     "round": Operation(_round(_method("round")), "decimals"),
-    "str.replace": Operation(_replace_text, "pat repl n case * regex"),
+    "str.replace": Operation(_replace("str.replace", "repl"), "pat repl n case flags regex"),
+    "replace": Operation(_replace("replace", "value"), "to_replace value * regex"),
 }
 """The methods of a column, which is their first argument."""
 FIELDS = {
@@ -279,7 +348,17 @@ CONSTANTS: dict[str, Any] = {
     **{name: operation.function for name, operation in _CONTRASTS.items()},
 }
 OPERATORS: dict[type, Function] = {
-    ast.Mult: _arithmetic(operator.mul),
+    ast.Mult: _times,
+    ast.MatMult: _ufunc(np.matmul).function,
+    ast.LShift: _numeric(np.left_shift),
+    ast.RShift: _numeric(np.right_shift),
+    ast.BitXor: _elementwise(_xor),
+    ast.And: _connective(operator.and_, lambda left, right: left and right),
+    ast.Or: _connective(operator.or_, lambda left, right: left or right),
+    ast.In: _among,
+    ast.NotIn: lambda values, items: _among(values, items) ^ True,
+    ast.Is: operator.is_,
+    ast.IsNot: operator.is_not,
     ast.Div: _arithmetic(operator.truediv),
     ast.Pow: _arithmetic(operator.pow),
     ast.FloorDiv: _arithmetic(operator.floordiv),
@@ -287,7 +366,7 @@ OPERATORS: dict[type, Function] = {
     ast.USub: operator.neg,
     ast.UAdd: operator.pos,
     ast.Invert: operator.invert,
-    ast.Not: operator.not_,
+    ast.Not: np.logical_not,
     **{
         kind: _elementwise(getattr(operator, name))
         for kind, name in {
@@ -295,7 +374,6 @@ OPERATORS: dict[type, Function] = {
             ast.Sub: "sub",
             ast.BitAnd: "and_",
             ast.BitOr: "or_",
-            ast.BitXor: "xor",
             ast.Eq: "eq",
             ast.NotEq: "ne",
             ast.Lt: "lt",

@@ -12,7 +12,16 @@ from jaxcoda.design.absorbed import absorbed_terms
 from jaxcoda.design.compositions import Parts
 from jaxcoda.design.expressions import vet
 from jaxcoda.design.family import Family, choose_family
-from jaxcoda.design.formula import Names, Source, Stored, Term, split_absorbed, split_formula, split_instruments
+from jaxcoda.design.formula import (
+    Format1,
+    Names,
+    Source,
+    Stored,
+    Term,
+    split_absorbed,
+    split_formula,
+    split_instruments,
+)
 from jaxcoda.design.frames import as_names, select
 from jaxcoda.design.long import Long, long_columns, long_parts, pivot, wide_names
 from jaxcoda.design.outcomes import split_terms
@@ -96,7 +105,7 @@ def outline(
         raise DataError(f"`long` describes a long table, as in long=Long(row='market', part='brand'); not {long!r}.")
     if columns is None:
         columns = table.columns.tolist() if long is None else long_columns(long, table)
-    outcome = Names(list(columns), parts)
+    outcome = Names(list(columns), parts, format_1=isinstance(formula, Format1))
     left_terms = outcome.terms(left, left=True)
     if long is None:
         scalar = isinstance(find_loss(method, outcomes=True), Outcome)
@@ -111,7 +120,9 @@ def outline(
 
     part_column = None if long is None else long.part
     sources = _by_part(by_part, response, long, outcome, pivoted=part_column not in table)
-    covariates, nuisance = (Names(outcome.columns, parts, by_part=sources, part_column=part_column) for _ in range(2))
+    covariates, nuisance = (
+        dataclasses.replace(outcome, sources={}, by_part=sources, part_column=part_column) for _ in range(2)
+    )
     absorbed = [] if effects is None else absorbed_terms(covariates, effects)
     roles = [name for name in (*named.values(), *cluster) if name is not None]
     labels = [name for name in reserved if long is None or name not in (response.name, long.part)]

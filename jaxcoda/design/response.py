@@ -173,7 +173,7 @@ def _column(names: Names, expression: str, frame: pd.DataFrame) -> np.ndarray:
             variables[alias] = pd.Series(np.log(read_amounts(frame, source.columns).sum(axis=0)))
         else:
             variables[alias] = reading.read(alias, frame[source.name], source)
-    factor = learn_factor(expression, label, variables, len(frame))
+    factor = learn_factor(names, expression, variables, len(frame))
     if not isinstance(factor, Numeric) or factor.fields is not None:
         raise DataError(f"The response {label} must give one number for each row.")
     return factor.encode(variables, frame.index, False)[0]

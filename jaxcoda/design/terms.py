@@ -28,15 +28,18 @@ class Term:
 
 
 @functools.lru_cache(maxsize=256)
-def parse_terms(text: str, left: bool) -> tuple[Term, ...]:
-    """The terms of one side, by degree. A `ValueError` or a `SyntaxError` says why there are none."""
+def parse_terms(text: str, left: bool, strict: bool = True) -> tuple[Term, ...]:
+    """The terms of one side, by degree. A `ValueError` or a `SyntaxError` says why there are none.
+
+    A `strict` left side is a plain sum.
+    """
     tokens = list(_tokens(text.strip().removeprefix("~")))
     if "|" in tokens:
         raise ValueError(
             "a formula has no random effects, and at most one |, outside all brackets. For errors that allow for a "
             "group's rows being alike, use cluster='id'; for an effect of each group, absorb it: 'y ~ x | id'."
         )
-    if left:
+    if left and strict:
         parts = [token for token in tokens if token not in ("+", "(", ")")]
         if not _BINDING.keys().isdisjoint(parts):
             raise ValueError("the response is one expression, or parts joined by +. Put arithmetic in I(...).")

@@ -46,6 +46,7 @@ _DESIGN = {
 }
 _SPECIFICATION = {
     "formula": str,
+    "format_1": bool,
     "method": (None, {"at_limit": bool, "precision": str, "nests": (None, {"between": _TEXT, "groups": [list]})}),
     "parts": {...: (str, [str])},
     "response": {

@@ -15,9 +15,19 @@ from jaxcoda.design.blocks import Block, ByPartTerms
 from jaxcoda.design.by_part import ByPartFactor, Cells
 from jaxcoda.design.columns import Columns
 from jaxcoda.design.expressions import stateful_calls, vet
-from jaxcoda.design.factors import MAX_LEVELS, Categorical, Composition, Factor, Numeric
+from jaxcoda.design.factors import MAX_LEVELS, Categorical, Composition, Factor, Numeric, new_state
 from jaxcoda.design.family import Family, choose_family
-from jaxcoda.design.formula import ALIAS, Names, Source, Stored, Term, split_absorbed, split_formula, split_instruments
+from jaxcoda.design.formula import (
+    ALIAS,
+    Format1,
+    Names,
+    Source,
+    Stored,
+    Term,
+    split_absorbed,
+    split_formula,
+    split_instruments,
+)
 from jaxcoda.design.long import Long
 from jaxcoda.design.matrix import Design
 from jaxcoda.design.nests import Nests
@@ -59,6 +69,7 @@ def write_specification(spec: Specification, *, data: bool = True) -> tuple[Form
     layout = long and {"row": long.keys, "part": long.part, "absent": long.absent, "outside": bool(long.outside)}
     form = {
         "formula": spec.formula,
+        "format_1": isinstance(spec.formula, Format1),
         "method": _write_family(spec.family),
         "parts": dict(spec.parts),
         "response": {
@@ -90,20 +101,20 @@ def write_specification(spec: Specification, *, data: bool = True) -> tuple[Form
 def read_specification(form: Form, arrays: Mapping[str, np.ndarray]) -> Specification:
     """The inverse of `write_specification`. Every expression is vetted."""
     plain = Plain(dict(arrays))
-    left, layout = form["response"], form["long"]
+    left, layout, format_1 = form["response"], form["long"], form.get("format_1", True)
     parts = tuple(left["parts"])
     long = layout and Long(layout["row"], layout["part"], layout["absent"], layout["outside"])
     by_part = {name: Source("by_part", name, tuple(columns), parts) for name, columns in form["by_part"].items()}
     replaced = {name: _read_zeros(entry, plain) for name, entry in form["zeros"].items()}
 
     def design(entry: Form) -> Design:
-        names = Names(form["table"], form["parts"], by_part=by_part, part_column=long.part if long else None)
+        names = Names(form["table"], form["parts"], {}, by_part, long.part if long else None, format_1)
         return _read_design(entry, Design(names, replaced), plain)
 
     response = Response(left["name"], parts, left["compositional"], left["one_hot"], tuple(left["columns"]))
     response = dataclasses.replace(response, censored=left.get("censored", False), strata=tuple(left.get("strata", ())))
     spec = Specification(
-        formula=Stored(form["formula"]),
+        formula=(Format1 if format_1 else Stored)(form["formula"]),
         parts=form["parts"],
         family=_read_family(form["method"], response),
         response=response,
@@ -159,7 +170,7 @@ def _vet_formulas(spec: Specification) -> None:
     known, family, (left, right) = spec.design.names, spec.family, split_formula(spec.formula)
     further = dataclasses.replace(family, loss=family.method or family.loss).formulas  # a limit has no precision
     # Each side has the names that it has in a fit, or a variable of one could pass a function off in the other.
-    outcome = Names(known.columns, known.parts)
+    outcome = Names(known.columns, known.parts, format_1=known.format_1)
     covariates = Names(known.columns, known.parts, by_part=known.by_part, part_column=known.part_column)
     sides = [(outcome, left), *((covariates, text) for text in (split_absorbed(right)[0], *further.values()))]
     for names, text in sides:
@@ -335,13 +346,13 @@ def _read_factor(form: Form, names: Names, reading: Columns, plain: Plain) -> Fa
         return Composition(expression, label, parts=sources[expression].columns)
     if form["kind"] == "numeric":
         fields = None if form["fields"] is None else tuple(plain.read(form["fields"]))
-        factor: Factor = Numeric(expression, label, {}, fields, form["spans"], form["two_valued"])
+        factor: Factor = Numeric(expression, label, new_state(names), fields, form["spans"], form["two_valued"])
     else:
         kind = _CONTRASTS[form["contrasts"]["kind"]]
         options = {key: plain.read(form["contrasts"][key]) for key in kind[1] if key in form["contrasts"]}
         if not 2 <= len(levels := tuple(plain.read(form["levels"]))) == len(set(levels)) <= MAX_LEVELS:
             raise ValueError(f"{label} has {len(levels):,} levels")
-        factor = Categorical(expression, label, {}, levels, kind[0](**options), form["spans"])
+        factor = Categorical(expression, label, new_state(names), levels, kind[0](**options), form["spans"])
     for (call, _), transform in zip(stateful_calls(expression), form["transforms"], strict=True):
         factor.state[call] = plain.read(transform["state"])
         check_learned(call, factor.state[call])

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 R = json.loads((Path(__file__).parent / "reference" / "outcomes.json").read_text())
 DATA = jc.datasets.load("nhanes").head(300)
 DATA = DATA.assign(years=np.ceil(DATA.months / 12), entry=np.floor(DATA.age), site=DATA.stratum * 2 + DATA.psu)
-DATA = DATA.assign(pair=np.arange(300) // 2, hours=DATA.sitting / 60)
+DATA = DATA.assign(pair=np.arange(300) // 2, hours=DATA.sitting / 60, gone=DATA.dead)
 DATA["idle"] = DATA.age * (DATA.groupby("site").dead.transform("sum") == 0)
 AT = pd.DataFrame({"hours": [7.0, 11], "diabetes": [0, 1], "gender": ["Female", "Male"], "months": [12, 24]})
 COX = "Surv(entry, entry + years, dead) ~ hours + diabetes + strata(gender)"
@@ -47,6 +47,12 @@ def test_coefficients_errors_and_measures_are_those_of_r(name):
     assert_allclose(fit.bse.loc[["hours", "diabetes"]].squeeze(), want["se"], rtol=1e-5)
     for measure in want.keys() - {"coef", "se"}:
         assert_allclose(getattr(fit, measure), want[measure], rtol=1e-8)
+
+
+def test_the_bic_of_a_cox_fit_counts_events_as_r_does(tmp_path):
+    fitted("cox").save(tmp_path / "fit", data=False)
+    for fit in (fitted("cox"), jc.load(tmp_path / "fit")):
+        assert fit.bic == pytest.approx(2 * np.log(DATA.dead.sum()) - 2 * fit.llf)
 
 
 def test_curves_residuals_and_the_test_of_proportional_hazards_are_those_of_r():
@@ -221,8 +227,8 @@ def test_least_squares_on_an_event_names_the_logistic():
         ("Surv(months, dead) ~ hours + gender + strata(gender)", {}, r"in gender\[T.Male\]:"),
         ("Surv(months, dead) ~ hours + I(-months) + strata(gender)", {}, r"I\(-months\)"),
         ("Surv(months, dead) ~ hours", {"vcov": "HC3"}, "leverage"),
-        ("dead ~ hours + I(dead * age)", {"method": "logistic"}, r"in I\(dead \* age\):"),
-        ("dead ~ hours + I((age < 70) & (dead == 0))", {"method": "poisson"}, r"no events.* where I\(\(age < 70"),
+        ("dead ~ hours + I(gone * age)", {"method": "logistic"}, r"in I\(gone \* age\):"),
+        ("dead ~ hours + I((age < 70) & (gone == 0))", {"method": "poisson"}, r"no events.* where I\(\(age < 70"),
         ("dead ~ hours:offset(age)", {"method": "poisson"}, "stand alone"),
         ("dead ~ hours + offset(age)", {}, "offset"),
         ("dead ~ hours + strata(gender)", {"method": "logistic"}, "Surv"),

@@ -22,6 +22,7 @@ class Measures(NamedTuple):
         geometry: That of `rsquared`: "KL", "Aitchison", an outcome's "Deviance", or "" for least squares on a scalar.
         rsquared: The fraction of the variation around the mean that the fit explains; NaN if there is none.
         error: The mean absolute error.
+        events: The number of events of a Cox fit, which its BIC takes as the sample's size.
     """
 
     nobs: int
@@ -30,6 +31,7 @@ class Measures(NamedTuple):
     geometry: str
     rsquared: float
     error: float
+    events: int | None = None
 
     @property
     def aic(self) -> float | None:
@@ -37,7 +39,7 @@ class Measures(NamedTuple):
 
     @property
     def bic(self) -> float | None:
-        return None if self.llf is None else float(np.log(self.nobs)) * self.parameters - 2 * self.llf
+        return None if self.llf is None else float(np.log(self.events or self.nobs)) * self.parameters - 2 * self.llf
 
 
 def measures(estimate: Estimate) -> Measures:
@@ -93,4 +95,5 @@ def _of_outcome(estimate: Estimate, outcome: Outcome, llf: float | None) -> Meas
         whole = outcome.deviance(y, outcome.constant(fit.rows.replace(offset=offset), np.sum) + offset) @ w
         rsquared = float(1 - outcome.deviance(y, fit.fitted[0]) @ w / whole) if whole > 1e-12 * (y @ w) else np.nan
     error = float(np.abs(y - outcome.expected(fit)[0]) @ w)
-    return Measures(len(w), None if llf is None else float(llf), estimate.parameters, "Deviance", rsquared, error)
+    events, llf = int(y.sum()) if estimate.spec.response.censored else None, None if llf is None else float(llf)
+    return Measures(len(w), llf, estimate.parameters, "Deviance", rsquared, error, events)

@@ -39,7 +39,7 @@ from jaxcoda.storage.stored import StoredCovariance
 from jaxcoda.storage.writing import check_writable, write_files
 
 _SCALARS = {"objective": float, "converged": bool, "steps": int, "columns": int, "parameters": int}
-_MEASURES = ("nobs", "llf", "parameters", "geometry", "rsquared", "error")
+_MEASURES = ("nobs", "llf", "parameters", "geometry", "rsquared", "error", "events")
 _PENALTY = {"strength": float, "l1_ratio": float, "grouped": bool}
 
 
@@ -141,7 +141,7 @@ def _read(form: dict[str, Any], arrays: Arrays) -> Estimate:
     model, penalty = frozen(read_model(spec, arrays)), form["penalty"]
     if penalty is not None:
         penalty = named_penalty(*(penalty[name] for name in ("strength", "l1_ratio", "grouped", "reference")))
-    found = {name: plain.read(form["measures"][name]) for name in _MEASURES}
+    found = {name: plain.read(form["measures"].get(name)) for name in _MEASURES}
     shape, design = model.dense.full.shape, spec.design
     sample = form["rows"] and read_sample(form["rows"], plain, spec)
     if sample and len(design.absorbed) > 1 and design.null_effects is None:  # a file need not say which rows link

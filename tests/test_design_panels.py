@@ -81,7 +81,10 @@ def test_mistakes_are_named(right, options, message):
 
 def test_an_error_names_the_blanks_that_took_most_rows():
     data = PANEL.assign(a=PANEL.a.where(PANEL.index < 1))
-    with pytest.warns(UserWarning), pytest.raises(DataError, match="one level.*23 of 24 rows.*'a'.*`available`"):
+    with (
+        pytest.warns(UserWarning),
+        pytest.raises(DataError, match="one level.*23 of 24 rows.*'a'.*available='nonblank'"),
+    ):
         prepare("a + b ~ g", data)
     with pytest.warns(UserWarning):
         blanks = prepare("a + b ~ x", data).sample.blanks
@@ -108,3 +111,43 @@ def test_a_row_outside_a_spline_is_named(term):
     spec = prepare(f"a + b ~ {term}", PANEL).spec
     with pytest.raises(DataError, match=rf"to {PANEL.x.max():.10g}, and cannot take 7 in row 5\..*extrapolation="):
         points(spec, None, PANEL.assign(x=PANEL.x.mask(PANEL.index == 5, 7))).matrix()
+
+
+@pytest.mark.parametrize(
+    ("term", "count"),
+    [
+        ("C(unit):year", 5),
+        ("I(unit < 2):C(year, Treatment(2001))", 3),
+        ("county:C(year)", 3),
+        ("x:C(year)", 4),
+        ("I(unit < 2):g:C(year)", 11),
+    ],
+)
+def test_an_interaction_loses_the_columns_that_absorbed_effects_span(term, count):
+    data = pd.concat([PANEL.assign(g=g, x=PANEL.x**i) for i, g in enumerate("pqr")], ignore_index=True)
+    x = prepare(f"a + b ~ {term} | unit + year", data).x[:, : len(data)]
+    whole = prepare(f"a + b ~ {term} | unit + year", data, penalized=True).x[:, : len(data)]
+    effects = pd.get_dummies(data[["unit", "year"]].astype(str)).to_numpy(float).T
+    ranks = [np.linalg.matrix_rank(np.vstack([effects, *own])) - 9 for own in ([x], [whole], [x, whole])]
+    assert [len(x), *ranks] == [count] * 4
+
+
+@pytest.mark.parametrize(
+    ("formula", "options"),
+    [
+        ("log(a) ~ x + I(a / x)", {}),
+        ("a + b ~ log(b)", {}),
+        ("y ~ x", {"parts": {"y": "?"}}),
+        ("y ~ 1", {"parts": {"y": "[abx]"}, "weights": "x"}),
+        ("y ~ mix", {"parts": {"y": ["a", "b"], "mix": ["b", "x"]}}),
+        ("Surv(a, unit > 2) ~ mix", {"parts": {"mix": "[abx]"}}),
+    ],
+)
+def test_the_response_does_not_explain_itself(formula, options):
+    with pytest.raises(DataError, match="is in the response, and also"):
+        prepare(formula, PANEL, **options)
+
+
+@pytest.mark.parametrize("formula", ["a + b ~ log(a + b)", "y ~ log_total(y)", "I(a - b) ~ b", "a + I(x + 2 - a) ~ x"])
+def test_a_total_or_a_baseline_is_a_covariate(formula):
+    assert len(prepare(formula, PANEL, parts={"y": ["a", "b"]}).spec.design.columns) == 2

@@ -115,10 +115,17 @@ def test_a_saved_fit_keeps_the_zero_rule_of_its_instruments(tmp_path):
     assert_allclose(fit.zero_sensitivity([0.01]).estimate, fit.tidy().estimate)
 
 
+def test_a_dot_leaves_out_what_the_brackets_read():
+    data = simulated()[["y", "w", "x", "z1"]]
+    expected = two_stages(data.y.to_numpy(), columns(data, "w", "x"), columns(data, "w", "z1"))[0]
+    assert jc.fit("y ~ . + [x ~ I(2 * z1)]", data).params.to_numpy().ravel() == pytest.approx(expected)
+
+
 @pytest.mark.parametrize(
     ("formula", "options", "message"),
     [
         ("y ~ [x + x2 ~ z1]", {}, "too few instruments: 1 for the 2"),
+        ("y ~ w + [x ~ z1 + log(y + 99)]", {}, "'y' is in the response, and also"),
         ("y ~ w + [x ~ w]", {}, "too few instruments: 0"),
         ("y ~ [x ~ z1] + x:w", {}, "x is endogenous, but is also read"),
         ("y ~ C(k):w + [x ~ z1 + w]", {}, "overlaps the exogenous terms"),

@@ -203,7 +203,7 @@ class Fit(Interpretation, Tabulated):
 
         Args:
             newdata: A table with the covariates. By default, the rows fitted.
-            available: A boolean frame of the parts on offer, "nonzero", or True for all. A fit that used
+            available: A boolean frame of the parts on offer, "nonzero", "nonblank", or True. A fit that used
                 `available` needs it for new rows.
         """
         return (unlabeled if self.estimate.lines else prediction).predict(self.estimate, newdata, available)

@@ -63,7 +63,7 @@ def fit(
             absorbed factor, unless `vcov` is a textbook formula. `False` takes the rows as independent.
         zeros: A `ZeroReplacement`, which applies only under a logarithm, or a `BelowLimit` for values under a
             detection limit; or one for each composition by name.
-        available: A boolean frame with the response's columns, or "nonzero": which parts were on offer.
+        available: A boolean frame with the response's columns, "nonzero" or "nonblank": the parts on offer.
         nests: Each nest's name with its parts, or `Nests`, for a nested logit. With unlabeled parts, a column.
         by_part: The variables with one value for each part. In a wide table, each name with its columns: a glob or
             a list, matched to the parts by name, or a mapping from part to column. In a long table, a list of columns.

@@ -8,7 +8,8 @@ import pandas as pd
 from jaxtyping import Bool
 
 from jaxcoda.design.compositions import locate
-from jaxcoda.design.frames import as_frame, select
+from jaxcoda.design.frames import as_frame, missing_cells, select
+from jaxcoda.design.response import Response
 from jaxcoda.errors import DataError, in_rows, listing
 
 Offered = Bool[np.ndarray, "D n"]
@@ -17,6 +18,17 @@ Offered = Bool[np.ndarray, "D n"]
 def is_nonzero(given: Any) -> bool:
     """Whether `available` is to be read from the rows' own amounts."""
     return isinstance(given, str) and given == "nonzero"
+
+
+def by_blanks(given: Any, response: Response, table: pd.DataFrame) -> Any:
+    """`available`, with "nonblank" as an array: a part is on offer in the rows of `table` that give its amount."""
+    if not (isinstance(given, str) and given == "nonblank"):
+        return given
+    if not response.columns:
+        raise DataError('`available` can be "nonblank" only where the parts of the response are plain columns.')
+    cells = np.ones((len(table), len(response.parts)), bool)
+    cells[:, : len(response.columns)] = ~missing_cells(select(table, response.columns)).T
+    return cells
 
 
 def read_available(given: Any, parts: Sequence[str], labels: pd.Index, kept: np.ndarray) -> Offered:
@@ -66,7 +78,7 @@ def _aligned(given: Any, parts: Sequence[str], labels: pd.Index) -> tuple[np.nda
     if isinstance(given, np.ndarray) and given.shape == (len(labels), len(parts)):
         return given.T, np.ones(len(labels), bool)
     if np.isscalar(given) or isinstance(given, np.ndarray | list):
-        raise DataError(f'`available` is "nonzero", or a boolean frame with the columns {listing(parts)}.')
+        raise DataError(f'`available` is "nonzero", "nonblank", or a boolean frame with the columns {listing(parts)}.')
     frame = as_frame(given, "available")
     if lacking := [part for part in parts if part not in frame.columns]:
         raise DataError(f"`available` has no column {listing(map(repr, lacking))}. It needs one for every part.")

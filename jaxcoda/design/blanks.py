@@ -1,7 +1,7 @@
 """Leaving out the rows that have a blank or no weight, and saying so."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pandas as pd
@@ -11,8 +11,7 @@ from jaxcoda.design.frames import numbers
 from jaxcoda.errors import ConvergenceError, DataError, in_rows, listing, warn
 
 _REMEDY = (
-    "If a blank marks a part that was not on offer, say so with `available`, as in available=data[parts].notna(); "
-    "if it is a zero, fill it in."
+    "If a blank marks a part that was not on offer, say so with available='nonblank'; if it is a zero, fill it in."
 )
 
 
@@ -23,8 +22,12 @@ def keep_rows(
     remedy: str = _REMEDY,
     occurs: Bool[np.ndarray, " given"] | bool = True,
     listed: str = "; see `fit.dropped`",
+    parts: Sequence[str] = (),
 ) -> tuple[Bool[np.ndarray, " given"], Float[np.ndarray, " n"], str]:
-    """The rows to fit, their weights scaled to sum to 1, and a sentence on the blanks if they took most rows."""
+    """The rows to fit, their weights scaled to sum to 1, and a sentence on the blanks if they took most rows.
+
+    The warning has the `remedy` too, where a row has only some of the response's `parts`.
+    """
     missing = np.asarray(blank.any(axis=0))
     kept = ~missing & occurs
     w = np.ones(kept.sum())
@@ -44,7 +47,8 @@ def keep_rows(
         cause = f"every weight in {weights!r} is 0" if np.any(~missing & occurs) else "every frequency is 0"
         raise DataError(f"There are no rows to fit{f': {cause}' if len(used) else ''}.")
     if names:
-        warn(f"Dropped {dropped}{listed}.")
+        own = blank[used.columns.isin(parts)]
+        warn(f"Dropped {dropped}{listed}." + f" {remedy}" * bool(np.any(own.any(axis=0) & ~own.all(axis=0))))
     w = w / w.max()
     return kept, w / w.sum(), f"This came after dropping {dropped}. {remedy}" if 2 * missing.sum() > len(used) else ""
 

@@ -57,10 +57,12 @@ def is_by_part(term: Term, factors: Factors) -> bool:
     return any(name == PART or isinstance(factors[name], ByPartFactor) for name in term.factors)
 
 
-def row_blocks(terms: Sequence[Term], factors: Factors, start: int, absorbed: bool) -> list[Block]:
-    """The blocks of terms with one value for each row. Absorbed factors take the place of the intercept."""
+def row_blocks(terms: Sequence[Term], factors: Factors, start: int, absorbed: Sequence[Term]) -> list[Block]:
+    """The blocks of terms with one value for each row, coded as if the terms `absorbed` were in the model."""
     own = [term for term in terms if term.factors or not absorbed]
-    return _blocks(_codings([INTERCEPT] * absorbed + own, factors), own, factors, start)
+    return _blocks(
+        _codings(sorted([*own, *absorbed], key=lambda term: len(term.factors)), factors), own, factors, start
+    )
 
 
 def by_part_blocks(terms: Sequence[Term], beside: Sequence[Term], factors: Factors) -> tuple[list[Block], set[str]]:

@@ -61,13 +61,14 @@ def check_amounts(amounts: Float[np.ndarray, "D n"], parts: Sequence[Any], index
     if amounts.size and amounts.min() < 0:
         raise DataError(
             f"Parts cannot be negative: {locate(amounts < 0, parts, index)}. Correct those cells, or set them to "
-            "NaN if they are codes for missing values."
+            "NaN if they are codes for missing values. Write a value under a detection limit as '<0.05'."
         )
     with np.errstate(over="ignore"):
         totals = amounts.sum(axis=0)
     if not totals.all():
         raise DataError(
-            f"All of {listing(parts)} are 0 {in_rows(index[totals == 0])}, so there are no shares. Drop those rows."
+            f"All of {listing(parts)} are 0 {in_rows(index[totals == 0])}, so there are no shares. Drop those rows. "
+            "A value under a detection limit counts as 0 here."
         )
     if not np.isfinite(totals).all():
         raise DataError(f"The sum of {listing(parts)} overflows {in_rows(index[np.isinf(totals)])}. Use larger units.")

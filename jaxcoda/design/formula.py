@@ -10,7 +10,7 @@ import re
 import unicodedata
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import formulaic
 import pandas as pd
@@ -25,8 +25,14 @@ PART = "_part_"
 """The alias of `part`, as in `log(price):part`."""
 _NAME = r"`[^`]+`|[^\W\d][\w.]*"
 _KNOWN = {*TRANSFORMS, "sqrt", "Surv", "offset", "strata", *keyword.kwlist, *dir(builtins)}
-_ELSEWHERE = {"ln": "log", "factor": "C", "as.factor": "C", "ns": "cr"}
-"""What other programs call some functions."""
+_ELSEWHERE = {
+    **dict.fromkeys(("factor", "as.factor", "i", "relevel"), "C(g), or C(g, Treatment(base))"),
+    "ln": "log(x)",
+    "ns": "cr(x, df=3)",
+    "ifelse": "np.where(x > 0, a, b)",
+    "cbind": "the parts as a + b + c",
+}
+"""Other programs' functions, and what to write here."""
 
 
 @dataclass(frozen=True)
@@ -171,7 +177,7 @@ class Names:
             if heads and first not in ("np", "contr"):  # a method of a column: x.clip(0)
                 return lookup(head := max(heads, key=len)) + word[len(head) :]
             if match["next"] and word in _ELSEWHERE:
-                raise DataError(f"Unknown function {word!r}. Write {_ELSEWHERE[word]}(...).")
+                raise DataError(f"Unknown function {word!r}. Write {_ELSEWHERE[word]}.")
             if first not in _KNOWN:
                 raise (
                     unknown("function", word, [*TRANSFORMS, "sqrt", "log_total"])
@@ -233,11 +239,19 @@ def split_absorbed(right: str) -> tuple[str, str | None]:
     return right, None
 
 
-def split_instruments(formula: str) -> tuple[str, str] | None:
-    """The formula with x for each `[x ~ z]`, and that of its first stage, with z; or `None` if it has no such term."""
+class Stages(NamedTuple):
+    """A formula with x for each `[x ~ z]`, that of its first stage, with z, and the sum of all those x and z."""
+
+    structural: str
+    first: str
+    bracketed: str
+
+
+def split_instruments(formula: str) -> Stages | None:
+    """The stages of a formula, if it has instruments."""
     left, right = split_formula(formula)
     opened: list[int] = []
-    tilde, done, structural, first = 0, 0, "", ""
+    tilde, done, structural, first, bracketed = 0, 0, "", "", list[str]()
     for token in re.finditer(r"""`[^`]*`|"[^"]*"|'[^']*'|[(\[{}\])~]""", right):
         if token[0] in "([{":
             opened.append(token.start())
@@ -248,10 +262,12 @@ def split_instruments(formula: str) -> tuple[str, str] | None:
             own, instruments = right[start + 1 : tilde], right[tilde + 1 : token.start()]
             structural += f"{right[done:start]}({own})"
             first += f"{right[done:start]}({instruments if instruments.strip() else f'({own}) - ({own})'})"
+            bracketed += filter(str.strip, (own, instruments))
             tilde, done = 0, token.end()
     if not done:
         return None
-    return type(formula)(f"{left}~{structural}{right[done:]}"), type(formula)(f"{left}~{first}{right[done:]}")
+    structural, first = (type(formula)(f"{left}~{side}{right[done:]}") for side in (structural, first))
+    return Stages(structural, first, " + ".join(bracketed))
 
 
 @functools.lru_cache(maxsize=256)

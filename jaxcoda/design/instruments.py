@@ -17,12 +17,13 @@ _REFUSED = {"penalized": "penalty", **{name: name for name in ("nests", "frequen
 
 def prepare_instrumented(formula: str, data: Any, **options: Any) -> Problem:
     """`prepare` for a formula that may have instruments. The problem then has a `first` stage."""
-    if (formulas := split_instruments(formula)) is None:
+    if (stages := split_instruments(formula)) is None:
         return prepare(formula, data, **options)
     for name, shown in _REFUSED.items():
         if options.get(name) not in (None, False):
             remedy = " Name the nests by a column, with Long(..., unlabeled=True)." * (name == "nests")
             raise DataError(f"A fit with instruments takes no `{shown}`.{remedy}")
+    formulas, options["bracketed"] = (stages.structural, stages.first), stages.bracketed
     with collect_notices() as notices:
         main, first = (prepare(text, data, **options) for text in formulas)
     unnamed = options.get("method") is None and main.spec.response.compositional

@@ -29,7 +29,7 @@ from jaxcoda.design.empty import Nonzero, check_reached, without_empty
 from jaxcoda.design.expressions import Variables
 from jaxcoda.design.factors import Categorical, Composition, Factor, Numeric, learn_factor
 from jaxcoda.design.formula import PART, Names, Source, Term
-from jaxcoda.design.frames import check_values
+from jaxcoda.design.frames import check_values, combinations
 from jaxcoda.design.levels import Factors
 from jaxcoda.errors import DataError
 from jaxcoda.runtime.threads import one_at_a_time
@@ -79,11 +79,13 @@ class Design:
         offered: Offered = None,
         limit: Callable[["Design"], None] | None = None,
         penalized: bool = False,
+        absorbed: Sequence[Sequence[str]] = (),
     ) -> Variables:
         """Learn levels and transform states from the rows to be fitted, and return those rows' variables.
 
         `limit` is given the design as each side is added, and may refuse it before any column is made. A `penalized`
-        design keeps the columns of its empty cells, since the penalty determines their coefficients.
+        design keeps the columns of its empty cells, since the penalty determines their coefficients. `absorbed` has
+        the aliases that each absorbed factor crosses.
         """
         used = (factor for terms in sides for term in terms for factor in term.factors if factor != PART)
         expressions = list(dict.fromkeys([*used, *self.offsets]))
@@ -103,7 +105,9 @@ class Design:
             if not isinstance(factor, Numeric) or factor.fields is not None:
                 raise DataError(f"The offset {factor.label} must give one number for each row.")
         for terms in sides:
-            self._add_side(terms, len(frame), limit, None if penalized else self._nonzero(variables, frame.index))
+            spanned = [] if penalized or self.spans else self._spanned(terms, absorbed, variables)
+            nonzero = None if penalized else self._nonzero(variables, frame.index)
+            self._add_side(terms, spanned, len(frame), limit, nonzero)
         return variables
 
     def variables(self, frame: pd.DataFrame, offered: Offered = None) -> Variables:
@@ -305,14 +309,35 @@ class Design:
             )
         return amounts
 
+    def _spanned(self, terms: Sequence[Term], absorbed: Sequence[Sequence[str]], variables: Variables) -> list[Term]:
+        """The lower-order terms that absorbed effects span: a unit's span the `treated` of `treated:C(year)`."""
+        crossings = [term for term in terms if len(term.factors) > 1 and not is_by_part(term, self.factors)]
+        crossings = [term for term in crossings if any(self.factors[name].spanning for name in term.factors)]
+        found = {frozenset(term.factors): term for term in terms}
+        used = {alias for term in crossings for name in term.factors for alias in self.names.used(name)}
+        for aliases in absorbed if crossings else ():
+            codes = combinations([variables[alias] for alias in aliases])[0]
+            first = np.unique(codes, return_index=True)[1][codes]
+            fixed = {alias for alias in used if np.all((own := np.asarray(variables[alias]))[..., first] == own)}
+            for term in crossings:
+                within = tuple(name for name in term.factors if self.names.used(name).keys() <= fixed)
+                if within and all(name in within or self.factors[name].spanning for name in term.factors):
+                    found.setdefault(frozenset(within), Term(within))
+        return [term for term in found.values() if term not in terms]
+
     def _add_side(
-        self, terms: Sequence[Term], n: int, limit: Callable[["Design"], None] | None, nonzero: Nonzero | None
+        self,
+        terms: Sequence[Term],
+        spanned: Sequence[Term],
+        n: int,
+        limit: Callable[["Design"], None] | None,
+        nonzero: Nonzero | None,
     ) -> None:
         start, first = len(self.columns), not self.spans
         absorbed = {source.name for source in self.names.sources.values() if first and source.kind == "absorbed"}
         varying = [term for term in terms if is_by_part(term, self.factors)]
         by_row = [term for term in terms if term not in varying]
-        blocks = row_blocks(by_row, self.factors, start, bool(absorbed))
+        blocks = row_blocks(by_row, self.factors, start, [INTERCEPT] * bool(absorbed) + [*spanned])
         if not (blocks or varying or absorbed):
             raise DataError("The formula has no terms on its right side. For the mean alone, write '~ 1'.")
         for block in blocks:

@@ -69,7 +69,7 @@ def _at_most(limit: int, what: str, size: Any) -> None:
 
 def _elementwise(function: Function) -> Function:
     def checked(*args: Any, **keywords: Any) -> Any:
-        shapes = [np.shape(value) for value in (*args, *map(keywords.get, keywords.keys() - _OPTIONS))]
+        shapes = [np.shape(value) for value in (*args, *(keywords[key] for key in keywords.keys() - _OPTIONS))]
         if math.prod(np.broadcast_shapes(*shapes)) > max(map(math.prod, shapes)):
             raise ValueError("its operands differ in shape")
         return function(*args, **keywords)

@@ -88,6 +88,7 @@ def outline(
     long: Long | None = None,
     reserved: Sequence[str] = (),
     columns: Sequence[str] | None = None,
+    bracketed: str = "",
 ) -> Outline:
     """Parse the model. The arguments are those of `prepare`."""
     left, right = split_formula(formula)
@@ -127,12 +128,26 @@ def outline(
     roles = [name for name in (*named.values(), *cluster) if name is not None]
     labels = [name for name in reserved if long is None or name not in (response.name, long.part)]
     taken = tuple(dict.fromkeys([*outcome.needed(), *labels, *roles]))
-    skipped = [*taken, *covariates.needed(), *([] if long is None else [*long.keys, long.part])]
+    apart = dataclasses.replace(covariates, sources={})
+    if bracketed:
+        apart.terms(bracketed, taken=columns)
+    skipped = [
+        *taken,
+        *covariates.needed(),
+        *apart.needed(),
+        *apart.varying(),
+        *([] if long is None else [*long.keys, long.part]),
+    ]
     precision = nuisance.terms(formulas.pop("precision"), taken=skipped) if "precision" in formulas else None
     sides = [covariates.terms(text, taken=skipped) for text in (right, *formulas.values())]
     if isinstance(formula, Stored):
         for names, terms in [(outcome, left_terms), (nuisance, precision), *((covariates, side) for side in sides)]:
             vet(names, terms or ())
+    else:
+        _check_apart(outcome, left_terms, covariates, [term for side in sides for term in side])
+        for name in {*roles, *(source.name for source in covariates.sources.values() if source.kind == "absorbed")}:
+            if name in response.columns:
+                raise _both_sides(name, "weights or groups the rows")
     sides[0], offsets, baselines = split_terms(sides[0], covariates, outcome, family.outcome)
     response = dataclasses.replace(response, strata=baselines)
     if response.censored and absorbed:
@@ -143,6 +158,34 @@ def outline(
     by_row += [*covariates.by_row(), *nuisance.by_row()]
     arguments = (outcome, left_terms, covariates, sides, absorbed, nuisance, precision, by_row, offsets)
     return Outline(parts, family, response, long, cluster, taken, *arguments)
+
+
+def _check_apart(outcome: Names, left: Terms, covariates: Names, right: Sequence[Term]) -> None:
+    """Refuse a covariate or an instrument that reads the response. The sum of all its parts says nothing of them."""
+
+    def reads(names: Names, factor: str) -> set[str]:
+        sources = [source for source in names.used(factor).values() if source.kind != "total"]
+        return {name for s in sources for name in (*s.needed, *[s.name] * (s.kind == "by_part"))}
+
+    # `I(n - a)` does not make n a part, but `Surv(time, event)` leaves neither column to a composition.
+    each = [reads(outcome, factor) for term in left for factor in term.factors]
+    whole = any(source.kind == "composition" for source in outcome.sources.values())
+    own, read = set().union(*(found for found in each if whole or len(found) == 1)), set().union(*each)
+    for factor in dict.fromkeys(factor for term in right for factor in term.factors):
+        found, source = reads(covariates, factor), covariates.sources.get(factor)
+        if source is not None and source.kind == "composition":
+            shared = found & read
+        else:
+            shared = set() if len(own) > 1 and own <= found else own & found
+        if shared:
+            raise _both_sides(min(shared), f"in the term {covariates.show(factor)}")
+
+
+def _both_sides(column: str, use: str) -> DataError:
+    return DataError(
+        f"{column!r} is in the response, and also {use}, so it would explain itself. Leave it out of one. If a "
+        "pattern took it for a part, list the parts instead."
+    )
 
 
 def _checked_parts(parts: Any) -> Parts:

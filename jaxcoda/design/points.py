@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float
 
-from jaxcoda.design.availability import both, is_nonzero, read_available
+from jaxcoda.design.availability import both, by_blanks, is_nonzero, read_available
 from jaxcoda.design.compositions import locate
 from jaxcoda.design.expressions import Variables
 from jaxcoda.design.frames import as_frame, missing_cells, number_block, numbers, select
@@ -100,7 +100,7 @@ def points(
     held = {*(response.columns or [None])} <= {*table.columns} or (spec.long is not None and response.name in table)
     by_totals = by_totals and held and not weighing
     counting = [spec.frequencies] if average and spec.frequencies and spec.frequencies in table.columns else []
-    table = as_wide(spec, table, weighing + counting, response=by_totals or is_nonzero(available))
+    table = as_wide(spec, table, weighing + counting, response=by_totals or isinstance(available, str))
     by_row = select(table, spec.design.names.by_row())
     blank = missing_cells(by_row)
     complete, frame = ~np.asarray(blank.any(axis=0)), _covariates(spec, table)
@@ -158,13 +158,14 @@ def _offered(
     if given is None and spec.restricted:
         raise DataError(
             "This fit used `available`, so new rows need it too: pass available= a boolean frame with the "
-            "response's columns, \"nonzero\" to read it from the rows' own shares, or True for every part."
+            'response\'s columns, "nonzero" or "nonblank" to read it from the rows\' own shares, or True for every '
+            "part."
         )
     if given is not None and not spec.response.compositional:
         raise DataError("`available` applies to the parts of a composition, and this response is one number per row.")
     if is_nonzero(given):
         declared = (read_parts(spec.response, table[complete]) if fitted is None else fitted.y) > 0
     elif given is not None and given is not True:
-        declared = read_available(given, parts, table.index, complete)
+        declared = read_available(by_blanks(given, spec.response, table), parts, table.index, complete)
     lines = None if spec.long is None else lines_offered(spec.long, table[complete], parts)
     return None if declared is None and lines is None else both(declared, lines, table.index[complete])

@@ -10,7 +10,7 @@ import pandas as pd
 from jaxtyping import Float, Int
 
 from jaxcoda.design.absorbed import learn_absorbed
-from jaxcoda.design.availability import both, check_linked, is_nonzero, read_available, withdrawn
+from jaxcoda.design.availability import both, by_blanks, check_linked, is_nonzero, read_available, withdrawn
 from jaxcoda.design.blanks import keep_rows, naming_blanks
 from jaxcoda.design.by_part import check_differs
 from jaxcoda.design.compositions import Parts, check_present, locate
@@ -107,24 +107,26 @@ def prepare(
     long: Long | None = None,
     reserved: Sequence[str] = (),
     columns: Sequence[str] | None = None,
+    bracketed: str = "",
     limit: Callable[[Design, int, int], None] | None = None,
     penalized: bool = False,
 ) -> Problem:
     """Read and check the data. The arguments are those of `fit`.
 
-    A `.` in the formula also skips `reserved`. If `data` was cut from a wider table, `columns` are that table's. With
-    `long`, `data` may be pivoted already. `limit(design, rows, parts)` may refuse a design before it is built.
-    For `penalized`, see `Design.learn`.
+    A `.` in the formula also skips `reserved`, and what the terms `bracketed` read. If `data` was cut from a wider
+    table, `columns` are that table's. With `long`, `data` may be pivoted already. `limit(design, rows, parts)` may
+    refuse a design before it is built. For `penalized`, see `Design.learn`.
     """
     table = as_frame(data)
     options: dict[str, Any] = {"parts": parts, "method": method, "weights": weights, "cluster": cluster}
     options |= {"available": available, "nests": nests, "by_part": by_part, "long": long}
-    options |= {"frequencies": frequencies, "strata": strata}
+    options |= {"frequencies": frequencies, "strata": strata, "bracketed": bracketed}
     model = outline(formula, table, reserved=reserved, columns=columns, **options)
     used, zeros = read_limits(model.used(table), zeros, compositions(model.response, model.covariates, model.nuisance))
+    available = by_blanks(available, model.response, used)
     blank, excused = _blank_cells(model, used, available)
     counts = read_frequencies(used, frequencies)
-    kept, w, blanks = keep_rows(used, blank, weights, occurs=counts > 0)
+    kept, w, blanks = keep_rows(used, blank, weights, occurs=counts > 0, parts=model.response.columns)
     rows, repeats = kept, 1 if frequencies is None else counts[kept]
     if frequencies is not None:
         rows, w = np.flatnonzero(kept).repeat(repeats), w.repeat(repeats) / np.dot(w, repeats)
@@ -206,7 +208,7 @@ def _encoded(
     """Learn the designs of `spec` from the rows, and make their arrays."""
     design, frame, n, size = spec.design, sample.frame, sample.n, padded_size(sample.n)
     dispersion = by_part = None
-    variables = design.learn(model.sides, frame, sample.available, limit, penalized)
+    variables = design.learn(model.sides, frame, sample.available, limit, penalized, model.absorbed)
     if spec.precision is not None and model.precision is not None:
         if model.nuisance.varying() or any(PART in term.factors for term in model.precision):
             raise DataError("The precision is one number for each row, so its formula takes no by-part term.")

@@ -74,7 +74,7 @@ def _tokens(text: str) -> Iterator[str]:
         if token in _BINDING or token in ("(", ")", "[", "]", "|"):
             yield token
         elif token == "~":
-            raise ValueError("a formula has one ~.")
+            raise ValueError("a formula has one ~. Instruments go in brackets, as in 'y ~ w + [x ~ z] | unit'.")
         elif not token.isspace():
             raise _misplaced(token)
     if depth:
@@ -126,7 +126,9 @@ class _Reader:
 
     def _power(self, base: _Sum, sign: str) -> _Sum:
         if len(exponent := "".join(itertools.chain(*self._operand().values()))) > 9 or not exponent.isdecimal():
-            raise ValueError(f"{sign} crosses terms, as in (a + b)^2. For a power of a column, write I(x**2).")
+            raise ValueError(
+                f"{sign} crosses terms, as in (a + b)^2. Write I(x**2) for a power, and a:b for a crossing."
+            )
         terms = base
         for _ in range(min(int(exponent), len(base)) - 1):
             terms = self._crossed(terms.values(), base)

@@ -59,7 +59,7 @@ def compare(
         for i, (rows, other) in enumerate([sides, sides[::-1]]):
             if len(rows.labels) < len(other.labels) and rows.labels.isin(other.labels).all():
                 lost = ~other.frame.index.isin(rows.labels)
-                warn(f"`{SIDES[i]}` has no line {in_rows(other.frame.index[lost])}, so all is {OUTSIDE!r} there.")
+                warn_of_empty_rows(SIDES[i], other.frame.index[lost])
                 sides[i] = _with_empty_rows(rows, other, lost, len(estimate.spec.response.parts))
                 keys[i] = pd.concat([keys[i], keys[1 - i][lost]]).loc[sides[i].frame.index]
     kept = np.concatenate(_matched(*sides))
@@ -96,6 +96,13 @@ def compare(
         infinite = [[any(limit[subset.positions].any() for subset in subsets)] for subsets in groups.sums]
         old, new = (np.exp(np.where(np.reshape(infinite, eta.shape), np.nan, eta)) for eta in (old, new))
     return request.table({"part": request.parts, "before": old, "after": new}, values, p_value=p_value)
+
+
+def warn_of_empty_rows(side: str, labels: pd.Index) -> None:
+    warn(
+        f"`{side}` has no line {in_rows(labels)}, so all is {OUTSIDE!r} there. To study only some of the markets, cut "
+        "both tables to them."
+    )
 
 
 def _holds(at: Any, column: str) -> bool:

@@ -8,13 +8,13 @@ import pandas as pd
 
 from jaxcoda.design.lines import WITHIN, Layout
 from jaxcoda.design.long import OUTSIDE
-from jaxcoda.effects.comparisons import change_p_value
+from jaxcoda.effects.comparisons import change_p_value, warn_of_empty_rows
 from jaxcoda.effects.demand import Cells, Quantity, pairs, tabulate
 from jaxcoda.effects.derivatives import KINDS, is_aggregate
 from jaxcoda.effects.rows import COLUMNS
 from jaxcoda.effects.utilities import Bucket, Markets, blank_lines, line_reader, lines_at, markets
 from jaxcoda.effects.variables import find, sources
-from jaxcoda.errors import DataError, check_level, in_rows, unknown, warn
+from jaxcoda.errors import DataError, check_level, unknown
 from jaxcoda.estimation.estimate import Estimate
 from jaxcoda.inference.delta import Batch, grouped
 from jaxcoda.inference.intervals import Estimates
@@ -95,7 +95,7 @@ def compare(estimate: Estimate, before: Any, after: Any, average: Any, level: fl
     for i, (rows, other) in enumerate([sides, sides[::-1]]):
         if long.outside and len(rows.labels) < len(other.labels) and rows.labels.isin(other.labels).all():
             lost = ~other.labels.isin(rows.labels)
-            warn(f"`{('before', 'after')[i]}` has no line {in_rows(other.labels[lost])}, so all is {OUTSIDE!r} there.")
+            warn_of_empty_rows(("before", "after")[i], other.labels[lost])
             empty[i] = other.weights[lost].sum()
             sides[i] = dataclasses.replace(rows, weights=rows.weights * (1 - empty[i]))
 

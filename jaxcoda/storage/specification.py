@@ -164,7 +164,7 @@ def _read_family(form: Form | None, response: Response) -> Family:
 def _vet_formulas(spec: Specification) -> None:
     """Vet the formulas as the user wrote them, which a refit parses and evaluates afresh."""
     if formulas := split_instruments(spec.formula):
-        for formula in formulas:
+        for formula in (formulas.structural, formulas.first):
             _vet_formulas(dataclasses.replace(spec, formula=formula))
         return
     known, family, (left, right) = spec.design.names, spec.family, split_formula(spec.formula)

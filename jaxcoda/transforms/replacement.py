@@ -98,7 +98,8 @@ class ZeroReplacement:
             limit = f"{fraction:.6g} times the values given" if np.ndim(self.size) else f"{fraction * self.size:.6g}"
             raise DataError(
                 f"The replacement ({self}) leaves a part at or below zero: {locate(spent, parts, index[touched])}. "
-                f"It is in the data's own units, and must stay below {limit}."
+                f"It is in the data's own units, and must stay below {limit}. For a pseudocount, which takes nothing "
+                "from the other parts, use the method 'simple'."
             )
         replaced = amounts.copy()
         replaced[:, touched] = after

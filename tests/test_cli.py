@@ -345,6 +345,32 @@ def test_detection_limits(data):
     assert_same(printed("fit", "lake.csv", LAKE, "--below-limit", 0.65), expected)
 
 
+def test_blanks_are_parts_that_were_not_on_offer(data):
+    table = data.assign(clay=data.mud.where(data.mud > 0), silt=data.silt.mask(data.index == 20, 0))
+    table.to_csv("lake.csv", index=False)
+    assert "say so with --available nonblank" in run("fit", "lake.csv", LAKE, "--report", "lake.html").stderr
+    assert Path("lake.html").read_text(encoding="utf-8").count("rows for missing values") == 1
+    assert run("fit", "lake.csv", LAKE, "--available", "nonblank", "--save", "fit.jaxcoda").exit_code == 0
+    found = pd.read_csv(io.StringIO(run("predict", "fit.jaxcoda", "lake.csv").stdout)).filter(like="predicted_")
+    assert_allclose(found, jc.fit(LAKE, table, available=table[SEDIMENT].notna()).fittedvalues)
+
+
+def test_a_fit_that_knows_the_level_na_keeps_it(data):
+    table = data.assign(bank=data.bank.replace("east", "NA"))
+    table.to_csv("lake.csv", index=False)
+    (fit := jc.fit("sand + silt + clay ~ bank", table)).save("fit.jaxcoda")
+    found = pd.read_csv(io.StringIO(run("predict", "fit.jaxcoda", "lake.csv").stdout)).filter(like="predicted_")
+    assert_allclose(found, fit.fittedvalues)
+
+
+def test_rare_parts_are_pooled(data):
+    data[SEDIMENT].assign(p=1 * (data.index == 3), q=1 * (data.index == 9), x=data.depth).to_csv(
+        "lake.csv", index=False
+    )
+    found = printed("fit", "lake.csv", "y ~ 1", "--parts", "y=sand:q", "--pool-rare", 0.1)
+    assert [line["part"] for line in found["coefficients"]] == [*SEDIMENT, "rare"]
+
+
 def test_parts_in_rows_are_joined_to_covariates_by_name(data):
     named = data.set_axis([f"{i:03}" for i in range(39)])
     named[SEDIMENT].T.assign(kind=["coarse", "fine", "fine"]).to_csv("lake.csv")

@@ -242,6 +242,8 @@ def test_na_among_text_is_a_level_until_declared_missing(read):
     with pytest.warns(UserWarning, match="'NA' in row 3 .* --missing NA"):
         assert read(content, "y ~ region").frame.region.dropna().tolist() == ["EU", "NA", "None"]
     assert read(content, "y ~ region", missing=["NA"]).frame.region.dropna().tolist() == ["EU", "None"]
+    for formula in ("y ~ region", "y ~ C(region)", "y ~ 1 | region"):  # as R writes a missing level
+        assert read(content.replace("EU", "north"), formula).frame.region.dropna().tolist() == ["north", "None"]
 
 
 def test_codes_stay_apart(read):

@@ -53,11 +53,28 @@ def test_value_labels_are_levels_in_the_order_of_their_codes(survey):
 
 
 def test_a_column_with_few_labels_stays_numbers(survey):
-    with pytest.warns(UserWarning, match="'age' is read as numbers, .* 99 for 'no answer'"):
-        assert jc.read(survey)[0].age.tolist() == [30, 41, 99, 52]
+    with pytest.warns(UserWarning, match="'age', .* read as missing: 99 for 'no answer'"):
+        np.testing.assert_array_equal(jc.read(survey)[0].age, [30, 41, np.nan, 52])
     for missing in (99, "no answer"):
         np.testing.assert_array_equal(jc.read(survey, "a + b ~ age", missing=missing)[0].age, [30, 41, np.nan, 52])
     assert jc.read(survey, "a + b ~ C(age)")[0].age.tolist() == ["30", "41", "no answer", "52"]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("scale", "labeled", "unanswered"),
+    [
+        ([1, 2, 6, 7], [1, 7], [9]),
+        ([0, 5, 10], [0, 10], [77, 88, -1]),
+        ([-2, -1, 0, 2], [-2, 2], []),
+        ([0, 350, 900], [0], [9998]),
+        ([30, 60, 95], [95], []),
+    ],
+)
+def test_a_label_at_the_end_of_a_scale_is_an_answer(scale, labeled, unanswered):
+    labels = {"x": {code: f"label {code}" for code in labeled + unanswered}}
+    pd.DataFrame({"x": scale + unanswered}).to_stata("survey", write_index=False, value_labels=labels)
+    assert jc.read("survey")[0].x.dropna().tolist() == scale
 
 
 def test_labeled_parts_are_amounts_and_a_lone_response_is_a_choice(survey):
@@ -194,6 +211,29 @@ def test_what_a_table_of_every_rank_does_not_classify_is_said():
     assert data.s__b.tolist() == [5, 0]
     with pytest.raises(jc.DataError, match="'k__B' holds"):  # it is neither kind of table, and a sum would count twice
         jc.read(saved(EVERY_RANK.replace("6\t20", "6\t80")), rank="genus", **IN_ROWS)
+
+
+@pytest.mark.parametrize(("note", "first", "last"), [("depth", "s1", "s2"), ("Gene length", "gut", "skin")])
+def test_a_column_of_numbers_may_be_no_sample(note, first, last):
+    path = saved(f"name,{note},{first},{last}\np,900,1,2\nq,700,4,8\n")
+    with pytest.raises(jc.DataError, match=f"'{note}' could be a sample, or a note.* --samples"):
+        jc.read(path, **IN_ROWS)
+    assert len(jc.read(path, samples="*", **IN_ROWS)[0]) == 3
+    for about in (None, saved(f"id,x\n{first},1\n{last},2\n", "about.txt")):
+        assert jc.read(path, samples=f"{first}:{last}", covariates=about, **IN_ROWS)[0].q.to_dict() == {
+            first: 4,
+            last: 8,
+        }
+
+
+def test_parts_by_a_range_or_as_all_of_the_first_file():
+    path, about = (
+        saved("site,oak,ash,elm\n1,1,2,4\n2,8,0,32\n"),
+        saved("site,pH,soil\n1,5,clay\n2,7,sand\n", "about.txt"),
+    )
+    assert jc.read(path, "y ~ site", parts={"y": "oak:elm"})[1] == {"y": ["oak", "ash", "elm"]}
+    for formula in ("y ~ pH", None):
+        assert jc.read(path, formula, parts={"y": "*"}, covariates=about)[1] == {"y": ["oak", "ash", "elm"]}
 
 
 def test_lineages_in_columns():

@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs when it runs."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -7,7 +8,7 @@ import typer
 
 import jaxcoda as jc
 from jaxcoda.cli import options as o
-from jaxcoda.cli.console import messages, show, show_json, show_table
+from jaxcoda.cli.console import messages, reworded, show, show_json, show_table
 from jaxcoda.cli.options import option
 from jaxcoda.cli.outputs import check_outputs
 from jaxcoda.errors import DataError, unknown
@@ -60,8 +61,10 @@ def explore(
     file: o.File,
     parts: Annotated[list[str] | None, option("--parts", "NAME=A,B,C", "The parts, or a pattern: 'age=age_*'.")] = None,
     parts_in_rows: o.PartsInRows = None,
+    samples: o.Samples = None,
     covariates: o.Covariates = None,
     rank: o.Rank = None,
+    pool_rare: o.PoolRare = None,
     weights: o.Weights = None,
     zero_value: o.ZeroValue = None,
     zero_delta: o.ZeroDelta = None,
@@ -109,8 +112,10 @@ def fit(
     formula: o.Formula,
     parts: o.Parts = None,
     parts_in_rows: o.PartsInRows = None,
+    samples: o.Samples = None,
     covariates: o.Covariates = None,
     rank: o.Rank = None,
+    pool_rare: o.PoolRare = None,
     by_part: o.ByPart = None,
     row: o.Row = None,
     part: o.Part = None,
@@ -191,8 +196,8 @@ def fit(
             shrinkage = cross_validated(shrinkage, formula, table, seed, **arguments)
         arguments |= {"cluster": False} if no_cluster else {}
         result = jc.fit(formula, table.frame, vcov=errors, penalty=shrinkage, debias=not no_debias, **arguments)
-        notes = warnings_so_far()
-        facts = file_facts(result, table, model.reading)
+        notes = [note for note in warnings_so_far() if note not in map(reworded, result.estimate.notices)]
+        facts = file_facts(result, table, model.reading) | {"available": available and str(available)}
         try:
             new = predict and read_new_rows(predict, result, facts, Options(predict_sheet, keep_totals=True), interval)
         except DataError as error:
@@ -202,13 +207,13 @@ def fit(
             result = result.bootstrap(bootstrap or 1000, seed)
         unchanged = against if against in ("median", "clr") else o.split_list(against)
         changes = {term: result.changed_parts(term, unchanged).sort_values("p_value") for term in changed or ()}
-        printed, files = _as_json(result) if json else str(result.summary()), {}
+        printed, files = _as_json(result) if json else _as_text(result), {}
         if save:
             from jaxcoda.storage.estimates import to_bytes
 
             files[save] = to_bytes(result.estimate, not without_rows, facts)
         if new and out:
-            files[out] = as_text_file(predictions(result, new, interval), out.suffix)
+            files[out] = as_text_file(predictions(result, new, facts, interval), out.suffix)
         if report:
             from jaxcoda.report import render
 
@@ -246,7 +251,8 @@ def predict(
 
         check_outputs({"--out": out}, [model, new])
         options, result = file_options(sheet, decimal, encoding, missing, below_limit, skip_rows, True), jc.load(model)
-        table = predictions(result, read_new_rows(new, result, how_read(result.estimate), options, interval), interval)
+        facts = how_read(result.estimate)
+        table = predictions(result, read_new_rows(new, result, facts, options, interval), facts, interval)
         content = as_text_file(table, out.suffix if out else ".csv")
         write_files({out: content} if out else {})
         show(f"Wrote {out}" if out else content.decode("utf-8-sig").replace("\r\n", "\n")[:-1])
@@ -262,8 +268,10 @@ def compare(
     seed: o.Seed = 0,
     parts: o.Parts = None,
     parts_in_rows: o.PartsInRows = None,
+    samples: o.Samples = None,
     covariates: o.Covariates = None,
     rank: o.Rank = None,
+    pool_rare: o.PoolRare = None,
     by_part: o.ByPart = None,
     row: o.Row = None,
     part: o.Part = None,
@@ -333,6 +341,11 @@ def _show(table: Any, json: bool, title: str) -> None:
     else:
         show(title)
         show_table(table)
+
+
+def _as_text(fit: "jc.Fit") -> str:
+    summary = fit.summary()
+    return str(replace(summary, notes=list(map(reworded, summary.notes))))
 
 
 def _as_json(fit: "jc.Fit") -> dict[str, Any]:

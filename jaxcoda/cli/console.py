@@ -16,15 +16,21 @@ BAD_INPUT, NOT_CONVERGED = 2, 1
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _IN_OPTIONS = {
     r"zeros=ZeroReplacement\(value=\.\.\.\)|zeros=(?=\))": "--zero-value",
+    r"zeros=\{'(.*?)': ZeroReplacement\((value=)?\.\.\.\)(, \.\.\.)?\}": r"--zero-value \1=X",
+    r"the method 'simple'": "--zero-method simple",
+    r"\bpool_rare\b": "--pool-rare",
     r",? or zeros=BelowLimit\(limits\)": "",
     r"a ZeroReplacement(?=[.,])": "--below-limit 0.65",
     r"with zeros=BelowLimit\(\)": "if the fit has no --zero-value",
     r"method=LogRatio\(total=True\)": "--method logratio --total",
-    r"penalty=Lasso\(([\d.]+)\)": r"--penalty lasso --strength \1",
-    r"\b(method|vcov)='(\w+)'": r"--\1 \2",
+    r"penalty=(Lasso|Ridge)\(([\d.]+)\)": lambda match: f"--penalty {match[1].lower()} --strength {match[2]}",
+    r"debias=False": "--no-debias",
+    r"\b(method|vcov|available)='(\w+)'": r"--\1 \2",
     r"parts=\{'name': \[(.*?)\]\}": lambda match: "--parts name=" + ",".join(re.findall("'(.*?)'", match[1])),
     r"Nests\(between=\.\.\.\)": "--between",
     r"`nests`": "--nest",
+    r"`between`": "--between",
+    r"`prevalence`": "--pool-rare",
     r"`zeros`": "--zero-value",
     r"NeweyWest\(lags\)": "newey-west",
     r"`(l1_ratio|max_steps|n|n_covariates|n_parts|strength)`": lambda match: "--" + match[1].replace("_", "-"),
@@ -83,12 +89,12 @@ def messages() -> Iterator[Callable[[], list[str]]]:
     with collect_notices() as notices:
 
         def so_far() -> list[str]:
-            return list(dict.fromkeys(map(_reworded, notices)))
+            return list(dict.fromkeys(map(reworded, notices)))
 
         try:
             yield so_far
         except (DataError, ConvergenceError) as error:
-            show(f"Error: {_reworded(error)}", error=True)
+            show(f"Error: {reworded(error)}", error=True)
             raise typer.Exit(BAD_INPUT if isinstance(error, DataError) else NOT_CONVERGED) from None
         for line in so_far():
             show(f"Warning: {line}", error=True)
@@ -101,7 +107,8 @@ def _abandon(stream: TextIO | None) -> None:
             stream.close()
 
 
-def _reworded(message: Any) -> str:
+def reworded(message: Any) -> str:
+    """A message of the library on one line, with its remedies as options."""
     text = " ".join(str(message).splitlines())
     for pattern, typed in _IN_OPTIONS.items():
         text = re.sub(pattern, typed, text)  # type: ignore[call-overload]

@@ -20,8 +20,10 @@ class ModelOptions:
     formula: str
     parts: list[str] | None
     parts_in_rows: str | None
+    samples: str | None
     covariates: Path | None
     rank: str | None
+    pool_rare: float | None
     precision: str | None
     weights: str | None
     frequencies: str | None
@@ -57,7 +59,7 @@ class ModelOptions:
     @property
     def reading(self) -> Options:
         typed = (self.sheet, self.decimal, self.encoding, self.missing, self.below_limit, self.skip_rows)
-        return replace(file_options(*typed, self.keep_totals), rank=self.rank)
+        return replace(file_options(*typed, self.keep_totals), rank=self.rank, samples=self.samples)
 
     def read(self, folds: str | None = None) -> Table:
         """The file's table; with `folds`, the name of one more column of labels."""
@@ -81,7 +83,7 @@ class ModelOptions:
             names = table.frame[self.part].dropna().drop_duplicates().astype(str)
             if len(alike := names[names.map(loose).str.rstrip(".").duplicated(keep=False)]):
                 raise DataError(f"Column {self.part!r} has the parts {listing(map(repr, alike))}. Spell each one way.")
-        return table
+        return table if self.pool_rare is None else self._pooled(table, self.pool_rare)
 
     def arguments(self, table: Table) -> dict[str, Any]:
         """The keywords that `fit` and `compare_methods` have in common."""
@@ -117,6 +119,14 @@ class ModelOptions:
         if total and not isinstance(methods[0], jc.LogRatio):
             raise DataError("--total needs --method logratio.")
         return [jc.LogRatio(total=True)] if total else methods
+
+    def _pooled(self, table: Table, prevalence: float) -> Table:
+        """The table with the response's rare parts as one. New rows need no response, so a saved fit can ignore it."""
+        if (name := self.formula.partition("~")[0].strip(" `")) not in table.parts:
+            raise DataError("--pool-rare needs a name from --parts or --parts-in-rows on the left of the formula.")
+        frame = jc.pool_rare(table.frame, table.parts[name], prevalence)
+        others = set(table.frame) - set(table.parts[name])
+        return replace(table, frame=frame, parts=table.parts | {name: [own for own in frame if own not in others]})
 
     def _long(self) -> Any:
         if not (self.row or self.part or self.absent or self.outside or self.unlabeled):

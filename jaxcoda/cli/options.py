@@ -32,6 +32,7 @@ class Interval(StrEnum):
 
 class Availability(StrEnum):
     nonzero = "nonzero"
+    nonblank = "nonblank"
 
 
 class Absent(StrEnum):
@@ -46,10 +47,14 @@ def option(name: str, metavar: str | None, text: str, **settings: Any) -> Any:
 File = Annotated[Path, typer.Argument(metavar="FILE", help="CSV, TSV, xlsx, Parquet, Stata, SPSS or BIOM.")]
 Formula = Annotated[str, typer.Argument(metavar="FORMULA", help="Such as 'sand + silt + clay ~ log(depth)'.")]
 Parts = Annotated[
-    list[str] | None, option("--parts", "NAME=A,B,C", "A composition's columns, or a pattern: 'age=age_*'. Repeatable.")
+    list[str] | None, option("--parts", "NAME=A,B,C", "A composition's columns, 'age=age_*' or ions=Na:Cl. Repeatable.")
 ]
 PartsInRows = Annotated[
     str | None, option("--parts-in-rows", "NAME", "FILE's rows are the parts of NAME, and its columns are samples.")
+]
+Samples = Annotated[str | None, option("--samples", "PATTERN", "With --parts-in-rows, the samples: 'S*' or S1:S9.")]
+PoolRare = Annotated[
+    float | None, option("--pool-rare", "FRACTION", "Pool the parts in under this fraction of the rows.", min=0, max=1)
 ]
 Covariates = Annotated[Path | None, option("--covariates", "FILE", "A second table, joined by its first column.")]
 Rank = Annotated[str | None, option("--rank", "RANK", "For parts that are lineages: genus, species, ... or a depth.")]
@@ -77,7 +82,7 @@ ZeroDelta = Annotated[
     list[str] | None, option("--zero-delta", "[NAME=]X", "Or: the largest rounding error behind a zero. Repeatable.")
 ]
 ZeroMethod = Annotated[str | None, option("--zero-method", "RULE", "multiplicative (default), additive or simple.")]
-Available = Annotated[Availability | None, option("--available", None, "A part that is 0 was not on offer.")]
+Available = Annotated[Availability | None, option("--available", None, "A part that is 0, or blank, was not on offer.")]
 Nests = Annotated[
     list[str] | None,
     option("--nest", "NAME=A,B", "One nest of a nested logit. Repeatable. With --unlabeled, a column."),
@@ -130,7 +135,7 @@ def parse_parts(given: Sequence[str] | None, flag: str = "--parts") -> dict[str,
     parts: dict[str, list[str] | str] = {}
     for name, text in assignments(flag, given).items():
         items = split_list(text)
-        parts[name] = items[0] if len(items) == 1 and re.search(r"[*?\[]", items[0]) else items
+        parts[name] = items[0] if len(items) == 1 and re.search(r"[*?\[:]", items[0]) else items
     return parts
 
 

@@ -56,7 +56,11 @@ def read_new_rows(path: Path, fit: "Fit", fitted: dict[str, Any], options: Optio
     inherited = {
         name: fitted[name] for name in _INHERITED if name in fitted and getattr(options, name) in (None, [], ())
     }
-    new = read_table(path, request, dataclasses.replace(options, fitted=fitted, **inherited))
+    factors = [getattr(f, "inner", f) for design in designs for f in (*design.factors.values(), *design.absorbed)]
+    known = [spec.response.parts, *(getattr(factor, "levels", ()) for factor in factors)]
+    crossed = (level if isinstance(level, tuple) else [level] for own in known for level in own)
+    levels = {str(item).casefold() for level in crossed for item in level}
+    new = read_table(path, request, dataclasses.replace(options, fitted=fitted, levels=levels, **inherited))
     filled = [name for name in dict.fromkeys(measured) if new.frame[name].dropna().any()]
     if differing := [repr(name) for name in filled if (name in new.percent) != (name in fitted.get("percent", ()))]:
         raise DataError(
@@ -66,7 +70,7 @@ def read_new_rows(path: Path, fit: "Fit", fitted: dict[str, Any], options: Optio
     return new
 
 
-def predictions(fit: "Fit", new: Table, interval: str | None) -> pd.DataFrame:
+def predictions(fit: "Fit", new: Table, fitted: dict[str, Any], interval: str | None) -> pd.DataFrame:
     """The new rows, followed by `predicted_*` columns, and by `low_*`, `high_*` and `amount_*` where they apply.
 
     A labeled long table gives one line for each row, which starts with its keys.
@@ -75,7 +79,8 @@ def predictions(fit: "Fit", new: Table, interval: str | None) -> pd.DataFrame:
     parts = parts if fit.estimate.lines is None else (fit.estimate.lines.response,)
     if fit.estimate.spec.restricted:
         names = list(_response(fit))
-        available = "nonzero" if set(names) <= set(frame.columns) and frame[names].notna().any(axis=None) else True
+        given = set(names) <= set(frame.columns) and frame[names].notna().any(axis=None)
+        available = fitted.get("available") or "nonzero" if given else True
         if available is True:
             warn(f"{new.source} does not give all of {listing(names)}, so every part is taken to be on offer.")
     try:

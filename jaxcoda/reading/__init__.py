@@ -12,7 +12,7 @@ import pandas as pd
 
 from jaxcoda.errors import DataError, listing, warn
 from jaxcoda.reading import files, formats, layout, totals, units, workbook
-from jaxcoda.reading.columns import Column, missing_codes
+from jaxcoda.reading.columns import MISSING, Column, missing_codes
 from jaxcoda.reading.numerals import plain_numbers
 from jaxcoda.reading.request import Options, Wanted, loose, tidy
 
@@ -63,6 +63,7 @@ def _read(path: Path, request: Wanted, options: Options) -> Table:
         if stored.parts_in_rows and not request.parts_in_rows:
             raise DataError("A BIOM table has a row for each part. Name their composition with --parts-in-rows taxa.")
         grid, cells = files.Grid([]), stored.cells
+        options = dataclasses.replace(options, levels=MISSING)  # such a file has missing values of its own
         header = request.respell(list(map(tidy, cells.columns)))
         labels = {name: stored.labels[own] for name, own in zip(header, cells, strict=True) if own in stored.labels}
         request, used, parts = _choose_columns(header, request)
@@ -142,10 +143,10 @@ def _choose_columns(header: list[str], request: Wanted) -> tuple[Wanted, list[st
     """What is asked of this file, the columns to read, and those of each composition."""
     others = set(header) if request.takes_all or request.everything else set()
     if request.key is not None:
-        request = request.within(header)
-        others.discard(header[_key_position(header, request)])
+        request, key = request.within(header), header[_key_position(header, request)]
+        others.discard(key)
     request.check_backticks(header)
-    parts = request.resolve(header)
+    parts = request.resolve([name for name in header if request.key is None or name != key])
     request.check_present(header, parts)
     wanted = others.union(request.names, *parts.values())
     used = [name for name in header if name and name in wanted]
@@ -185,9 +186,8 @@ def _typed(
         if raw.dtype != object:
             frame[name] = raw.mask(raw.isin([*options.missing, *missing_codes(options.missing)]))
             continue
-        column = Column(
-            raw, options.missing, None if label else options.below_limit, name in censored or request.everything
-        )
+        limits = name in censored or request.everything
+        column = Column(raw, options.missing, None if label else options.below_limit, limits, options.levels)
         if request.everything and name not in amounts and column.words and not column.is_logical:
             frame[name] = column.as_text(exact=True)
             if column.numbers:
@@ -211,5 +211,5 @@ def _typed(
     shown = shown.union(*(column.marks for column in measured.values()))
     marks = {name: column.mark(options.decimal, shown, commas) for name, column in measured.items()}
     for name, column in measured.items():
-        frame[name] = column.as_numbers(marks[name])
+        frame[name] = column.as_numbers(marks[name], name in censored)
     return frame, measured, shown.union(filter(None, marks.values()))

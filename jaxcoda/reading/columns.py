@@ -1,7 +1,7 @@
 """Deciding what each column holds, and reading its numbers by the evidence in the file."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from jaxcoda.reading.numerals import Numeral, Percent, Uncalculated, numeral
 from jaxcoda.reading.request import loose, tidy
 
 MISSING = frozenset(["na", "n/a", "n.a.", "nan", "null", "none", "<na>", ".", "\\n"])
-"""What stands for a missing number, in any letter case. Among text, these are levels like any other."""
+"""What stands for a missing value, in any letter case. Among text, `None` is a level like any other."""
 
 _NOT_AVAILABLE = ("", "#N/A", "#NV")
 _ERROR = re.compile(r"#(DIV/0!|VALUE!|REF!|NAME\?|NUM!|NULL!|SPILL!|CALC!|WERT!|#{3,})")
@@ -23,11 +23,20 @@ _TRUTH = {"true": True, "false": False}
 
 
 class Column:
-    """A column of cells, read one distinct cell at a time. With `limits`, `<0.05` needs no `below_limit` to count."""
+    """A column of cells, read one distinct cell at a time. With `limits`, `<0.05` needs no `below_limit` to count.
+
+    `missing`, `below_limit` and `levels` are those of `Options`.
+    """
 
     def __init__(
-        self, cells: pd.Series, missing: Sequence[str] = (), below_limit: float | None = None, limits: bool = False
+        self,
+        cells: pd.Series,
+        missing: Sequence[str] = (),
+        below_limit: float | None = None,
+        limits: bool = False,
+        levels: Collection[str] = (),
     ) -> None:
+        self.levels = levels
         self.name, self.index, self.below_limit = str(cells.name), cells.index, below_limit
         keys = [(cell,) if isinstance(cell, Percent) else cell for cell in cells]  # 12% and 12 are equal as floats
         self.codes, distinct = pd.factorize(pd.Series(keys, dtype=object), use_na_sentinel=False)
@@ -93,17 +102,22 @@ class Column:
     def as_text(self, exact: bool) -> pd.Series:
         """Its labels. Unless they are to be taken `exact`ly, two spellings of one word are refused."""
         spellings: dict[str, int] = {}
+        labels: list[str | None] = [*self.texts]
+        codes = bool(self.words) and all(re.fullmatch("[A-Z]{2,4}", self.texts[i]) for i in self.words)
         for i, text in enumerate(self.texts):
             if i in self.blank:
                 continue
+            if (word := text.casefold()) in MISSING and word != "none":
+                if word not in self.levels and not (codes and text == "NA"):  # Namibia, or North America
+                    labels[i] = None
+                    continue
+                warn(f"{self._cell(i)} is read as a level. If it stands for a missing value, add --missing {text}.")
             if self.texts[first := spellings.setdefault(loose(text).rstrip("."), i)] != text and not exact:
                 raise DataError(
                     f"{self._cell(i)} looks like another spelling of {self.texts[first]!r} in row "
                     f"{self._row(first)}. Spell them alike, or write C({self.name}) to keep them apart."
                 )
-            if text.casefold() in MISSING and text.casefold() != "none":
-                warn(f"{self._cell(i)} is read as a level. If it stands for a missing value, add --missing {text}.")
-        return self._spread(self.texts, object)
+        return self._spread(labels, object)
 
     def as_labels(self) -> pd.Series:
         """Numbers if these tell the same cells apart, so that 10 sorts after 9; otherwise text."""
@@ -115,14 +129,19 @@ class Column:
             return self.as_text(exact=True)
         return self._spread(values, float).astype("Int64" if (found % 1 == 0).all() else float)
 
-    def as_numbers(self, mark: str | None) -> pd.Series:
+    def as_numbers(self, mark: str | None, part: bool = False) -> pd.Series:
         if self.words:
             rows = self.index[np.isin(self.codes, self.words)]
             units = f" If that row gives the units, add --skip-rows {rows[0]}." if list(rows) == [self.index[0]] else ""
             words = listing(repr(self.texts[i][:40]) for i in self.words)
+            remedy = (
+                f"use --below-limit 0.5 to read <2 as 1, --missing TEXT to drop rows, or C({self.name}) for a factor"
+            )
+            if part:
+                remedy = "leave it out of the parts. Write a value under a limit as <0.05; --missing TEXT drops rows"
             raise DataError(
                 f"Column {self.name!r} has text where numbers belong {in_rows(rows)}: {words}.{units} Correct it, or "
-                f"use --below-limit 0.5 to read <2 as 1, --missing TEXT to drop rows, or C({self.name}) for a factor."
+                f"{remedy}."
             )
         if len(self.units) > 1 and (set(self.units) - {""} != {max(self.units)} or "%" in self.units):
             first, second = sorted(self.units.values())[:2]

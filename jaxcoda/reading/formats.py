@@ -22,6 +22,7 @@ ValueLabels = Mapping[Any, str]
 
 _STATA = re.compile(rb"<stata_dta>|[\x66-\x73][\x01\x02]\x01")
 _HDF5 = b"\x89HDF\r\n"
+_NO_ANSWER = re.compile(r"-\d+|9*[6-9]|7+|8+")
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +71,10 @@ def labeled(codes: pd.Series, labels: ValueLabels, missing: Sequence[str], facto
         counts = collections.Counter(texts.values())
         levels = [texts[c] if texts[c] and counts[texts[c]] == 1 else f"{texts[c]} ({tidy(c)})" for c in present]
         return pd.Series(pd.Categorical(codes, present).rename_categories(levels), codes.index, name=codes.name)
+    if unanswered := _unanswered(present, named):
+        shown = listing(f"{tidy(code)} for {labels[code]!r}" for code in unanswered)
+        warn(f"In column {codes.name!r}, these codes lie off the scale and are read as missing: {shown}.")
+        codes, named = codes.mask(codes.isin(unanswered)), [code for code in named if code not in unanswered]
     if named:
         warn(
             f"Column {codes.name!r} is read as numbers, although it has "
@@ -77,6 +82,14 @@ def labeled(codes: pd.Series, labels: ValueLabels, missing: Sequence[str], facto
             f"with --missing, or for a factor write C({codes.name})."
         )
     return codes
+
+
+def _unanswered(present: Sequence[Any], named: Sequence[Any]) -> list[Any]:
+    """The `named` codes that are written as surveys write "no answer", and do not continue the other values."""
+    coded = [code for code in named if not isinstance(code, str) and _NO_ANSWER.fullmatch(tidy(code))]
+    if not coded or not (scale := [code for code in present if code not in coded]):
+        return []
+    return [code for code in coded if code < 0 <= min(scale) or code > max(scale) + 1]
 
 
 def _parquet(data: bytes) -> FileColumns:

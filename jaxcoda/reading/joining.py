@@ -1,5 +1,6 @@
 """One table from a user's files: turned if its parts are in rows, joined to covariates, and at one rank."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,9 +11,11 @@ from jaxcoda.errors import DataError, in_rows, listing, warn
 from jaxcoda.reading import Options, Table, Wanted, read_table, totals
 from jaxcoda.reading.columns import Column
 from jaxcoda.reading.lineages import at_rank
-from jaxcoda.reading.request import loose, tidy
+from jaxcoda.reading.request import loose, matching, tidy
 
 _TAXONOMY = ("taxonomy", "taxon")
+_NAME_SAMPLES = "If a column is no sample, name those that are: --samples 'S*', or --samples FIRST:LAST."
+_ANNOTATIONS = {"id", "taxid", "code", "length", "size", "start", "end", "mass", "confidence", "total", "sum", "mean"}
 
 
 def read_files(
@@ -29,9 +32,14 @@ def read_files(
                 f"--parts-in-rows takes a name that is in the formula, and not in --parts; not {parts_in_rows!r}."
             )
         request = replace(request, parts={parts_in_rows: [], **request.parts})
+    elif options.samples:
+        raise DataError("--samples needs --parts-in-rows.")
     about = None
     if covariates:
-        about = read_table(covariates, replace(request, key=""), replace(options, sheet=None, skip_rows=()))
+        parts = {name: [] if own == "*" else own for name, own in request.parts.items()}  # * is all of the first file
+        about = read_table(
+            covariates, replace(request, key="", parts=parts), replace(options, sheet=None, skip_rows=())
+        )
     if parts_in_rows:
         table = _turned(path, parts_in_rows, about, options)
     else:
@@ -46,11 +54,12 @@ def read_files(
 
 
 def _turned(path: Path, name: str, about: Table | None, options: Options) -> Table:
-    """A row for each sample: those of `about`, or without it every column of numbers."""
+    """A row for each sample: the columns that `options` name, or else those of `about`, or else all of numbers."""
     request, as_saved = Wanted(key="", parts_in_rows=True), replace(options, keep_totals=True)
-    samples = list(_names(about, "sample")) if about else _numeric(read_table(path, request, as_saved), options)
-    if not samples:
-        raise DataError(f"{path} has no column of numbers, so it has no samples.")
+    if about and not options.samples:
+        samples = list(_names(about, "sample"))
+    else:
+        samples = _samples(read_table(path, request, as_saved), options)
     try:
         table = read_table(path, replace(request, optional=samples), as_saved)
     except DataError as error:
@@ -58,8 +67,8 @@ def _turned(path: Path, name: str, about: Table | None, options: Options) -> Tab
             hint = f"Its columns should be the samples of {about.source}, which its first column names"
             raise DataError(f"{error} {hint}: {listing(samples)}.") from None
         raise
-    if about and (strays := _numeric(table, options)):
-        raise _no_row(about, table, strays)
+    if about and not options.samples and (strays := _numeric(table, options)):
+        raise DataError(f"{_no_row(about, table, strays)} {_NAME_SAMPLES}")
     parts, numbers = _names(table, "part").tolist(), table.frame[table.used]
     amounts = numbers.set_axis(parts).T
     nested = bool(descendants(parts))
@@ -77,6 +86,23 @@ def _turned(path: Path, name: str, about: Table | None, options: Options) -> Tab
         raise DataError(f"{path}: {error}") from None
     parts, key = list(amounts), amounts.index.to_series(name="")
     return replace(table, frame=amounts, used=parts, parts={name: parts}, percent=[], unnamed=amounts[[]], key=key)
+
+
+def _samples(table: Table, options: Options) -> list[str]:
+    """The columns of numbers that are samples. One whose heading suggests an annotation is not guessed at."""
+    numeric = _numeric(table, options)
+    if not (samples := matching(options.samples or "*", numeric)):
+        named = f" that {options.samples!r} matches" * bool(options.samples)
+        raise DataError(f"{table.source} has no column of numbers{named}, so it has no samples.")
+    odd = [name for name in samples if not re.search(r"\d", name)]
+    if 2 * len(odd) >= len(samples):  # the samples are not numbered
+        odd = [name for name in odd if _ANNOTATIONS.intersection(re.findall("[a-z]+", name.lower()))]
+    if odd and not options.samples:
+        raise DataError(
+            f"{table.source}: {listing(map(repr, odd))} could be a sample, or a note on each part. {_NAME_SAMPLES} "
+            "To take every column of numbers, give --samples '*'."
+        )
+    return samples
 
 
 def _joined(table: Table, about: Table, request: Wanted) -> Table:

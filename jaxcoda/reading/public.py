@@ -19,6 +19,7 @@ def read(
     *,
     parts: Mapping[str, Sequence[str] | str] | None = None,
     parts_in_rows: str | None = None,
+    samples: str | None = None,
     covariates: str | os.PathLike[str] | None = None,
     rank: str | int | None = None,
     sheet: str | None = None,
@@ -38,8 +39,9 @@ def read(
         formula: The model to be fitted. Its names find the header below any titles, and only its columns are read
             and checked; the others hold their cells as saved. Without it the first row is the header, and every
             column is read: as numbers if it holds nothing else, and otherwise as text.
-        parts: Each composition's columns, as a list or a glob.
+        parts: Each composition's columns, as a list, a glob, or a range such as `"Na:Zn"`.
         parts_in_rows: A name for the composition, if the file has a row for each part and a column for each sample.
+        samples: With `parts_in_rows`, the columns that are samples, as a glob or a range.
         covariates: A second file, joined by its first column.
         rank: For parts that are lineages, the rank to keep: `"phylum"`, `"genus"` and so on, or a number of steps.
         sheet: The sheet of a workbook.
@@ -59,9 +61,11 @@ def read(
         raise unknown("decimal mark", decimal, DECIMAL_MARKS)
     if parts_in_rows is not None and not isinstance(parts_in_rows, str):
         raise DataError(f"`parts_in_rows` is a name for the composition, such as 'taxa'; not {parts_in_rows!r}.")
+    if samples is not None and not isinstance(samples, str):
+        raise DataError(f"`samples` is a pattern such as 'S*', or a range such as 'S1:S9'; not {samples!r}.")
     codes = [tidy(code) for code in ([missing] if isinstance(missing, str | int | float) else missing)]
     mark, rank = decimal and DECIMAL_MARKS[decimal], None if rank is None else str(rank)
-    options = Options(sheet, mark, encoding, codes, frozenset(skip_rows), keep_totals, below_limit, rank)
+    options = Options(sheet, mark, encoding, codes, frozenset(skip_rows), keep_totals, below_limit, rank, samples)
     request = Wanted([formula] if formula else [], parts or {}, everything=not formula)
     table = read_files(Path(path), request, options, Path(covariates) if covariates else None, parts_in_rows)
     frame = table.frame.set_axis(table.key.tolist()) if table.key.name == "" else table.frame

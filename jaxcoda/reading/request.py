@@ -35,9 +35,25 @@ def loose(name: str) -> str:
     return unicodedata.normalize("NFKC", tidy(name)).casefold().replace(" ", "_")
 
 
+def range_ends(pattern: str) -> list[str]:
+    """The first and last column of a range such as `Na:Zn`, or nothing for a glob."""
+    return [] if re.search(r"[*?\[]", pattern) or pattern.count(":") != 1 else list(map(tidy, pattern.split(":")))
+
+
+def matching(pattern: str, header: Sequence[str]) -> list[str]:
+    """The columns that a glob matches as spelled, or that a range spans."""
+    if not (ends := range_ends(pattern)):
+        return [name for name in header if name and fnmatch.fnmatchcase(name, pattern)]
+    first, last = sorted(map(header.index, ends)) if set(ends) <= set(header) else (0, -1)
+    return list(filter(None, header[first : last + 1]))
+
+
 @dataclass(frozen=True)
 class Options:
-    """What the user says about a file, where the file itself does not. `fitted` is what the file fitted showed."""
+    """What the user says about a file, where the file itself does not.
+
+    `fitted` is what the file fitted showed. `levels` are texts in lower case, such as "na", that are not missing.
+    """
 
     sheet: str | None = None
     decimal: str | None = None
@@ -47,6 +63,8 @@ class Options:
     keep_totals: bool = False
     below_limit: float | None = None
     rank: str | None = None
+    samples: str | None = None
+    levels: Collection[str] = ()
     fitted: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -60,7 +78,7 @@ class Wanted:
 
     Attributes:
         formulas: The model's formula first, and then any other right-hand sides.
-        parts: Each composition's columns, as a list or a glob.
+        parts: Each composition's columns, as a list, a glob or a range.
         columns: Other columns, such as the weights.
         labels: Columns that name groups, such as the clusters.
         texts: Columns that are text, whatever they look like.
@@ -85,7 +103,7 @@ class Wanted:
     def names(self) -> dict[str, bool]:
         """Every name that may be a column's, and whether it only ever stands for a label."""
         mentions = [found for formula in self.formulas for found in _mentions(formula) if found[0] not in self.parts]
-        listed = [name for given in self.parts.values() if not isinstance(given, str) for name in given]
+        listed = [name for own in self.parts.values() for name in (range_ends(own) if isinstance(own, str) else own)]
         mentions += [(name, False) for name in (*listed, *self.columns, *self.optional)]
         mentions += [(name, True) for name in (*self.labels, *self.texts)]
         measured = {name for name, label in mentions if not label}
@@ -141,7 +159,7 @@ class Wanted:
         parts = {
             name: own
             for name, own in self.parts.items()
-            if (len(fnmatch.filter(spelled, loose(own))) > 1 if isinstance(own, str) else set(own) & set(header))
+            if (len(matching(loose(own), spelled)) > 1 if isinstance(own, str) else set(own) & set(header))
         }
         columns, labels = ([name for name in names if name in header] for names in (self.columns, self.labels))
         return replace(self, parts=parts, columns=columns, labels=labels)
@@ -156,7 +174,7 @@ class Wanted:
     def resolve(self, header: Sequence[str]) -> dict[str, list[str]]:
         """Each composition's columns. A pattern ignores letter case, unless another takes the column as spelled."""
         parts = {name: list(given) for name, given in self.parts.items()}
-        exact = {name: {c for c in header if fnmatch.fnmatchcase(c, glob)} for name, glob in self.globs.items()}
+        exact = {name: set(matching(glob, header)) for name, glob in self.globs.items()}
         claimed = set(self.names).union(*exact.values())
         for name, glob in self.globs.items():
             alike = {c for c in header if c not in claimed and fnmatch.fnmatchcase(loose(c), loose(glob))}

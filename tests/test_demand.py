@@ -199,6 +199,12 @@ def test_bad_lines_are_refused(change, options, message):
         jc.fit(NESTED, DATA.assign(**change), long=LINES, **options)
 
 
+@pytest.mark.parametrize("right", ["price + log(share)", "[price ~ share]"])
+def test_a_share_does_not_explain_itself(right):
+    with pytest.raises(jc.DataError, match="'share' is in the response, and also"):
+        jc.fit(f"share ~ {right}", DATA, long=LINES)
+
+
 def test_what_has_no_meaning_is_refused(nested):
     rising = jc.fit(NESTED, DATA.assign(price=10 - DATA.price), long=LINES, nests="nest")
     with pytest.raises(jc.DataError, match="wrong sign for a markup"):

@@ -121,6 +121,11 @@ def test_a_dot_leaves_out_what_the_brackets_read():
     assert jc.fit("y ~ . + [x ~ I(2 * z1)]", data).params.to_numpy().ravel() == pytest.approx(expected)
 
 
+def test_an_endogenous_term_may_read_the_response():
+    data = simulated().eval("gap = x - y")
+    assert_allclose(jc.fit("y ~ w + [I(x - y) ~ z1]", data).params, jc.fit("y ~ w + [gap ~ z1]", data).params)
+
+
 @pytest.mark.parametrize(
     ("formula", "options", "message"),
     [

@@ -175,6 +175,12 @@ def test_a_panel_leaves_its_effects_out(event_study, dummies):
     assert "not shown</dt><dd>C(state)" in page and "[T." not in page and "<h3>state" not in page
 
 
+def test_unit_trends_give_no_effect_of_the_year(data):
+    panel = data.assign(unit=data.index % 6, year=data.index // 6)
+    page = render(jc.fit(f"{LAKE} + C(unit):year | unit + year", panel))
+    assert "effects of depth" in page and "effects of year" not in page and "effects of unit" not in page
+
+
 def test_many_parts_lead_with_those_that_changed(rodents):
     page, table = render(rodents), rodents.changed_parts("year")
     assert re.findall("<h2>(.*)</h2>", page)[:3] == ["Model", "Changes", "Effects"] and "left out" not in page

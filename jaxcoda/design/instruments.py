@@ -23,7 +23,7 @@ def prepare_instrumented(formula: str, data: Any, **options: Any) -> Problem:
         if options.get(name) not in (None, False):
             remedy = " Name the nests by a column, with Long(..., unlabeled=True)." * (name == "nests")
             raise DataError(f"A fit with instruments takes no `{shown}`.{remedy}")
-    formulas, options["bracketed"] = (stages.structural, stages.first), stages.bracketed
+    formulas, options["stages"] = (stages.structural, stages.first), stages
     with collect_notices() as notices:
         main, first = (prepare(text, data, **options) for text in formulas)
     unnamed = options.get("method") is None and main.spec.response.compositional

@@ -16,6 +16,7 @@ from jaxcoda.design.formula import (
     Format1,
     Names,
     Source,
+    Stages,
     Stored,
     Term,
     split_absorbed,
@@ -88,7 +89,7 @@ def outline(
     long: Long | None = None,
     reserved: Sequence[str] = (),
     columns: Sequence[str] | None = None,
-    bracketed: str = "",
+    stages: Stages | None = None,
 ) -> Outline:
     """Parse the model. The arguments are those of `prepare`."""
     left, right = split_formula(formula)
@@ -129,8 +130,8 @@ def outline(
     labels = [name for name in reserved if long is None or name not in (response.name, long.part)]
     taken = tuple(dict.fromkeys([*outcome.needed(), *labels, *roles]))
     apart = dataclasses.replace(covariates, sources={})
-    if bracketed:
-        apart.terms(bracketed, taken=columns)
+    if stages:
+        apart.terms(stages.bracketed, taken=columns)
     skipped = [
         *taken,
         *covariates.needed(),
@@ -143,11 +144,11 @@ def outline(
     if isinstance(formula, Stored):
         for names, terms in [(outcome, left_terms), (nuisance, precision), *((covariates, side) for side in sides)]:
             vet(names, terms or ())
-    else:
+    elif not stages or formula == stages.first:  # an endogenous term may read the response
         _check_apart(outcome, left_terms, covariates, [term for side in sides for term in side])
         for name in {*roles, *(source.name for source in covariates.sources.values() if source.kind == "absorbed")}:
             if name in response.columns:
-                raise _both_sides(name, "weights or groups the rows")
+                raise on_both_sides(name, "weights or groups the rows")
     sides[0], offsets, baselines = split_terms(sides[0], covariates, outcome, family.outcome)
     response = dataclasses.replace(response, strata=baselines)
     if response.censored and absorbed:
@@ -178,10 +179,11 @@ def _check_apart(outcome: Names, left: Terms, covariates: Names, right: Sequence
         else:
             shared = set() if len(own) > 1 and own <= found else own & found
         if shared:
-            raise _both_sides(min(shared), f"in the term {covariates.show(factor)}")
+            raise on_both_sides(min(shared), f"in the term {covariates.show(factor)}")
 
 
-def _both_sides(column: str, use: str) -> DataError:
+def on_both_sides(column: str, use: str) -> DataError:
+    """The error for a column of the response that has another `use`."""
     return DataError(
         f"{column!r} is in the response, and also {use}, so it would explain itself. Leave it out of one. If a "
         "pattern took it for a part, list the parts instead."

@@ -15,7 +15,7 @@ from jaxcoda.design.blanks import keep_rows, naming_blanks
 from jaxcoda.design.by_part import check_differs
 from jaxcoda.design.compositions import Parts, check_present, locate
 from jaxcoda.design.expressions import Variables
-from jaxcoda.design.formula import PART, Term
+from jaxcoda.design.formula import PART, Stages, Term
 from jaxcoda.design.frames import as_frame, missing_cells
 from jaxcoda.design.levels import Factors
 from jaxcoda.design.long import Long, lines_offered
@@ -107,20 +107,20 @@ def prepare(
     long: Long | None = None,
     reserved: Sequence[str] = (),
     columns: Sequence[str] | None = None,
-    bracketed: str = "",
+    stages: Stages | None = None,
     limit: Callable[[Design, int, int], None] | None = None,
     penalized: bool = False,
 ) -> Problem:
     """Read and check the data. The arguments are those of `fit`.
 
-    A `.` in the formula also skips `reserved`, and what the terms `bracketed` read. If `data` was cut from a wider
+    A `.` in the formula also skips `reserved`, and what the brackets of `stages` read. If `data` was cut from a wider
     table, `columns` are that table's. With `long`, `data` may be pivoted already. `limit(design, rows, parts)` may
     refuse a design before it is built. For `penalized`, see `Design.learn`.
     """
     table = as_frame(data)
     options: dict[str, Any] = {"parts": parts, "method": method, "weights": weights, "cluster": cluster}
     options |= {"available": available, "nests": nests, "by_part": by_part, "long": long}
-    options |= {"frequencies": frequencies, "strata": strata, "bracketed": bracketed}
+    options |= {"frequencies": frequencies, "strata": strata, "stages": stages}
     model = outline(formula, table, reserved=reserved, columns=columns, **options)
     used, zeros = read_limits(model.used(table), zeros, compositions(model.response, model.covariates, model.nuisance))
     available = by_blanks(available, model.response, used)

@@ -19,6 +19,7 @@ from jaxcoda.design.instruments import prepare_instrumented
 from jaxcoda.design.line_clusters import prepare_clustered
 from jaxcoda.design.lines import WITHIN, Layout, Lines, row_column
 from jaxcoda.design.long import Long, is_sparse, line_amounts
+from jaxcoda.design.outline import on_both_sides
 from jaxcoda.design.problem import Problem
 from jaxcoda.design.response import ROUNDING, long_response_name
 from jaxcoda.errors import DataError, collect_notices, in_rows, listing, warn
@@ -76,6 +77,8 @@ def prepare_unlabeled(
         warn(f"Dropped all {np.sum(~kept):,} lines {in_rows(lost)} for missing values in some; see `fit.dropped`.")
         with collect_notices() as notices:
             problem, layout, table, shares = read(table[kept])
+    if response in (problem.first or problem).spec.design.names.needed():
+        raise on_both_sides(response, "a covariate or an instrument")
     for notice in notices:
         warn(notice)
     if nests is not None and [c for c in problem.spec.design.columns if WITHIN in c] != [WITHIN]:

@@ -15,6 +15,7 @@ from jaxcoda.estimation.uncertainty import Uncertainty
 from jaxcoda.inference import delta
 from jaxcoda.inference.formed import Formed, Stack
 from jaxcoda.models import Linear
+from jaxcoda.runtime import host
 
 RNG = np.random.default_rng(1)
 ABC, PQR = list("abc"), list("pqr")
@@ -208,8 +209,8 @@ def test_another_variable_kind_or_direction_compiles_nothing(partial, monkeypatc
 
 
 def test_chunks_add_up_and_tiny_errors_survive(monkeypatch):
-    chunks = delta.chunks
-    monkeypatch.setattr(delta, "chunks", lambda rows, width: chunks(rows, 1 << 17))
+    for module in (delta, host):
+        monkeypatch.setattr(module, "most_rows", lambda width: 16)
     x, root, weights = RNG.normal(size=(50, 2)), 1e-200 * RNG.normal(size=(2, 2)), close(RNG.random(50))
     arguments = (
         jax.tree_util.Partial(lambda model, row: model(row)),
@@ -217,7 +218,8 @@ def test_chunks_add_up_and_tiny_errors_survive(monkeypatch):
         x,
         Formed.of([Stack(root.T, 2)], np.asarray, 9),
     )
-    for values, rows in ((delta.evaluate(*arguments), x), (delta.evaluate(*arguments, weights=weights), weights @ x)):
+    average = delta.evaluate(*arguments, sums=delta.Sums.of(weights))
+    for values, rows in ((delta.evaluate(*arguments), x), (average, weights[None] @ x)):
         assert_allclose(values.estimate[..., 0], rows.sum(axis=-1))
         assert_allclose(values.std_error[..., 0], np.hypot(*(rows @ root).T))
 

@@ -12,13 +12,14 @@ from jaxtyping import Array, Bool, Float
 from jaxcoda.design.frames import as_frame, combinations
 from jaxcoda.design.long import OUTSIDE
 from jaxcoda.design.points import Points
-from jaxcoda.effects.averages import Groups, Subset
+from jaxcoda.effects.averages import Groups
 from jaxcoda.effects.changes import check_finite
 from jaxcoda.effects.derivatives import is_aggregate
 from jaxcoda.effects.rows import Request, check_grouping, group_keys, read_rows
 from jaxcoda.errors import DataError, check_level, in_rows, listing, warn
 from jaxcoda.estimation.estimate import Estimate
 from jaxcoda.estimation.outcomes import at_limit
+from jaxcoda.inference.delta import Sums
 from jaxcoda.inference.intervals import Estimates, critical_value
 from jaxcoda.inference.unpinned import p_value_of_widened
 
@@ -64,11 +65,11 @@ def compare(
                 keys[i] = pd.concat([keys[i], keys[1 - i][lost]]).loc[sides[i].frame.index]
     kept = np.concatenate(_matched(*sides))
     later = np.repeat([False, True], [len(rows.frame) for rows in sides])[kept]
-    groups = _sides_by_group(pd.concat(keys, ignore_index=True)[kept], later)
+    weights = np.concatenate([rows.weights for rows in sides])[kept]
+    groups = _sides_by_group(Groups.of(pd.concat(keys, ignore_index=True)[kept], weights), later)
     groups = groups.less_first() if difference else groups
 
     # The two tables are stacked, so that the change is one difference of averages with one error.
-    weights = np.concatenate([rows.weights for rows in sides])[kept]
     inputs = np.concatenate([rows.matrix() for rows in sides])[kept], _offered(sides, kept)
     frame = pd.DataFrame(index=sides[0].frame.index.append(sides[1].frame.index)[kept])
     both = dataclasses.replace(sides[0], frame=frame, weights=weights, available=None)
@@ -77,23 +78,20 @@ def compare(
     if strata := [name for name in estimate.spec.response.strata if _holds(before, name) and _holds(after, name)]:
         own = pd.concat(group_keys(estimate, at, rows, strata) for at, rows in zip((before, after), sides, strict=True))
         remedy = "Each has its own baseline hazard: use `survival`, or drop that column to compare within a stratum."
-        _check_cancels(own[kept], weights, groups, f"the strata of {listing(strata)}", remedy)
+        _check_cancels(own[kept], groups.sums, f"the strata of {listing(strata)}", remedy)
     elif request.ratio and estimate.model.absorbed is not None:
         split = estimate.model.split(inputs[0].T)
         limit, remedy = at_limit(estimate.model.absorbed(split)[0]), "Leave out their rows, or ratio=True."
         own = pd.DataFrame(np.where(limit, split.levels, -1).T)
-        _check_cancels(own, weights, groups, "absorbed levels whose effects are infinite", remedy)
+        _check_cancels(own, groups.sums, "absorbed levels whose effects are infinite", remedy)
     values = request.evaluate(MeanResponse(), inputs, of_means=True)
-
-    def level_of(side: bool) -> np.ndarray:
-        sums = [[subset for subset in subsets if later[subset.positions[0]] == side] for subsets in groups.sums]
-        alone = dataclasses.replace(request, level=None, groups=groups._replace(sums=sums))
-        return check_finite(alone, alone.evaluate(MeanResponse(), inputs)).estimate
-
-    old, new = 0 - level_of(False), level_of(True)
+    _, sets, terms, signs = groups.sums
+    apart = dataclasses.replace(request, level=None, groups=groups._replace(sums=Sums.of(weights, sets)))
+    means = signs[..., None] * check_finite(apart, apart.evaluate(MeanResponse(), inputs)).estimate[terms]
+    old, new = 0 - means[:, 1::2].sum(axis=1), means[:, ::2].sum(axis=1)
     p_value = change_p_value(values, new, level, estimate)
     if request.ratio:  # odds of 0 or infinity have no geometric mean
-        infinite = [[any(limit[subset.positions].any() for subset in subsets)] for subsets in groups.sums]
+        infinite = np.array([limit[rows].any() for rows in sets])[terms].any(axis=1)
         old, new = (np.exp(np.where(np.reshape(infinite, eta.shape), np.nan, eta)) for eta in (old, new))
     return request.table({"part": request.parts, "before": old, "after": new}, values, p_value=p_value)
 
@@ -109,13 +107,15 @@ def _holds(at: Any, column: str) -> bool:
     return at is None or (not isinstance(at, str) and column in as_frame(at))
 
 
-def _check_cancels(keys: pd.DataFrame, weights: np.ndarray, groups: Groups, what: str, remedy: str) -> None:
+def _check_cancels(keys: pd.DataFrame, sums: Sums, what: str, remedy: str) -> None:
     """Refuse a change unless each combination of the `keys` has the same part of the weight before and after."""
     codes = combinations([column for _, column in keys.items()])[0]
-    for subsets in groups.sums:
-        change = [sign * weights[rows] / (weights[rows].sum() or 1) for sign, rows in subsets]
-        sums = np.bincount(np.concatenate([codes[rows] for _, rows in subsets]), np.concatenate(change))
-        if np.abs(sums).max() > 1e-12:
+    for terms, signs in zip(sums.terms, sums.factors, strict=True):
+        sets = [sums.sets[term] for term in terms]
+        change = [
+            sign * sums.weights[rows] / (sums.weights[rows].sum() or 1) for sign, rows in zip(signs, sets, strict=True)
+        ]
+        if np.abs(np.bincount(codes[np.concatenate(sets)], np.concatenate(change))).max() > 1e-12:
             raise DataError(f"`before` and `after` differ in {what}, so they have no ratio. {remedy}")
 
 
@@ -184,17 +184,18 @@ def _matched(before: Points, after: Points) -> list[np.ndarray]:
     return [common[rows.complete] for rows in (before, after)]
 
 
-def _sides_by_group(keys: pd.DataFrame, later: np.ndarray) -> Groups:
-    """Each group's rows in `after` less its rows in `before`. Without keys, all the rows are one group."""
-    groups = Groups.of(keys) if keys.shape[1] else Groups(keys.iloc[:1], [[Subset(1, np.arange(len(keys)))]])
-    members: list[Any] = [subsets[0].positions for subsets in groups.sums]
+def _sides_by_group(groups: Groups, later: np.ndarray) -> Groups:
+    """Each group's rows in `after` less its rows in `before`."""
+    weights, members, _, _ = groups.sums
     if (lone := [later[rows].all() or not later[rows].any() for rows in members]).count(True):
         labels = listing(", ".join(map(str, key)) for key in groups.labels[lone].itertuples(index=False))
         raise DataError(
-            f"Only one of `before` and `after` has rows with {listing(keys)} = {labels}. To group by a column that "
-            "changes, copy its old values to a new column of both tables."
+            f"Only one of `before` and `after` has rows with {listing(groups.labels)} = {labels}. To group by a "
+            "column that changes, copy its old values to a new column of both tables."
         )
-    return groups._replace(sums=[[Subset(1, rows[later[rows]]), Subset(-1, rows[~later[rows]])] for rows in members])
+    sets = [rows[later[rows] == side] for rows in members for side in (True, False)]
+    terms = np.arange(len(sets)).reshape(-1, 2)
+    return groups._replace(sums=Sums(weights, sets, terms, np.broadcast_to([1, -1], terms.shape)))
 
 
 def _offered(sides: list[Points], kept: np.ndarray) -> np.ndarray | None:

@@ -13,7 +13,8 @@ from jaxtyping import Array, Bool, Float
 from jaxcoda.design.moves import Move
 from jaxcoda.design.points import Points
 from jaxcoda.design.tracing import RowMap
-from jaxcoda.effects.markets import Blocks, Substitution
+from jaxcoda.effects.averages import Averages
+from jaxcoda.effects.markets import Substitution, in_blocks
 from jaxcoda.effects.rows import Request, names
 from jaxcoda.effects.variables import Variable
 from jaxcoda.elasticities import jacobian
@@ -139,9 +140,10 @@ def slopes(
     bounded = absences is not None and not np.isnan(absences.offsets).all()
     if matrix and request.average and not (marked.any() or request.estimate.anchored or bounded):
         whole = Substitution(row_map, together, logarithmic, aggregate)
-        averages = Blocks(request.source, whole, (inputs, rows.available), rows.weights, request.level)
+        blocks, sums = in_blocks((inputs, rows.available), request.sums, len(parts))
+        averages = Averages(request.source, whole, blocks, sums, request.level)
         wanted = slice(None) if request.selected is None else request.selected
-        values = Estimates(*(array[:, wanted][..., variable.owners] for array in request.by_group(averages, True)))
+        values = Estimates(*(array[:, wanted][..., variable.owners] for array in averages.ratios()))
     elif aggregate:
         averaged = [Aggregate(slope, np.array(logarithmic)) for slope in quantity]
         values = request.evaluate(averaged, inputs, ratio=True, of_means=bounded)

@@ -8,7 +8,7 @@ Each term is a number for j times one for k, so its sum over rows is a matrix pr
 to `derivatives.Slopes`, which differentiates the whole model once for each part that moves.
 """
 
-from collections.abc import Sequence
+import operator
 from functools import partial
 from typing import Any
 
@@ -20,8 +20,8 @@ from jaxtyping import Array, Float
 
 from jaxcoda.design.moves import Move
 from jaxcoda.design.tracing import RowMap
-from jaxcoda.effects.averages import Averages, Subset
 from jaxcoda.elasticities import jacobian
+from jaxcoda.inference.delta import Sums
 
 
 class Substitution(eqx.Module):
@@ -35,25 +35,24 @@ class Substitution(eqx.Module):
     logarithmic: bool = eqx.field(static=True)
     aggregate: bool = eqx.field(static=True)
 
-    def __call__(self, model: Any, block: tuple[Any, Float[Array, "B S"]]) -> Float[Array, "S 2 D D"]:
+    def __call__(self, model: Any, block: tuple[Any, Float[Array, " B"]]) -> Float[Array, "2 D D"]:
         rows, weights = block
         shares, alive, offered, slopes, lambdas = jax.vmap(partial(self._row, model))(rows)
 
         def summed(left: Array, right: Array) -> Array:
-            return jnp.einsum("bsj,bk->sjk", weights[..., None] * left[:, None], right)
+            return (weights[:, None] * left).T @ right
 
         scale = alive if self.logarithmic and not self.aggregate else shares
-        own = weights.T @ (scale * slopes / lambdas)
-        top = own[:, None] * jnp.eye(own.shape[1]) - summed(scale, slopes * shares)
+        top = jnp.diag(weights @ (scale * slopes / lambdas)) - summed(scale, slopes * shares)
         if model.dissimilarity is not None:
             together = np.equal.outer(model.link.numbers, model.link.numbers)
             nests = shares @ together
             top += together * summed(scale, slopes * (1 - 1 / lambdas) * shares / jnp.where(nests > 0, nests, 1))
         if self.aggregate:
-            bottom = (weights.T @ (shares if self.logarithmic else jnp.ones_like(shares)))[..., None]
+            bottom = (weights @ (shares if self.logarithmic else jnp.ones_like(shares)))[..., None]
         else:
             bottom = summed(alive if self.logarithmic else offered, offered)
-        return jnp.stack(jnp.broadcast_arrays(jnp.where(jnp.isnan(top), jnp.inf, top), bottom), axis=1)
+        return jnp.stack(jnp.broadcast_arrays(jnp.where(jnp.isnan(top), jnp.inf, top), bottom))
 
     def _row(self, model: Any, row: tuple[Any, Array | None]) -> tuple[Array, ...]:
         (numbers, fixed), available = row
@@ -76,18 +75,11 @@ class Substitution(eqx.Module):
         )
 
 
-class Blocks(Averages):
-    """The averages of `Substitution`, whose unit is a block of rows with each subset's weights."""
-
-    @property
-    def axes(self) -> int:
-        return 2
-
-    def apart(self, subsets: Sequence[Subset]) -> Averages:
-        inputs, member, weights = self.gathered(subsets)
-        n, parts = len(weights), len(self.estimate.spec.response.parts)
-        size = min(n, max(2 * parts, -(-n // 64)))  # so that a block's matrix costs less than its rows
-        index = np.arange(-(-n // size) * size).reshape(-1, size)
-        blocks = jax.tree.map(lambda leaf: leaf[np.minimum(index, n - 1)], (inputs, member * weights[:, None]))
-        blocks[1][index >= n] = 0
-        return Averages(self.estimate, self.quantity, blocks, np.ones(len(index)), self.level)
+def in_blocks(inputs: Any, sums: Sums, parts: int) -> tuple[Any, Sums]:
+    """The inputs and sums of `Substitution`, whose unit is a block of rows with their weights."""
+    n = sums.mean_size
+    length = min(n, max(2 * parts, -(-n // 64)))  # so that a block's matrix costs less than its rows
+    places, rows, weights = map(np.array, zip(*sums.blocks(length, range(len(sums.sets))), strict=True))
+    sets = np.split(np.arange(len(places)), np.flatnonzero(np.diff(places)) + 1)
+    blocks = jax.tree.map(operator.itemgetter(rows), inputs), weights
+    return blocks, sums._replace(weights=np.ones(len(places)), sets=sets)

@@ -15,11 +15,12 @@ from jaxcoda.design.frames import as_frame, as_names, missing_rows, select
 from jaxcoda.design.points import Average, Points, as_wide, points
 from jaxcoda.design.response import Response
 from jaxcoda.effects.anchors import Anchored, anchors
-from jaxcoda.effects.averages import Averages, Groups, Subset, stacked, wrapped
+from jaxcoda.effects.averages import Averages, Groups, wrapped
 from jaxcoda.effects.center import center
 from jaxcoda.effects.variables import Variable, find, fitted_rows, mean
 from jaxcoda.errors import DataError, check_level, in_rows, listing, warn
 from jaxcoda.estimation.estimate import Estimate
+from jaxcoda.inference.delta import Sums
 from jaxcoda.inference.intervals import Estimates
 from jaxcoda.models import Identity
 
@@ -104,23 +105,20 @@ class Request:
     ) -> Estimates:
         """A quantity of (inputs, available) with its errors. The first axis is the rows, the groups, or of length 1.
 
-        For `ratio` and `of_means`, see `Averages`. Only a plain average or the rows' own values take the delta method's
-        `options`.
+        For `ratio` and `of_means`, see `Averages`. A ratio takes none of the delta method's `options`.
         """
         quantity = quantity if self.selected is None else wrapped(partial(Selected, self.selected), quantity)
-        weights = self.rows.weights if self.average else None
         inputs = inputs, self.rows.available
         if self.estimate.anchored:
             quantity, inputs = wrapped(Anchored, quantity), (inputs, anchors(self.estimate, self.rows.frame.index))
-        averages = Averages(self.source, quantity, inputs, weights, self.level, of_means)
-        if self.groups is not None or ratio:
-            return self.by_group(averages, ratio)
-        values = averages.evaluate(**options)
-        return stacked([values], 0) if self.average else values
+        averages = Averages(self.source, quantity, inputs, self.sums if self.average else None, self.level, of_means)
+        return averages.ratios() if ratio else averages.evaluate(**options)
 
-    def by_group(self, averages: Averages, ratio: bool) -> Estimates:
-        sums = [[Subset(1, np.arange(len(self.rows.frame)))]] if self.groups is None else self.groups.sums
-        return stacked([averages.summed(subsets, ratio) for subsets in sums], 0)
+    @property
+    def sums(self) -> Sums:
+        """The averages that make the table's lines."""
+        weights = self.rows.weights
+        return Sums.of(weights) if self.groups is None else self.groups.sums._replace(weights=weights)
 
     def mean(self, values: np.ndarray) -> np.ndarray:
         """Values by row, laid out as `evaluate` does where there are no groups."""
@@ -172,7 +170,7 @@ def request(
     check_grouping(by, difference, bool(average))
     level = None if level is None else check_level(level)
     rows = read_rows(estimate, at, available, "aggregate" if aggregate else bool(average))
-    groups = None if by is None else Groups.of(group_keys(estimate, at, rows, by))
+    groups = None if by is None else Groups.of(group_keys(estimate, at, rows, by), rows.weights)
     return Request(estimate, rows, bool(average), level, groups.less_first() if groups and difference else groups)
 
 

@@ -1,6 +1,9 @@
 """One mechanism for the error of anything derived from a fitted model: the delta method, and any bootstrap draws."""
 
-from collections.abc import Callable, Sequence
+import itertools
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,11 +15,12 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxcoda.errors import DataError
 from jaxcoda.estimation.absence import Absences
 from jaxcoda.estimation.covariance import Covariance
-from jaxcoda.inference.algebra import MAX_VALUES
+from jaxcoda.inference.algebra import MAX_VALUES, runs
 from jaxcoda.inference.intervals import Estimates, interval, joined
 from jaxcoda.inference.unpinned import Unpinned, widened
-from jaxcoda.runtime.host import chunks, host_jit
+from jaxcoda.runtime.host import chunks, host_jit, most_rows
 from jaxcoda.runtime.parameters import count, flatten, unflatten
+from jaxcoda.runtime.rows import padded_size
 
 Quantity = Callable[[Any, Any], Array]
 """A function of (model, one row of inputs). It must be a pytree, such as an equinox module, so that equal ones share
@@ -26,6 +30,42 @@ Linear = Callable[[np.ndarray], np.ndarray]
 LARGEST_JACOBIAN = 1 << 21
 """Past this many values, an average is differentiated along the covariance's directions, one after another."""
 
+TOGETHER = 32
+"""How many small sets of rows are averaged in one call, if there are so many."""
+
+
+class Sums(NamedTuple):
+    """For each of G lines, a combination of S weighted averages.
+
+    Attributes:
+        weights: The rows' weights.
+        sets: The rows of each average.
+        terms: The sets that each line combines.
+        factors: What multiplies each, or each of its entries.
+    """
+
+    weights: Float[np.ndarray, " n"]
+    sets: Sequence[Int[np.ndarray, " m"]]
+    terms: Int[np.ndarray, "G S"]
+    factors: Float[np.ndarray, "G S ..."]
+
+    @classmethod
+    def of(cls, weights: np.ndarray, sets: Sequence[np.ndarray] | None = None) -> "Sums":
+        """A line for each set's average; by default one, of all the rows."""
+        sets = [np.arange(len(weights))] if sets is None else sets
+        return cls(weights, sets, np.arange(len(sets))[:, None], np.ones((len(sets), 1)))
+
+    def blocks(self, length: int, chosen: Sequence[int] | np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        """The chosen sets in blocks of one length: each one's place among them, its rows, and their weights."""
+        for place, rows in enumerate(self.sets[number] for number in chosen):
+            for start in range(0, len(rows), length):
+                own = rows.take(wanted := np.arange(start, start + length), mode="clip")
+                yield place, own, self.weights[own] * (wanted < len(rows))
+
+    @property
+    def mean_size(self) -> int:
+        return -(-sum(map(len, self.sets)) // len(self.sets))
+
 
 def evaluate(
     quantity: Quantity | list[Quantity],
@@ -33,13 +73,13 @@ def evaluate(
     inputs: Any,
     covariance: Covariance | None,
     *,
-    weights: np.ndarray | None = None,
+    sums: Sums | None = None,
     level: float = 0.95,
     shares: bool = False,
     then: Linear | Sequence[Linear] = np.asarray,
     absences: Absences | None = None,
 ) -> Estimates:
-    """A quantity with its errors, for each row of `inputs` or, given `weights`, averaged over them.
+    """A quantity with its errors, for each row of `inputs` or, given `sums`, for each of their lines.
 
     Rows are taken in chunks, so memory does not grow with their number beyond the result.
 
@@ -49,7 +89,7 @@ def evaluate(
         model: The fitted module.
         inputs: A pytree of NumPy arrays with rows on the first axis.
         covariance: That of `flatten(model)`; `None` gives estimates alone.
-        weights: Row weights for the average.
+        sums: The averages that are wanted.
         level: The confidence level.
         shares: Whether the quantity is a share.
         then: A linear function of the quantity's own axes (the last ones), applied after differentiating. Given
@@ -57,15 +97,15 @@ def evaluate(
         absences: The bounds on pinned shares, for which the intervals allow. The quantity must read `model.mean`.
     """
     summary = partial(interval, level=level, shares=shares)
-    values = _summarized(summary, quantity, model, inputs, covariance, weights, then)
+    values = _summarized(summary, quantity, model, inputs, covariance, sums, then)
     if absences is None or covariance is None or np.isnan(absences.offsets).all():
         return values
 
     def extremes(_: np.ndarray, changes: np.ndarray, covariance: None) -> Estimates:
         return Estimates(_, _, changes.min(axis=0), changes.max(axis=0), _)
 
-    unpinned = Unpinned.of(model, absences, level, by_row=weights is None)
-    moves = _summarized(extremes, quantity, unpinned, inputs, None, weights, then, jacobian=True)
+    unpinned = Unpinned.of(model, absences, level, by_row=sums is None)
+    moves = _summarized(extremes, quantity, unpinned, inputs, None, sums, then, jacobian=True)
     return widened(values, moves.conf_low, moves.conf_high, shares)
 
 
@@ -75,53 +115,97 @@ def _summarized(
     model: Any,
     inputs: Any,
     covariance: Covariance | None,
-    weights: np.ndarray | None,
+    sums: Sums | None,
     then: Linear | Sequence[Linear],
     jacobian: bool = False,
 ) -> Estimates:
     """The `summary` of a quantity's values and of their changes: those that the covariance takes, or the `jacobian`."""
-    members = quantity if isinstance(quantity, list) else [quantity]
-    draws = None if covariance is None else covariance.draws
+    members, n = quantity if isinstance(quantity, list) else [quantity], len(jax.tree.leaves(inputs)[0])
     row = jax.tree.map(lambda leaf: leaf[0], inputs)
-    outputs = _call.eval_shape(members[0], model, row).size
-    given = sum(np.size(leaf) for leaf in jax.tree.leaves(row))
-
-    def each(run: Callable[[Quantity], Any]) -> Any:
-        results = list(map(run, members))
-        return jax.tree.map(lambda *arrays: np.stack(arrays, -1), *results) if members is quantity else results[0]
-
-    def finish(values: np.ndarray, changes: np.ndarray | None, drawn: np.ndarray | None) -> Estimates:
-        varied = changes if drawn is None else np.concatenate([drawn, changes])
+    shape, given = _call.eval_shape(members[0], model, row).shape, sum(map(np.size, jax.tree.leaves(row)))
+    whole, directions, draws = jacobian, None, None
+    if covariance is not None:
+        covariance = covariance.for_many(n * math.prod(shape) * len(members)) if sums is None else covariance
+        small = sums is not None and math.prod(shape) * count(model) <= LARGEST_JACOBIAN
+        whole, draws = small or covariance.needs_jacobian(sums is not None), covariance.draws
+        directions = None if whole else covariance.directions(jointly=sums is None)
+    job, pieces = _Job(members, model, inputs, directions, draws, whole, shape, given), []
+    for found in job.by_row() if sums is None else job.summed(sums):
+        values, varied = np.split(found if members is quantity else found[..., 0], [1])
+        if covariance and whole:
+            changes = covariance.along(varied[job.drawn :])
+            varied = changes if draws is None else np.concatenate([varied[: job.drawn], changes])
         blocks = [
-            summary(block(values), None if varied is None else block(varied), covariance)
+            summary(block(values[0]), block(varied) if covariance or jacobian else None, covariance)
             for block in ([then] if callable(then) else then)
         ]
-        return blocks[0] if callable(then) else joined(blocks, -1)
+        pieces.append(blocks[0] if callable(then) else joined(blocks, -1))
+    return joined(pieces, 0)
 
-    if weights is None:
-        covariance = covariance and covariance.for_many(len(jax.tree.leaves(inputs)[0]) * outputs * len(members))
-        whole, pieces = jacobian if covariance is None else covariance.needs_jacobian(False), []
-        directions = None if covariance is None or whole else covariance.directions(jointly=True)
-        copies = 1 + whole * count(model) + sum(len(vectors) for vectors in (directions, draws) if vectors is not None)
-        for held, chunk in chunks(inputs, max(given * min(copies, 8), outputs * len(members) * copies)):
-            values, changes, drawn = each(partial(_by_row, model, chunk, directions, draws, whole=whole))
-            kept = np.s_[:, : held.stop - held.start]
-            changes = None if changes is None else changes[kept]
-            changes = covariance.along(np.asarray(changes)) if covariance and whole else changes
-            pieces.append(finish(values[kept[1]], changes, None if drawn is None else drawn[kept]))
-        return joined(pieces, 0)
-    size = count(model)
-    whole = jacobian if covariance is None else covariance.needs_jacobian(True) or outputs * size <= LARGEST_JACOBIAN
-    directions = None if whole or covariance is None else covariance.directions()
-    copies = min(outputs, size) if whole else 1
-    totals: Any = None
-    for held, (chunk, w) in chunks((inputs, weights), max(given * min(copies, 8), outputs * copies)):
-        w = w * (np.arange(len(w)) < held.stop - held.start)
-        sums = each(partial(_summed, model, chunk, w, directions, draws, whole=whole))
-        totals = sums if totals is None else jax.tree.map(np.add, totals, sums)
-    mass, total, changes, drawn = totals
-    changes = covariance.along(changes) if covariance and whole else changes
-    return finish(*jax.tree.map(lambda a: a / np.where(mass > 0, mass, np.nan), (total, changes, drawn)))
+
+class _Job(NamedTuple):
+    """Like quantities of one `shape`, over rows of `given` values each.
+
+    Its results hold, on their first axis, the values; those at any `draws`; and the `whole` Jacobian, or the changes
+    along any `directions`. Then come some rows or lines, the quantity's axes, and the `members`.
+    """
+
+    members: list[Quantity]
+    model: Any
+    inputs: Any
+    directions: Float[np.ndarray, "m P"] | None
+    draws: Float[np.ndarray, "B P"] | None
+    whole: bool
+    shape: tuple[int, ...]
+    given: int
+
+    @property
+    def drawn(self) -> int:
+        return 0 if self.draws is None else len(self.draws)
+
+    @property
+    def copies(self) -> int:
+        return 1 + self.drawn + (self.whole * count(self.model) if self.directions is None else len(self.directions))
+
+    def by_row(self) -> Iterator[np.ndarray]:
+        members, model, inputs, directions, draws, whole, shape, given = self
+        values = (copies := self.copies) * math.prod(shape) * len(members)
+        work = padded_size(len(jax.tree.leaves(inputs)[0])) * values
+        for held, chunk in chunks(inputs, max(given * min(copies, 8), values)):
+            found = np.empty((copies, held.stop - held.start, *shape, len(members)))
+            for i, member in enumerate(members):
+                arrays = _by_row(model, chunk, directions, draws, member, whole=whole, work=work)
+                np.concatenate([array[:, : found.shape[1]] for array in arrays], out=found[..., i])
+            yield found
+
+    def summed(self, sums: Sums) -> Iterator[np.ndarray]:
+        members, model, inputs, directions, draws, whole, shape, given = self
+        outputs, copies, inputs = math.prod(shape), self.copies, jax.tree.map(np.ascontiguousarray, inputs)
+        passes = min(outputs, count(model)) if whole else 1
+        width = max(given * min(passes, 8), outputs * passes)
+        length = 1 if sums.mean_size == 1 else min(padded_size(sums.mean_size), most_rows(width))
+        together = min(TOGETHER, most_rows(length * width + outputs * copies)) if len(sums.sets) >= TOGETHER else 1
+        work = (
+            len(sums.sets)
+            * max(length, sums.mean_size)
+            * outputs
+            * len(members)
+            * (passes + self.drawn if whole else copies)
+        )
+        for lines in runs(len(sums.terms), copies * outputs * len(members), least=together):
+            chosen, terms = np.unique(sums.terms[lines], return_inverse=True)
+            totals, blocks = np.zeros((len(chosen), 1 + copies, *shape, len(members))), sums.blocks(length, chosen)
+            while batch := list(itertools.islice(blocks, together)):
+                places, rows, weights = map(np.array, zip(*batch, *batch[:1] * (together - len(batch)), strict=True))
+                chunk = jax.tree.map(operator.methodcaller("take", rows, 0), inputs)
+                for i, member in enumerate(members):
+                    arrays = _summed(model, chunk, weights, directions, draws, member, whole=whole, work=work)
+                    for place, own in zip(places[: len(batch)], np.concatenate(arrays, 1), strict=False):
+                        totals[place, ..., i] += own
+            means, factors = totals[:, 1:], sums.factors[lines, :, None]
+            means /= np.where(totals[:, :1] > 0, totals[:, :1], np.nan)
+            factors = np.expand_dims(factors, tuple(range(factors.ndim, 1 + means.ndim)))
+            yield np.einsum("gsc...,gsc...->cg...", means[terms], factors)
 
 
 class Batch(NamedTuple):
@@ -132,15 +216,6 @@ class Batch(NamedTuple):
     wanted: Bool[np.ndarray, "n ..."]
     groups: Int[np.ndarray, " E"]
     weights: Float[np.ndarray, " E"]
-
-
-class _Wanted(NamedTuple):
-    """A quantity whose row ends in a mask. Its program is then optimized for the size of its result, not its data."""
-
-    quantity: Quantity
-
-    def __call__(self, model: Any, row: tuple[Any, Array]) -> Array:
-        return jnp.where(row[1], self.quantity(model, row[0]), 0)
 
 
 def grouped(
@@ -154,11 +229,10 @@ def grouped(
     totals = np.zeros((copies, size))
     for quantity, inputs, wanted, groups, weights in batches:
         done, slots = 0, wanted.shape[-1] if wanted.ndim > 1 else 1
-        for held, chunk in chunks((inputs, wanted), copies * slots**2):
-            values, changes, drawn = _by_row(model, chunk, directions, draws, _Wanted(quantity), whole=False)
+        for held, chunk in chunks(inputs, width := copies * slots**2):
+            arrays = _by_row(model, chunk, directions, draws, quantity, whole=False, work=len(wanted) * width)
             own = slice(done, done := done + len(entries := np.flatnonzero(wanted[held])))
-            found = (array for arrays in (values[None], drawn, changes) if arrays is not None for array in arrays)
-            for total, array in zip(totals, found, strict=True):
+            for total, array in zip(totals, itertools.chain(*arrays), strict=True):
                 np.add.at(total, groups[own], weights[own] * array.take(entries))
     return interval(totals[0], totals[1:], covariance, level, shares)
 
@@ -169,39 +243,45 @@ def _call(quantity: Quantity, model: Any, row: Any) -> Array:
 
 
 @host_jit(static_argnames="whole")
-def _by_row(model: Any, chunk: Any, directions: Any, draws: Any, quantity: Quantity, whole: bool) -> tuple[Any, ...]:
-    """The values; each row's `whole` Jacobian, or their changes along any directions; and the values at any draws."""
+def _by_row(model: Any, chunk: Any, directions: Any, draws: Any, quantity: Quantity, whole: bool) -> list[Array]:
+    """The pieces of a `_Job`'s result."""
 
     def values(vector: Array) -> Array:
         return jax.vmap(partial(quantity, unflatten(model, vector)))(chunk)
 
-    vector, drawn = flatten(model), None if draws is None else jax.lax.map(values, draws)
+    vector, drawn = flatten(model), [] if draws is None else [jax.lax.map(values, draws)]
     if whole:
         jacobians = jax.vmap(lambda row: jax.jacrev(lambda vector: quantity(unflatten(model, vector), row))(vector))
-        return values(vector), jnp.moveaxis(jacobians(chunk), -1, 0), drawn
+        return [values(vector)[None], *drawn, jnp.moveaxis(jacobians(chunk), -1, 0)]
     if directions is None:
-        return values(vector), None, drawn
-    return *jax.vmap(lambda change: jax.jvp(values, (vector,), (change,)), out_axes=(None, 0))(directions), drawn
+        return [values(vector)[None], *drawn]
+    own, changes = jax.vmap(lambda change: jax.jvp(values, (vector,), (change,)), out_axes=(None, 0))(directions)
+    return [own[None], *drawn, changes]
 
 
 @host_jit(static_argnames="whole")
 def _summed(
-    model: Any, chunk: Any, weights: Array, directions: Any, draws: Any, quantity: Quantity, whole: bool
-) -> tuple[Any, ...]:
-    """The weight that applies; the weighted sum; its `whole` Jacobian, or changes along directions; and it at draws."""
+    model: Any, blocks: Any, weights: Array, directions: Any, draws: Any, quantity: Quantity, whole: bool
+) -> list[Array]:
+    """For each block of rows, the weight that applies, and then the weighted sums of the pieces of a result."""
 
-    def total(vector: Array) -> tuple[Array, tuple[Array, Array]]:
-        values = jax.vmap(partial(quantity, unflatten(model, vector)))(chunk)
-        applies = ~jnp.isnan(values)
-        summed = jnp.tensordot(weights, jnp.where(applies, values, 0), 1)
-        return summed, (jnp.tensordot(weights, applies.astype(weights.dtype), 1), summed)
+    def of_block(block: Any, weights: Array) -> list[Array]:
+        def total(vector: Array) -> tuple[Array, Array]:
+            values = jax.vmap(partial(quantity, unflatten(model, vector)))(block)
+            applies = ~jnp.isnan(values)
+            summed = jnp.tensordot(weights, jnp.where(applies, values, 0), 1)
+            return summed, jnp.stack([jnp.tensordot(weights, applies.astype(weights.dtype), 1), summed])
 
-    vector, drawn = flatten(model), None if draws is None else jax.lax.map(lambda draw: total(draw)[0], draws)
-    if whole:
-        few_outputs = jax.eval_shape(total, vector)[0].size < len(vector)
-        jacobian, sums = (jax.jacrev if few_outputs else jax.jacfwd)(total, has_aux=True)(vector)
-        return *sums, jnp.moveaxis(jacobian, -1, 0), drawn
-    if directions is None:
-        return *total(vector)[1], None, drawn
-    _, linear, sums = jax.linearize(total, vector, has_aux=True)
-    return *sums, jax.lax.map(linear, directions), drawn
+        vector, drawn = flatten(model), [] if draws is None else [jax.lax.map(lambda draw: total(draw)[0], draws)]
+        if whole:
+            few_outputs = jax.eval_shape(total, vector)[0].size < len(vector)
+            jacobian, sums = (jax.jacrev if few_outputs else jax.jacfwd)(total, has_aux=True)(vector)
+            return [sums, *drawn, jnp.moveaxis(jacobian, -1, 0)]
+        if directions is None:
+            return [total(vector)[1], *drawn]
+        _, linear, sums = jax.linearize(total, vector, has_aux=True)
+        return [sums, *drawn, jax.lax.map(linear, directions)]
+
+    if len(weights) > 1:
+        return jax.vmap(of_block)(blocks, weights)
+    return [array[None] for array in of_block(*jax.tree.map(operator.itemgetter(0), (blocks, weights)))]

@@ -44,7 +44,8 @@ def host_jit(
 
     It runs under `own_settings`. On small inputs it is compiled without the slow optimizations. An `iterative`
     function reads its inputs many times, so it gets all of them from a smaller size. Its programs are kept between
-    processes, so it must read nothing that can change but its arguments.
+    processes, so it must read nothing that can change but its arguments. Where the inputs understate a job, as they do
+    a Jacobian or one chunk of many, a call gives `work=`: how many values the whole job computes.
 
     Without running the same call, `fn.eval_shape(...)` gives the shapes of its result, and `fn.memory_analysis(...)`
     XLA's account of the bytes that it would take. An array may then be a `jax.ShapeDtypeStruct`.
@@ -59,8 +60,9 @@ def host_jit(
         return (fn, static), *jax.tree.flatten(_replaced(args, kwargs, {key: None for key, _ in static}))
 
     def prepare(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Program, list[Any]]:
+        work = kwargs.pop("work", 0)
         static, leaves, structure = split(args, kwargs)
-        size = sum(getattr(leaf, "size", 0) for leaf in leaves)
+        size = max(sum(getattr(leaf, "size", 0) for leaf in leaves), min(work // 8, MEDIUM))
         options = compiler_options(size <= SMALL, size <= MEDIUM and not iterative)
         return program(_with_static, static, leaves, structure, options), leaves
 
@@ -104,13 +106,18 @@ def compiler_options(small: bool, medium: bool = False) -> Options:
     return _ANY | (_MEDIUM if small or medium else {}) | (_SMALL if small else {})
 
 
+def most_rows(width: int) -> int:
+    """How many rows one call may take, if its work takes `width` values for each."""
+    return 1 << max(0, ((1 << 21) // width).bit_length() - 1)
+
+
 def chunks(rows: Any, width: int) -> Iterator[tuple[slice, Any]]:
     """Equal-sized chunks of a pytree of NumPy arrays with rows first, each with the rows that it really holds.
 
     The last is filled up with copies of a row. `width` is how many values the work takes for each row.
     """
     n = len(jax.tree.leaves(rows)[0])
-    size = min(padded_size(n), 1 << max(0, ((1 << 21) // width).bit_length() - 1))
+    size = min(padded_size(n), most_rows(width))
     for start in range(0, n, size):
         held = slice(start, min(start + size, n))
         index = held if start + size <= n else np.minimum(np.arange(start, start + size), n - 1)

@@ -25,6 +25,7 @@ OPEN_ROWS = 24
 """A longer table starts folded."""
 
 _SVG: Any = {"svg.fonttype": "none", "svg.hashsalt": "jaxcoda"}
+_SVG |= {"figure.autolayout": False, "figure.constrained_layout.use": False}
 _NO_GLYPH = "Glyph .* missing from font|Matplotlib currently does not support .* natively"
 """Text stays text, so the browser finds fonts for the scripts that matplotlib's own lacks and warns of."""
 
@@ -91,6 +92,9 @@ def picture(draw: Callable[[], Any], caption: str) -> Piece:
                 dots.set_rasterized(True)
         with FILTERS_LOCK, warnings.catch_warnings():
             warnings.filterwarnings("ignore", _NO_GLYPH)
+            if layout := figure.get_layout_engine():  # left to savefig, it would draw the figure twice
+                layout.execute(figure)
+                figure.set_layout_engine(None)
             figure.savefig(buffer, format="svg", dpi=110, metadata={"Date": None})
     svg = re.sub(r"[\x00-\x08\x0b\x0c\x0e-\x1f]", "\ufffd", buffer.getvalue())  # XML has no way to write these
     return Piece("picture", base64.b64encode(svg.encode(errors="replace")).decode(), caption)

@@ -105,18 +105,19 @@ def tabulate(
         raise DataError(f"`average` is True or False here, not {average!r}.")
     chosen, size, keys, weights = list(map(cells, rows.buckets)), len(rows.names), [], []
     for bucket, (_, wanted) in zip(rows.buckets, chosen, strict=True):
-        at, *slots = np.nonzero(wanted)
-        keys.append(np.zeros(len(at), np.int64) if average else bucket.rows[at].astype(np.int64))
-        weights.append(rows.weights[bucket.rows[at]])
-        for slot in slots:
-            keys[-1] = keys[-1] * size + bucket.parts[at, slot]
+        key = bucket.rows.astype(np.int64) * (not average)
+        for axis in range(1, wanted.ndim):
+            key = key[..., None] * size + np.expand_dims(bucket.parts, tuple(range(1, axis)))
+        keys.append(key[wanted])
+        weights.append(
+            rows.weights[bucket.rows].repeat(wanted.reshape(len(wanted), -1).sum(axis=1)) if average else None
+        )
     distinct, _, groups = np.unique(np.concatenate(keys), True, True)  # its stable sort is quick on ordered keys
-    mass = np.bincount(groups, np.concatenate(weights)) if average else None
-    batches = []
+    mass, batches = np.bincount(groups, np.concatenate(weights)) if average else None, []
     for bucket, own, numbers, weight in zip(
         rows.buckets, chosen, np.split(groups, np.cumsum(list(map(len, keys)))[:-1]), weights, strict=True
     ):
-        weight = np.ones(len(weight)) if mass is None else weight / mass[numbers]
+        weight = None if mass is None else weight / mass[numbers]
         batches.append(Batch(Quantity(rows.demand, name), (bucket.inputs, *own.inputs), own.wanted, numbers, weight))
     model, covariance = model_and_covariance(estimate, rows.held, level is not None)
     values = grouped(batches, len(distinct), model, covariance, check_level(level or 0.95))
@@ -125,7 +126,7 @@ def tabulate(
         distinct, part = np.divmod(distinct, size)
         labels[column] = rows.names.astype(str).take(part)
     labels |= {} if average else {"row": rows.labels.to_flat_index().take(distinct)}
-    return pd.DataFrame(dict(reversed(labels.items())) | {name: getattr(values, name) for name in COLUMNS})
+    return pd.DataFrame(dict(reversed(labels.items())) | {name: getattr(values, name) for name in COLUMNS}, copy=False)
 
 
 def pairs(rows: Markets, movers: Callable[[Bucket], np.ndarray]) -> Callable[[Bucket], np.ndarray]:

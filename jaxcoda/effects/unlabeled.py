@@ -134,8 +134,7 @@ def _shares(estimate: Estimate, newdata: Any, available: Any, level: float | Non
         rows = markets(estimate, table if kept.all() else table[kept], None, available=available)
         quantity, batches = Quantity(rows.demand, "shares"), []
         for bucket in rows.buckets:
-            numbers = bucket.lines[sold := bucket.lines >= 0]
-            batches.append(Batch(quantity, (bucket.inputs,), sold, numbers, np.ones(len(numbers))))
+            batches.append(Batch(quantity, (bucket.inputs,), sold := bucket.lines >= 0, bucket.lines[sold]))
         model, covariance = model_and_covariance(estimate, rows.held, level is not None)
         found[:, kept] = grouped(batches, int(kept.sum()), model, covariance, level or 0.95, shares=True)
     return Estimates(*found), table.index

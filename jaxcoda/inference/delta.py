@@ -209,13 +209,16 @@ class _Job(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """A quantity at some rows of `inputs`; which entries are `wanted`; and for each of those, its group and weight."""
+    """A quantity at some rows of `inputs`; which entries are `wanted`; and for each of those, its group and weight.
+
+    Without weights, each entry is a group by itself.
+    """
 
     quantity: Quantity
     inputs: Any
     wanted: Bool[np.ndarray, "n ..."]
     groups: Int[np.ndarray, " E"]
-    weights: Float[np.ndarray, " E"]
+    weights: Float[np.ndarray, " E"] | None = None
 
 
 def grouped(
@@ -224,17 +227,22 @@ def grouped(
     """The weighted sum of the entries in each of `size` groups, with its errors. `directions` must serve any row."""
     directions, draws = (None, None) if covariance is None else (covariance.directions(jointly=True), covariance.draws)
     copies = 1 + sum(len(vectors) for vectors in (directions, draws) if vectors is not None)
-    if copies * size > MAX_VALUES:
+    if (summed := batches[0].weights is not None) and copies * size > MAX_VALUES:
         raise DataError(f"The errors of {size:,} entries would not fit in memory. Give fewer rows in `at`.")
-    totals = np.zeros((copies, size))
+    totals = np.zeros((copies if summed else len(Estimates._fields), size))
     for quantity, inputs, wanted, groups, weights in batches:
         done, slots = 0, wanted.shape[-1] if wanted.ndim > 1 else 1
-        for held, chunk in chunks(inputs, width := copies * slots**2):
+        for held, chunk in chunks(inputs, 4 * (width := copies * slots**2)):  # a result and its errors stay in cache
             arrays = _by_row(model, chunk, directions, draws, quantity, whole=False, work=len(wanted) * width)
             own = slice(done, done := done + len(entries := np.flatnonzero(wanted[held])))
-            for total, array in zip(totals, itertools.chain(*arrays), strict=True):
-                np.add.at(total, groups[own], weights[own] * array.take(entries))
-    return interval(totals[0], totals[1:], covariance, level, shares)
+            found = np.concatenate([array.reshape(len(array), -1).take(entries, 1) for array in arrays])
+            if weights is None:
+                for total, values in zip(totals, interval(found[0], found[1:], covariance, level, shares), strict=True):
+                    total[groups[own]] = values
+            else:
+                for total, values in zip(totals, found, strict=True):
+                    np.add.at(total, groups[own], weights[own] * values)
+    return interval(totals[0], totals[1:], covariance, level, shares) if summed else Estimates(*totals)
 
 
 @host_jit

@@ -82,8 +82,7 @@ class Interpretation:
         rows = request(self.estimate, at, available, aggregate or average, level, by, difference, aggregate)
         if own and not rows.variable(variable).by_part:
             raise DataError(f"own=True needs a variable in `by_part`, and {variable!r} has one value for each row.")
-        table = derivatives.elasticities(rows, rows.variable(variable), kind, direction, normalize, aggregate)
-        return table[table["part"] == table["term"]].reset_index(drop=True) if own else table
+        return derivatives.elasticities(rows, rows.variable(variable), kind, direction, normalize, aggregate, own)
 
     def elasticity_differences(
         self: Any,

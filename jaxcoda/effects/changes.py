@@ -1,6 +1,7 @@
 """Finite changes: the fitted response after a move, or the difference that the move makes."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -61,11 +62,11 @@ def scenario(
     known = None
     if variable.source.kind in ("column", "by_part") and variable.sampled:
         known = np.unique(variable.values(variable.fitted)[variable.offered(variable.fitted)])
-    taken, positions, results = [], [], []
-    start = _moved(request.rows, variable, move, 0.0, offsets, known)[1] if request.ratio else None
+    taken, positions, results, moved = [], [], [], _stepper(request.rows, variable, move, offsets, known)
+    start = moved(0.0)[1] if request.ratio else None
     for step in steps:
         try:
-            values, x = _moved(request.rows, variable, move, step, offsets, known)
+            values, x = moved(step)
         except DataError:
             if h is None:  # with several rows, a step that suits their mean may take one outside a term's domain
                 continue
@@ -97,7 +98,7 @@ def variation_table(
     kind = ("ey" if shares else "dy") + ("ex" if relative or variable.compositional else "dx")
     elasticity = slopes(bare, variable, logs[None], kind, aggregate=True).estimate[0, :, 0]
     before = rows.matrix()
-    moved, after = _moved(rows, variable, move, h)
+    moved, after = _stepper(rows, variable, move)(h)
     initial, new = (change(bare, x, None).estimate[0] for x in (before, after))
     step = change(request, after, before)
     growth = request.evaluate(Growth(np.sign(initial)[None]), (after, before), ratio=True, of_means=True)
@@ -184,23 +185,28 @@ def _default_steps(request: Request, variable: Variable, logs: np.ndarray, relat
     return grid
 
 
-def _moved(
-    rows: Points, variable: Variable, move: Move, step: float, offsets: Any = 0, known: Any = None
-) -> tuple[np.ndarray, np.ndarray]:
-    """The variable's values and the rows' design after one step, to which each row adds its own offset.
+def _stepper(
+    rows: Points, variable: Variable, move: Move, offsets: Any = 0, known: Any = None
+) -> Callable[[float], tuple[np.ndarray, np.ndarray]]:
+    """From a step, to which each row adds its own offset, to the variable's values and the rows' design after it.
 
     A value within rounding of one of the sorted `known` becomes it: 0.1 + 0.2 must reach a level or a bound of 0.3.
     """
     slots, index = variable.row_map.slots, rows.frame.index
-    with np.errstate(all="ignore"):
-        numbers = move.apply(start := slots.read(rows.variables, index), step + offsets)
-        if known is not None:
-            old, new = start[:, move.marked], numbers[:, move.marked]
-            nearest = known[np.searchsorted((known[1:] + known[:-1]) / 2, new)]
-            size = abs(old).max() if np.ndim(offsets) else abs(old)  # an offset has the rounding of the rows' mean
-            numbers[:, move.marked] = np.where(abs(new - nearest) <= 1e-14 * (size + abs(nearest)), nearest, new)
-    try:
-        values = np.where(variable.offered(rows)[:, None], numbers[:, variable.positions], np.nan)
-        return values, design_rows(rows, slots.write(rows.variables, numbers, move.marked, index))
-    except DataError as error:
-        raise DataError(f"A step of {step:g} is too far for {variable.name!r}. {error}") from error
+    start = slots.read(rows.variables, index)
+
+    def moved(step: float) -> tuple[np.ndarray, np.ndarray]:
+        with np.errstate(all="ignore"):
+            numbers = move.apply(start, step + offsets)
+            if known is not None:
+                old, new = start[:, move.marked], numbers[:, move.marked]
+                nearest = known[np.searchsorted((known[1:] + known[:-1]) / 2, new)]
+                size = abs(old).max() if np.ndim(offsets) else abs(old)  # an offset has the rounding of the rows' mean
+                numbers[:, move.marked] = np.where(abs(new - nearest) <= 1e-14 * (size + abs(nearest)), nearest, new)
+        try:
+            values = np.where(variable.offered(rows)[:, None], numbers[:, variable.positions], np.nan)
+            return values, design_rows(rows, slots.write(rows.variables, numbers, move.marked, index))
+        except DataError as error:
+            raise DataError(f"A step of {step:g} is too far for {variable.name!r}. {error}") from error
+
+    return moved

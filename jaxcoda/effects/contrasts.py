@@ -21,7 +21,9 @@ from jaxcoda.effects.derivatives import directions, moving
 from jaxcoda.effects.rows import Request, names
 from jaxcoda.effects.variables import FEW, Variable
 from jaxcoda.errors import DataError
-from jaxcoda.inference.intervals import Estimates
+from jaxcoda.inference.algebra import runs
+from jaxcoda.inference.intervals import Estimates, joined
+from jaxcoda.runtime.parameters import count
 
 
 class LevelChange(eqx.Module):
@@ -136,7 +138,8 @@ def _by_factors(request: Request, variable: Variable, levels: list[Any]) -> Esti
     pieces += design.offset(rows.variables, rows.frame.index)
     quantity = [LevelChange(after, before, source, len(distinct)) for after in afters]
     inputs = np.ascontiguousarray(np.concatenate(pieces).T)
-    return check_finite(request, request.evaluate(quantity, inputs, of_means=True))
+    some = runs(len(quantity), count(request.estimate.model) * len(request.parts), least=32)  # each has a Jacobian
+    return check_finite(request, joined([request.evaluate(quantity[run], inputs, of_means=True) for run in some], -1))
 
 
 def _default_levels(variable: Variable) -> list[Any]:

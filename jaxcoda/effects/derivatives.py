@@ -15,7 +15,7 @@ from jaxcoda.design.points import Points
 from jaxcoda.design.tracing import RowMap
 from jaxcoda.effects.averages import Averages
 from jaxcoda.effects.markets import Substitution, in_blocks
-from jaxcoda.effects.rows import Request, names
+from jaxcoda.effects.rows import Request, Selected, names
 from jaxcoda.effects.variables import Variable
 from jaxcoda.elasticities import jacobian
 from jaxcoda.errors import DataError, in_rows, unknown
@@ -110,11 +110,13 @@ def slopes(
     kind: str,
     against: Any = (),
     aggregate: bool = False,
+    own: bool = False,
     **options: Any,
 ) -> Estimates:
     """Derivatives along each row of `logs`, as (rows, parts, m), less their mean over the parts listed in `against`.
 
-    With `aggregate` they are those of the average response, in place of the average of the rows' own.
+    With `aggregate` they are those of the average response, in place of the average of the rows' own. With `own`,
+    the only part is the one whose by-part value moves.
     """
     if reason := variable.why_discrete():
         other = "reallocate" if variable.compositional else "contrasts"
@@ -128,31 +130,31 @@ def slopes(
     marked, movers = np.isin(np.arange(len(parts)), against), np.zeros((len(logs), len(parts)), bool)
     if variable.by_part:
         movers[:, variable.owners] = logs != 0
-    quantity = [
+    each_slope = [
         Slopes(row_map, variable.move(direction, relative), np.array(logarithmic and not aggregate), marked, mover)
         for direction, mover in zip(logs, movers, strict=True)
     ]
+    quantity: list[Any] = [Aggregate(slope, np.array(logarithmic)) if aggregate else slope for slope in each_slope]
+    if own:
+        quantity = [Selected(np.flatnonzero(mover), one) for mover, one in zip(movers, quantity, strict=True)]
     inputs = row_map.inputs(rows.design, rows.variables, rows.frame.index)
     together = variable.move(logs.sum(axis=0), relative)
     _check_reached(rows, variable, variable.move(np.abs(logs).sum(axis=0), relative))
     matrix = variable.by_part and len(logs) > 1 and row_map.slots.aliases(together.marked) == {variable.alias}
     absences = None if request.logarithmic or request.level is None else request.source.absences
     bounded = absences is not None and not np.isnan(absences.offsets).all()
-    if matrix and request.average and not (marked.any() or request.estimate.anchored or bounded):
+    if matrix and request.average and not (own or marked.any() or request.estimate.anchored or bounded):
         whole = Substitution(row_map, together, logarithmic, aggregate)
         blocks, sums = in_blocks((inputs, rows.available), request.sums, len(parts))
         averages = Averages(request.source, whole, blocks, sums, request.level)
         wanted = slice(None) if request.selected is None else request.selected
         values = Estimates(*(array[:, wanted][..., variable.owners] for array in averages.ratios()))
-    elif aggregate:
-        averaged = [Aggregate(slope, np.array(logarithmic)) for slope in quantity]
-        values = request.evaluate(averaged, inputs, ratio=True, of_means=bounded)
     else:
-        values = request.evaluate(quantity, inputs, of_means=bounded, **options)
+        values = request.evaluate(quantity, inputs, ratio=aggregate, of_means=bounded, **options)
     if np.isfinite(values.estimate).all():
         return values
     each = dataclasses.replace(request, average=False, level=None, groups=None)
-    for slope in quantity:
+    for slope in each_slope:
         if (steep := np.isinf(each.evaluate(slope, inputs).estimate).any(axis=1)).any():
             negative = "the fitted value is not positive, or " if len(parts) == 1 and logarithmic else ""
             raise DataError(
@@ -192,14 +194,22 @@ def directions(variable: Variable, direction: Any, normalize: bool) -> tuple[lis
 
 
 def elasticities(
-    request: Request, variable: Variable, kind: Any, direction: Any, normalize: bool, aggregate: bool = False
+    request: Request,
+    variable: Variable,
+    kind: Any,
+    direction: Any,
+    normalize: bool,
+    aggregate: bool = False,
+    own: bool = False,
 ) -> pd.DataFrame:
     terms, logs = directions(variable, direction, normalize)
     if direction is not None:
         moving(request, variable, direction)
-    values = slopes(request, variable, logs, choose_kind(request, variable, kind), aggregate=aggregate)
+    values = slopes(request, variable, logs, choose_kind(request, variable, kind), aggregate=aggregate, own=own)
     which = {"average": names(["aggregate" if aggregate else "rows"])} if request.average else {}
-    return request.table({"part": request.parts[:, None], "term": names(terms)} | which, values)
+    return request.table(
+        {"part": names(terms) if own else request.parts[:, None], "term": names(terms)} | which, values
+    )
 
 
 def differences(

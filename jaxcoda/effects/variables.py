@@ -130,19 +130,25 @@ class Variable:
             return f"has no derivative in {listing(self.example.design.factors[name].label for name in blockers)}"
         return "is a 0/1 column" if self.binary else None
 
+    @functools.cached_property
+    def _slots(self) -> Float[np.ndarray, "D S"]:
+        """1 for each slot that reads one of its columns of the table."""
+        slots = self.row_map.slots
+        member = np.equal.outer(np.array(self.source.columns, object)[self.owners], slots.columns)
+        if self.by_part:  # two parts may share a column
+            own = np.isin(slots.names, wide_names(self.name, self.source.parts))
+            member[:, own] = np.equal.outer(self.owners, np.arange(own.sum()))
+        return member.astype(float)
+
     def move(self, logs: Float[np.ndarray, " D"], relative: bool) -> Move:
         """The move along a `direction`. Other variables that read the same columns of the table move too."""
-        names, columns = self.row_map.slots.names, self.row_map.slots.columns
-        member = np.equal.outer(np.array(self.source.columns, object)[self.owners], columns)
-        if self.by_part:  # two parts may share a column
-            own = np.isin(names, wide_names(self.name, self.source.parts))
-            member[:, own] = np.equal.outer(self.owners, np.arange(own.sum()))
-        anchor, rates = np.zeros(len(names)), (logs[:, None] * member).sum(axis=0)
+        rates = np.broadcast_to(logs, len(self._slots)) @ self._slots
+        anchor = np.zeros(len(rates))
         if self.compositional:
             anchor[self.positions] = 1
-            return Move(rates, 0 * rates, anchor, member.sum(axis=0, dtype=float))
+            return Move(rates, 0 * rates, anchor, np.ones(len(logs)) @ self._slots)
         if self.source.kind == "total":  # every part grows with it
-            return Move(rates, logs * (names == self.name), anchor, anchor)
+            return Move(rates, logs * (self.row_map.slots.names == self.name), anchor, anchor)
         return Move(rates * relative, rates * (not relative), anchor, anchor)
 
     def only(self, direction: Any) -> "Variable":
@@ -191,16 +197,16 @@ class Variable:
         return self.columns.index(name)
 
     def _logarithms(self, given: Any) -> np.ndarray:
-        parts, vertices = self.columns, np.eye(len(self.columns))
+        parts = self.columns
         if isinstance(given, str):
-            return vertices[self.part(given)]
+            return np.eye(1, len(parts), self.part(given))[0]
         if isinstance(given, Mapping | pd.Series) and any(isinstance(key, str) for key in dict(given)):
             by_part = {self.part(key): value for key, value in given.items()}
             entries = [by_part[j] for j in sorted(by_part)]
         else:
             entries = list(np.asarray(given, object).ravel())
             if len(entries) == 2 and all(isinstance(entry, str) for entry in entries):
-                return vertices[self.part(entries[0])] - vertices[self.part(entries[1])]
+                return self._logarithms(entries[0]) - self._logarithms(entries[1])
         if len(entries) != len(parts) or not all(isinstance(u, Real) and 0 < float(u) < np.inf for u in entries):
             raise DataError(
                 f"`direction` is a part's name, a pair of names, or a positive number for each of the {len(parts)} "

@@ -126,8 +126,10 @@ def _summarized(
     whole, directions, draws = jacobian, None, None
     if covariance is not None:
         covariance = covariance.for_many(n * math.prod(shape) * len(members)) if sums is None else covariance
-        small = sums is not None and math.prod(shape) * count(model) <= LARGEST_JACOBIAN
-        whole, draws = small or covariance.needs_jacobian(sums is not None), covariance.draws
+        size, draws = math.prod(shape) * count(model), covariance.draws
+        if not (whole := covariance.needs_jacobian(sums is not None)):
+            # One row's Jacobian is the cheaper only if it has about one output, and no more entries than directions.
+            whole = size <= (2 * len(covariance.directions(jointly=True)) if sums is None else LARGEST_JACOBIAN)
         directions = None if whole else covariance.directions(jointly=sums is None)
     job, pieces = _Job(members, model, inputs, directions, draws, whole, shape, given), []
     for found in job.by_row() if sums is None else job.summed(sums):

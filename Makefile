@@ -30,6 +30,7 @@ wheel: .venv/installed
 bench: .venv/installed
 	$(BIN)/python benchmarks/speed.py $(or $(ROWS),--write) $(if $(DATA),--data "$(DATA)")
 	$(if $(ROWS),,$(BIN)/python benchmarks/scale.py --write)
+	$(if $(ROWS),,$(BIN)/python benchmarks/calls.py --write)
 
 .venv/installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

@@ -1,5 +1,7 @@
 """Unlabeled parts against labeled ones, and what follows from demand against the nested logit's closed forms."""
 
+import json
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,6 +10,7 @@ from typer.testing import CliRunner
 
 import jaxcoda as jc
 from jaxcoda.cli.commands import app
+from jaxcoda.presentation.layout import cell
 
 LINES = jc.Long("market", "product", outside=True, unlabeled=True)
 LABELED = jc.Long("market", "product", "unavailable", outside=True)
@@ -181,6 +184,17 @@ def test_the_command_line_fits_and_predicts_lines(nested, tmp_path):
     result = CliRunner().invoke(app, ["fit", str(table), NESTED, *layout, *new])
     assert result.exit_code == 0 and str(nested.summary()) in result.output
     assert_allclose(pd.read_csv(tmp_path / "out.csv").predicted_share, DATA.share)
+
+
+def test_the_command_line_and_the_report_give_markups(nested, tmp_path):
+    DATA.to_csv(table := tmp_path / "lines.csv", index=False)
+    words = ["fit", str(table), NESTED, "--row", "market", "--part", "product", "--outside", "--unlabeled"]
+    words += ["--nest", "nest", "--markups", "price"]
+    assert "--firm COLUMN" in CliRunner().invoke(app, words).output
+    result = CliRunner().invoke(app, [*words, "--firm", "firm", "--json", "--report", str(page := tmp_path / "r.html")])
+    found, want = pd.DataFrame(json.loads(result.stdout)["markups"]), nested.markups("price", "firm")
+    assert_allclose(found[["cost", *NUMBERS]], want[["cost", *NUMBERS]])
+    assert f"marginal cost is {cell(100 * want.estimate.median())}% of its price" in page.read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize(

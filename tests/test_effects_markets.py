@@ -47,6 +47,12 @@ def test_the_logit_s_closed_form(fit, kind):
     assert_allclose(matrix(fit.elasticities("price", kind, average="aggregate")), want)
 
 
+@pytest.mark.parametrize("average", [False, "aggregate"])
+def test_own_effects_are_the_diagonal(fit, average):
+    whole = fit.elasticities("price", average=average).query("part == term").reset_index(drop=True)
+    pd.testing.assert_frame_equal(fit.elasticities("price", average=average, own=True), whole, rtol=1e-9)
+
+
 def test_the_nested_logit_s_closed_form(nested):
     m, slope = nested.fittedvalues.to_numpy(), shared(nested).estimate["log(price)"]
     lambdas, together = nested.dissimilarity.estimate.to_numpy().repeat(2), np.kron(np.eye(2), np.ones((2, 2)))

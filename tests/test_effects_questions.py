@@ -102,6 +102,15 @@ def test_both_averages_of_an_elasticity(fit, average):
     assert_allclose(table.loc[("left", "w"), "estimate"], slope(fit.params.to_numpy(), left[left.g == "w"], aggregate))
 
 
+def test_many_groups_of_unequal_sizes_are_each_averaged_as_if_alone(fit):
+    rows = pd.concat([DATA] * 4, ignore_index=True)
+    rows["team"] = np.minimum(rows.index // 2, 40)  # the last takes several blocks
+    table = fit.elasticities("x", "eydx", rows, by="team", difference=True)
+    first, *teams = (own for _, own in rows.groupby("team"))
+    want = delta(fit, lambda b: np.concatenate([slope(b, own, False) - slope(b, first, False) for own in teams]))
+    assert_allclose(table[NUMBERS], want, rtol=1e-5)
+
+
 def test_a_variation_table_has_intervals_and_the_variable_s_own_change(fit):
     table, after = fit.variation_table("x", DATA, 0.3, total=500, level=0.9), DATA.assign(x=DATA.x + 0.3)
     for name, fn in {

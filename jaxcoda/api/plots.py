@@ -234,9 +234,7 @@ class Plots:
 
     def markups(self, price: str, firm: Any, at: Any = None, *, available: Any = None, level: float = 0.95) -> Figure:
         """Each line's Lerner index against its price, with intervals."""
-        table = self.fit.markups(price, firm, at, available=available, level=level)
-        prices = (table["cost"] / (1 - table["estimate"])).to_numpy()
-        return demand.by_line(prices, table, "Markups", price, "(price - cost) / price", level)
+        return demand.markups(self.fit.markups(price, firm, at, available=available, level=level), price, level)
 
     def _ask(
         self, variable: str, at: Any, available: Any, level: float | None, ratio: bool | None = False

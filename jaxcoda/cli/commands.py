@@ -160,6 +160,8 @@ def fit(
     against: Annotated[
         str, option("--against", "A,B", "What --changed takes as unchanged: median, clr or some parts.")
     ] = "median",
+    markups: Annotated[str | None, option("--markups", "PRICE", "List each line's markup and marginal cost.")] = None,
+    firm: Annotated[str | None, option("--firm", "COLUMN", "For --markups: each line's owner.")] = None,
     save: Annotated[Path | None, option("--save", "OUT.jaxcoda", "Save the fit, for predict or jc.load.")] = None,
     without_rows: Annotated[bool, option("--without-rows", None, "Leave the rows fitted out of --save.")] = False,
     json: o.Json = False,
@@ -185,11 +187,13 @@ def fit(
             raise DataError("--bootstrap sets the errors itself. Leave out --vcov and --lags.")
         if (without_rows and not save) or (against != "median" and not changed):
             raise DataError("--without-rows needs --save, and --against needs --changed.")
+        if (markups or firm) and not (markups and firm and part):
+            raise DataError("Markups need --markups PRICE, --firm COLUMN and a long table (--row and --part).")
         if cluster and no_cluster:
             raise DataError("Give either --cluster or --no-cluster.")
         check_outputs({"--out": out, "--report": report, "--save": save}, [file, covariates, predict])
         model = ModelOptions.of(typed)
-        table = model.read()
+        table = model.read(firm)
         arguments = {"method": model.methods([method], total)[0], "max_steps": max_steps, **model.arguments(table)}
         errors, shrinkage = choose_vcov(vcov, lags), choose_penalty(penalty, strength, l1_ratio, grouped, reference)
         if penalty and strength is None:
@@ -207,6 +211,8 @@ def fit(
             result = result.bootstrap(bootstrap or 1000, seed)
         unchanged = against if against in ("median", "clr") else o.split_list(against)
         changes = {term: result.changed_parts(term, unchanged).sort_values("p_value") for term in changed or ()}
+        at, offered = None if unlabeled else table.frame, arguments["available"]
+        margins = result.markups(markups, firm, at, available=offered) if markups else None
         printed, files = _as_json(result) if json else _as_text(result), {}
         if save:
             from jaxcoda.storage.estimates import to_bytes
@@ -217,14 +223,17 @@ def fit(
         if report:
             from jaxcoda.report import render
 
-            files[report] = render(result, source=table.source, notes=notes).encode(errors="replace")
+            files[report] = render(result, source=table.source, notes=notes, markups=margins).encode(errors="replace")
         write_files(files)
         if isinstance(printed, dict):
-            show_json(printed | ({"changed_parts": changes} if changes else {}))
+            printed |= {"changed_parts": changes} if changes else {}
+            show_json(printed | ({"markups": margins} if markups else {}))
             return
         show(printed)
         for term, listed in changes.items():
             _show(listed, False, f"\nLog change of each part for a unit of {term} (against: {against})")
+        if markups:
+            _show(margins, False, f"\nMarginal cost, and the markup as a fraction of {markups} (owners: {firm})")
         for path in files:
             show(f"\nWrote {path}")
 

@@ -61,8 +61,8 @@ class ModelOptions:
         typed = (self.sheet, self.decimal, self.encoding, self.missing, self.below_limit, self.skip_rows)
         return replace(file_options(*typed, self.keep_totals), rank=self.rank, samples=self.samples)
 
-    def read(self, folds: str | None = None) -> Table:
-        """The file's table; with `folds`, the name of one more column of labels."""
+    def read(self, label: str | None = None) -> Table:
+        """The file's table; with `label`, the name of one more column of labels."""
         if "~" not in self.formula:
             raise DataError(f"A formula reads 'response ~ covariates', in quotation marks; not {self.formula!r}.")
         given = {} if self._long() else self._by_part()
@@ -74,7 +74,7 @@ class ModelOptions:
             columns=[name for name in (self.weights, self.frequencies) if name],
             labels=[
                 name
-                for name in (*(self.cluster or ()), self.strata, *(self.row or ()), self.part, folds, *nests)
+                for name in (*(self.cluster or ()), self.strata, *(self.row or ()), self.part, label, *nests)
                 if name
             ],
         )

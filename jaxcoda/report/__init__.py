@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+import pandas as pd
+
 from jaxcoda.errors import DataError
 from jaxcoda.report import outcomes, sections
 from jaxcoda.report.blocks import page
-from jaxcoda.report.demand import line_effects
+from jaxcoda.report.demand import line_effects, markup_section
 from jaxcoda.report.effects import effect_sections
 from jaxcoda.report.exploration import render_exploration
 from jaxcoda.report.scope import Scope
@@ -25,6 +27,7 @@ def render(
     notes: Sequence[str] = (),
     omit: Sequence[str] = (),
     parts: Sequence[str] | None = None,
+    markups: pd.DataFrame | None = None,
 ) -> str:
     """The report as HTML. It runs no script and loads nothing.
 
@@ -36,6 +39,7 @@ def render(
         omit: Formula terms to leave out of the page, such as controls. A variable's name stands for all its terms.
             Absorbed effects are always left out, and so are factors of over 25 levels beside other terms.
         parts: The parts of the response to show: by default all or, of over 20, the 8 with the largest mean shares.
+        markups: A table from `fit.markups(...)`, at the default level, which gets a section.
     """
     if fit.estimate.sample is None:
         raise DataError("A report needs the rows fitted, and this fit was saved without them. Save it with data=True.")
@@ -46,6 +50,7 @@ def render(
         sections.model(fit, scope, summary, notes),
         *sections.changes(fit, scope),
         (line_effects if lines else effect_sections)(fit, scope),
+        *([] if markups is None else [markup_section(markups)]),
         *outcomes.survival(fit),
         sections.tests(fit, scope),
         sections.coefficients(fit, scope, summary),

@@ -1,4 +1,4 @@
-"""The report's section on the effects of a fit whose parts are unlabeled."""
+"""The report's sections on demand: the effects of a fit whose parts are unlabeled, and markups."""
 
 from functools import partial
 from typing import TYPE_CHECKING
@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from jaxcoda.design.lines import WITHIN
+from jaxcoda.effects.rows import COLUMNS
 from jaxcoda.effects.utilities import line_reader
 from jaxcoda.effects.variables import find_source
 from jaxcoda.errors import DataError, listing
 from jaxcoda.presentation.layout import cell
+from jaxcoda.presentation.plots import demand as plots
 from jaxcoda.presentation.selection import terms_of
 from jaxcoda.report.blocks import Piece, Section, heading, paragraph, picture, table
 from jaxcoda.report.effects import MAX_PLOTTED
@@ -45,6 +47,21 @@ def line_effects(fit: "Fit", scope: Scope) -> Section:
     if rest := [name for name in names if name not in moving]:
         blocks.append(paragraph(f"These variables appear only among the tests and coefficients: {listing(rest, 60)}."))
     return Section("Effects", blocks)
+
+
+def markup_section(markups: pd.DataFrame) -> Section:
+    if not isinstance(markups, pd.DataFrame) or not {"row", "part", "cost", *COLUMNS} <= set(markups):
+        raise DataError("`markups` is the table that fit.markups(price, firm) returns.")
+    low, middle, high = (cell(value) for value in 100 * markups["estimate"].quantile([0.25, 0.5, 0.75]))
+    reading = (
+        "If each firm sets its prices to maximize its profit given the others', the median line's markup over its "
+        f"marginal cost is {middle}% of its price. For the middle half of the lines it is from {low}% to {high}%."
+    )
+    if negative := (markups["cost"] < 0).sum():
+        reading += f" The cost is negative for {negative:,} of {len(markups):,} lines, so that demand is too inelastic."
+    draw, numbers = partial(plots.markups, markups, "price", 0.95), markups.rename(columns={"estimate": "markup"})
+    caption = "Each line's marginal cost, and its markup as a fraction of its price"
+    return Section("Markups", [paragraph(reading), picture(draw, "Markups against prices."), table(numbers, caption)])
 
 
 def _about(fit: "Fit", name: str, positive: bool, largest: pd.Index) -> list[Piece]:

@@ -38,6 +38,11 @@ def elasticities(estimate: Estimate, variable: str, kind: Any, at: Any, directio
     return by_line(in_order(rows, rows.values), table, f"Own effect of {variable}", variable, f"own {what}", level)
 
 
+def markups(table: pd.DataFrame, price: str, level: float) -> Figure:
+    prices = (table["cost"] / (1 - table["estimate"])).to_numpy()
+    return by_line(prices, table, "Markups", price, "(price - cost) / price", level)
+
+
 def by_line(x: np.ndarray, table: pd.DataFrame, title: str, across: str, what: str, level: float) -> Figure:
     """A table's estimates, with any finite intervals, against a value of each line."""
     shown = np.linspace(0, len(x) - 1, min(len(x), SAMPLE)).astype(int)

@@ -35,7 +35,7 @@ class Size(NamedTuple):
     levels: int
 
 
-SIZES = {"small": Size(100, 4, 3), "large": Size(50_000, 6, 10), "wide": Size(500, 100, 3)}
+SIZES = {"small": Size(100, 4, 3), "large": Size(50_000, 6, 10), "wide": Size(300, 60, 3)}
 SLOW_FIRST, SLOW_REPEAT = 4.0, 1.0
 """The seconds from which a call has a line of its own in the manual."""
 
@@ -60,6 +60,7 @@ INPUTS = {
     "replaced": "jc.fit('x1 ~ x0 + c', censored, parts=P, zeros=jc.ZeroReplacement(value=0.2))",
     "cox": "jc.fit('Surv(time, dead) ~ x0 + c', data, parts=P)",
     "logit": "jc.fit(DEMAND, lines, long=jobs.LINES)",
+    "brands": "jc.fit('share ~ price + size', lines, long=jc.Long('market', 'product'), by_part=['price', 'size'])",
     "path": "jc.fit_path(F, data, parts=P, folds=5, strengths=10)",
     "lasso": "path.fit()",
     "groups": "jc.fit_groups('y ~ x0', data, 'unit', parts=P)",
@@ -120,6 +121,7 @@ CALLS = {
         fit.bootstrap(20); boot.draws; boot.bias; boot.failed; boot.elasticities('x1')
         nested.dissimilarity; nested.iia_test(); panel.absorbed; replaced.zero_sensitivity([0.1, 0.2])
         cox.concordance; cox.hazards_test(); cox.survival('center')
+        brands.elasticities('price'); brands.elasticities('price', own=True, average=False)
         logit.first_stage; logit.overidentification_test(); logit.anchored(); logit.predict(lines)
         logit.elasticities('price'); logit.elasticities('price', average=False); logit.elasticities('price', own=True)
         logit.diversion('price'); logit.markups('price', 'firm', lines); logit.surplus('price')

@@ -109,15 +109,12 @@ def tabulate(
         for axis in range(1, wanted.ndim):
             key = key[..., None] * size + np.expand_dims(bucket.parts, tuple(range(1, axis)))
         keys.append(key[wanted])
-        weights.append(
-            rows.weights[bucket.rows].repeat(wanted.reshape(len(wanted), -1).sum(axis=1)) if average else None
-        )
+        if average:
+            weights.append(rows.weights[bucket.rows].repeat(wanted.reshape(len(wanted), -1).sum(axis=1)))
     distinct, _, groups = np.unique(np.concatenate(keys), True, True)  # its stable sort is quick on ordered keys
     mass, batches = np.bincount(groups, np.concatenate(weights)) if average else None, []
-    for bucket, own, numbers, weight in zip(
-        rows.buckets, chosen, np.split(groups, np.cumsum(list(map(len, keys)))[:-1]), weights, strict=True
-    ):
-        weight = None if mass is None else weight / mass[numbers]
+    for i, numbers in enumerate(np.split(groups, np.cumsum(list(map(len, keys)))[:-1])):
+        bucket, own, weight = rows.buckets[i], chosen[i], None if mass is None else weights[i] / mass[numbers]
         batches.append(Batch(Quantity(rows.demand, name), (bucket.inputs, *own.inputs), own.wanted, numbers, weight))
     model, covariance = model_and_covariance(estimate, rows.held, level is not None)
     values = grouped(batches, len(distinct), model, covariance, check_level(level or 0.95))

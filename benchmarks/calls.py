@@ -1,4 +1,4 @@
-"""Time every public call and command on a small, a large and a wide table: its first call, and a repeat.
+"""Time every public call and command on a small and a large table: its first call, and a repeat.
 
 python benchmarks/calls.py [PATTERN ...] [--sizes SIZE ...] [--cpu] [--profile] [--list] [--write]
 
@@ -10,6 +10,7 @@ A figure's time includes drawing it. Commands run in the same process, so theirs
 import argparse
 import contextlib
 import cProfile
+import functools
 import importlib
 import inspect
 import io
@@ -22,6 +23,7 @@ import warnings
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from common import duration, empty_store, explain, in_new_process, machine, markdown, publish, simulate
@@ -36,6 +38,7 @@ class Size(NamedTuple):
 
 
 SIZES = {"small": Size(100, 4, 3), "large": Size(50_000, 6, 10), "wide": Size(300, 60, 3)}
+DEFAULT_SIZES = ["small", "large"]
 SLOW_FIRST, SLOW_REPEAT = 4.0, 1.0
 """The seconds from which a call has a line of its own in the manual."""
 
@@ -49,17 +52,17 @@ INPUTS = {
     "counts": "data.assign(**np.ceil(200 * D * Y))",
     "coordinates": "jc.ilr(Y)",
     "signs": "pd.DataFrame(np.sign(simplex.pivot_basis(D)), Y.columns)",
-    "nests": "jc.Nests({'a': list(Y)[: D // 2], 'b': list(Y)[D // 2 :]})",
+    "nests": "{'a': ['y0', 'y1'], 'b': ['y2', 'y3']}",
     "fit": "jc.fit(F, data, parts=P)",
     "ols": "jc.fit(F, data, parts=P, method='logratio')",
     "amounts": "jc.fit(F, data, parts=P, method=jc.LogRatio(total=True))",
     "dirichlet": "jc.fit(F, data, parts=P, method='dirichlet')",
     "boot": "fit.bootstrap(20)",
-    "nested": "jc.fit('y ~ x0', data, parts=P, nests=nests)",
+    "nested": "jc.fit('y0 + y1 + y2 + y3 ~ x0', data, nests=nests)",
     "panel": "jc.fit('y ~ x0 | unit', data, parts=P)",
     "replaced": "jc.fit('x1 ~ x0 + c', censored, parts=P, zeros=jc.ZeroReplacement(value=0.2))",
     "cox": "jc.fit('Surv(time, dead) ~ x0 + c', data, parts=P)",
-    "logit": "jc.fit(DEMAND, lines, long=jobs.LINES)",
+    "logit": "jc.fit(DEMAND, lines, long=jc.Long('market', 'product', outside=True, unlabeled=True))",
     "brands": "jc.fit('share ~ price + size', lines, long=jc.Long('market', 'product'), by_part=['price', 'size'])",
     "path": "jc.fit_path(F, data, parts=P, folds=5, strengths=10)",
     "lasso": "path.fit()",
@@ -90,7 +93,7 @@ CALLS = {
         jc.fit(F, data, parts=P, penalty=jc.Lasso(0.001))
         jc.fit(F, data, parts=P, penalty=jc.Ridge(0.001))
         jc.fit(F, data, parts=P, penalty=jc.ElasticNet(0.001, 0.5))
-        jc.fit('y ~ x0', data, parts=P, nests=jc.Nests(nests.groups)).tidy()
+        jc.fit('y0 + y1 + y2 + y3 ~ x0', data, nests=jc.Nests(nests)).tidy()
         jc.fit('y ~ x0 | unit', data, parts=P).tidy()
         jc.fit('x1 ~ x0 + c', censored, parts=P, zeros=jc.ZeroReplacement(value=0.2)).tidy()
         jc.fit('x1 ~ x0 + c', censored, parts=P, zeros=jc.BelowLimit({'c0': 0.5})).tidy()
@@ -102,7 +105,7 @@ CALLS = {
         jc.closure(Y); jc.clr(Y); jc.alr(Y); jc.ilr(Y); jc.balances(Y, signs)
         jc.clr_inv(Y); jc.alr_inv(coordinates); jc.ilr_inv(coordinates)
         jc.replace_zeros(Z, delta=1e-9); jc.impute(Z, {'y0': Y.y0.quantile(0.1)})
-        jc.amalgamate(data, nests.groups); jc.pool_rare(Z, 'y*', 0.95)
+        jc.amalgamate(data, nests); jc.pool_rare(Z, 'y*', 0.95)
     """,
     "Fit": """
         fit.formula; fit.method; fit.objective; fit.converged; fit.steps; fit.vcov; fit.penalty; fit.nobs; fit.dropped
@@ -164,7 +167,7 @@ CALLS = {
         simplex.closure(y); simplex.perturb(y, y); simplex.difference(y, y); simplex.power(y, 2.0); simplex.inner(y, y)
         simplex.norm(y); simplex.distance(y, y); simplex.clr(y); simplex.clr_inv(z); simplex.alr(y); simplex.alr_inv(z)
         simplex.ilr(y); simplex.ilr_inv(z); simplex.center(y); simplex.variation(y); simplex.path(y, y[0], 0.5)
-        simplex.partition_basis(signs); simplex.balance_contrasts(signs.to_numpy()); simplex.helmert_basis(D)
+        simplex.partition_basis(signs.values); simplex.balance_contrasts(signs.values); simplex.helmert_basis(D)
         simplex.pivot_basis(D); simplex.apply_matrix(np.eye(D), y); simplex.vertex(D, 0)
         simplex.transition(D, 'clr', 'ilr'); simplex.convert_coefficients(z, 'clr', 'ilr')
         simplex.convert_covariance(np.eye(D), 'clr', 'ilr')
@@ -172,7 +175,7 @@ CALLS = {
         losses.aitchison(y, z); losses.dirichlet(y, z, 1.0); losses.zadr(y, z, 1.0)
         losses.dirichlet_multinomial(y, z, 1.0)
         jax.vmap(models.LogitShares(start.coef))(x); jax.vmap(models.Linear(start.coef[:, :1]))(x)
-        jax.vmap(nested.model)(x[:, :2]); jax.vmap(functools.partial(elasticities.jacobian, start, log=False))(x[:2000])
+        jax.vmap(nested.model)(x[:, :2]); jax.vmap(partial(elasticities.jacobian, start, log=False))(x[:2000])
         optim.minimize(start, losses.kl, x, y); optim.newton().init(start); optim.proximal(jc.Lasso(0.1), 0.1).init(x)
     """,
 }
@@ -245,7 +248,9 @@ def measure(size: Size, chosen: list[str], cpu: bool, profile: bool) -> dict[str
     """Each call's first and repeat seconds, or why it failed."""
     from matplotlib.figure import Figure
 
-    names = globals() | {name: importlib.import_module(f"jaxcoda.{name}") for name in MODULES}
+    names = {"jc": jc, "jax": jax, "jnp": jnp, "np": np, "pd": pd, "partial": functools.partial}
+    names |= {own.__name__: own for own in (people, products, triangular, command)}
+    names |= {name: importlib.import_module(f"jaxcoda.{name}") for name in MODULES}
     names |= {"n": size.rows, "D": size.parts, "levels": size.levels, "F": "y ~ x0 + log(x1) + c + group"}
     names |= {"P": {"y": "y*", "c": "c*"}, "PARTS": ["--parts", "y=y*", "--parts", "c=c*"]}
     names["DEMAND"] = "share ~ size + [price ~ z0 + z1]"
@@ -301,7 +306,7 @@ def overview(found: dict[str, dict[str, tuple[float, float]]]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("patterns", nargs="*", metavar="PATTERN", help="default: all")
-    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
+    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=DEFAULT_SIZES, help="wide has 60 parts")
     parser.add_argument("--cpu", action="store_true", help="count the processor's time, for a busy machine")
     parser.add_argument("--profile", action="store_true", help="show where a repeat's time goes")
     parser.add_argument("--list", action="store_true", help="name the calls")
@@ -314,8 +319,8 @@ def main() -> None:
     if options.list:
         print("\n".join(chosen))
         return
-    if options.write and (options.patterns or options.cpu or options.sizes != list(SIZES)):
-        parser.error("--write replaces the whole table, so it needs every call and size, by the clock")
+    if options.write and (options.patterns or options.cpu or options.sizes != DEFAULT_SIZES):
+        parser.error("--write replaces the whole table, so it needs every call at the default sizes, by the clock")
     found = {}
     for size in options.sizes:
         with empty_store():

@@ -42,6 +42,14 @@ def test_clusters_lags_and_anova_match_r(uk):
         assert_allclose(table[column], want, rtol=1e-7)
 
 
+def test_anova_with_the_total_tests_it_jointly_with_the_log_ratios(lake):
+    data = lake.assign(sand=lake.sand * lake.depth)
+    outcomes = np.column_stack([jc.alr(data[SEDIMENT]), np.log(data[SEDIMENT].sum(axis=1))])
+    want = MANOVA(outcomes, np.vander(data.depth, 2)).mv_test()["x0"]["stat"].loc["Pillai's trace", "Value"]
+    table = jc.fit("sand + silt + clay ~ depth", data, method=jc.LogRatio(total=True)).anova()
+    assert_allclose(table.pillai["depth"], want)
+
+
 @pytest.mark.parametrize("vcov", ["classical", "HC3"])
 def test_every_space_equals_a_direct_refit(lake, vcov):
     """This is Dargel and Thomas-Agnan's (39) to (41), with the stacking derived by refitting."""

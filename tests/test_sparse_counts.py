@@ -236,6 +236,13 @@ def test_a_null_model_keeps_the_pins_that_it_reaches_through_a_slope():
     assert (null.setup.pinned.cells[:, :60] == (data[ABC].to_numpy().T == 0)).all()
 
 
+def test_a_term_is_tested_where_the_largest_part_is_pinned():
+    data = GAP.assign(c=20 * GAP.c)
+    first, second = (jc.fit(f"{parts} ~ g + x", data).joint_test("x") for parts in ("a + b + c", "c + b + a"))
+    assert first.p_value < 0.01
+    assert_allclose(first.statistic, second.statistic)
+
+
 def test_a_level_is_not_a_change(lake):
     data = lake.assign(bank=np.resize(["east", "west"], 39))
     data = data.assign(east=1.0 * (data.bank == "east"), west=1.0 * (data.bank == "west"))

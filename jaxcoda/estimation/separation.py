@@ -82,11 +82,14 @@ class Pinned:
     cells: Bool[np.ndarray, "D size"]
 
     def unidentified(self, rows: Rows) -> Float[np.ndarray, "D k k"]:
-        """For each part, the projector on the coefficients that only its pinned cells would determine."""
-        projectors = np.zeros((len(rows.y), len(rows.x), len(rows.x)))
+        """For each part, the projector on the coefficients that only its pinned cells would determine.
+
+        A column of zeros, such as one that a null model drops, is determined by no cells, and is left to the solver.
+        """
+        projectors, read = np.zeros((len(rows.y), len(rows.x), len(rows.x))), rows.x.any(axis=1)[:, None]
         for parts in distinct_rows(self.cells):
             if (cells := self.cells[parts[0]]).any():
-                null = Projection(rows.x, self.separation.factors, rows.weights * ~cells).null
+                null = Projection(rows.x, self.separation.factors, rows.weights * ~cells).null * read
                 projectors[parts] = null @ null.T
         return projectors
 

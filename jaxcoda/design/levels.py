@@ -55,8 +55,10 @@ class Factors:
 
         lost = np.zeros((len(self.sizes), len(self.sizes)))
         for a, b in itertools.combinations(range(len(self.sizes)), 2):
-            others = sum(self.sizes) - self.sizes[a] - self.sizes[b]
-            lost[a, b] = csgraph.connected_components(self._links(a, b), directed=False)[0] - others
+            table, others = self._table(a, b, None), sum(self.sizes) - self.sizes[a] - self.sizes[b]
+            # A level that meets all of the other factor's links them all, as one complete unit of a panel does.
+            linked = isinstance(table, np.ndarray) and (table.all(axis=0).any() or table.all(axis=1).any())
+            lost[a, b] = linked or csgraph.connected_components(self._links(a, b), directed=False)[0] - others
         return sum(self.sizes) + int(csgraph.minimum_spanning_tree(-lost).sum())
 
     def null_effects(self) -> Float[np.ndarray, " L"] | None:
@@ -132,14 +134,18 @@ class Factors:
             np.repeat(range(len(self.sizes)), self.sizes) == first,
         )
         inverse = reciprocal(mass * in_first)
-        to_first = [self._links(first, other, weights) for other in others]
-        from_first = [links.T for links in to_first]
-        among = [self._links(a, b, weights) for a, b in itertools.permutations(others, 2)]
+        to_first = {(first, other): self._table(first, other, weights) for other in others}
+        from_first = {(b, a): table.T for (a, b), table in to_first.items()}
+        among = {(a, b): self._table(a, b, weights) for a, b in itertools.permutations(others, 2)}
         joining = None if layers is None else np.bincount(self.at_rows(layers).max(axis=0), weights, len(mass) + 1)
         precondition = level_preconditioner(mass, layers, joining)
 
-        def times(blocks: list["coo_array"], vector: Values) -> Values:
-            return sum(block @ vector for block in blocks)
+        def times(blocks: dict[tuple[int, int], "np.ndarray | coo_array"], vector: Values) -> Values:
+            product = np.zeros_like(vector)
+            own, given = self.split(product), self.split(vector)
+            for (a, b), table in blocks.items():
+                own[a] += table @ given[b]
+            return product
 
         reduced = Implicit(
             lambda a: mass * a + times(among, a) - times(from_first, inverse * times(to_first, a)),
@@ -169,9 +175,18 @@ class Factors:
         starts = np.arange(0, F * n + 1, F, dtype=np.int32)
         return csr_array((np.ones(F * n), columns, starts), (n, sum(self.sizes)))
 
-    def _links(self, a: int, b: int, weights: np.ndarray | None = None) -> "coo_array":
-        """Levels x levels: the weights of the rows that a level of factor `a` shares with one of `b`."""
+    def _table(self, a: int, b: int, weights: np.ndarray | None) -> "np.ndarray | coo_array":
+        """The weight of the rows that each level of factor `a` shares with each of `b`; sparse if most share none."""
         from scipy.sparse import coo_array
 
-        weights = self._dummies.data[: self.codes.shape[1]] if weights is None else weights
-        return coo_array((weights, (self._positions[a], self._positions[b])), 2 * (sum(self.sizes),))
+        first, second, shape = self.codes[a], self.codes[b], (self.sizes[a], self.sizes[b])
+        if (cells := shape[0] * shape[1]) <= 2 * len(first):
+            return np.bincount(first * np.int64(shape[1]) + second, weights, cells).reshape(shape)
+        return coo_array((np.ones(len(first)) if weights is None else weights, (first, second)), shape)
+
+    def _links(self, a: int, b: int) -> "coo_array":
+        """The graph of all the levels, in which each row joins its level of factor `a` to that of `b`."""
+        from scipy.sparse import coo_array
+
+        ends = self._positions[a], self._positions[b]
+        return coo_array((np.ones(self.codes.shape[1]), ends), 2 * (sum(self.sizes),))

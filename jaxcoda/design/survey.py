@@ -47,10 +47,10 @@ def read_design(
     used: pd.DataFrame, counts: np.ndarray, rows: np.ndarray, cluster: Sequence[str], strata: str | None
 ) -> tuple[Int[np.ndarray, "ways n"] | None, Strata | None]:
     """The clusters and the strata of the `rows` fitted, in a table whose rows have these frequencies."""
-    labels = [pd.factorize(used[name])[0] for name in cluster]
+    labels: list = [used[name].array for name in cluster]
     found = None
     if strata is not None:
-        stratum = pd.factorize(used[strata])[0]
+        stratum, *labels = (pd.factorize(used[name])[0] for name in (strata, *cluster))
         exists = (np.min([stratum, *labels], axis=0) >= 0) & (counts > 0)
         if labels:
             labels = [stratum * len(used) + labels[0]]

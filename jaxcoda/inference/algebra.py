@@ -1,5 +1,6 @@
 """Products on the host of arrays that have their columns first and their rows last, and any other axes between."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -34,22 +35,25 @@ def part_grams(
     x: Float[np.ndarray, "k ... n"], weights: Float[np.ndarray, "D ... n"]
 ) -> Float[np.ndarray, "D ... k k"]:
     """x diag(weights_j) x' for each part j, summed over runs of rows."""
-    k, grams = len(x), np.zeros((*weights.shape[:-1], len(x), len(x)))
-    for rows in runs(x.shape[-1], k * min(k, len(weights)), least=k):
-        grams += linalg.part_grams(x[..., rows], weights[..., rows])
+    k, (a, b), grams = len(x), _triangle(len(x)), np.zeros((*weights.shape[:-1], len(x), len(x)))
+    for rows in runs(x.shape[-1], min(len(a), k * len(weights)), least=k):
+        if _is_paired(k, len(weights)):
+            grams[..., a, b] += np.moveaxis(gram(weights[..., rows], _pairs(x[..., rows])), -2, 0)
+        else:
+            grams += linalg.part_grams(x[..., rows], weights[..., rows])
+    grams[..., b, a] = grams[..., a, b]
     return grams
 
 
 def part_forms(
     x: Float[np.ndarray, "k ... n"], matrices: Float[np.ndarray, "D ... k k"]
 ) -> Float[np.ndarray, "D ... n"]:
-    """x_i' M_j x_i for each row i and part j."""
-    k, forms = len(x), np.empty((len(matrices), *x.shape[1:]))
-    for rows in runs(x.shape[-1], k * min(k, len(matrices)), least=k):
-        if k < len(matrices):
-            forms[..., rows] = combine(
-                np.moveaxis(matrices.reshape(*matrices.shape[:-2], -1), 0, -2), _pairs(x[..., rows])
-            )
+    """x_i' M_j x_i for each row i and part j, where M_j is symmetric."""
+    k, (a, b), forms = len(x), _triangle(len(x)), np.empty((len(matrices), *x.shape[1:]))
+    halves = np.moveaxis(matrices[..., a, b] * (2 - (a == b)), 0, -2)
+    for rows in runs(x.shape[-1], min(len(a), k * len(matrices)), least=k):
+        if _is_paired(k, len(matrices)):
+            forms[..., rows] = combine(halves, _pairs(x[..., rows]))
         else:
             forms[..., rows] = np.einsum("kd...,k...->d...", combine(matrices, x[:, None, ..., rows]), x[..., rows])
     return forms
@@ -112,5 +116,17 @@ def membership(units: np.ndarray, values: np.ndarray | float = 1.0) -> "csc_arra
     return sparse.csc_array((entries.T.ravel().astype(float, copy=False), units.T.ravel(), starts), shape=shape)
 
 
+_triangle = functools.lru_cache(8)(np.triu_indices)
+
+
+def _is_paired(k: int, parts: int) -> bool:
+    """Whether the products of pairs of columns are fewer than those of columns and parts, and few enough for cache."""
+    return k < min(2 * parts - 1, 128)
+
+
 def _pairs(x: np.ndarray) -> np.ndarray:
-    return (x[:, None] * x).reshape(-1, *x.shape[1:])
+    """The products of the columns, in the order of the upper triangle."""
+    pairs, start = np.empty((len(x) * (len(x) + 1) // 2, *x.shape[1:])), 0
+    for i, column in enumerate(x):
+        np.multiply(column, x[i:], out=pairs[start : (start := start + len(x) - i)])
+    return pairs

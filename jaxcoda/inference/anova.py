@@ -29,7 +29,9 @@ def anova(estimate: Estimate) -> pd.DataFrame:
         )
     # Whitening is a QR factorization in the formula's order, so each whitened coefficient is a sequential effect.
     x = estimate.require_solved().setup.unfolded().rows.x[:, :n]
-    effects = np.sqrt(n) * (x * weights) @ loss.coordinates(fit._replace(fitted=np.zeros(()), dispersion=np.zeros((1, 1)))).T
+    effects = (
+        np.sqrt(n) * (x * weights) @ loss.coordinates(fit._replace(fitted=np.zeros(()), dispersion=np.zeros((1, 1)))).T
+    )
     basis, table = design.basis(design.spans[0]), {}
     for term, columns in design.terms.items():
         own = effects[np.abs(basis[columns]).sum(axis=0) > 0]

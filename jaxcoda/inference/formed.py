@@ -1,5 +1,6 @@
 """A covariance that is formed once, as a stack of influences on the parameters. Any quantity then costs a product."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -62,7 +63,7 @@ class Formed(Covariance):
 
     def errors(self, changes: Float[np.ndarray, "m ..."]) -> Errors:
         flat = changes.reshape(len(changes), *np.shape(self.df)[:-1], -1)
-        pieces = [self._errors(flat[..., run]) for run in runs(max(flat.shape[-1], 1), 4 * self.ways[-1].rows.stop, 64)]
+        pieces = [self._errors(flat[..., run]) for run in runs(max(flat.shape[-1], 1), 2 * self.ways[-1].rows.stop, 64)]
         return Errors.joined(pieces, changes.shape[1:])
 
     def root(self, changes: Float[np.ndarray, "m Q"]) -> Float[np.ndarray, "R Q"]:
@@ -70,12 +71,17 @@ class Formed(Covariance):
         roots = [rows[way.rows][: way.rank] for way in self.ways]
         return root_across_ways(roots, textbook=self.ways[0].judge is None)
 
+    @functools.cached_property
+    def _sizes(self) -> Float[np.ndarray, "m 1"]:
+        """The most that the stacks take of each direction."""
+        return np.abs(self.mix).max(axis=0, initial=0)[:, None]  # type: ignore[arg-type]
+
     def _errors(self, changes: np.ndarray) -> Errors:
-        rows = changes if self.mix is None else self.mix @ changes
         # In units of the largest change, squares and their squares stay within float64.
-        unit = np.maximum(rows.max(axis=0, initial=0), -rows.min(axis=0, initial=0))
+        unit = np.abs(changes if self.mix is None else self._sizes * changes).max(axis=0, initial=0)
         unit = np.where(unit > 1e-300, unit, 1)
-        rows, found = rows * (1 / unit), []
+        rows, found = changes * (1 / unit), []
+        rows = rows if self.mix is None else self.mix @ rows
         for way in self.ways:
             own = rows[way.rows]
             found.append(Errors.textbook(np.sqrt(squared(own)), self.df) if way.judge is None else way.judge(own))

@@ -183,8 +183,7 @@ class InstrumentMoments:
             return noise[:, None, :, None] * np.eye(K)[:, None]
         total = np.zeros((r * K, r * K))
         for units, sign in zip(self._ways, (1, 1, -1), strict=False):
-            pieces = (np.einsum("ken,en->kn", instruments, own * weights) for own in residuals)
-            scores = np.vstack([own if units is None else summed(membership(units), own) for own in pieces])
+            scores = np.vstack([_moments(instruments, own * weights, units) for own in residuals])
             if isinstance(self.vcov, NeweyWest):  # Bartlett's weights give the mean square of moving sums
                 width = self.vcov.lags + 1
                 running = np.cumsum(np.pad(scores, ((0, 0), (width, width - 1))), axis=1)
@@ -192,3 +191,13 @@ class InstrumentMoments:
             total += sign * scores @ scores.T
         root = matrix_root(total)
         return (root.T @ root).reshape(r, K, r, K)
+
+
+def _moments(
+    instruments: Float[np.ndarray, "K E n"], residuals: Float[np.ndarray, "E n"], units: np.ndarray | None
+) -> Float[np.ndarray, "K G"]:
+    """Each unit's sum of instruments times residuals."""
+    if units is None:
+        return np.einsum("ken,en->kn", instruments, residuals)
+    pieces = (summed(membership(units, own), instruments[:, e]) for e, own in enumerate(residuals))
+    return functools.reduce(np.add, pieces)

@@ -110,7 +110,9 @@ def by_schur(products: Float[np.ndarray, "K P"], levels: slice, parts: int) -> S
     inverses = np.linalg.inv(blocks * both + shift[:, :, None] * shift[:, None] + ridge) * both
 
     def within(vectors: Float[np.ndarray, "R L*D"]) -> np.ndarray:
-        return (vectors.reshape(-1, len(blocks), parts).swapaxes(0, 1) @ inverses).swapaxes(0, 1).reshape(vectors.shape)
+        found = np.empty((len(vectors), len(blocks), parts))
+        np.matmul(vectors.reshape(found.shape).swapaxes(0, 1), inverses, out=found.swapaxes(0, 1))
+        return found.reshape(vectors.shape)
 
     crossed, unit = within(border), unit_scale(corner)
     values, vectors = np.linalg.eigh((corner - crossed @ border.T) / unit / unit[:, None])
@@ -118,8 +120,11 @@ def by_schur(products: Float[np.ndarray, "K P"], levels: slice, parts: int) -> S
     complement = (vectors[:, seen] / values[seen]) @ vectors[:, seen].T / unit / unit[:, None]
 
     def solve(scores: np.ndarray) -> np.ndarray:
-        scores[:, rest] = (scores[:, rest] - scores[:, levels] @ crossed.T) @ complement
-        scores[:, levels] = within(scores[:, levels]) - scores[:, rest] @ crossed
+        if scores[:, levels].any():  # a coefficient's gradient has none there
+            scores[:, rest] -= scores[:, levels] @ crossed.T
+            scores[:, levels] = within(scores[:, levels])
+        scores[:, rest] = scores[:, rest] @ complement
+        scores[:, levels] -= scores[:, rest] @ crossed
         return scores
 
     return solve

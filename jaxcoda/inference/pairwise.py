@@ -146,7 +146,8 @@ class Pairs:
             cells -= cells.mean(axis=0)
             moments.append(flatten(linear.model.backward(linear.fit.rows, Eta(own := cells[: self.parts], own))))
             gram.append(self.gradient(cells))
-        Z = root @ inverse(np.array(gram), 1e-11) @ np.array(moments)
+        # The columns sum to 0 within units, and exact zeros in those effects make the solve cheaper.
+        Z = root @ inverse(np.array(gram), 1e-11) @ np.array([a * (abs(a) > 1e-13 * abs(a).max()) for a in moments])
         G = linear.solve(Z.copy())
         S = inverse(G @ Z.T, 1e-11)
 

@@ -90,7 +90,8 @@ def _read(path: Path, request: Wanted, options: Options) -> Table:
             cells[name] = formats.labeled(cells[name], labels[name], options.missing, factor)
         elif name in factors and name not in amounts and not (column := Column(cells[name], options.missing)).words:
             cells[name] = column.as_labels().astype(object).astype("category")
-    headings = [row for number, row in grid.rows if number <= cells.index[0] or number in options.skip_rows]
+    first = cells.index[0]
+    headings = [row for number, row in grid.rows if number <= first or number in options.skip_rows]
     grid.rows.clear()
     # A file with another separator was written by other rules, so its decimal mark is no evidence.
     alike = options.fitted if options.fitted.get("separator", "") == grid.separator else {}
@@ -184,7 +185,8 @@ def _typed(
     for name in used:
         raw, label = cells[name], request.names.get(name) and name not in amounts
         if raw.dtype != object:
-            frame[name] = raw.mask(raw.isin([*options.missing, *missing_codes(options.missing)]))
+            if options.missing:
+                frame[name] = raw.mask(raw.isin([*options.missing, *missing_codes(options.missing)]))
             continue
         limits = name in censored or request.everything
         column = Column(raw, options.missing, None if label else options.below_limit, limits, options.levels)

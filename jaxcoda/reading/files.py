@@ -152,7 +152,7 @@ def _split(lines: Sequence[str], separator: str) -> Iterator[Row]:
     reader, start = csv.reader(source, delimiter=separator, skipinitialspace=True), 1
     try:
         for cells in reader:
-            yield start, [cell.strip() for cell in cells]
+            yield start, list(map(str.strip, cells))
             start = reader.line_num + 1
     except csv.Error:
         raise DataError(f"Line {start} starts a cell that is too long. Look for an unclosed quotation mark.") from None

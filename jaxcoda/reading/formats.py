@@ -71,7 +71,8 @@ def labeled(codes: pd.Series, labels: ValueLabels, missing: Sequence[str], facto
         counts = collections.Counter(texts.values())
         levels = [texts[c] if texts[c] and counts[texts[c]] == 1 else f"{texts[c]} ({tidy(c)})" for c in present]
         return pd.Series(pd.Categorical(codes, present).rename_categories(levels), codes.index, name=codes.name)
-    if unanswered := _unanswered(present, named):
+    # A label with a number in it, such as "90 or older", is part of the scale.
+    if unanswered := _unanswered(present, [code for code in named if not re.search(r"\d", labels[code])]):
         shown = listing(f"{tidy(code)} for {labels[code]!r}" for code in unanswered)
         warn(f"In column {codes.name!r}, these codes lie off the scale and are read as missing: {shown}.")
         codes, named = codes.mask(codes.isin(unanswered)), [code for code in named if code not in unanswered]

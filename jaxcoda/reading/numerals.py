@@ -84,6 +84,7 @@ def plain_numbers(cells: list[Any], decimal: str | None) -> tuple[np.ndarray, se
     )
     if not (bare and proven) or text.count("\n") != len(cells):
         return None
-    return np.array([float(cell or "nan") for cell in text[:-1].replace(",", ".").split("\n")]), {
-        mark
-    } if mark in text else set()
+    import pyarrow as pa  # its parser is ten times as fast as Python's, and as exact
+
+    written = pa.array([cell or None for cell in text[:-1].replace(",", ".").split("\n")], pa.string())
+    return np.array(written.cast(pa.float64())), {mark} if mark in text else set()

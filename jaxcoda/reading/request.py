@@ -26,7 +26,7 @@ def tidy(cell: Any) -> str:
     return " ".join((cell if cell.isascii() else unicodedata.normalize("NFC", cell.translate(_INVISIBLE))).split())
 
 
-def loose(name: str) -> str:
+def loose(name: Any) -> str:
     """What two spellings of one header have in common.
 
     >>> loose(" Water  Depth") == loose("water_depth")
@@ -132,7 +132,7 @@ class Wanted:
 
     def score(self, row: Sequence[Any]) -> int:
         """How many of the names and patterns a row holds: the header is the row with the most."""
-        cells = {loose(tidy(cell)) for cell in row}
+        cells = set(map(loose, row))
         found = len(cells.intersection(map(loose, self.names)))
         return found + sum(bool(fnmatch.filter(cells, loose(pattern))) for pattern in self.globs.values())
 

@@ -51,13 +51,24 @@ def check_numbers(numbers: pd.DataFrame) -> None:
     rest = np.delete(rest, _grand_totals(amounts[rest]))
     if len(rest) < len(values):
         raise _total_error(numbers.index.delete(rest), "it is the sum of other rows")
-    scaled = numbers / numbers.abs().max()  # so that no square overflows
+    _check_means(numbers)
+
+
+@np.errstate(all="ignore")
+def _check_means(numbers: pd.DataFrame) -> None:
+    values = numbers.to_numpy(float, na_value=np.nan)
+    known = ~np.isnan(values)
+    scaled = np.where(known, values, 0)
+    scaled /= np.abs(scaled).max(axis=0, initial=0)  # so that no square overflows
+    counts, sums, squares = (np.cumsum(a, axis=0) for a in (known, scaled, scaled**2))
     for i in range(max(len(numbers) - LAST_ROWS, 5), len(numbers)):
-        spread = scaled[:i].std(ddof=0)
-        distances = ((scaled.iloc[i] - scaled[:i].mean()) / spread[spread > 1e-5]).abs().dropna()
+        mean = sums[i - 1] / counts[i - 1]
+        spread = np.sqrt(squares[i - 1] / counts[i - 1] - mean**2)
+        judged = known[i] & (spread > 1e-5)
         # An observation falls within 0.01 standard deviations of the mean in under 1% of a column's rows.
-        if len(distances) > 2 and distances.max() <= 0.01:
-            raise _total_error(numbers.index[i:], f"it is the mean of the rows above in {listing(distances.index)}")
+        if judged.sum() > 2 and np.all((np.abs(scaled[i] - mean) <= 0.01 * spread)[judged]):
+            columns = listing(numbers.columns[judged])
+            raise _total_error(numbers.index[i:], f"it is the mean of the rows above in {columns}")
 
 
 def check_pattern(parts: pd.DataFrame, name: str) -> None:

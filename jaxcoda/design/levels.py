@@ -108,20 +108,21 @@ class Factors:
 
     def demean(self, values: Float[np.ndarray, "m n"], weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """What the factors leave of each row of `values`, and the effects that they take."""
-        if not self.sizes or not len(values):
-            return values, np.zeros((len(values), sum(self.sizes)))
-        sums, solve = self._dummies.T, self._normal_equations(weights)
-        left, effects, weighted = (
-            np.empty(values.shape),
-            np.empty((len(values), sum(self.sizes))),
-            np.empty(len(weights)),
-        )
-        for row, own, found in zip(values, left, effects, strict=True):
+        left = np.array(values, float) if self.sizes else values
+        return left, self.take_out(left, weights)
+
+    def take_out(self, values: Float[np.ndarray, "m n"], weights: np.ndarray) -> Float[np.ndarray, "m L"]:
+        """The same in place, which gives the effects."""
+        effects = np.zeros((len(values), sum(self.sizes)))
+        if not effects.size:
+            return effects
+        sums, solve, weighted = self._dummies.T, self._normal_equations(weights), np.empty(len(weights))
+        for row, found in zip(values, effects, strict=True):
             size = max(row.max(), -row.min()) or 1.0  # squares then neither overflow nor underflow
-            np.multiply(weights, np.divide(row, size, out=own), out=weighted)
-            found[:] = size * solve(sums @ weighted, 1e-26 * (weighted @ own))
-            np.subtract(row, self._dummies @ found, out=own)
-        return left, effects
+            np.multiply(weights, np.divide(row, size, out=weighted), out=weighted)
+            found[:] = size * solve(sums @ weighted, 1e-26 * (weighted @ row) / size)
+            row -= self._dummies @ found
+        return effects
 
     def _normal_equations(self, weights: np.ndarray) -> Callable[[np.ndarray, float], np.ndarray]:
         """The map from the levels' weighted sums to their effects, up to a target for the squared error.
@@ -134,6 +135,7 @@ class Factors:
             np.repeat(range(len(self.sizes)), self.sizes) == first,
         )
         inverse = reciprocal(mass * in_first)
+        spans = [slice(*ends) for ends in itertools.pairwise(np.cumsum([0, *self.sizes]))]
         to_first = {(first, other): self._table(first, other, weights) for other in others}
         from_first = {(b, a): table.T for (a, b), table in to_first.items()}
         among = {(a, b): self._table(a, b, weights) for a, b in itertools.permutations(others, 2)}
@@ -142,9 +144,8 @@ class Factors:
 
         def times(blocks: dict[tuple[int, int], "np.ndarray | coo_array"], vector: Values) -> Values:
             product = np.zeros_like(vector)
-            own, given = self.split(product), self.split(vector)
             for (a, b), table in blocks.items():
-                own[a] += table @ given[b]
+                product[spans[a]] += table @ vector[spans[b]]
             return product
 
         reduced = Implicit(
@@ -171,7 +172,9 @@ class Factors:
         """Rows x levels."""
         from scipy.sparse import csr_array
 
-        columns, (F, n) = np.stack(list(self._positions), axis=1).ravel(), self.codes.shape
+        (F, n), columns = self.codes.shape, np.empty(self.codes.size, np.int32)
+        for f, start in enumerate(np.cumsum([0, *self.sizes[:-1]], dtype=np.int32)):
+            np.add(self.codes[f], start, out=columns[f::F], casting="unsafe")
         starts = np.arange(0, F * n + 1, F, dtype=np.int32)
         return csr_array((np.ones(F * n), columns, starts), (n, sum(self.sizes)))
 

@@ -112,21 +112,22 @@ def partial_by_part(rows: Rows, names: list[str], shared: int, design: Design, f
 def _demean(x: np.ndarray, names: np.ndarray, alone: np.ndarray, weights: np.ndarray, factors: Factors) -> np.ndarray:
     """Take the factors' effects out of `x`, and name each column that stands `alone` and has nothing left."""
 
-    def is_lost(raw: np.ndarray, left: np.ndarray) -> np.ndarray:
-        low, high, largest = raw.min(axis=1), raw.max(axis=1), np.maximum(left.max(axis=1), -left.min(axis=1))
-        return largest <= ABSORBED * (high - low) + 1e-13 * np.maximum(high, -low)
+    def largest(values: np.ndarray) -> np.ndarray:
+        return np.maximum(values.max(axis=1), -values.min(axis=1))
 
-    left, effects = factors.demean(x, weights)
-    lost, labels = is_lost(x, left), factors.labels
+    low, high = x.min(axis=1), x.max(axis=1)
+    effects, nothing = factors.take_out(x, weights), ABSORBED * (high - low) + 1e-13 * np.maximum(high, -low)
+    lost, labels = largest(x) <= nothing, factors.labels
     if (named := lost & alone).any():
-        each = [is_lost(x[named], factors.only(f).demean(x[named], weights)[0]) for f in range(len(labels))]
+        raw = x[named] + [factors.at_rows(own).sum(axis=0) for own in effects[named]]
+        each = [largest(factors.only(f).demean(raw, weights)[0]) <= nothing[named] for f in range(len(labels))]
         culprits = [labels[by.argmax()] if by.any() else " and ".join(labels) for by in np.transpose(each)]
         pairs = (f"{name} (by {culprit})" for name, culprit in zip(names[named], culprits, strict=True))
         raise DataError(
             f"These terms do not vary apart from the effects of a factor, which take their place: {listing(pairs)}. "
             "Leave them out. For a difference in differences, write the interaction alone: 'treated:after'."
         )
-    x[:], x[lost] = left, 0
+    x[lost] = 0
     return effects
 
 

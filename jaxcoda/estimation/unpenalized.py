@@ -43,7 +43,7 @@ def solve(
 @np.errstate(over="ignore", invalid="ignore")
 def _projected(loss: Loss, template: Model, rows: Rows, factors: Factors) -> Solution:
     """Least squares in which each part is a regression of its own on the same columns. It compiles nothing."""
-    residuals, effects = factors.demean(loss.residuals(rows, 0.0), rows.weights)  # type: ignore[attr-defined]
+    effects = factors.take_out(residuals := loss.residuals(rows, 0.0), rows.weights)  # type: ignore[attr-defined]
     weighted = rows.x * rows.weights  # the columns are demeaned already, and whitened up to rounding
     coef = residuals @ weighted.T @ np.linalg.pinv(weighted @ rows.x.T, hermitian=True)
     for own, slopes in zip(residuals, coef, strict=True):

@@ -130,3 +130,8 @@ def empty(shape: tuple[int, ...]) -> np.ndarray:
     buffer = np.empty(size + 8)
     start = -buffer.ctypes.data % 64 // 8
     return buffer[start : start + size].reshape(shape)
+
+
+# glibc hands freed memory back to the system, to be faulted in again by the next array, until it has seen a larger
+# block freed (mallopt(3), M_MMAP_THRESHOLD). That took up to a third of a fit. This block is never touched.
+np.empty(4_000_000)

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
@@ -16,7 +17,7 @@ from jaxcoda.inference.inverses import MAX_DENSE, Solve, by_elimination, by_schu
 from jaxcoda.inference.linearization import Linearization, Scores
 from jaxcoda.losses import Loss
 from jaxcoda.losses.base import Fitted
-from jaxcoda.models import Eta, Model
+from jaxcoda.models import Eta, Model, level_sums
 from jaxcoda.optim.curvature import Implicit
 from jaxcoda.optim.kernel import border_rows
 from jaxcoda.optim.objective import DENSE_LIMIT, MANY_PARTS, Objective
@@ -106,11 +107,14 @@ def _with_levels(loss: Loss, model: Model, rows: Rows, y: np.ndarray, free: np.n
     columns, largest = size - sum(sizes), int(np.argmax(sizes))
     levels = slice(start := columns + sum(sizes[:largest]), start + sizes[largest])
     others = size - sizes[largest]
-    quick = others + D <= PRODUCTS_PER_SOLVE * columns or (others + D) * rows.y.size <= MAX_VALUES // 10
+    work, cells = (others + D) * size * (1 + others / 250), rows.y.size  # a pass over a value costs 250 products
+    quick = work <= PRODUCTS_PER_SOLVE * columns * cells or (others + D) * cells <= MAX_VALUES // 10
     if quick and others <= DENSE_LIMIT and (others + D) * size <= MAX_VALUES:
-        colors = np.insert(np.arange(others), start, others + np.arange(sizes[largest]) % D)
-        cells, products = _products(loss, model, rows, y, free, colors, np.arange(others + D))
-        return cells, by_schur(products, levels, D)
+        colors = np.full(size, -1)
+        colors[:columns], colors[levels] = np.arange(columns), columns + np.arange(sizes[largest]) % D
+        found, products, smaller = _products(loss, model, rows, y, free, colors, np.arange(columns + D))
+        smaller = np.hstack([np.delete(products[:columns], levels, 1)[:, columns:].T, smaller])
+        return found, by_schur(np.vstack([products[:columns], smaller, products[columns:]]), levels, D)
     free = free & np.pad(flatten(_read(model, rows)) > 0, (0, size - columns), constant_values=True)
     return _cells_on_host(loss, model, rows), partial(_by_gradients, loss, model, rows, y, free, max(columns, 8))
 
@@ -183,9 +187,25 @@ def _curvature(loss: Loss, model: Model, rows: Rows, y: Array, free: Array) -> I
 
 @host_jit(static_argnames="loss")
 def _products(loss: Loss, model: Model, rows: Rows, y: Array, free: Array, colors: Array, wanted: Array) -> Any:
-    """`_cells`; and for each of some colors, the sum of the Hessian's rows for the parameters of that color."""
-    multiply = _curvature(loss, model, rows, y, free).multiply
-    return _cells(loss, model, rows), jax.lax.map(lambda color: multiply(1.0 * (colors == color)), wanted)
+    """`_cells`; for each of some colors, the sum of the Hessian's rows for the parameters of that color; and the rows
+    for the smaller factors' effects, in the columns of all the effects."""
+    multiply, D = _curvature(loss, model, rows, y, free).multiply, len(y)
+    product = Objective.of(loss, model, rows.replace(y=y)).in_logits(flatten(model))
+    factors = [(codes, len(effects)) for codes, effects in zip(rows.levels, model.absorbed.effects, strict=True)]
+    largest = int(np.argmax([size for _, size in factors]))
+
+    def crossed(part: Array) -> Array:
+        cells = product(part)
+        tables = [
+            jnp.hstack([level_sums(cells, own * L + codes, size * L).reshape(size, -1) for codes, L in factors])
+            for own, size in factors[:largest] + factors[largest + 1 :]
+        ]
+        return jnp.vstack(tables)
+
+    effects = count(model.absorbed)
+    smaller = jax.lax.map(crossed, jnp.eye(D)).swapaxes(0, 1) if len(factors) > 1 else jnp.zeros((0, effects))
+    by_color = jax.lax.map(lambda color: multiply(1.0 * (colors == color)), wanted)
+    return _cells(loss, model, rows), by_color, smaller.reshape(-1, effects)
 
 
 @host_jit(static_argnames="loss")

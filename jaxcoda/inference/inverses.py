@@ -124,7 +124,8 @@ def by_schur(products: Float[np.ndarray, "K P"], levels: slice, parts: int) -> S
             scores[:, rest] -= scores[:, levels] @ crossed.T
             scores[:, levels] = within(scores[:, levels])
         scores[:, rest] = scores[:, rest] @ complement
-        scores[:, levels] -= scores[:, rest] @ crossed
+        for run in runs(len(scores), scores.shape[1] // 16, least=8):
+            scores[run, levels] -= scores[run, rest] @ crossed
         return scores
 
     return solve

@@ -9,15 +9,16 @@ import dataclasses
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from jaxcoda.errors import DataError
 from jaxcoda.inference.algebra import membership, part_grams, runs, summed, unit_scale
 from jaxcoda.inference.inverses import inverse
 from jaxcoda.inference.leverage import Cells, Codes
 from jaxcoda.inference.linearization import Linearization, Scores
-from jaxcoda.models import Eta
-from jaxcoda.runtime.parameters import flatten
+from jaxcoda.models import Eta, Model
+from jaxcoda.models.absorbed import is_nested
+from jaxcoda.runtime.parameters import flatten, positions
 from jaxcoda.runtime.rows import Rows
 
 MAX_STEPS = 60
@@ -54,7 +55,7 @@ class Pairs:
         later = np.cumsum(sizes)[units[order]] - 1 - np.arange(n)
         first = np.repeat(np.arange(n), later)
         second = first + 1 + np.arange(len(first)) - np.repeat(np.cumsum(later) - later, later)
-        self.rows, self.first, self.second = rows, order[first], order[second]
+        self.rows, self.units, self.first, self.second = rows, units, order[first], order[second]
         self.weighted = rows.y * (rows.weights * np.sqrt(2 / np.bincount(units, rows.weights))[units])
 
         def within(values: Cells) -> Cells:
@@ -72,7 +73,9 @@ class Pairs:
 
     def logits(self, coef: Float[np.ndarray, " m"]) -> Float[np.ndarray, "D n"]:
         dense, by_part = np.split((coef @ self.ties).reshape(-1, len(self.rows.y)), [len(self.x)])
-        return sum((own[:, None] * column for own, column in zip(by_part, self.by_part, strict=True)), dense.T @ self.x)
+        read = dense.any(axis=1)  # `linearized` asks for one column at a time
+        cells = dense.T @ self.x if read.sum() != 1 else dense[read].T * self.x[read.argmax()]
+        return sum((own[:, None] * column for own, column in zip(by_part, self.by_part, strict=True)), cells)
 
     def gradient(self, cells: Float[np.ndarray, "D n"]) -> Float[np.ndarray, " m"]:
         """The transpose of `logits`."""
@@ -140,16 +143,17 @@ class Pairs:
         scale = unit_scale(at.hessian)
         values, vectors = np.linalg.eigh(at.hessian / scale / scale[:, None])
         root = (vectors * np.sqrt(np.abs(values))).T[values > 1e-11] * scale
+        model, rows, moved = self._within_units(linear)
         moments, gram = [], []
         for unit in np.eye(len(self.ties)):  # Z regresses the logits on the columns
             cells = self.logits(unit)
             cells -= cells.mean(axis=0)
-            moments.append(flatten(linear.model.backward(linear.fit.rows, Eta(own := cells[: self.parts], own))))
+            moments.append(flatten(model.backward(rows, Eta(own := cells[: self.parts], own))))
             gram.append(self.gradient(cells))
-        # The columns sum to 0 within units, and exact zeros in those effects make the solve cheaper.
-        Z = root @ inverse(np.array(gram), 1e-11) @ np.array([a * (abs(a) > 1e-13 * abs(a).max()) for a in moments])
-        G = linear.solve(Z.copy())
-        S = inverse(G @ Z.T, 1e-11)
+        Z, G = root @ inverse(np.array(gram), 1e-11) @ np.array(moments), np.zeros((len(root), linear.size))
+        G[:, moved] = Z
+        G = linear.solve(G)
+        S = inverse(G[:, moved] @ Z.T, 1e-11)
 
         def solve(scores: np.ndarray) -> np.ndarray:
             further = scores @ G.T @ (S @ S - S) @ G  # first, since `solve` may overwrite the scores
@@ -157,3 +161,14 @@ class Pairs:
 
         scores = Scores(at.cells[: self.parts], None)
         return dataclasses.replace(linear, scores=scores, solve=solve), root @ at.coef @ S @ G
+
+    def _within_units(self, linear: Linearization) -> tuple[Model, Rows, Int[np.ndarray, " p"]]:
+        """The model without the factors that are constant within units, its rows, and its parameters' places."""
+        model, rows, places = linear.model, linear.fit.rows, np.arange(linear.columns)
+        if model.absorbed is None:
+            return model, rows, places
+        kept = [f for f, codes in enumerate(rows.levels) if not is_nested(self.units, codes)]
+        effects, own = model.absorbed.effects, positions(model).absorbed.effects
+        absorbed = model.absorbed.replace(effects=tuple(effects[f] for f in kept)) if kept else None
+        places = np.concatenate([places, *(own[f].ravel() for f in kept)])
+        return model.replace(absorbed=absorbed), rows.replace(levels=rows.levels[kept]), places

@@ -77,12 +77,17 @@ class Objective:
         """Under a linear link, about how much curvature each cell gives its own logit."""
         if self.fused:
             return self.expand(vector)[1].diagonal
-        eta, shares = self.at(vector).eta(self.rows), self.shares(vector)
-        product = jax.linearize(
-            lambda logits: self.loss.slopes(self.rows, logits, eta.dispersion)[1].logits, eta.linear
-        )[1]
-        own = jax.lax.map(lambda unit: unit @ product(unit[:, None] * jnp.ones_like(shares)), jnp.eye(len(shares)))
-        return own / jnp.maximum(1 - shares, 1e-8)
+        product, shares = self.in_logits(vector), self.shares(vector)
+        return jax.lax.map(lambda unit: unit @ product(unit), jnp.eye(len(shares))) / jnp.maximum(1 - shares, 1e-8)
+
+    def in_logits(self, vector: Vector) -> Callable[[Float[Array, " D"]], Cells]:
+        """Under a linear link, each row's Hessian in its logits times one change of them."""
+        eta, rows = self.at(vector).eta(self.rows), self.rows
+        if self.fused:
+            expansion = self.expand(vector)[1]
+            return lambda change: expansion.multiply(Eta(change[:, None])).logits
+        product = jax.linearize(lambda logits: self.loss.slopes(rows, logits, eta.dispersion)[1].logits, eta.linear)[1]
+        return lambda change: product(jnp.broadcast_to(change[:, None], rows.y.shape))
 
     def derivatives(self, vector: Vector) -> Derivatives:
         rows = self.rows

@@ -70,9 +70,9 @@ def test_a_term_does_not_depend_on_the_dtype(term, want, name, fitted, new):
 
 
 def test_a_missing_cell_leaves_the_other_booleans_alone():
-    holed = DATA.assign(flag=[None, *DATA.flag[1:]])
+    holed = DATA.assign(flag=[None, *DATA.flag[1:]], twin=lambda table: table.flag)
     with pytest.warns(UserWarning, match="Dropped 1"):
-        problem = prepare("I(~flag) + flag ~ I(~flag)", holed)
+        problem = prepare("I(~twin) + twin ~ I(~flag)", holed)
     assert problem.spec.design.columns == ["Intercept", "I(~flag)"]
     assert_allclose([column(problem, holed), problem.sample.observed[:, 0]], [1 - FLAG[1:]] * 2)
 

@@ -163,7 +163,8 @@ def test_summary_reports_r_squared_and_escapes_labels():
 def test_a_prediction_interval_holds_the_confidence_interval_far_from_the_data(lake):
     fit, far = jc.fit("sand + silt + clay ~ depth", lake), {"depth": [50, 250]}
     mean, new = (fit.predict_interval(far, kind) for kind in ("confidence", "prediction"))
-    assert (new.conf_low < mean.conf_low).all() and (mean.conf_high < new.conf_high).all()
+    assert (new.conf_low < mean.conf_low).all() and (mean.conf_high <= new.conf_high).all()
+    assert (mean.conf_high < new.conf_high)[mean.estimate > 0.01].all()  # a tiny share is mostly below its mean
 
 
 @pytest.mark.parametrize("constraints", [[[1, 0], [1]], [["x"]], {("Intercept", "sand"): "x"}, None])

@@ -77,6 +77,12 @@ def test_a_label_at_the_end_of_a_scale_is_an_answer(scale, labeled, unanswered):
     assert jc.read("survey")[0].x.dropna().tolist() == scale
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_top_code_is_an_answer():
+    pd.DataFrame({"x": [30, 60, 99]}).to_stata("survey", write_index=False, value_labels={"x": {99: "99 or older"}})
+    assert jc.read("survey")[0].x.tolist() == [30, 60, 99]
+
+
 def test_labeled_parts_are_amounts_and_a_lone_response_is_a_choice(survey):
     with pytest.warns(UserWarning, match="'school' is read as numbers"):
         assert jc.read(survey, "a + school ~ b")[0].school.tolist() == [3, 1, 2, 3]

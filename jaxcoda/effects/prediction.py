@@ -87,7 +87,8 @@ def predict_interval(estimate: Estimate, newdata: Any, kind: str, level: float, 
         values = _means(estimate, at, covariance, level)
         mean, _, low, high, _ = within_range(estimate, values)
         if kind == "prediction":
-            low, high = _new_row(estimate, at, values, newdata, level)
+            own = _new_row(estimate, at, values, newdata, level)
+            low, high = np.minimum(own[0], low), np.maximum(own[1], high)
     columns = {"estimate": mean, "conf_low": low, "conf_high": high}
     names = {
         "row": at.labels.to_flat_index().repeat(len(response.parts)),

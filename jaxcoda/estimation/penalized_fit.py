@@ -56,7 +56,7 @@ def fit_penalized(setup: Setup, penalty: ElasticNet, max_steps: int | None, near
     elif not setup.loss.smooth or not sound:
         scores, sweep = sweep.scores, start_sweep(standard, max_steps)
         sweep.scores = scores
-    else:
+    elif setup.loss.bounded or setup.rows.dispersion is not None or len(setup.rows.x) * 10 > setup.sample.n:
         # Small steps keep the working set small, and a loss that is not convex in the basin that the path follows.
         ladder = top / max(l1_ratio, 1e-2) * 0.5 ** np.arange(1, 15)
         for rung in ladder[ladder > 1.5 * strength]:

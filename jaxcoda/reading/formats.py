@@ -23,6 +23,7 @@ ValueLabels = Mapping[Any, str]
 _STATA = re.compile(rb"<stata_dta>|[\x66-\x73][\x01\x02]\x01")
 _HDF5 = b"\x89HDF\r\n"
 _NO_ANSWER = re.compile(r"-\d+|9*[6-9]|7+|8+")
+_OPEN_ENDED = re.compile(r"\d\s*\+|\d.*\b(or|and) (more|over|older|above|less|under)", re.I)
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,8 +72,7 @@ def labeled(codes: pd.Series, labels: ValueLabels, missing: Sequence[str], facto
         counts = collections.Counter(texts.values())
         levels = [texts[c] if texts[c] and counts[texts[c]] == 1 else f"{texts[c]} ({tidy(c)})" for c in present]
         return pd.Series(pd.Categorical(codes, present).rename_categories(levels), codes.index, name=codes.name)
-    # A label with a number in it, such as "90 or older", is part of the scale.
-    if unanswered := _unanswered(present, [code for code in named if not re.search(r"\d", labels[code])]):
+    if unanswered := _unanswered(present, [code for code in named if not _OPEN_ENDED.search(labels[code])]):
         shown = listing(f"{tidy(code)} for {labels[code]!r}" for code in unanswered)
         warn(f"In column {codes.name!r}, these codes lie off the scale and are read as missing: {shown}.")
         codes, named = codes.mask(codes.isin(unanswered)), [code for code in named if code not in unanswered]

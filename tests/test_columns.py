@@ -69,6 +69,18 @@ def test_a_term_does_not_depend_on_the_dtype(term, want, name, fitted, new):
         assert not len(column(problem, table[:0]))
 
 
+def test_in_compares_row_by_row():
+    data = pd.DataFrame({"y": [1.0, 2, 4, 3], "k": [0, 1, 2, 3], "j": [0, 0, 2, 2], "g": list("abab")})
+    assert_allclose(prepare("y ~ I(1 * (k in [j, 3]))", data).x[1, :4], [1, 0, 1, 1])
+    with pytest.raises(jc.DataError, match="takes a list on its right"):
+        prepare("y ~ I('a' in g)", data)
+
+
+@pytest.mark.parametrize("formula", ["I(a + b) + c ~ log(a + b + c)", "log(a + b + c) ~ p"])
+def test_the_total_and_the_shares_may_explain_each_other(formula):
+    assert prepare(formula, DATA, parts={"p": list("abc")}).sample.n == len(DATA)
+
+
 def test_a_missing_cell_leaves_the_other_booleans_alone():
     holed = DATA.assign(flag=[None, *DATA.flag[1:]], twin=lambda table: table.flag)
     with pytest.warns(UserWarning, match="Dropped 1"):

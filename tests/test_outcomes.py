@@ -122,6 +122,23 @@ def test_a_level_without_events_has_the_bound_of_an_exact_test():
         assert change.conf_low < 0 and change.p_value > 0.1
 
 
+def test_that_bound_depends_neither_on_a_covariates_zero_nor_on_which_outcome_is_the_event():
+    rows = pd.DataFrame({"site": np.arange(600) // 10, "x": np.arange(600) % 2})
+    rows["event"] = (np.random.default_rng(0).random(600) < 0.1 + 0.1 * rows.x) * (rows.site > 0)
+    plain, shifted, mirrored = (
+        jc.fit(formula, rows, method="logistic", debias=False).predict_interval(rows[:2])
+        for formula in ("event ~ x | site", "event ~ I(x + 2000) | site", "I(1 - event) ~ x | site")
+    )
+    assert_allclose([shifted.conf_high, 1 - mirrored.conf_low], [plain.conf_high] * 2, rtol=1e-5)
+
+
+def test_a_row_at_both_limits_has_the_whole_range():
+    rows = pd.DataFrame({"site": np.arange(600) // 10, "year": np.arange(600) % 10, "x": np.cos(np.arange(600))})
+    rows["event"] = ((np.random.default_rng(0).random(600) < 0.4) | (rows.year == 0)) * (rows.site > 0)
+    fit = jc.fit("event ~ x | site + year", rows[1:], method="logistic", debias=False)
+    assert fit.predict_interval(rows[:1])[["conf_low", "conf_high"]].to_numpy().tolist() == [[0, 1]]
+
+
 @pytest.mark.parametrize("dead", [(DATA.dead > 0).astype(object), pd.Categorical(DATA.dead, [1, 0])])
 def test_an_event_is_read_as_a_number_whatever_its_type(dead):
     fit = jc.fit("dead ~ hours + diabetes", DATA.assign(dead=dead), method="logistic")

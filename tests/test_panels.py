@@ -164,6 +164,15 @@ def test_a_dirichlets_precision_is_corrected_too(data):
     """With two rows to a unit the optimum's is twice the true 5."""
     fit = jc.fit(FORMULA, data[:300], method="dirichlet")
     assert_allclose([fit.precision, np.exp(fit.tidy_precision().estimate[0])], 5, rtol=0.15)
+    level = panel(150, 2, lambda rng, mean: shares(rng, mean[::2].repeat(2, axis=0)))
+    assert_allclose(jc.fit("a + b + c ~ 1 | unit", level, method="dirichlet").precision, 5, rtol=0.15)
+
+
+def test_a_precision_that_varies_within_short_units_is_not_reported():
+    fit = jc.fit(FORMULA, panel(75, 4), method=jc.Dirichlet(precision="x"))
+    assert "Log precision" not in fit.summary().tables
+    with pytest.raises(jc.DataError, match="varies within the levels of unit"):
+        fit.tidy_precision()
 
 
 def test_a_fit_that_has_no_correction_is_refused_unless_its_bias_is_negligible():

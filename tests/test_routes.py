@@ -389,6 +389,10 @@ def test_values_under_a_limit_are_drawn_alike_on_every_route():
     check(case, ["group", "loaded", "loaded without rows"])
 
 
+def test_an_outcomes_working_weights_are_not_taken_for_the_rows():
+    check(Case("poisson", ("unit",)), ["by level", "folded by level"])
+
+
 def test_instruments_beside_many_levels_have_the_same_intervals():
     check(Case("scalar", ("unit", "year"), "[x ~ cost]"), ["absorbed", "adjoint", "loaded adjoint"])
 

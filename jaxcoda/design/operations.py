@@ -126,7 +126,10 @@ def _times(left: Any, right: Any) -> Any:
 
 
 def _among(values: Any, items: Any) -> Any:
-    return pd.Series(values).isin(items) if np.ndim(values) else values in items
+    """Row by row, whether a value equals any item of a list, each of which may be a column."""
+    if not isinstance(items, list | tuple | set) or np.ndim(values) > 1:
+        raise ValueError("`in` takes a list on its right, as in g in ['a', 'b']. For text, use g.str.contains('a')")
+    return functools.reduce(operator.or_, (values == item for item in items), (values != values) & False)
 
 
 def _connective(by_row: Function, plain: Function) -> Function:

@@ -175,9 +175,9 @@ def _check_apart(outcome: Names, left: Terms, covariates: Names, right: Sequence
     for factor in dict.fromkeys(factor for term in right for factor in term.factors):
         found, source = reads(covariates, factor), covariates.sources.get(factor)
         if source is not None and source.kind == "composition":
-            shared = found & read
+            shared = set() if len(each) == 1 and not whole and found <= read else found & read
         else:
-            shared = set() if len(own) > 1 and own <= found else own & found
+            shared = set() if len(read) > 1 and read <= found and len(each) + whole > 1 else own & found
         if shared:
             raise on_both_sides(min(shared), f"in the term {covariates.show(factor)}")
 

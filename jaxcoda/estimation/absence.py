@@ -121,12 +121,14 @@ def find_missing_events(setup: Setup, model: Model, rows: Rows, ways: list[Int[n
     leverage = Projection(setup.rows.x[:, : sample.n], factors, information / information.sum()).leverage()
     free = weights * ~at_limit(eta)
     noise = _Noise.of(sample.y[0] / whole, shares, free, leverage, unit, ways)
-    odds = np.exp(np.clip(-np.sign(eta) * without_limits(model).fitted(rows)[0], -150, 150)) / whole
+    log_odds = -np.sign(eta) * without_limits(model).fitted(rows)[0]
     groupings = [(0, rows.levels[f], at_limit(own[:, 0])) for f, own in enumerate(model.absorbed.effects)]
     offsets = []
     for (_, codes, own), size in zip(_witnesses(groupings, weights > 0), factors.sizes, strict=True):
-        due = np.bincount(codes, weights * odds * own, size)
-        offsets.append(np.log(noise.variance(weights * own, odds, codes, size, between=False) / due**2))
+        np.maximum.at(largest := np.full(size, -np.inf), codes[own], log_odds[own])
+        odds = np.where(own, np.exp(log_odds - largest[codes]), 0) / whole
+        due = np.bincount(codes, weights * odds, size)
+        offsets.append(np.log(noise.variance(weights * own, odds, codes, size, between=False) / due**2) - largest)
     lumps = information.sum() ** 2 / noise.variance(weights, information / weights)
     return Absences(np.concatenate(offsets)[:, None], lumps, np.full(model.dense.full.shape, np.nan))
 
@@ -162,7 +164,8 @@ class _Noise(NamedTuple):
         cls, y: Column, shares: Column, weights: Column, leverage: Column, unit: Column, ways: list[np.ndarray]
     ) -> "_Noise":
         """What the fit takes up of a row could all be noise. One count is the share `unit`: more in a shallow row."""
-        y, residuals, spread = weights * y, weights * (y - shares), weights**2 * shares * np.maximum(1 - shares, 1e-9)
+        residuals, spread = weights * (y - shares), weights**2 * shares * np.maximum(1 - shares, 1e-9)
+        y = weights * np.where(shares > 0.5, 1 - y, y)  # the noise of a common part is that of the rest
         squares = residuals**2 + leverage * y**2
         common = []
         for units in ways:

@@ -12,6 +12,7 @@ from jaxcoda.losses.cox import RiskSets
 from jaxcoda.models import Absorbed, Model, Side, level_sums
 from jaxcoda.models.links import Log
 from jaxcoda.runtime.rows import Rows
+from jaxcoda.special import Values
 
 LIMIT = 1e6
 """An effect this large stands for infinity. Its rows' loss, gradient and curvature are exactly 0, so it never moves."""
@@ -32,12 +33,12 @@ def limit_effects(outcome: Outcome, rows: Rows, factors: Factors) -> Absorbed:
     effects, eta = [np.zeros(size) for size in factors.sizes], np.zeros(len(live))
     for f, signs in reversed(found):  # an earlier level outweighs the later ones that its rows are in too
         at_rows = signs[factors.codes[f]]
-        size = LIMIT + np.max(-at_rows * eta, initial=0)
+        size = LIMIT * 2**f + np.max(-at_rows * eta, initial=0)  # and no two cancel in a new row
         effects[f], eta = effects[f] + size * signs, eta + size * at_rows
     return Absorbed(tuple(own[:, None] for own in effects))
 
 
-def at_limit(effects: Float[np.ndarray, "..."]) -> Bool[np.ndarray, "..."]:
+def at_limit(effects: Float[Values, "..."]) -> Bool[Values, "..."]:
     return abs(effects) > LIMIT / 2
 
 

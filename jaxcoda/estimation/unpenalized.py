@@ -17,6 +17,7 @@ from jaxcoda.estimation.setup import Setup
 from jaxcoda.estimation.uncertainty import Solved
 from jaxcoda.estimation.warnings import fit_warnings
 from jaxcoda.losses import Loss
+from jaxcoda.losses.base import MAX_LOG_PRECISION
 from jaxcoda.models import Model
 from jaxcoda.optim.loop import Solution, Status
 from jaxcoda.runtime.devices import spread_rows
@@ -92,12 +93,14 @@ def _at_limit(setup: Setup, solution: Solution, max_steps: int | None) -> tuple[
     """The fit at infinite precision, if the loss has that limit and the rows are as likely there."""
     if (loss := setup.loss.limit) is None:
         return None
-    if solution.converged and np.any(solution.model.dispersion(setup.rows) < np.log(setup.rows.totals)):
+    log_precision = solution.model.dispersion(setup.rows)
+    if solution.converged and np.any(log_precision < np.log(setup.rows.totals)):
         return None
     rows, template = setup.rows.replace(dispersion=None), setup.template.replace(dispersion=None)
     limit = solve(loss, template, rows, None, max_steps)
     # At a precision of billions, the likelihood itself is known to a few digits only.
-    if not limit.converged or setup.sample.n * (limit.objective - solution.objective) > 0.01:
+    worse = setup.sample.n * (limit.objective - solution.objective) > 0.01 and log_precision.min() < MAX_LOG_PRECISION
+    if not limit.converged or worse:
         return None
     warn(
         "The counts vary no more than a multinomial's do, so the precision is infinite and the fit is the multinomial."

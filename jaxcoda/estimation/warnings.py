@@ -20,6 +20,9 @@ FEW = 5
 FOLLOWS_DEPTH = "the share that replaces a zero follows this term"
 """How the warning of unequal depth goes on after its term. `changed_parts` refuses a term that has it."""
 
+PRECISION_WITHIN = "The precision varies within the levels of"
+"""How a short panel's warning begins, for which `tidy_precision` refuses."""
+
 
 def fit_warnings(setup: Setup, vcov: Any) -> Iterator[str]:
     if setup.pinned is not None:

@@ -13,6 +13,7 @@ from jaxcoda.design.lines import WITHIN
 from jaxcoda.errors import DataError, check_level, unknown
 from jaxcoda.estimation.estimate import Estimate
 from jaxcoda.estimation.uncertainty import Mix
+from jaxcoda.estimation.warnings import PRECISION_WITHIN
 from jaxcoda.inference.intervals import Estimates, interval, student
 from jaxcoda.inference.inverses import MAX_DENSE
 from jaxcoda.inference.unpinned import Limit
@@ -260,10 +261,16 @@ def tidy(
     return pd.concat(frames, ignore_index=True) if others else frame
 
 
+def biased_precision(estimate: Estimate) -> str | None:
+    return next((notice for notice in estimate.notices if notice.startswith(PRECISION_WITHIN)), None)
+
+
 def precision_tidy(estimate: Estimate, level: float) -> pd.DataFrame:
     design = estimate.spec.precision
     if design is None or estimate.model.dispersion is None:
         raise DataError(f"This {estimate.spec.family.name!r} fit has no precision to estimate.")
+    if reason := biased_precision(estimate):
+        raise DataError(f"{reason} Use terms that are constant within those levels, or pass debias=False.")
     return _frame(estimate, Coefficients(design.columns, ["log_precision"], lambda model: model.dispersion.coef), level)
 
 

@@ -115,7 +115,8 @@ class Concentration:
 
     @functools.cached_property
     def _blocks(self) -> Hat:
-        same = len(self.hat.weights) == 1 and np.ptp(self.pooled.row_weights) == 0 and not len(self.hat.by_part)
+        even = len(self.hat.weights) == 1 and np.ptp(self.hat.weights) == np.ptp(self.pooled.row_weights) == 0
+        same = even and not len(self.hat.by_part)
         return self.hat if same else self._design_hat(self.hat.units)
 
     def _design_hat(self, units: np.ndarray | None) -> Hat:

@@ -7,6 +7,7 @@ from jaxcoda.estimation.estimate import Estimate, Optimum
 from jaxcoda.estimation.penalized_fit import fit_penalized
 from jaxcoda.estimation.setup import Setup
 from jaxcoda.estimation.unpenalized import frozen
+from jaxcoda.estimation.warnings import PRECISION_WITHIN
 from jaxcoda.inference.computed import Computed
 from jaxcoda.inference.leverage import Cells
 from jaxcoda.inference.pairwise import both_parts
@@ -72,6 +73,7 @@ def debiased(estimate: Estimate) -> Estimate:
         if panel.correction == "pairwise" or Bias(panel, estimate).is_removed_by(
             sampling.step.eta(setup.rows).linear[:, : setup.sample.n]
         ):
+            _check_precision(panel)
             model = frozen(setup.restore(unflatten(optimum, sampling.corrected)))
             return estimate.replace(
                 model=model, uncertainty=uncertainty, optimum=Optimum(estimate.model, plain, panel.correction)
@@ -83,6 +85,16 @@ def debiased(estimate: Estimate) -> Estimate:
             "nests, or 'logratio'; or pass debias=False for the uncorrected slopes, whose effects in share points hold."
         )
     return estimate
+
+
+def _check_precision(panel: ShortPanel) -> None:
+    """A unit's effect leans toward its more precise rows, which the correction does not undo."""
+    if (columns := panel.setup.rows.dispersion) is not None:
+        for label, codes in panel.factors.items():
+            own = columns[:, : len(codes)]
+            if np.abs(own - own[:, np.unique(codes, return_index=True)[1][codes]]).max() > 1e-9:
+                warn(f"{PRECISION_WITHIN} {label}, whose few rows bias its coefficients. They are not reported.")
+                return
 
 
 def penalized(setup: Setup, penalty: ElasticNet, max_steps: int | None, near: np.ndarray | None = None) -> Estimate:

@@ -11,6 +11,7 @@ from jaxcoda.design.line_clusters import prepare_clustered
 from jaxcoda.design.problem import Problem
 from jaxcoda.estimation.estimate import Estimate
 from jaxcoda.estimation.instruments import two_stages
+from jaxcoda.estimation.penalized_fit import fit_penalized
 from jaxcoda.estimation.setup import Setup, set_up
 from jaxcoda.estimation.standardizing import for_penalty
 from jaxcoda.estimation.unpenalized import finish, solve
@@ -32,7 +33,7 @@ def estimate_problem(
 
     with naming_blanks(problem.sample.blanks):
         if penalty is not None:
-            return penalized(for_penalty(problem), penalty, max_steps)
+            return (penalized if debias else fit_penalized)(for_penalty(problem), penalty, max_steps)
         vcov = choose_vcov(problem.spec, problem.sample, vcov)
         with quiet_blas(len(problem.x) * len(problem.sample.y)):
             if problem.spec.imputed:

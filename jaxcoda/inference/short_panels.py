@@ -83,7 +83,8 @@ class ShortPanel(NamedTuple):
             return None
         sizes = max(map(np.bincount, short.values()), key=len)
         others, pairs = own + setup.absorbed - len(sizes), int(sizes @ (sizes - 1)) // 2
-        if others + (not setup.loss.separable) <= 0 and setup.by_part is None:  # Cox's columns lack the constant
+        unbiased = setup.by_part is None and setup.template.dispersion is None
+        if others + (not setup.loss.separable) <= 0 and unbiased:  # Cox's columns lack the constant
             return None
         if not setup.loss.separable:
             raise DataError(

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxcoda.estimation.absence import Absences, chance, level_counts, most_expected
-from jaxcoda.estimation.outcomes import without_limits
+from jaxcoda.estimation.outcomes import LIMIT, at_limit, without_limits
 from jaxcoda.estimation.uncertainty import Mix
 from jaxcoda.inference.intervals import Estimates, critical_value
 from jaxcoda.models import Model
@@ -52,11 +52,14 @@ class Unpinned(eqx.Module):
 
         offsets = at_row(*self.offsets.value)
         released = jnp.where(jnp.isnan(offsets), 0, at_row(*self.released)).sum(axis=0)
-        mean, shift = model.mean(row, available), jnp.nansum(offsets, axis=0) + self.reach.value
+        mean = model.mean(row, available)
         if model.pins is None:  # an outcome, which is at its lower or its upper limit
-            bound = model.link.mean(without_limits(model).fitted(rows) - jnp.sign(model.fitted(rows)) * shift)
+            side, effects = jnp.sign(model.fitted(rows)), at_row(offsets[:0], *model.absorbed.effects)
+            opposed = jnp.any(at_limit(effects) & (effects * side < 0), axis=0)  # at both, so that nothing is known
+            shift = jnp.where(opposed, LIMIT, jnp.nanmin(offsets, axis=0) + self.reach.value)
+            bound = model.link.mean(without_limits(model).fitted(rows) - side * jnp.nan_to_num(shift))
             return mean + released * jnp.where(jnp.isnan(offsets).all(axis=0), 0, bound - mean)
-        bound = jax.nn.sigmoid(model.unpinned(rows) + shift)
+        bound = jax.nn.sigmoid(model.unpinned(rows) + jnp.nansum(offsets, axis=0) + self.reach.value)
         gained = released * (bound if available is None else jnp.where(available, bound, 0))
         return mean * (1 - gained.sum()) + gained
 

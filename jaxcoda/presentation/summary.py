@@ -107,7 +107,7 @@ def summarize(estimate: Estimate, measures: Measures, facts: dict[str, str], lev
                 replaced.count
             )
     tables = short_panels.share_points(estimate, level) | _tables(estimate, level)
-    if varies:
+    if varies and not coefficients.biased_precision(estimate):
         tables["Log precision"] = coefficients.precision_tidy(estimate, level).drop(columns="part")
     notes = [*filter(None, [reason, facts.get("Note"), facts.get("Counts")]), *estimate.notices, *_nest_notes(estimate)]
     notes += [short_panels.ASSUMPTION] * (estimate.optimum is not None) + demand_notes(estimate)

@@ -107,7 +107,7 @@ class Column:
         for i, text in enumerate(self.texts):
             if i in self.blank:
                 continue
-            if (word := text.casefold()) in MISSING and word != "none":
+            if (word := text.casefold()) in MISSING and word != "none" and text not in ("Na", "Nan"):  # sodium; a name
                 if word not in self.levels and not (codes and text == "NA"):  # Namibia, or North America
                     labels[i] = None
                     continue

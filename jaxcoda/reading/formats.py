@@ -90,7 +90,10 @@ def _unanswered(present: Sequence[Any], named: Sequence[Any]) -> list[Any]:
     coded = [code for code in named if not isinstance(code, str) and _NO_ANSWER.fullmatch(tidy(code))]
     if not coded or not (scale := [code for code in present if code not in coded]):
         return []
-    return [code for code in coded if code < 0 <= min(scale) or code > max(scale) + 1]
+    top = max(scale)
+    while top + 1 in coded:
+        top += 1
+    return [code for code in coded if code < 0 <= min(scale) or code > top]
 
 
 def _parquet(data: bytes) -> FileColumns:

@@ -177,7 +177,10 @@ def test_a_panel_leaves_its_effects_out(event_study, dummies):
 
 def test_unit_trends_give_no_effect_of_the_year(data):
     panel = data.assign(unit=data.index % 6, year=data.index // 6)
-    page = render(jc.fit(f"{LAKE} + C(unit):year | unit + year", panel))
+    page = render(fit := jc.fit(f"{LAKE} + C(unit):year | unit + year", panel))
+    with pytest.raises(jc.DataError, match="'year' is absorbed"):
+        fit.elasticities("year", "dydx")
+    assert len(fit.elasticities("depth", at="center")) == 3
     assert "effects of depth" in page and "effects of year" not in page and "effects of unit" not in page
 
 

@@ -13,7 +13,7 @@ from jaxcoda.effects.demand import Cells, Quantity, pairs, tabulate
 from jaxcoda.effects.derivatives import KINDS, is_aggregate
 from jaxcoda.effects.rows import COLUMNS
 from jaxcoda.effects.utilities import Bucket, Markets, blank_lines, line_reader, lines_at, markets
-from jaxcoda.effects.variables import find, sources
+from jaxcoda.effects.variables import all_variables
 from jaxcoda.errors import DataError, check_level, unknown
 from jaxcoda.estimation.estimate import Estimate
 from jaxcoda.inference.delta import Batch, grouped
@@ -24,7 +24,7 @@ from jaxcoda.inference.narrowing import model_and_covariance
 def variables(estimate: Estimate) -> dict[str, str]:
     assert estimate.lines is not None
     reader = line_reader(estimate).replace(sample=estimate.lines.sample)
-    return {name: find(reader, name).kind for name in sources(reader) if name != WITHIN}
+    return {variable.name: variable.kind for variable in all_variables(reader) if variable.name != WITHIN}
 
 
 def predict(estimate: Estimate, newdata: Any, available: Any = None) -> pd.Series:

@@ -234,22 +234,19 @@ def find_source(estimate: Estimate, name: Any) -> Source:
         return named[name]
     if isinstance(name, str) and any(s.kind == "composition" and name in s.columns for s in named.values()):
         return Source("column", name, (name,))
-    if any(source.kind == "absorbed" and source.name == name for source in estimate.spec.design.names.sources.values()):
-        raise DataError(
-            f"{name!r} is absorbed, so its effects are in `fit.absorbed`. Group by it with `by`, change it in a table "
-            "for `compare`, or put it before the | for contrasts."
-        )
+    _check_not_absorbed(estimate, name)
     raise unknown("variable", name, named)
 
 
 def find(estimate: Estimate, name: Any, rows: Points | None = None) -> Variable:
     """The variable of that name. `rows` stand in for the rows fitted, if the fit has none."""
+    _check_not_absorbed(estimate, name)
     return _variables(estimate, [find_source(estimate, name)], rows)[0]
 
 
 def all_variables(estimate: Estimate) -> list[Variable]:
-    strata = estimate.spec.response.strata
-    return _variables(estimate, (source for name, source in sources(estimate).items() if name not in strata), None)
+    held = [*estimate.spec.response.strata, *_absorbed(estimate)]
+    return _variables(estimate, (source for name, source in sources(estimate).items() if name not in held), None)
 
 
 def mean(rows: Points, values: np.ndarray) -> np.ndarray:
@@ -283,6 +280,19 @@ def _variables(estimate: Estimate, wanted: Iterable[Source], rows: Points | None
     example = fitted_rows(estimate) if sampled or rows is None else rows
     row_map = RowMap.of(estimate.spec.design, example.variables)
     return [Variable(source, example, row_map, sampled) for source in wanted]
+
+
+def _absorbed(estimate: Estimate) -> list[str]:
+    return [source.name for source in estimate.spec.design.names.sources.values() if source.kind == "absorbed"]
+
+
+def _check_not_absorbed(estimate: Estimate, name: object) -> None:
+    """A term that reads it too, such as a unit's trend in the year, holds only a part of its effect."""
+    if isinstance(name, str) and name in _absorbed(estimate):
+        raise DataError(
+            f"{name!r} is absorbed, so its effects are in `fit.absorbed`. Group by it with `by`, change it in a table "
+            "for `compare`, or put it before the | for contrasts."
+        )
 
 
 def _name(source: Source) -> str:

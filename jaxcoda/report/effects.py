@@ -37,8 +37,6 @@ def effect_sections(fit: "Fit", scope: Scope) -> Section:
     kept = set(columns_of(design, known) if fit.penalty is None else fit.selected)
     active = {term for term, own in known.items() if kept.intersection(own.names(design))}
     terms = [(variable, set(terms_of(design, variable.source))) for variable in all_variables(fit.estimate)]
-    absorbed = {factor.label for factor in design.absorbed}  # of `year` in unit trends, only differences are known
-    terms = [(variable, own) for variable, own in terms if variable.name not in absorbed]
     removed = [variable.name for variable, own in terms if not own & active]
     found = [variable for variable, own in terms if own & active and own - set(scope.omitted)]
     if not found:

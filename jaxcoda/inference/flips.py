@@ -20,17 +20,20 @@ def merged(units: np.ndarray) -> np.ndarray:
     )
 
 
-def flip_test(scores: Float[np.ndarray, "G c"], inflated: Float[np.ndarray, "G c"], df: int) -> tuple[float, float]:
+def flip_test(
+    scores: Float[np.ndarray, "G c"], inflated: Float[np.ndarray, "G c"], df: int, counting: float
+) -> tuple[float, float]:
     """The statistic and its p-value, from each unit's influence on the tested parameters at the null model.
 
     The `c` columns are on comparable scales, and span `df` dimensions. Fitting the null model has taken a share of
-    each unit's variance, which flipping would not give back: `inflated` has it restored.
+    each unit's variance, which flipping would not give back: `inflated` has it restored. The design rests on as
+    many units as `counting`.
     """
     rng, G = np.random.default_rng(0), len(scores)
-    # The scores' own covariance is shrunk toward the identity as the dimensions near the number of units.
+    # The scores' own covariance is shrunk toward the identity as the dimensions near the units that count.
     values, vectors = np.linalg.eigh(scores.T @ scores if scores.shape[1] <= G else scores @ scores.T)
     values, vectors = np.maximum(values[::-1][:df], 0), vectors[:, ::-1][:, :df]
-    shrink = min(1.0, (df - 1) / G) ** 0.5
+    shrink = min(1.0, (df - 1) / counting) ** 0.5
     standard = scores @ vectors if scores.shape[1] <= G else vectors * np.sqrt(values)
     standard /= np.sqrt((1 - shrink) * values + shrink * values.sum() / df + 1e-300)
 

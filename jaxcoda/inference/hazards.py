@@ -54,7 +54,7 @@ def hazards_test(estimate: Estimate) -> pd.DataFrame:
             restored, units = own / np.sqrt(np.where(share < 1 - 1e-9, 1 - share, 1)), merged(units)
             sums, restored, fitted = (level_sums(a, units, units.max() + 1) for a in (own, restored, plain))
             leverage = np.vecdot(fitted, np.linalg.pinv(fitted).T)[:, None]
-            results.append(flip_test(sums, restored * (1 + leverage / 2 + leverage**2 / 2), df))
+            results.append(flip_test(sums, restored * (1 + leverage / 2 + leverage**2 / 2), df, len(sums)))
         return df, *max(results, key=lambda result: result[1]), FLIP
 
     terms = {term: columns for term, columns in design.terms.items() if term != "Intercept"}

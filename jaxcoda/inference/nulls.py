@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from jaxtyping import Float
 
 from jaxcoda.errors import ConvergenceError
 from jaxcoda.estimation.estimate import Estimate
@@ -36,6 +37,7 @@ class Null:
         setup: The null model.
         tested: Reads the tested parameters from a model with a leading axis, as arrays of units x columns x equations.
         df: How many of them are independent.
+        columns: The row-level columns that the first of those arrays belongs to, less what the null's explain.
     """
 
     estimate: Estimate
@@ -43,12 +45,12 @@ class Null:
     setup: Setup
     tested: Callable[[Any], list[np.ndarray]]
     df: int
+    columns: Float[np.ndarray, "q n"]
 
-    def influences(self, units: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-        """Each unit's influence on the tested parameters: as it is, and at the size at which it is flipped.
+    def influences(self, units: np.ndarray | None) -> tuple[np.ndarray, np.ndarray, float]:
+        """Each unit's influence on the tested parameters, as it is and as it is flipped; and how many units count.
 
-        That restores what the null's fit took. Under heavy tails a few units have probably missed the tail, and all
-        point the other way, so the pooled model sets a floor on their size, as it does for the default errors.
+        The parts are put on one scale by their pooled noise. A part's own would hold its signal too, and hide it.
         """
         linear, n, by_part = self.linear, self.setup.sample.n, self.setup.by_part
         robust = Robust(linear, units, by_part and by_part.cells[..., :n], self.setup.rows.take(slice(n)))
@@ -58,19 +60,30 @@ class Null:
             for scores in (linear.scores, robust.inflated(fully=True), robust.typical())
         ]
         scales = [np.sqrt(np.mean(a**2, axis=(0, 1))) + 1e-300 for a in found[0]]
+        if len(self.columns):
+            noise = robust.mean.of_coefficients(self.columns)
+            spread = np.sqrt(noise.sum(axis=1)) + 1e-150
+            scales[0], expected = spread * np.mean(scales[0] / spread), spread**-2 @ noise
         plain, inflated, typical = (
             np.hstack([(a / s).reshape(len(a), -1) for a, s in zip(own, scales, strict=True)]) for own in found
         )
-        expected = np.sum(typical**2, axis=1)
-        floor = min(robust.mean.kurtosis * (expected @ expected) / (expected.sum() + 1e-300), expected.sum())
-        return plain, inflated * np.sqrt(max(1, floor / (np.sum(inflated**2) + 1e-300)))
+        expected = expected if len(self.columns) else np.sum(typical**2, axis=1)
+        concentration = np.sum((expected / (expected.sum() + 1e-300)) ** 2) + 1e-300
+
+        # The flips need back what the null's fit took: its root for many units, and all of it for a lone one, whose
+        # score the others' only mirror. Under heavy tails a few units have probably missed the tail, and all point the
+        # other way, so the pooled model sets a floor on their size, as it does for the default errors.
+        ratios = np.linalg.norm(inflated, axis=1) / (np.linalg.norm(plain, axis=1) + 1e-300)
+        inflated *= np.minimum(ratios, 2)[:, None] ** concentration
+        floor = min(robust.mean.kurtosis * concentration, 1) * np.sum(typical**2)
+        return plain, inflated * np.sqrt(max(1, floor / (np.sum(inflated**2) + 1e-300))), 1 / concentration
 
     def flip(self) -> tuple[float, float, int]:
         """The statistic, its p-value, and the number of units. Of two ways of clustering, the weaker counts."""
         results = []
         for units in independent_units(self.estimate):
-            plain, inflated = self.influences(units)
-            results.append((*flip_test(plain, inflated, self.df), len(plain)))
+            plain, inflated, counting = self.influences(units)
+            results.append((*flip_test(plain, inflated, self.df, counting), len(plain)))
         return max(results, key=lambda result: result[1])
 
 
@@ -137,7 +150,7 @@ def without(estimate: Estimate, chosen: Chosen) -> Null:
     linear = linearize(whole.loss, whole.template, whole.rows, whole.sample.n, null=True)
     if estimate.optimum is not None and (panel := ShortPanel.find(whole)) is not None:
         linear = panel.at_null(linear, null.rows, chosen.columns)
-    return Null(estimate, _of_columns(linear), null, tested, df)
+    return Null(estimate, _of_columns(linear), null, tested, df, linear.fit.rows.x[carries["x"] & link.linear])
 
 
 def ordinary_logit(estimate: Estimate) -> Solution:
@@ -150,9 +163,8 @@ def ordinary_logit(estimate: Estimate) -> Solution:
 def at_ordinary_logit(estimate: Estimate) -> Null:
     setup, model = estimate.require_solved().setup, _released(ordinary_logit(estimate).model)
     linear = linearize(setup.loss, model, setup.rows, setup.sample.n, null=True)
-    return Null(
-        estimate, linear, setup, lambda model: [model.dissimilarity.value[:, None]], len(model.dissimilarity.value)
-    )
+    df, none = len(model.dissimilarity.value), setup.rows.x[:0]
+    return Null(estimate, linear, setup, lambda model: [model.dissimilarity.value[:, None]], df, none)
 
 
 def _isolated(setup: Setup, columns: list[int]) -> tuple[Setup, dict[str, np.ndarray]]:

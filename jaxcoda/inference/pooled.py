@@ -77,6 +77,17 @@ class Pooled:
         shared = 0 if units is None else 2.0 * rng.integers(2, size=(len(signs), units.max() + 1))[:, units] - 1
         return self.scale * (np.sqrt(row) * signs + np.sqrt(common) * shared)
 
+    def of_coefficients(self, columns: Float[np.ndarray, "q n"]) -> Float[np.ndarray, "D G"]:
+        """About each unit's variance in each part's clr coefficients of orthonormal columns, up to one factor."""
+        hat, (row, common), squares = self.hat, self.variances, np.sum(columns**2, axis=0)
+        mass = (hat.weights @ squares)[:, None]
+        moves = self.scale / np.where(mass > 0, mass, np.inf)
+        noise = row * hat.sums(squares * moves**2)
+        if hat.units is not None:
+            noise += common * sum(hat.sums(column * moves) ** 2 for column in columns)
+        D = len(noise)
+        return noise if D == 1 else noise * (1 - 2 / D) + noise.sum(axis=0) / D**2
+
     @functools.cached_property
     def df(self) -> ByEquation:
         """Satterthwaite's degrees of freedom of each equation's variances: the units less 1, or fewer by its tails."""

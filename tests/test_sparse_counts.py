@@ -243,6 +243,23 @@ def test_a_term_is_tested_where_the_largest_part_is_pinned():
     assert_allclose(first.statistic, second.statistic)
 
 
+def test_a_large_change_in_one_of_many_parts_is_found_in_any_order_of_rows():
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame(np.exp(1.5 * rng.normal(size=(60, 20)))).add_prefix("y").assign(x=np.arange(60) < 8)
+    data["y0"] *= np.where(data.x, 300, 1)
+    first, second = (jc.fit("y ~ x", rows, parts={"y": "y*"}).joint_test("x") for rows in (data, data[::-1]))
+    assert first.p_value < 0.05
+    assert_allclose(first.statistic, second.statistic)
+
+
+def test_a_small_group_that_lacks_a_common_part_by_chance_is_no_evidence():
+    """Seven rows all lack a part that 60% of rows lack in 3% of samples, where plain sign flips would give 2 / 2^7."""
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"a": 1.0, "b": rng.lognormal(0, 0.7, 250) * (rng.random(250) < 0.4), "x": np.arange(250) < 7})
+    data.loc[data.x, "b"] = 0
+    assert jc.fit("a + b ~ x", data).joint_test("x").p_value > 0.6**7
+
+
 def test_a_level_is_not_a_change(lake):
     data = lake.assign(bank=np.resize(["east", "west"], 39))
     data = data.assign(east=1.0 * (data.bank == "east"), west=1.0 * (data.bank == "west"))

@@ -26,6 +26,9 @@ from jaxcoda.runtime.parameters import unflatten
 from jaxcoda.runtime.rows import Rows
 from jaxcoda.special import centered
 
+SKEWED = (1.96**4 + 2 * 1.96**2 - 3) / 9
+"""At 5%, skewness acts on a t statistic as this much more variance for each unit of its square (Hall, 1992)."""
+
 
 @dataclass(frozen=True, eq=False)
 class Null:
@@ -76,7 +79,8 @@ class Null:
         ratios = np.linalg.norm(inflated, axis=1) / (np.linalg.norm(plain, axis=1) + 1e-300)
         inflated *= np.minimum(ratios, 2)[:, None] ** concentration
         floor = min(robust.mean.kurtosis * concentration, 1) * np.sum(typical**2)
-        return plain, inflated * np.sqrt(max(1, floor / (np.sum(inflated**2) + 1e-300))), 1 / concentration
+        skewed = SKEWED * robust.mean.squared_skewness(self.columns) / self.df if len(self.columns) else 0
+        return plain, inflated * np.sqrt(max(1 + skewed, floor / (np.sum(inflated**2) + 1e-300))), 1 / concentration
 
     def flip(self) -> tuple[float, float, int]:
         """The statistic, its p-value, and the number of units. Of two ways of clustering, the weaker counts."""

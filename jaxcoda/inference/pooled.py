@@ -88,6 +88,13 @@ class Pooled:
         D = len(noise)
         return noise if D == 1 else noise * (1 - 2 / D) + noise.sum(axis=0) / D**2
 
+    def squared_skewness(self, columns: Float[np.ndarray, "q n"]) -> float:
+        """About that of those coefficients: the design's times the residuals'. Two equal groups have none."""
+        x, z = self.hat.sums(weighted := columns * self.row_weights), self.hat.sums(self._residuals)
+        x = x * np.sqrt(len(x) / max(np.vdot(x, x), np.vdot(weighted, weighted)))
+        z = z * _total(z**2) ** -0.5
+        return float(np.mean((x @ np.sum(x**2, axis=0)) ** 2) * np.mean(_total(z**3) ** 2) * z.shape[-1])
+
     @functools.cached_property
     def df(self) -> ByEquation:
         """Satterthwaite's degrees of freedom of each equation's variances: the units less 1, or fewer by its tails."""

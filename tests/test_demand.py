@@ -71,6 +71,7 @@ def test_demand_and_its_errors_are_the_nested_logits(nested):
     assert_allclose(found.estimate, at(theta), rtol=1e-9)
     assert_allclose(found.std_error, np.sqrt(np.sum(jacobian * (covariance @ jacobian), axis=0)), rtol=1e-5)
     assert_allclose(nested.predict(FIRST.astype({"market": str})), FIRST.share)
+    assert_allclose(nested.markups("price", "firm").estimate[:8], found.estimate[-9:-1])  # at the lines fitted
     assert nested.iia_test().p_value < 1e-6
     size, price = nested.params.iloc[1:3, 0]
     assert_allclose(nested.willingness_to_pay("price").set_index("term").estimate["size"], -size / price)

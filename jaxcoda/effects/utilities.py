@@ -257,8 +257,8 @@ def _unlabeled(estimate: Estimate, lines: Lines, table: pd.DataFrame, name: str 
 def _line_anchors(lines: Lines, layout: Layout, rows: Points) -> tuple[tuple[np.ndarray, ...], bool]:
     """Each line's design row and response as they were fitted, and whether it was; and `Markets.held`."""
     assert lines.sample is not None and lines.shares is not None
-    found = np.arange(len(layout.rows)) if (same := layout is lines.layout) else lines.layout.positions(layout)
-    fitted = (rows if same else dataclasses.replace(rows, frame=lines.sample.frame.iloc[np.maximum(found, 0)])).matrix()
+    found = np.arange(len(layout.rows)) if layout is lines.layout else lines.layout.positions(layout)
+    fitted = dataclasses.replace(rows, frame=lines.sample.frame.iloc[np.maximum(found, 0)]).matrix()
     observed = np.log(lines.shares / (1 - lines.layout.sums(lines.shares) * lines.long.outside))[found]
     levels = rows.design.levels(rows.variables, rows.frame.index).T if rows.design.absorbed else fitted[:, :0]
     return (fitted, observed, found >= 0), bool(

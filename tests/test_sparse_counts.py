@@ -9,6 +9,7 @@ from scipy import optimize, special, stats
 
 import jaxcoda as jc
 from jaxcoda.inference import changed, nulls, terms
+from jaxcoda.inference.robust import Robust
 
 pytestmark = pytest.mark.filterwarnings("ignore:A part that is zero")
 ABC = list("abc")
@@ -252,12 +253,13 @@ def test_a_large_change_in_one_of_many_parts_is_found_in_any_order_of_rows():
     assert_allclose(first.statistic, second.statistic)
 
 
-def test_a_small_group_that_lacks_a_common_part_by_chance_is_no_evidence():
-    """Seven rows all lack a part that 60% of rows lack in 3% of samples, where plain sign flips would give 2 / 2^7."""
-    rng = np.random.default_rng(0)
-    data = pd.DataFrame({"a": 1.0, "b": rng.lognormal(0, 0.7, 250) * (rng.random(250) < 0.4), "x": np.arange(250) < 7})
-    data.loc[data.x, "b"] = 0
-    assert jc.fit("a + b ~ x", data).joint_test("x").p_value > 0.6**7
+@pytest.mark.parametrize("m", [6, 30])
+def test_a_joint_test_allows_for_the_skewness_of_a_difference_in_means(m):
+    data = pd.DataFrame({"y": np.random.default_rng(0).exponential(size=60), "x": 1.0 * (np.arange(60) < m)})
+    estimate = jc.fit("y ~ x", data).estimate
+    null = nulls.without(estimate, terms.choose(estimate.spec.design, "x"))
+    found = Robust(null.linear, None).mean.squared_skewness(null.columns)
+    assert_allclose(found, (stats.skew(data.y) * stats.skew(data.x)) ** 2 / 60, atol=1e-12)
 
 
 def test_a_level_is_not_a_change(lake):

@@ -70,7 +70,7 @@ class Null:
         plain, inflated, typical = (
             np.hstack([(a / s).reshape(len(a), -1) for a, s in zip(own, scales, strict=True)]) for own in found
         )
-        expected = expected if len(self.columns) else np.sum(typical**2, axis=1)
+        expected = expected if len(self.columns) else np.sum(plain**2, axis=1)
         concentration = np.sum((expected / (expected.sum() + 1e-300)) ** 2) + 1e-300
 
         # The flips need back what the null's fit took: its root for many units, and all of it for a lone one, whose

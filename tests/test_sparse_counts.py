@@ -262,6 +262,14 @@ def test_a_joint_test_allows_for_the_skewness_of_a_difference_in_means(m):
     assert_allclose(found, (stats.skew(data.y) * stats.skew(data.x)) ** 2 / 60, atol=1e-12)
 
 
+def test_a_part_that_a_level_never_offers_is_no_part_of_its_test():
+    codings = [("a + b + c", GAP), ("c + a + b", GAP.replace({"south": "a base"}))]
+    first, second = (jc.fit(f"{y} ~ g + x", rows, available="nonzero").joint_test("g") for y, rows in codings)
+    assert first.df == second.df == 3
+    assert_allclose([first.statistic, first.p_value], [second.statistic, second.p_value], rtol=1e-6)
+    assert jc.fit("a + c ~ I(g == 'south') + x", GAP, available="nonzero").term_tests().df.tolist() == [0, 1]
+
+
 def test_a_level_is_not_a_change(lake):
     data = lake.assign(bank=np.resize(["east", "west"], 39))
     data = data.assign(east=1.0 * (data.bank == "east"), west=1.0 * (data.bank == "west"))

@@ -144,6 +144,8 @@ def _of_columns(estimate: Estimate, chosen: Chosen) -> Test:
 
 
 def _flipped(null: nulls.Null) -> Test:
+    if not null.df:
+        return Test(np.nan, 0, np.nan, "none: the parts on offer determine none of its coefficients")
     statistic, p_value, units = null.flip()
     if (least := 2.0 ** (1 - units)) < 0.05:
         return Test(statistic, null.df, p_value, FLIP)

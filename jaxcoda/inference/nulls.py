@@ -131,10 +131,18 @@ def without(estimate: Estimate, chosen: Chosen) -> Null:
     if not (link.linear or redundant):
         model = _released(model)
 
+    # A level in which a part was never on offer keeps its pin, even if the null model has no column for that level.
+    pinned, offered = whole.pinned, null.rows.available
+    pinned = None if pinned is None or offered is None else dataclasses.replace(pinned, cells=pinned.cells & ~offered)
+    whole = whole.replace(rows=whole.rows.replace(available=null.rows.available), template=model, pinned=pinned)
+    whole = whole.anchored()
+    undetermined = _undetermined(whole, carries["x"])
+
     def tested(model: Model) -> list[np.ndarray]:
         dense = model.dense.full[:, carries["x"]]
         if lambdas is None:
-            found = [centered(dense, axis=-1) if len(rows.y) > 1 else dense]
+            flat = (centered(dense, axis=-1) if len(rows.y) > 1 else dense).reshape(len(dense), -1)
+            found = [(flat - flat @ undetermined.T @ undetermined).reshape(dense.shape)]
         else:
             found = _nested(model, dense, carries, lambdas)
         if null.loss.models_total:
@@ -145,12 +153,10 @@ def without(estimate: Estimate, chosen: Chosen) -> Null:
         return [a for a in found if a.size]
 
     readers = [p for name, _, p in model.predictors() if getattr(p, "source", None) in carries]
-    df = sum(int(carries[p.source].sum()) * p.coef.shape[1] for p in readers)
+    df = sum(int(carries[p.source].sum()) * p.coef.shape[1] for p in readers) - len(undetermined)
     if own is not None:
         sizes = np.any(whole.rows.by_part != 0, axis=2).sum(axis=1)
         df += int(np.where(np.arange(len(sizes)) < len(own.shared), 1, sizes) @ dropped)
-    whole = whole.replace(rows=whole.rows.replace(available=null.rows.available), template=model, pinned=null.pinned)
-    whole = whole.anchored()
     linear = linearize(whole.loss, whole.template, whole.rows, whole.sample.n, null=True)
     if estimate.optimum is not None and (panel := ShortPanel.find(whole)) is not None:
         linear = panel.at_null(linear, null.rows, chosen.columns)
@@ -191,6 +197,16 @@ def _isolated(setup: Setup, columns: list[int]) -> tuple[Setup, dict[str, np.nda
             taken = setup.by_part.coef @ rotation[:rank].T / setup.by_part.scale[:, None, None]
             rows = rows.replace(by_part=rows.by_part + taken @ rows.x[:rank])
     return setup.replace(rows=rows), carries
+
+
+def _undetermined(setup: Setup, carried: np.ndarray) -> Float[np.ndarray, "m q*D"]:
+    """An orthonormal basis of the changes in the tested columns' clr coefficients that no cell on offer sees."""
+    D, found = len(setup.rows.y), []
+    for j, projector in enumerate(() if setup.pinned is None else setup.pinned.unidentified(setup.rows)):
+        values, vectors = np.linalg.eigh(projector[np.ix_(carried, carried)])
+        found += [np.outer(vector, (np.arange(D) == j) - 1 / D).ravel() for vector in vectors.T[values > 1e-9]]
+    _, singular, basis = np.linalg.svd(np.reshape(found, (len(found), carried.sum() * D)), full_matrices=False)
+    return basis[singular > 1e-6]
 
 
 def _nested(model: Any, within: np.ndarray, carries: dict[str, np.ndarray], lambdas: np.ndarray) -> list[np.ndarray]:

@@ -44,6 +44,8 @@ def part_name(value: Any) -> str:
 
 def part_names(levels: pd.Index, column: str) -> tuple[str, ...]:
     """The distinct values of a column as names of parts."""
+    if levels.dtype.kind in "iu" or isinstance(levels.dtype, pd.StringDtype):
+        return tuple(map(str, levels.tolist()))
     names = pd.Index([part_name(level) for level in levels.tolist()], object)
     if not names.is_unique:
         twice = listing(map(repr, names[names.duplicated()]))

@@ -218,7 +218,7 @@ def _is_numeric(value: Any) -> bool:
     if isinstance(value, FactorValues):
         return value.__formulaic_metadata__.kind.value != "categorical"
     if isinstance(value, pd.Series | pd.Categorical):
-        return is_number(pd.Series(value))
+        return is_number(value)
     return isinstance(value, dict) or np.asarray(value).dtype.kind in "biuf"
 
 

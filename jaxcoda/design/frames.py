@@ -70,6 +70,12 @@ def select(frame: pd.DataFrame, columns: Iterable[str]) -> pd.DataFrame:
     return chosen
 
 
+def select_one(frame: pd.DataFrame, name: str) -> pd.Series:
+    """The named column, with the errors of `select`."""
+    found = frame.get(name) if isinstance(name, str) else None
+    return found if isinstance(found, pd.Series) else select(frame, [name])[name]
+
+
 def by_cell(given: Any, parts: Sequence[str], index: pd.Index, what: str) -> Float[np.ndarray, "#D #n"]:
     """A number, a Series by part or a frame by cell, lined up with a composition. What it lacks is NaN."""
     if isinstance(given, pd.DataFrame):
@@ -86,9 +92,8 @@ def by_cell(given: Any, parts: Sequence[str], index: pd.Index, what: str) -> Flo
 
 def is_number(column: pd.Series) -> bool:
     """Whether the column's type is a real number or a boolean."""
-    return column.dtype.kind == "b" or (
-        types.is_numeric_dtype(column.dtype) and not types.is_complex_dtype(column.dtype)
-    )
+    dtype = column.dtype
+    return dtype.kind in "biuf" or (types.is_numeric_dtype(dtype) and not types.is_complex_dtype(dtype))
 
 
 def is_time(column: pd.Series) -> bool:
@@ -171,19 +176,19 @@ def number_block(
 
 def numbers(column: pd.Series, remedy: str = "") -> np.ndarray:
     """The column as finite float64. Numbers that are stored as text are read."""
+    if is_number(column) and np.isfinite(values := column.to_numpy(float, na_value=np.nan)).all():
+        return values
     if column.hasnans:
         raise DataError(
             f"Column {column.name!r} is blank {in_rows(column.index[column.isna()])}, where a number is needed. Fill "
             "those cells in, or drop the rows."
         )
-    if is_number(column):
-        values = column.to_numpy(float)
-    elif is_time(column) or is_time(column.astype(object)):
-        raise DataError(
-            f"Column {column.name!r} holds dates or durations. Turn it into a number (days since the first date, "
-            f"say), or write C({column.name}) for a factor."
-        )
-    else:
+    if not is_number(column):
+        if is_time(column) or is_time(column.astype(object)):
+            raise DataError(
+                f"Column {column.name!r} holds dates or durations. Turn it into a number (days since the first date, "
+                f"say), or write C({column.name}) for a factor."
+            )
         values = _parsed(column)
         if (text := np.isnan(values)).any():
             raise DataError(

@@ -9,7 +9,7 @@ import pandas as pd
 from jaxtyping import Float, Int
 
 from jaxcoda.design.compositions import part_name, part_names
-from jaxcoda.design.frames import combinations, number_levels, select
+from jaxcoda.design.frames import combinations, number_levels, select_one
 from jaxcoda.design.long import OUTSIDE, Long, number_rows
 from jaxcoda.design.specification import Sample, Specification
 from jaxcoda.errors import DataError, in_rows
@@ -29,9 +29,9 @@ class Layout(NamedTuple):
     @classmethod
     def of(cls, long: Long, table: pd.DataFrame) -> "Layout":
         rows, labels = number_rows(long, table)
-        parts, levels = number_levels(select(table, [long.part])[long.part])
-        layout = cls(rows, labels, parts, pd.Index(part_names(levels, long.part), dtype=object))
-        if long.outside and OUTSIDE in layout.names:
+        parts, levels = number_levels(select_one(table, long.part))
+        layout = cls(rows, labels, parts, pd.Index(names := part_names(levels, long.part), dtype=object))
+        if long.outside and OUTSIDE in names:
             raise DataError(f"{long.part!r} has a part called {OUTSIDE!r}. Rename it, or leave out outside=True.")
         if not np.diff(np.sort(layout.cells)).all():
             raise DataError(
@@ -55,7 +55,7 @@ class Layout(NamedTuple):
 
     def nests(self, table: pd.DataFrame, column: str) -> Int[np.ndarray, " n"]:
         """A number for each line's row and nest."""
-        return combinations([pd.Series(self.rows), pd.Series(pd.factorize(select(table, [column])[column])[0])])[0]
+        return combinations([pd.Series(self.rows), pd.Series(pd.factorize(select_one(table, column))[0])])[0]
 
     def slots(self, order: Int[np.ndarray, " n"]) -> Int[np.ndarray, " n"]:
         """Each line's number within its row, given an `order` of the lines that sorts the rows."""

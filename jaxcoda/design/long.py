@@ -23,6 +23,7 @@ from jaxcoda.design.frames import (
     missing_rows,
     number_levels,
     select,
+    select_one,
 )
 from jaxcoda.errors import DataError, in_rows, listing, unknown
 
@@ -78,7 +79,7 @@ def long_parts(long: Long, table: pd.DataFrame) -> tuple[str, ...]:
     """The parts that have a line in a long or pivoted table."""
     if parts := _pivoted_parts(long, table):
         return tuple(np.array(parts, object)[_lines(long, table, parts).any(axis=1)])
-    column = select(table, [long.part])[long.part].drop_duplicates()
+    column = pd.Series(select_one(table, long.part).unique())
     return part_names(number_levels(column[~missing_rows(column.to_frame())])[1], long.part)
 
 

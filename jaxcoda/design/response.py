@@ -22,6 +22,7 @@ from jaxcoda.design.frames import (
     number_levels,
     numbers,
     select,
+    select_one,
 )
 from jaxcoda.design.long import OUTSIDE, Long, wide_names
 from jaxcoda.design.outcomes import arguments, read_spells
@@ -66,7 +67,7 @@ def describe_response(names: Names, terms: Sequence[Term], table: pd.DataFrame, 
     if len(terms) == 1 and len(arguments(terms[0], "Surv") or ()) in (2, 3):
         return Response(label := names.show(terms[0].factors[0]), (label,), False, censored=True)
     if not outcome and (name := _one_column(names, terms, marked=True)) is not None:
-        column = select(table, [name])[name]
+        column = select_one(table, name)
         if terms[0].factors[0] not in names.sources or not (is_number(column) or is_time(column)):
             column = column[~missing_rows(column.to_frame())]
             if terms[0].factors[0] not in names.sources or not means_numbers(column):

@@ -14,7 +14,7 @@ import pandas as pd
 from jaxtyping import Float
 
 from jaxcoda.design.formula import Names, split_absorbed, split_formula, split_instruments
-from jaxcoda.design.frames import as_frame, missing_rows, numbers, select
+from jaxcoda.design.frames import as_frame, missing_rows, numbers, select_one
 from jaxcoda.design.instruments import prepare_instrumented
 from jaxcoda.design.line_clusters import prepare_clustered
 from jaxcoda.design.lines import WITHIN, Layout, Lines, row_column
@@ -108,7 +108,7 @@ def _weighted_rows(table: pd.DataFrame, long: Long, weights: Any) -> pd.DataFram
     """The rows whose weight is not 0."""
     if not isinstance(weights, str):
         return table
-    layout, column = Layout.of(long, table), select(table, [weights])[weights]
+    layout, column = Layout.of(long, table), select_one(table, weights)
     values = pd.Series(numbers(column[present := ~missing_rows(column.to_frame())]))
     if (varies := values.groupby(layout.rows[present]).nunique() > 1).any():
         where = in_rows(layout.labels[varies.index[varies]])
@@ -121,7 +121,7 @@ def _shares(
     table: pd.DataFrame, response: str, long: Long, layout: Layout, logarithms: bool
 ) -> tuple[Float[np.ndarray, " n"], Float[np.ndarray, " n"]]:
     """Each line's share, and that of its row's outside good or else 1. They are NaN in a row that has a blank."""
-    amounts = line_amounts(select(table, [response])[response], layout.locate)
+    amounts = line_amounts(select_one(table, response), layout.locate)
     if (odd := (amounts < 0) | np.isinf(amounts)).any():
         raise DataError(f"{response!r} is negative or infinite for {layout.locate(odd)}. Correct those cells.")
     totals = layout.sums(amounts)

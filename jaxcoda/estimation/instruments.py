@@ -16,6 +16,7 @@ from jaxcoda.estimation.columns import ABSORBED, whiten_side
 from jaxcoda.estimation.first_stage import FirstStage
 from jaxcoda.estimation.setup import Setup, set_up
 from jaxcoda.estimation.unpenalized import solve
+from jaxcoda.estimation.whitening import row_blocks
 from jaxcoda.models import ByPart, Model
 from jaxcoda.optim.loop import Solution
 from jaxcoda.runtime.rows import Rows
@@ -72,7 +73,10 @@ def _by_row(problem: Problem, columns: list[int], excluded: list[int]) -> tuple[
     # The exogenous columns span the coefficients at which every excluded one is 0, and these rows span the rest.
     rest = side.to_raw[excluded]
     _, singular, basis = np.linalg.svd(rest / np.abs(rest).max(axis=1, keepdims=True), full_matrices=False)
-    return within[:, None], residuals[:, None], (basis[singular > 1e-12] @ side.x)[:, None]
+    basis = basis[singular > 1e-12]
+    for rows in row_blocks(side.x):
+        side.x[: len(basis), rows] = basis @ side.x[:, rows]
+    return within[:, None], residuals[:, None], side.x[: len(basis), None]
 
 
 def _by_part(problem: Problem, columns: list[int], excluded: list[int]) -> tuple[Cells, Cells, Cells]:

@@ -48,7 +48,7 @@ def whiten(
     scaled = basis / unit[..., None, :]
 
     def weighted_blocks() -> Iterator[np.ndarray]:
-        return ((scaled.mT @ (x[..., rows] - mean)) * root[..., rows] for rows in _blocks(x))
+        return ((scaled.mT @ (x[..., rows] - mean)) * root[..., rows] for rows in row_blocks(x))
 
     gram = sum(block @ block.mT for block in weighted_blocks())
     spread = np.sqrt(np.diagonal(gram, axis1=-2, axis2=-1))
@@ -68,12 +68,13 @@ def whiten(
         r = np.where(collinear[..., None, None], np.eye(k), r)
         r = r * np.sign(np.diagonal(r, axis1=-2, axis2=-1))[..., None]
     to_raw = (scaled / spread[..., None, :]) @ np.linalg.inv(r)
-    for rows in _blocks(x):
+    for rows in row_blocks(x):
         x[..., :k, rows] = to_raw.mT @ (x[..., rows] - mean)
     to_raw[..., 0, :] -= (mean.mT @ to_raw)[..., 0, :]
     return Whitening(to_raw, collinear, null)
 
 
-def _blocks(x: np.ndarray) -> Iterator[slice]:
+def row_blocks(x: np.ndarray) -> Iterator[slice]:
+    """Runs of the last axis that stay in cache."""
     step = max(4 * x.shape[-2], (1 << 15) // x.shape[-2])
     return (slice(start, start + step) for start in range(0, x.shape[-1], step))

@@ -108,7 +108,7 @@ class InstrumentMoments:
     def _moves(self) -> tuple[Float[np.ndarray, "d P"], np.ndarray]:
         """How the raw parameters follow each equation's endogenous coefficient; and where those coefficients are."""
         (setup, model), stage = self.solved, self.stage
-        fitted = np.tensordot(stage.coef[0], stage.instruments, 1) * setup.sample.weights
+        fitted = stage.coef[0] @ stage.instruments.swapaxes(0, 1) * setup.sample.weights
         rows, places = setup.rows.take(slice(setup.sample.n)), positions(setup.restore(model))
         if len(fitted) == 1:
             zero, contrasts = unflatten(model, np.zeros(count(model))), self._contrasts

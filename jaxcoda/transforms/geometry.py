@@ -13,7 +13,7 @@ from scipy.spatial.distance import squareform
 from jaxcoda import simplex
 from jaxcoda.design.blanks import keep_rows, naming_blanks
 from jaxcoda.design.compositions import check_present, check_whole, read_amounts, resolve_parts
-from jaxcoda.design.frames import missing_cells, select
+from jaxcoda.design.frames import missing_cells, select, select_one
 from jaxcoda.design.problem import pad
 from jaxcoda.errors import DataError, listing
 from jaxcoda.runtime.host import host_jit
@@ -51,7 +51,7 @@ class Compositions:
         """The column that colors a plot."""
         if not isinstance(name, str):
             raise DataError(f"`color` is the name of a column of the data, not a {type(name).__name__}.")
-        return select(self.frame, [name])[name]
+        return select_one(self.frame, name)
 
     @cached_property
     def zero_patterns(self) -> pd.DataFrame:

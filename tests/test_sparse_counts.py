@@ -199,6 +199,47 @@ def test_a_replaced_share_that_follows_a_term_is_named():
     assert not jc.fit("a + b + c ~ x", data, method="logratio", zeros=rule).summary().notes
 
 
+@pytest.mark.filterwarnings("ignore:.*replaces a zero")
+def test_a_term_that_depth_follows_gets_no_test_or_interval(tmp_path):
+    rng, group = np.random.default_rng(0), np.arange(60) % 2
+    depth = (np.where(group, 500, 100) * rng.lognormal(0, 0.5, 60)).astype(int)
+    data = pd.DataFrame(rng.multinomial(depth, [0.5, 0.497, 0.003]), columns=ABC)
+    data = data.assign(group=group, x=rng.normal(size=60), depth=depth)
+    options = {"method": "logratio", "zeros": jc.ZeroReplacement(value=0.5)}
+    fit = jc.fit("a + b + c ~ group + x", data, **options)
+    fit.save(tmp_path / "fit", data=False)
+    tables = [fit.tidy(), fit.tidy("simplex"), fit.zero_sensitivity([0.1]), jc.load(tmp_path / "fit").tidy("alr")]
+    for table in tables:
+        assert table.estimate.notna().all()
+        assert table[["std_error", "p_value", "conf_low"]].isna().eq(table.term == "group", axis=0).all(axis=None)
+    for table in (fit.term_tests(), fit.anova()):
+        assert table.index[table.p_value.isna()].tolist() == ["group"]
+    assert fit.cov_params().loc["group"].isna().all(axis=None) and "withheld" in str(fit.summary())
+    for call in (
+        lambda: fit.joint_test(["x", "group"]),
+        lambda: fit.wald_test("group[c] = 0"),
+        lambda: fit.contrasts("group"),
+        lambda: fit.compare(data.assign(group=0), data),
+    ):
+        with pytest.raises(jc.DataError, match=r"^group: .*withheld.*'kl'"):
+            call()
+    assert fit.compare(data, data.assign(x=1)).p_value.notna().all()
+    adjusted = jc.fit("a + b + c ~ group + log(depth)", data, **options)
+    assert adjusted.pvalues.loc["group"].min() > 0.05
+    with pytest.raises(jc.DataError, match="withheld"):
+        adjusted.elasticities("depth")
+
+
+@pytest.mark.filterwarnings("ignore:.*replaces a zero")
+def test_budgets_keep_their_intervals_though_the_total_follows_a_term():
+    rng, group = np.random.default_rng(0), np.arange(60) % 2
+    spent = (rng.lognormal(5, 0.5, (60, 3)) * (1 + 4 * group[:, None])).round()
+    spent[:20, 2] = 0
+    data = pd.DataFrame(spent, columns=ABC).assign(group=group, x=rng.normal(size=60))
+    fit = jc.fit("a + b + c ~ group + x", data, method="logratio", zeros=jc.ZeroReplacement(value=0.5))
+    assert fit.pvalues.notna().all(axis=None)
+
+
 def test_counts_that_were_closed_still_show_their_depth():
     rng, group = np.random.default_rng(0), np.arange(60) % 2
 
@@ -209,7 +250,8 @@ def test_counts_that_were_closed_still_show_their_depth():
 
     assert fitted(np.full(60, 200)).changed_parts("group").q_value.min() > 0.05
     with pytest.warns(UserWarning, match="^group: "), pytest.raises(jc.DataError, match="false discoveries"):
-        fitted(np.where(group, 600, 100)).changed_parts("group")
+        (fit := fitted(np.where(group, 600, 100))).changed_parts("group")
+    assert fit.pvalues.loc["group"].isna().all()
 
 
 def test_a_joint_test_keeps_its_power_among_many_rare_parts():

@@ -1,6 +1,7 @@
 """The change in the average response between two tables of rows."""
 
 import dataclasses
+import itertools
 from typing import Any
 
 import equinox as eqx
@@ -71,6 +72,8 @@ def compare(
 
     # The two tables are stacked, so that the change is one difference of averages with one error.
     inputs = np.concatenate([rows.matrix() for rows in sides])[kept], _offered(sides, kept)
+    if estimate.withheld:
+        estimate.require_testable(itertools.compress(estimate.spec.design.columns, _differ(inputs[0], groups.sums)))
     frame = pd.DataFrame(index=sides[0].frame.index.append(sides[1].frame.index)[kept])
     both = dataclasses.replace(sides[0], frame=frame, weights=weights, available=None)
     request = Request(estimate, both, True, check_level(level), groups).as_ratio(ratio)
@@ -105,6 +108,12 @@ def warn_of_empty_rows(side: str, labels: pd.Index) -> None:
 
 def _holds(at: Any, column: str) -> bool:
     return at is None or (not isinstance(at, str) and column in as_frame(at))
+
+
+def _differ(x: Float[np.ndarray, "n c"], sums: Sums) -> Bool[np.ndarray, " c"]:
+    """Which columns have another mean after than before, in any line."""
+    means = np.array([sums.weights[rows] @ x[rows] / (sums.weights[rows].sum() or 1) for rows in sums.sets])
+    return np.abs(np.einsum("gs,gsc->gc", sums.factors, means[sums.terms])).max(axis=0) > 1e-9 * np.abs(x).max(axis=0)
 
 
 def _check_cancels(keys: pd.DataFrame, sums: Sums, what: str, remedy: str) -> None:

@@ -49,6 +49,7 @@ class LevelChange(eqx.Module):
 
 
 def contrasts(request: Request, variable: Variable, levels: Any, direction: Any = None) -> pd.DataFrame:
+    request.require_testable(variable)
     levels = choose_levels(variable, levels)
     terms = directions(variable, direction, False)[0]
     if variable.by_part:

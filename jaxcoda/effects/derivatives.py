@@ -124,6 +124,7 @@ def slopes(
             f"{variable.name!r} {reason}, so it has no elasticity. Use {other}({variable.name!r}) for the change "
             f"between values, or scenario({variable.name!r}, at) for the response along a path."
         )
+    request.require_testable(variable)
     rows, parts, row_map = request.rows, request.response.parts, variable.row_map
     relative, logarithmic = kind.endswith("ex"), kind.startswith("ey")
     request = dataclasses.replace(request, logarithmic=logarithmic and not aggregate)

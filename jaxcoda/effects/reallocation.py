@@ -18,6 +18,7 @@ def reallocate(request: Request, variable: Variable, amount: Any, source: Any, t
     """A side that is `None` is all the other parts, which give or gain in proportion to their sizes."""
     if not variable.compositional:
         raise DataError(f"{variable.name!r} is not a composition, so it has no parts to move between. Use `scenario`.")
+    request.require_testable(variable)
     amounts, rows, slots = check_numbers("amount", amount), request.rows, variable.row_map.slots
     givers, takers = _sides(variable, source, target)
     _check_enough(request, variable, givers, max(amounts))

@@ -100,6 +100,16 @@ class Request:
     def variable(self, name: Any) -> Variable:
         return find(self.estimate, name, self.rows)
 
+    def require_testable(self, variable: Variable) -> None:
+        """Refuse the effect of a variable that enters a withheld term."""
+        design, moved = self.estimate.spec.design, set(variable.source.columns)
+        self.estimate.require_testable(
+            design.columns[block.columns.start]
+            for block in design.blocks
+            for name, _ in block.factors
+            if block.columns and any(moved.intersection(source.columns) for source in design.names.used(name).values())
+        )
+
     def evaluate(
         self, quantity: Any, inputs: Any, ratio: bool = False, of_means: bool = False, **options: Any
     ) -> Estimates:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from jaxcoda.estimation.covariance import Covariance
 from jaxcoda.estimation.outcomes import has_limits
 from jaxcoda.estimation.uncertainty import UNCONVERGED, Solved, Uncertainty
 from jaxcoda.estimation.vcov import NeweyWest
+from jaxcoda.estimation.warnings import WITHHELD
 from jaxcoda.losses.base import Fitted
 from jaxcoda.models import Model
 from jaxcoda.penalties import ElasticNet
@@ -154,6 +156,22 @@ class Estimate:
             rows = rows.replace(dispersion=own and design.matrix(design.variables(frame), frame.index))
         with np.errstate(all="ignore"):
             return self.model.fitted(rows), None if own is None else own(rows)
+
+    @functools.cached_property
+    def withheld(self) -> dict[str, str]:
+        """The design columns that get no test or interval because depth follows their term, each with the warning."""
+        return {
+            self.spec.design.columns[column]: notice
+            for notice in self.notices
+            if WITHHELD in notice
+            for term, columns in self.spec.design.terms.items()
+            if notice.startswith(f"{term}: ")
+            for column in columns
+        }
+
+    def require_testable(self, columns: Iterable[str]) -> None:
+        if self.withheld and (reason := next(filter(None, map(self.withheld.get, columns)), None)):
+            raise DataError(reason)
 
     def require_errors(self) -> None:
         if reason := self.uncertainty.missing:

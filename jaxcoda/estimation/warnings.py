@@ -13,12 +13,19 @@ from jaxcoda.estimation.projection import Projection
 from jaxcoda.estimation.setup import Setup
 from jaxcoda.models import level_sums
 from jaxcoda.models.absorbed import is_nested
+from jaxcoda.special import is_whole
 
 FEW = 5
 """A coefficient rests on few units if they count for less than this, and for less than a fifth of all."""
 
 FOLLOWS_DEPTH = "the share that replaces a zero follows this term"
 """How the warning of unequal depth goes on after its term. `changed_parts` refuses a term that has it."""
+
+WITHHELD = "The term's tests, intervals and effects would be false, and are withheld."
+"""What that warning adds for counts that have enough zeros."""
+
+TOLERATED_ERRORS = 0.5
+"""A bias of so many standard errors is accepted. A 95% interval then still covers 92%."""
 
 PRECISION_WITHIN = "The precision varies within the levels of"
 """How a short panel's warning begins, for which `tidy_precision` refuses."""
@@ -74,32 +81,59 @@ def _resting_on_few(setup: Setup, vcov: Any) -> Iterator[str]:
 
 
 def _following_depth(setup: Setup) -> Iterator[str]:
-    """Name each term with which the share that stands in for a zero rises or falls, by itself or against one count.
-
-    Counts that were closed still show their depth: a row's small shares are whole multiples of its smallest.
-    """
+    """Name each term that the share which stands in for a zero follows, or the depth of counts; and any not tested."""
     spec, sample = setup.spec, setup.sample
     replaced = spec.replaced.get(spec.response.name)
     if not (replaced and replaced.count and spec.response.columns) or replaced.censored:
         return
     amounts = read_parts(spec.response, sample.frame)
-    rows = (zero := (amounts == 0) & (sample.y > 0)).any(axis=0)
+    zero = (amounts == 0) & (sample.y > 0)
     logs = np.sum(np.log(np.where(zero, sample.y, 1)), axis=0) / np.maximum(zero.sum(axis=0), 1)
-    terms, smallest = list(_followed(setup, logs, rows)), np.min(amounts, axis=0, where=amounts > 0, initial=np.inf)
-    counts = np.where(amounts < 20 * smallest, amounts / smallest, 0)
-    counted = rows & (np.count_nonzero(counts, axis=0) > 2) & (np.abs(counts - counts.round()) < 0.1).all(axis=0)
-    if 2 * counted.sum() > rows.sum():
-        terms += _followed(setup, logs + np.log(amounts.sum(axis=0) / smallest), counted)
-    for term in dict.fromkeys(terms):
+    depths = _depths(amounts, zero)
+    of_depth = dict(_followed(setup, np.log(np.maximum(depths, 1)), depths > 0)) if depths.any() else {}
+    false_squares = _false_squares(setup, zero) if of_depth else 0
+    for term in dict(_followed(setup, logs, zero.any(axis=0))) | of_depth:
         yield (
             f"{term}: {FOLLOWS_DEPTH}, by itself or against one count, as it does where the rows' depth does. "
             f"{spec.family.name!r} then reads a difference in depth as an effect on the rare parts. "
-            "method='kl' and 'dirichlet_multinomial' need no replacement, and are safe from this."
+            + f"{WITHHELD} "
+            * bool(of_depth.get(term, 0) * false_squares > TOLERATED_ERRORS**2)
+            + "method='kl' and 'dirichlet_multinomial' need no replacement, and are safe from this. Or add the "
+            "logarithm of the rows' depth to the formula, which frees the other terms of it."
         )
 
 
-def _followed(setup: Setup, logs: np.ndarray, rows: np.ndarray) -> Iterator[str]:
-    """The terms that explain some of the `logs` in these rows, beyond chance and beyond the other terms."""
+def _depths(amounts: np.ndarray, zero: np.ndarray) -> np.ndarray:
+    """Each row's total count, or 0 where that is not known, as it is not for amounts that were never counted.
+
+    Whole numbers are counts if 1 is over half as common as any other positive value in the parts that have zeros.
+    Counts that were closed still show their depth: a row's small shares are whole multiples of its smallest.
+    """
+    if is_whole(amounts).all():
+        rare = amounts[zero.any(axis=1)].round()
+        commonest = np.unique(rare[rare > 0], return_counts=True)[1].max(initial=2)
+        if 2 * np.sum(rare == 1) > commonest:
+            return amounts.sum(axis=0)
+    rows, smallest = zero.any(axis=0), np.min(amounts, axis=0, where=amounts > 0, initial=np.inf)
+    counts = np.where(amounts < 20 * smallest, amounts / smallest, 0)
+    counted = rows & (np.count_nonzero(counts, axis=0) > 2) & (np.abs(counts - counts.round()) < 0.1).all(axis=0)
+    return amounts.sum(axis=0) / smallest * counted * (2 * counted.sum() > rows.sum())
+
+
+def _false_squares(setup: Setup, zero: np.ndarray) -> float:
+    """The sum of the squared t statistics that a term would get from depth alone, if it gave log depth a variance of 1.
+
+    A zero's stand-in does not grow with depth as a count does, so a part's log share moves with log depth by about the
+    fraction of its rows that are zeros.
+    """
+    y, n, size = setup.sample.y[parts := zero.any(axis=1)], setup.sample.n, len(setup.rows.weights)
+    logs = pad(np.log(np.where(y > 0, y, y.mean(axis=1, keepdims=True))), size, 0)
+    residuals = Projection(setup.rows.x, setup.factors, pad(np.full(n, 1 / n), size, 0))(logs).residuals[:, :n]
+    return float(n * np.sum(zero[parts].mean(axis=1) ** 2 / (np.mean(residuals**2, axis=1) + 1e-100)))
+
+
+def _followed(setup: Setup, logs: np.ndarray, rows: np.ndarray) -> Iterator[tuple[str, float]]:
+    """The terms that explain some variance of `logs` in these rows, beyond chance and the other terms; and how much."""
     spec, size = setup.spec, len(setup.rows.weights)
     logs, rows = pad(np.where(rows, logs - logs[rows].mean(), 0), size, 0), pad(rows, size, False)
 
@@ -107,10 +141,12 @@ def _followed(setup: Setup, logs: np.ndarray, rows: np.ndarray) -> Iterator[str]
         projection = Projection(kept @ setup.rows.x, setup.factors, rows / rows.sum())
         return float(np.sum(projection(logs[None]).residuals[0, rows] ** 2)), len(kept) - projection.null.shape[1]
 
+    if np.ptp(logs[rows]) <= 0.1:
+        return
     to_raw = setup.sides["x"].to_raw
     least, rank = unexplained(np.eye(len(setup.rows.x)))
     df = rows.sum() - rank - setup.absorbed
-    for term, columns in spec.design.terms.items() if df > 0 and np.ptp(logs[rows]) > 0.1 else ():
+    for term, columns in spec.design.terms.items() if df > 0 else ():
         if term == "Intercept" or columns[-1] >= len(to_raw) or not to_raw[columns].any(axis=1).all():
             continue
         from scipy import linalg, special  # here, because they take a tenth of a second to import
@@ -124,4 +160,4 @@ def _followed(setup: Setup, logs: np.ndarray, rows: np.ndarray) -> Iterator[str]
             and gain > 0.01 * rows.sum()
             and special.fdtrc(rank - lower, df, gain / (rank - lower) / (least / df + 1e-300)) < 0.01
         ):
-            yield term
+            yield term, gain / rows.sum()

@@ -50,4 +50,6 @@ def anova(estimate: Estimate) -> pd.DataFrame:
         else:
             continue
         table[term] |= {"p_value": f_tail(table[term]["statistic"], df1, df2), "num_df": df1, "den_df": df2}
+        if design.columns[columns[0]] in estimate.withheld:
+            table[term] |= {"statistic": np.nan, "p_value": np.nan}
     return pd.DataFrame.from_dict(table, "index").rename_axis("term")

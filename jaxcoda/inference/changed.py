@@ -76,7 +76,7 @@ def _contrasts(estimate: Estimate, term: str) -> tuple[list[str], Combinations]:
         )
     for name in (name for name, columns in design.terms.items() if combinations[:, columns].any()):
         for notice in (notice for notice in estimate.notices if notice.startswith(f"{name}: {FOLLOWS_DEPTH}")):
-            raise DataError(f"changed_parts() would report false discoveries for {notice} Refit with one of them.")
+            raise DataError(f"changed_parts() would report false discoveries for {notice}")
     return list(pairs), combinations
 
 

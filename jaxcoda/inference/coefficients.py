@@ -24,6 +24,7 @@ from jaxcoda.special import centered, softmax
 SPACES = ("clr", "alr", "ilr", "simplex")
 SHARED = "(all)"
 """The part of a coefficient that all parts share."""
+LOG_TOTAL = "log_total"
 
 
 class Coefficients(NamedTuple):
@@ -101,7 +102,7 @@ def tables(estimate: Estimate) -> list[Coefficients]:
     """The coefficients of the mean: row-level, by part and of any total; or a nested fit's, with its lambdas last."""
     family, design, parts = estimate.spec.family, estimate.spec.design, estimate.spec.response.parts
     if family.nests is None:
-        total = Coefficients(design.columns, ["log_total"], lambda model: model.dispersion.coef, span=design.spans[0])
+        total = Coefficients(design.columns, [LOG_TOTAL], lambda model: model.dispersion.coef, span=design.spans[0])
         return [main_table(estimate), *by_part_tables(estimate), *[total] * family.loss.models_total]
     link: Any = family.link
     (first, x), (last, z) = ((span, [design.columns[i] for i in span]) for span in (design.spans[0], design.spans[-1]))
@@ -165,13 +166,21 @@ def variation(estimate: Estimate, read: Callable[[Any], np.ndarray], jointly: bo
 
 def estimates(estimate: Estimate, table: Coefficients, level: float = 0.95) -> Estimates:
     if table.terms and table.mix is not None and (errors := estimate.uncertainty.each_part(table.mix)) is not None:
-        return student(table.read(estimate.model), errors, check_level(level))
+        return _without_withheld(estimate, table, student(table.read(estimate.model), errors, check_level(level)))
     values = interval(
         table.read(estimate.model), variation(estimate, table.read), estimate.covariance, check_level(level)
     )
-    if not np.any(table.limits):
+    if np.any(limits := table.limits):
+        values = Estimates(values.estimate + limits, *(np.where(limits == 0, a, np.nan) for a in values[1:]))
+    return _without_withheld(estimate, table, values)
+
+
+def _without_withheld(estimate: Estimate, table: Coefficients, values: Estimates) -> Estimates:
+    """A withheld column keeps only its estimates. Its effect on the total is the depth itself, and stands."""
+    if not estimate.withheld or table.parts == [LOG_TOTAL]:
         return values
-    return Estimates(values.estimate + table.limits, *(np.where(table.limits == 0, a, np.nan) for a in values[1:]))
+    withheld = np.isin(table.terms, list(estimate.withheld))[:, None]
+    return Estimates(values.estimate, *(np.where(withheld, np.nan, a) for a in values[1:]))
 
 
 def tested(estimate: Estimate, table: Coefficients, level: float = 0.95) -> tuple[Estimates, np.ndarray, np.ndarray]:
@@ -183,7 +192,8 @@ def tested(estimate: Estimate, table: Coefficients, level: float = 0.95) -> tupl
     full, finite = estimate.model.dense.full, estimate.limits == 0
     center = np.sum(full * finite, axis=1, keepdims=True) / np.maximum(finite.sum(axis=1, keepdims=True), 1)
     bounded, p_value = limit.mixed(table.ratios, estimate.limits).apply(values, table.ratios(full - center), level)
-    return bounded, values.p_value()[0], p_value
+    p_value = np.where(np.isin(table.terms, list(estimate.withheld))[:, None], np.nan, p_value)
+    return _without_withheld(estimate, table, bounded), values.p_value()[0], p_value
 
 
 def matrix_frame(table: Coefficients, values: np.ndarray) -> pd.DataFrame:
@@ -196,6 +206,7 @@ def covariance(estimate: Estimate) -> pd.DataFrame:
         raise DataError(
             f"cov_params() is limited to {MAX_DENSE:,} coefficients, not {len(index):,}. See `bse` and `tidy()`."
         )
+    finite &= ~index.isin(estimate.withheld, "term") | index.isin([LOG_TOTAL], "part")
     root = np.where(finite, joint_root(estimate, lambda vectors: stacked(estimate, vectors)), np.nan)
     return pd.DataFrame(root.T @ root, index, index)
 
@@ -315,7 +326,7 @@ def _on_simplex(estimate: Estimate, table: Coefficients, level: float) -> pd.Dat
             draws, moves = np.split(varied, [0 if spread.draws is None else len(spread.draws)])
             moves = shares * (moves - np.sum(shares * moves, axis=-1, keepdims=True))
             varied = np.concatenate([softmax(draws, finite, -1)[1], moves])
-        values = interval(shares, varied, spread, check_level(level), shares=True)
+        values = _without_withheld(estimate, table, interval(shares, varied, spread, check_level(level), shares=True))
     columns = {name: np.where(finite, a, np.nan).ravel() for name, a in values._asdict().items() if name != "df"}
     return _frame(estimate, table, level).assign(**columns)
 

@@ -55,7 +55,9 @@ def term_tests(estimate: Estimate) -> pd.DataFrame:
 
 
 def joint_test(estimate: Estimate, terms: Any) -> Test:
-    result = _of_columns(estimate, choose(estimate.spec.design, terms, _terms(estimate)))
+    chosen = choose(estimate.spec.design, terms, _terms(estimate))
+    estimate.require_testable(chosen.names(estimate.spec.design))
+    result = _of_columns(estimate, chosen)
     if result.note:
         warn(result.note)
     return result
@@ -132,6 +134,8 @@ def _of_columns(estimate: Estimate, chosen: Chosen) -> Test:
     Flips take the differences between strata for noise, so they are cautious there.
     """
     spec = estimate.spec
+    if not estimate.withheld.keys().isdisjoint(chosen.names(spec.design)):
+        return Test(np.nan, 0, np.nan, "none: the rows' depth follows it, and zeros were replaced")
     only_wald = estimate.uncertainty.vcov == "classical" or spec.instrumented or spec.line_cluster or spec.imputed
     if only_wald or spec.strata:
         tested = coefficients.labels(estimate).get_level_values("term").isin(chosen.names(estimate.spec.design))
@@ -169,6 +173,7 @@ def _likelihood_ratio(estimate: Estimate, q: int) -> Test:
 def _wald(estimate: Estimate, matrix: np.ndarray, values: np.ndarray) -> Test:
     """Wald's statistic for `matrix @ coefficients = values`, referred to an F distribution."""
     covariance, index = estimate.require_covariance(), coefficients.labels(estimate)
+    estimate.require_testable(term for term, part in index[matrix.any(axis=0)] if part != coefficients.LOG_TOTAL)
     if len(odd := index[matrix.any(axis=0) & (coefficients.stacked_limits(estimate) != 0)]):
         names = listing(f"{term}[{part}]" for term, part in odd)
         raise DataError(f"A Wald test needs finite coefficients, and these are not: {names}. Use joint_test().")

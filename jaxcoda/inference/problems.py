@@ -9,6 +9,7 @@ import pandas as pd
 from jaxcoda.design.blanks import naming_blanks
 from jaxcoda.design.line_clusters import prepare_clustered
 from jaxcoda.design.problem import Problem
+from jaxcoda.errors import kept_notices
 from jaxcoda.estimation.estimate import Estimate
 from jaxcoda.estimation.instruments import two_stages
 from jaxcoda.estimation.penalized_fit import fit_penalized
@@ -49,15 +50,16 @@ def estimate_problem(
 def zero_sensitivity(estimate: Estimate, values: Iterable[float], composition: str | None) -> pd.DataFrame:
     tables = []
     for value, rules in varied_rules(estimate.spec.replaced, values, composition):
-        refit = estimate_problem(
-            read_again(estimate, rules),
-            estimate.uncertainty.vcov,
-            estimate.penalty,
-            estimate.max_steps,
-            debias=estimate.optimum is not None,
-        )
+        with kept_notices() as notices:
+            refit = estimate_problem(
+                read_again(estimate, rules),
+                estimate.uncertainty.vcov,
+                estimate.penalty,
+                estimate.max_steps,
+                debias=estimate.optimum is not None,
+            )
         uncertainty = dataclasses.replace(refit.uncertainty, resampling=estimate.uncertainty.resampling)
-        tables.append(tidy(refit.replace(uncertainty=uncertainty)).assign(value=value))
+        tables.append(tidy(refit.replace(uncertainty=uncertainty, notices=tuple(notices))).assign(value=value))
     return pd.concat(tables, ignore_index=True)[["value", *tables[0].columns[:-1]]]
 
 

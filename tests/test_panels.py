@@ -164,8 +164,33 @@ def test_a_dirichlets_precision_is_corrected_too(data):
     """With two rows to a unit the optimum's is twice the true 5."""
     fit = jc.fit(FORMULA, data[:300], method="dirichlet")
     assert_allclose([fit.precision, np.exp(fit.tidy_precision().estimate[0])], 5, rtol=0.15)
+    with pytest.warns(UserWarning, match="has no interval"):
+        assert fit.tidy_precision()[["std_error", "p_value", "conf_low"]].isna().all(axis=None)
+    with pytest.raises(jc.DataError, match="would be too small"):
+        jc.fit(FORMULA, data[:300], method="dirichlet", vcov="classical")
     level = panel(150, 2, lambda rng, mean: shares(rng, mean[::2].repeat(2, axis=0)))
     assert_allclose(jc.fit("a + b + c ~ 1 | unit", level, method="dirichlet").precision, 5, rtol=0.15)
+
+
+def test_overdispersion_that_the_effects_hide_is_in_the_prediction_intervals():
+    """The counts have 1.6 times the multinomial's variance, and the multinomial's intervals are too narrow."""
+
+    def counts(seed):
+        rng = np.random.default_rng(seed)
+        return panel(150, 2, lambda _, m: rng.multinomial(50, [rng.dirichlet(80 * m[i - i % 2]) for i in range(300)]))
+
+    fit, new = jc.fit("a + b + c ~ 1 | unit", counts(1), method="dirichlet_multinomial"), counts(2)
+    assert np.isnan(fit.precision) and "not determined" in fit.summary().facts["Precision"]
+    table, y = fit.predict_interval(new, kind="prediction"), new[list("abc")].to_numpy().ravel() / 50
+    assert_allclose(np.mean((table.conf_low <= y + 1e-9) & (y - 1e-9 <= table.conf_high)), 0.95, atol=0.03)
+
+
+def test_a_correction_that_misses_the_tails_is_refused():
+    """At a precision of 2 the slopes of "chi2" are a fifth too large, and the correction takes off a third of that."""
+    noisy, steady = (panel(400, 4, lambda rng, mean, k=k: rng.gamma(k * mean) + 1e-12) for k in (2, 20))
+    assert jc.fit("a + b + c ~ x | unit", steady, method="chi2").estimate.optimum is not None
+    with pytest.raises(jc.DataError, match="too biased to correct"):
+        jc.fit("a + b + c ~ x | unit", noisy, method="chi2")
 
 
 def test_a_precision_that_varies_within_short_units_is_not_reported():

@@ -154,7 +154,7 @@ class Fit(Interpretation, Tabulated):
         return coefficients.tidy(self.estimate, space, reference, basis, level)
 
     def tidy_precision(self, level: float = 0.95) -> pd.DataFrame:
-        """The coefficients of log phi in a Dirichlet or ZADR fit, laid out as `tidy`."""
+        """The coefficients of log phi in a Dirichlet or ZADR fit, laid out as `tidy`; in a short panel, no errors."""
         return coefficients.precision_tidy(self.estimate, level)
 
     def summary(self, level: float = 0.95) -> Summary:
@@ -188,8 +188,12 @@ class Fit(Interpretation, Tabulated):
 
     @property
     def precision(self) -> Any:
-        """Dirichlet's phi: a number, a Series by row if it has covariates, or `None` for other methods."""
-        return prediction.precision(self.estimate)
+        """Dirichlet's phi: a number, a Series by row if it has covariates, or `None` for other methods.
+
+        It is NaN where a short panel cannot tell it.
+        """
+        phi = prediction.precision(self.estimate)
+        return phi * np.nan if coefficients.biased_precision(self.estimate) else phi
 
     @property
     def fittedvalues(self) -> Any:

@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs when it runs."""
 
+import contextlib
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -361,7 +362,7 @@ def _as_json(fit: "jc.Fit") -> dict[str, Any]:
     facts = {name: getattr(fit, name) for name in ("formula", "nobs", "objective", "converged", "llf", "aic", "bic")}
     found = {"method": fit.method.name, **facts, "vcov": None if fit.penalty else str(fit.vcov)}
     found |= {"dropped": fit.dropped.tolist(), "coefficients": fit.tidy()}
-    if fit.estimate.spec.precision is not None and fit.estimate.model.dispersion is not None:
+    with contextlib.suppress(DataError):  # there is none, or a short panel hides it
         found["log_precision"] = fit.tidy_precision().drop(columns="part")
     if fit.estimate.spec.instrumented:
         found["first_stage"] = fit.first_stage.reset_index()

@@ -18,6 +18,7 @@ from jaxcoda.estimation.estimate import Estimate
 from jaxcoda.estimation.vcov import NeweyWest
 from jaxcoda.inference.delta import evaluate
 from jaxcoda.inference.intervals import Estimates, critical_value
+from jaxcoda.inference.short_panels import is_short
 from jaxcoda.inference.textbook import row_leverage
 from jaxcoda.losses.base import NewRows
 from jaxcoda.special import centered, is_whole
@@ -181,7 +182,10 @@ def _new_row(estimate: Estimate, at: Points, mean: Estimates, newdata: Any, leve
         return shares - np.hypot(noise, shares - mean.conf_low), shares + np.hypot(noise, mean.conf_high - shares)
     own = estimate.values(at, _precision_rows(estimate, at, newdata))[1]
     new = NewRows(shares.T, None if own is None else np.exp(own[0]), _new_totals(estimate, at, newdata))
-    if (bounds := estimate.spec.family.loss.quantiles(fit, new, tails)) is None:
+    # A short panel's effects take up much of the overdispersion of counts, but the residuals allow for their leverage.
+    loss = estimate.spec.family.loss
+    hidden = loss.reads_totals and estimate.spec.precision and is_short(fit.columns, len(fit.rows.weights))
+    if hidden or (bounds := loss.quantiles(fit, new, tails)) is None:
         bounds = _from_residuals(estimate, new.shares, new.totals, tails)
     with np.errstate(all="ignore"):
         shifts = logit(bounds.mT) - logit(shares)

@@ -103,7 +103,8 @@ def _at_limit(setup: Setup, solution: Solution, max_steps: int | None) -> tuple[
     if not limit.converged or worse:
         return None
     warn(
-        "The counts vary no more than a multinomial's do, so the precision is infinite and the fit is the multinomial."
+        "The counts vary no more than a multinomial's do around the fitted shares, so the fit is the multinomial, in "
+        "which the precision is infinite."
     )
     spec = dataclasses.replace(setup.spec, family=dataclasses.replace(setup.spec.family, loss=loss))
     return setup.replace(spec=spec, loss=loss, rows=rows, template=template), limit

@@ -28,7 +28,8 @@ TOLERATED_ERRORS = 0.5
 """A bias of so many standard errors is accepted. A 95% interval then still covers 92%."""
 
 PRECISION_WITHIN = "The precision varies within the levels of"
-"""How a short panel's warning begins, for which `tidy_precision` refuses."""
+PRECISION_HIDDEN = "The precision cannot be told from the effects of"
+"""How the warnings begin of a short panel whose precision is not reported."""
 
 
 def fit_warnings(setup: Setup, vcov: Any) -> Iterator[str]:

@@ -10,10 +10,10 @@ from jaxcoda.design.blocks import Block
 from jaxcoda.design.compositions import coordinates
 from jaxcoda.design.factors import Composition
 from jaxcoda.design.lines import WITHIN
-from jaxcoda.errors import DataError, check_level, unknown
+from jaxcoda.errors import DataError, check_level, unknown, warn
 from jaxcoda.estimation.estimate import Estimate
-from jaxcoda.estimation.uncertainty import Mix
-from jaxcoda.estimation.warnings import PRECISION_WITHIN
+from jaxcoda.estimation.uncertainty import Mix, Uncertainty
+from jaxcoda.estimation.warnings import PRECISION_HIDDEN, PRECISION_WITHIN
 from jaxcoda.inference.intervals import Estimates, interval, student
 from jaxcoda.inference.inverses import MAX_DENSE
 from jaxcoda.inference.unpinned import Limit
@@ -25,6 +25,11 @@ SPACES = ("clr", "alr", "ilr", "simplex")
 SHARED = "(all)"
 """The part of a coefficient that all parts share."""
 LOG_TOTAL = "log_total"
+
+ROUGH_PRECISION = (
+    "A short panel's precision has no interval: its correction can leave a bias of a tenth or more, which more "
+    "units do not shrink."
+)
 
 
 class Coefficients(NamedTuple):
@@ -273,15 +278,20 @@ def tidy(
 
 
 def biased_precision(estimate: Estimate) -> str | None:
-    return next((notice for notice in estimate.notices if notice.startswith(PRECISION_WITHIN)), None)
+    return next(
+        (notice for notice in estimate.notices if notice.startswith((PRECISION_WITHIN, PRECISION_HIDDEN))), None
+    )
 
 
 def precision_tidy(estimate: Estimate, level: float) -> pd.DataFrame:
     design = estimate.spec.precision
+    if reason := biased_precision(estimate):
+        raise DataError(reason)
     if design is None or estimate.model.dispersion is None:
         raise DataError(f"This {estimate.spec.family.name!r} fit has no precision to estimate.")
-    if reason := biased_precision(estimate):
-        raise DataError(f"{reason} Use terms that are constant within those levels, or pass debias=False.")
+    if estimate.optimum is not None:
+        warn(ROUGH_PRECISION)
+        estimate = estimate.replace(uncertainty=Uncertainty(missing=ROUGH_PRECISION))
     return _frame(estimate, Coefficients(design.columns, ["log_precision"], lambda model: model.dispersion.coef), level)
 
 

@@ -7,7 +7,7 @@ from jaxcoda.estimation.estimate import Estimate, Optimum
 from jaxcoda.estimation.penalized_fit import fit_penalized
 from jaxcoda.estimation.setup import Setup
 from jaxcoda.estimation.unpenalized import frozen
-from jaxcoda.estimation.warnings import PRECISION_WITHIN
+from jaxcoda.estimation.warnings import PRECISION_HIDDEN, PRECISION_WITHIN, TOLERATED_ERRORS
 from jaxcoda.inference.computed import Computed
 from jaxcoda.inference.leverage import Cells
 from jaxcoda.inference.pairwise import both_parts
@@ -25,6 +25,10 @@ class Bias:
 
     With T rows to a unit, whose effect has the variance v, the bias is of the order of v of the slopes, and what the
     analytic correction leaves is of the order of v / (T - 1). It is at most a half, as with two choices to a unit.
+
+    That holds for KL and the likelihoods. Any other loss's bias rests on tails of the noise that a unit's few rows do
+    not show, and reaches v. Its correction counts only for what it takes off the slopes, and since that bound is met,
+    it must lie within `TOLERATED_ERRORS` of their noise.
     """
 
     def __init__(self, panel: ShortPanel, estimate: Estimate) -> None:
@@ -35,7 +39,8 @@ class Bias:
         of_row = 4 * np.sum((np.sqrt(y) - np.sqrt(self.shares)) ** 2 @ fit.rows.weights) * len(self.units) / spare
         self.variance, self.spare_rows = of_row * levels / len(self.units), spare / levels
         self.noise = of_row / len(self.units) * max(estimate.columns - levels, 1)
-        self.slopes = self.size(fit.fitted)
+        self.logits, self.slopes = fit.fitted, self.size(fit.fitted)
+        self.rests_on_tails = not (panel.setup.loss.classical or panel.setup.loss.canonical)
 
     def size(self, logits: Cells) -> float:
         units, weights = self.units, self.weights
@@ -48,7 +53,8 @@ class Bias:
 
     def is_tolerable(self, fraction: float) -> bool:
         """Whether this fraction of the slopes is small, or within their noise."""
-        return fraction <= TOLERATED or fraction**2 * self.slopes <= self.noise
+        errors = TOLERATED_ERRORS if self.rests_on_tails else 1
+        return fraction <= TOLERATED or fraction**2 * self.slopes <= errors**2 * self.noise
 
     @property
     def is_negligible(self) -> bool:
@@ -57,7 +63,11 @@ class Bias:
     def is_removed_by(self, step: Cells) -> bool:
         """Not by a change of the logits that is over half the slopes, noise aside."""
         small = self.size(step) <= self.slopes / 4 + 4 * self.noise
-        return small and self.is_tolerable(self.variance / self.spare_rows)
+        left = self.variance / self.spare_rows
+        if self.rests_on_tails:
+            removed = 1 - np.sqrt(self.size(self.logits + step) / (self.slopes + 1e-300))
+            left = max(left, self.variance - removed)
+        return small and self.is_tolerable(left)
 
 
 def debiased(estimate: Estimate) -> Estimate:
@@ -73,7 +83,7 @@ def debiased(estimate: Estimate) -> Estimate:
         if panel.correction == "pairwise" or Bias(panel, estimate).is_removed_by(
             sampling.step.eta(setup.rows).linear[:, : setup.sample.n]
         ):
-            _check_precision(panel)
+            _check_precision(panel, plain.vcov, corrected=True)
             model = frozen(setup.restore(unflatten(optimum, sampling.corrected)))
             return estimate.replace(
                 model=model, uncertainty=uncertainty, optimum=Optimum(estimate.model, plain, panel.correction)
@@ -84,17 +94,38 @@ def debiased(estimate: Estimate) -> Estimate:
             f"{setup.spec.family.name!r} fit are too biased to correct. Use method='kl' with one such factor and no "
             "nests, or 'logratio'; or pass debias=False for the uncorrected slopes, whose effects in share points hold."
         )
+    _check_precision(panel, plain.vcov, corrected=False)
     return estimate
 
 
-def _check_precision(panel: ShortPanel) -> None:
-    """A unit's effect leans toward its more precise rows, which the correction does not undo."""
-    if (columns := panel.setup.rows.dispersion) is not None:
-        for label, codes in panel.factors.items():
-            own = columns[:, : len(codes)]
-            if np.abs(own - own[:, np.unique(codes, return_index=True)[1][codes]]).max() > 1e-9:
-                warn(f"{PRECISION_WITHIN} {label}, whose few rows bias its coefficients. They are not reported.")
-                return
+def _check_precision(panel: ShortPanel, vcov: object, corrected: bool) -> None:
+    """Refuse the classical errors that rest on a biased precision, and warn of one that is not reported.
+
+    The units' effects take up 1 / T of the noise, which may be all the overdispersion of counts: an infinite precision
+    has no correction. And an effect leans toward its unit's more precise rows, which the correction does not undo.
+    """
+    if panel.setup.spec.precision is None:
+        return
+    factors, taken = listing(panel.factors), max(map(np.max, panel.factors.values())) / panel.setup.sample.n
+    if vcov == "classical" and 1 - np.sqrt(1 - taken) > TOLERATED:
+        raise DataError(
+            f"With so few rows to each level of {factors}, their effects hide some of the noise, and the classical "
+            f"errors of this {panel.setup.spec.family.name!r} fit would be too small. Use the default `vcov`."
+        )
+    if (columns := panel.setup.rows.dispersion) is None or not corrected:
+        warn(
+            f"{PRECISION_HIDDEN} {factors}, whose few rows let them hide some of the noise. It is not reported, and "
+            "the slopes and their default errors do not need it."
+        )
+        return
+    for label, codes in panel.factors.items():
+        own = columns[:, : len(codes)]
+        if np.abs(own - own[:, np.unique(codes, return_index=True)[1][codes]]).max() > 1e-9:
+            warn(
+                f"{PRECISION_WITHIN} {label}, whose few rows bias its coefficients. They are not reported. Use terms "
+                "that are constant within those levels, or pass debias=False."
+            )
+            return
 
 
 def penalized(setup: Setup, penalty: ElasticNet, max_steps: int | None, near: np.ndarray | None = None) -> Estimate:

@@ -83,7 +83,7 @@ class ShortPanel(NamedTuple):
             return None
         sizes = max(map(np.bincount, short.values()), key=len)
         others, pairs = own + setup.absorbed - len(sizes), int(sizes @ (sizes - 1)) // 2
-        unbiased = setup.by_part is None and setup.template.dispersion is None
+        unbiased = setup.by_part is None and setup.spec.precision is None
         if others + (not setup.loss.separable) <= 0 and unbiased:  # Cox's columns lack the constant
             return None
         if not setup.loss.separable:
@@ -93,7 +93,7 @@ class ShortPanel(NamedTuple):
             )
         columns = others + (0 if setup.by_part is None else len(setup.by_part.cells))
         size = columns * len(setup.rows.y)
-        affordable = pairs <= MAX_PAIRS * n and size <= DENSE_LIMIT and pairs * size**2 <= MAX_WORK
+        affordable = pairs <= MAX_PAIRS * n and 0 < size <= DENSE_LIMIT and pairs * size**2 <= MAX_WORK
         if len(short) > 1 or not affordable or size * count(setup.template) > MAX_VALUES:
             correction = "analytic"
         return cls(setup, short, correction, frozenset(spanned | short.keys()))

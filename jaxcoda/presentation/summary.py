@@ -12,7 +12,7 @@ import pandas as pd
 from jaxcoda.design.frames import numbers
 from jaxcoda.design.specification import Sample, Specification
 from jaxcoda.effects import prediction
-from jaxcoda.errors import listing
+from jaxcoda.errors import collect_notices, listing
 from jaxcoda.estimation.estimate import Estimate
 from jaxcoda.estimation.measures import Measures, ranking
 from jaxcoda.inference import coefficients
@@ -77,8 +77,9 @@ def summarize(estimate: Estimate, measures: Measures, facts: dict[str, str], lev
     if measures.llf is not None:
         found["Likelihood"] = f"log {measures.llf:.3f}, AIC {measures.aic:.3f}, BIC {measures.bic:.3f}"
     varies = phi is not None and phi.columns != ["Intercept"] and estimate.model.dispersion is not None
+    biased = coefficients.biased_precision(estimate)
     if phi is not None and not varies:
-        found["Precision"] = f"{prediction.precision(estimate):.5g}"
+        found["Precision"] = "not determined (see below)" if biased else f"{prediction.precision(estimate):.5g}"
     explained = "undefined" if np.isnan(measures.rsquared) else f"{measures.rsquared:.3f}"
     error = f"{100 * measures.error:.3g} points" if measures.geometry else f"{measures.error:.4g}"
     error += " in the log shares" * bool(estimate.lines and not measures.geometry)
@@ -107,9 +108,11 @@ def summarize(estimate: Estimate, measures: Measures, facts: dict[str, str], lev
                 replaced.count
             )
     tables = short_panels.share_points(estimate, level) | _tables(estimate, level)
-    if varies and not coefficients.biased_precision(estimate):
-        tables["Log precision"] = coefficients.precision_tidy(estimate, level).drop(columns="part")
+    if varies and not biased:
+        with collect_notices():  # they are among the notes
+            tables["Log precision"] = coefficients.precision_tidy(estimate, level).drop(columns="part")
     notes = [*filter(None, [reason, facts.get("Note"), facts.get("Counts")]), *estimate.notices, *_nest_notes(estimate)]
+    notes += [coefficients.ROUGH_PRECISION] * bool(phi and estimate.optimum and not biased)
     notes += [short_panels.ASSUMPTION] * (estimate.optimum is not None) + demand_notes(estimate)
     tables = {title: without_blank_columns(table) for title, table in tables.items() if len(table)}
     return Summary(found, tables, notes, dict(_shortened(estimate, *entry) for entry in tables.items()))

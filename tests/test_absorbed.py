@@ -117,3 +117,35 @@ def test_effects_that_cut_across_clusters_share_their_noise(dense):
         fit(f"log(a) ~ x {years}", DATA, cluster="unit") for fit, years in ((jc.fit, "| year"), (dense, "+ C(year)"))
     ]
     assert_allclose(*(fit.scenario("x", DATA, h=[0]).std_error for fit in fits), rtol=0.15)
+
+
+def treated_panel():
+    data = DATA.assign(ever=1 * (DATA.unit < 20), after=1 * (DATA.year >= 3))
+    return data.assign(post=data.ever * data.after, before=1 - data.after)
+
+
+@pytest.mark.filterwarnings("ignore:A part that is zero")
+def test_a_coefficient_that_runs_off_with_the_units_effects_is_refused():
+    data = treated_panel()
+    with pytest.raises(jc.DataError, match="no finite optimum: nothing holds the coefficients of 'b'"):
+        jc.fit("a + b + c ~ post | unit + year", data.assign(b=data.b * (data.post == data.ever)))
+
+
+@pytest.mark.filterwarnings("ignore:A part that is zero")
+def test_effects_that_run_off_by_themselves_leave_the_slopes():
+    """Early units lack b in late years, and late units are seen only then."""
+    data = DATA.query("unit < 20 or year >= 3")
+    data = data.assign(b=data.b * ((data.unit >= 20) | (data.year < 3)))
+    fit = jc.fit("a + b + c ~ x | unit + year", data, debias=False)
+    limit = jc.fit("a + b + c ~ x | unit + year", data, debias=False, available="nonzero")
+    assert_allclose(fit.params, limit.params, atol=1e-6)
+
+
+def test_a_column_whose_own_term_is_absorbed_has_an_effect_only_in_chosen_rows():
+    data = treated_panel()
+    fit, dummy = (jc.fit(f"a + b + c ~ {term} | unit + year", data) for term in ("ever:after", "post"))
+    with pytest.raises(jc.DataError, match="'ever' is constant within each level of unit"):
+        fit.contrasts("ever")
+    on_the_treated = dummy.contrasts("post", at=data.query("post == 1")).estimate
+    assert_allclose(fit.contrasts("ever", at=data.query("post == 1")).estimate, on_the_treated)
+    assert_allclose(fit.summary().tables["Average effects in share points"].estimate[:3], 100 * on_the_treated)

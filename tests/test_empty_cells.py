@@ -80,3 +80,24 @@ def test_a_by_part_interaction_loses_its_empty_cells():
 
 def test_a_penalty_determines_the_empty_cells():
     assert len(prepare("y ~ post:C(start):C(year)", PANEL, penalized=True).spec.design.columns) == 13
+
+
+def test_coefficients_that_compare_with_an_empty_cell_are_not_reported():
+    data = PANEL.query("not (start == 3 and year == 0)")
+    with pytest.warns(UserWarning, match=r"C\(start\)\[T.3\].* would compare"):
+        fit = jc.fit("y ~ C(start) * C(year)", data, vcov="classical")
+    table, whole = fit.tidy().set_index("term"), jc.fit("y ~ C(start) * C(year)", PANEL, vcov="classical").params.y
+    needy = table.index.str.contains("T.3]:", regex=False) | (table.index == "C(start)[T.3]")
+    assert table[needy].drop(columns="part").isna().all(axis=None)
+    assert_allclose(table.estimate[~needy], whole[table.index[~needy]])
+    with pytest.warns(UserWarning, match="would compare"):
+        assert fit.term_tests().df.tolist() == [0, 3, 5]
+
+
+def test_an_event_study_without_its_base_period_has_no_coefficients():
+    data = PANEL.assign(ever=1 * (PANEL.start == 3)).query("not (ever == 1 and year == 2)")
+    with pytest.warns(UserWarning, match="would compare"):
+        fit = jc.fit("x + z ~ ever:C(year, Treatment(2)) | unit + year", data, method="logratio")
+    assert fit.params.isna().all(axis=None)
+    with pytest.raises(jc.DataError, match="would compare"):
+        fit.changed_parts(fit.params.index[0])

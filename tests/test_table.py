@@ -139,3 +139,12 @@ def test_the_effects_on_two_scalar_responses_share_their_line(lake):
     table = jc.table(effects)
     assert table.header[1] == ["", "sand", "clay"]
     assert table.body[0] == ["depth", *(f"{own.estimate[0]:.3f}" for own in effects)]
+
+
+def test_the_lines_of_changed_parts_name_their_contrast(lake):
+    fit = jc.fit("sand + silt + clay ~ g", lake.assign(g=np.resize(list("abc"), len(lake))), method="logratio")
+    changes = fit.changed_parts("g")
+    assert all(contrast in str(jc.table(changes)) for contrast in changes.contrast)
+    assert "no stars: (2)." in str(jc.table([changes, fit.contrasts("g")]))
+    against = fit.changed_parts("g[b]", reference="clay")
+    assert against.q_value[:2].max() == against.p_value[:2].max() and against.q_value.min() <= 2 * against.p_value.min()

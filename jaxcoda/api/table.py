@@ -9,6 +9,7 @@ import pandas as pd
 
 from jaxcoda.errors import DataError, check_count
 from jaxcoda.estimation.estimate import Estimate
+from jaxcoda.inference.coefficients import SHARED
 from jaxcoda.presentation import side_by_side
 from jaxcoda.presentation.formats import ModelTable
 from jaxcoda.presentation.selection import find_parts, look_up
@@ -113,6 +114,8 @@ def table(
     note = "Confidence intervals in brackets." if intervals else "Standard errors in parentheses."
     if stars and any("p_value" in own.lines for own in columns):
         note += "".join(f" {'*' * count} p < {p}" for count, p in enumerate(STARS, 1))
+        if untested := [str(name) for name, own in zip(fits, columns, strict=True) if "p_value" not in own.lines]:
+            note += f". These columns have no p-values, and so no stars: {', '.join(untested)}."
     return ModelTable(header, body, footer, stubs, note * any(own.lines["conf_low"].notna().any() for own in columns))
 
 
@@ -142,7 +145,9 @@ def _headings(columns: Sequence[TableColumn], label: Callable[[str], str]) -> li
         name: {frozenset(own.parts) for own, same in zip(columns, names, strict=True) if same == name} for name in names
     }
     return [
-        f"{name} ({', '.join(map(label, own.parts))})" if name and len(meanings[name]) > 1 else name
+        f"{name} ({', '.join(map(label, own.parts))})"
+        if name and len(meanings[name]) > 1 and own.parts != (SHARED,)
+        else name
         for name, own in zip(names, columns, strict=True)
     ]
 

@@ -2,7 +2,8 @@
 
 A term with all its lower-order terms spans one column for each cell. An empty cell's column is 0 in the rows fitted,
 so it ties the coded columns together, and one of those must go. Under a coding without a base level it is the cell's
-own. Whichever goes, the fit is the same, and only a row in that cell has no prediction.
+own. Whichever goes, the fit is the same, and only a row in that cell has no prediction. The other columns of the tie
+then make other comparisons than their names say, so their coefficients are not reported.
 """
 
 import functools
@@ -43,6 +44,19 @@ def without_empty(blocks: Sequence[Block], factors: Factors, nonzero: Nonzero) -
                 positions = None if marks.all() else tuple(np.flatnonzero(marks).tolist())
                 kept.append(block._replace(columns=range(start, start := start + size), kept=positions))
     return kept, empty
+
+
+def undetermined(empty: Sequence[Block], blocks: Sequence[Block], factors: Factors) -> list[str]:
+    """The columns whose coefficients, as they are named, would need a row in an empty cell."""
+    found: list[str] = []
+    for cells in empty:
+        names = [name for name, _ in cells.factors]
+        sizes = [len(factors[name].names(False)) for name in names]
+        levels = dict(zip(names, np.unravel_index(np.array(cells.kept), sizes, order="F"), strict=True))
+        for block in (block for block in blocks if dict(block.factors).keys() <= levels.keys()):
+            ties = np.broadcast_to(_coordinates(block, levels, factors), (len(block.columns), len(cells.columns)))
+            found += itertools.compress(column_names(block, factors), (np.abs(ties) > 1e-10).any(axis=1))
+    return list(dict.fromkeys(found))
 
 
 def check_reached(empty: Sequence[Block], factors: Factors, nonzero: Nonzero, index: pd.Index) -> None:

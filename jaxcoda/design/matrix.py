@@ -25,7 +25,7 @@ from jaxcoda.design.blocks import (
 from jaxcoda.design.by_part import ByPartFactor, Cells, as_column, read_cells
 from jaxcoda.design.columns import Columns
 from jaxcoda.design.compositions import locate, read_amounts
-from jaxcoda.design.empty import Nonzero, check_reached, without_empty
+from jaxcoda.design.empty import Nonzero, check_reached, undetermined, without_empty
 from jaxcoda.design.expressions import Variables
 from jaxcoda.design.factors import Categorical, Composition, Factor, Numeric, learn_factor
 from jaxcoda.design.formula import PART, Names, Source, Term
@@ -213,6 +213,11 @@ class Design:
     def terms(self) -> dict[str, list[int]]:
         """The columns of each formula term, in the formula's order."""
         return term_columns(self.blocks)
+
+    @functools.cached_property
+    def undetermined(self) -> list[str]:
+        """The columns that compare with an empty cell, as all of an event study's do if its base period has none."""
+        return undetermined(self.empty, [*self.blocks, *(self.by_part.blocks if self.by_part else ())], self.factors)
 
     @property
     def categorical(self) -> list[Categorical]:

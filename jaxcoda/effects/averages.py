@@ -30,7 +30,9 @@ class Groups(NamedTuple):
 
     def less_first(self) -> "Groups":
         """Each later group less the first."""
-        _, _, terms, signs = self.sums
+        weights, sets, terms, signs = self.sums
+        if not weights[sets[0]].any():
+            raise DataError("difference=True compares with the first group, whose rows have weight 0. Leave them out.")
         if len(terms) < 2:
             raise DataError("difference=True compares groups, and these rows have only one. Choose another `by`.")
         terms, signs = (np.hstack(np.broadcast_arrays(a[1:], sign * a[:1])) for a, sign in ((terms, 1), (signs, -1)))

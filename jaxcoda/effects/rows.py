@@ -51,6 +51,7 @@ class Request:
         selected: The positions of the response's parts that are wanted, or `None` for all.
         logarithmic: Whether log shares are wanted, which unlike shares need a short panel's corrected slopes.
         ratio: Whether the model gives an outcome's linear predictor, whose changes a table shows as ratios.
+        chosen: Whether the user chose or grouped the rows.
     """
 
     estimate: Estimate
@@ -61,6 +62,7 @@ class Request:
     selected: Int[np.ndarray, " m"] | None = None
     logarithmic: bool = False
     ratio: bool = False
+    chosen: bool = False
 
     @property
     def source(self) -> Estimate:
@@ -98,7 +100,22 @@ class Request:
         )
 
     def variable(self, name: Any) -> Variable:
-        return find(self.estimate, name, self.rows)
+        variable = find(self.estimate, name, self.rows)
+        if not self.chosen and (reason := variable.why_partial):
+            raise DataError(f"{reason} Give `at` those rows, such as the treated ones; or group the rows with `by`.")
+        return variable
+
+    def where_acting(self, variable: Variable) -> "Request":
+        """For a variable whose effect is partial, the average over the rows in which one of its terms is not 0."""
+        if not variable.why_partial:
+            return self
+        rows = self.rows
+        acting = np.zeros(len(rows.frame), bool)
+        for block, _ in variable.blocks:
+            cells = (rows.design.factors[n].encode(rows.variables, rows.frame.index, r) for n, r in block.factors)
+            acting |= np.all([own.reshape(-1, len(acting)).any(axis=0) for own in cells], axis=0)
+        weights = rows.weights * acting
+        return dataclasses.replace(self, rows=dataclasses.replace(rows, weights=weights / weights.sum()))
 
     def require_testable(self, variable: Variable) -> None:
         """Refuse the effect of a variable that enters a withheld term."""
@@ -181,7 +198,9 @@ def request(
     level = None if level is None else check_level(level)
     rows = read_rows(estimate, at, available, "aggregate" if aggregate else bool(average))
     groups = None if by is None else Groups.of(group_keys(estimate, at, rows, by), rows.weights)
-    return Request(estimate, rows, bool(average), level, groups.less_first() if groups and difference else groups)
+    groups = groups.less_first() if groups and difference else groups
+    chosen = by is not None or not (at is None or isinstance(at, str))
+    return Request(estimate, rows, bool(average), level, groups, chosen=chosen)
 
 
 def read_rows(estimate: Estimate, at: Any, available: Any, average: Average, what: str = "at") -> Points:

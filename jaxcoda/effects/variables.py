@@ -12,15 +12,18 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float
 
+from jaxcoda.design.blocks import Block
 from jaxcoda.design.by_part import ByPartFactor
 from jaxcoda.design.factors import Categorical
 from jaxcoda.design.formula import Source
+from jaxcoda.design.frames import combinations
 from jaxcoda.design.long import wide_names
 from jaxcoda.design.moves import Move
 from jaxcoda.design.points import Average, Points, points
 from jaxcoda.design.tracing import RowMap
 from jaxcoda.errors import DataError, listing, unknown
 from jaxcoda.estimation.estimate import Estimate
+from jaxcoda.models.absorbed import is_nested
 
 FEW = 12
 """A column with up to this many distinct values is taken value by value."""
@@ -129,6 +132,31 @@ class Variable:
         if blockers := self.row_map.blockers(self.row_map.slots.aliases(marked)):
             return f"has no derivative in {listing(self.example.design.factors[name].label for name in blockers)}"
         return "is a 0/1 column" if self.binary else None
+
+    @functools.cached_property
+    def blocks(self) -> list[tuple[Block, bool]]:
+        """The blocks of the design that read it, each with whether it reads nothing else."""
+        design = self.example.design
+        blocks = [*design.blocks, *(design.by_part.blocks if design.by_part else ())]
+        read = ({source for name, _ in b.factors for source in design.names.used(name).values()} for b in blocks)
+        return [(block, len(own) == 1) for block, own in zip(blocks, read, strict=True) if self.source in own]
+
+    @functools.cached_property
+    def why_partial(self) -> str | None:
+        """If it has no term of its own because a factor's levels take that term's place, a sentence on that."""
+        if not self.sampled or self.by_part or not self.blocks or any(alone for _, alone in self.blocks):
+            return None
+        design, frame = self.example.design, self.example.frame
+        factors = [(factor.label, factor.codes(self.example.variables, frame.index)) for factor in design.absorbed]
+        values = combinations([frame[name] for name in self.source.columns])[0]
+        for label, codes in [*factors, *design.main_factors(frame)]:
+            if is_nested(codes, values):
+                terms = listing(dict.fromkeys(block.term for block, _ in self.blocks))
+                return (
+                    f"{self.name!r} is constant within each level of {label}, whose effects hold any difference it "
+                    f"makes by itself. The fit has only what it adds through {terms}, in the rows where that is not 0."
+                )
+        return None
 
     @functools.cached_property
     def _slots(self) -> Float[np.ndarray, "D S"]:

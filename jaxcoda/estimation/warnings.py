@@ -1,6 +1,6 @@
 """What a user should be told about a fit that converged."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -37,9 +37,18 @@ def fit_warnings(setup: Setup, vcov: Any) -> Iterator[str]:
         yield setup.pinned.notice(setup.spec.response.parts, [factor.label for factor in setup.spec.design.absorbed])
     if notice := limit_notice(setup.spec, setup.template):
         yield notice
+    if columns := setup.spec.design.undetermined:
+        yield f"{needs_empty_cell(columns)} Such coefficients are NaN."
     if vcov != "classical":
         yield from _resting_on_few(setup, vcov)
     yield from _following_depth(setup)
+
+
+def needs_empty_cell(columns: Iterable[str]) -> str:
+    return (
+        f"No row lies in a cell of an interaction with which {listing(columns)} would compare. Choose base levels that "
+        "have rows, as in C(site, Treatment('B')); or use contrasts(), with `at` the rows whose cells were fitted."
+    )
 
 
 def rests_on_few(shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

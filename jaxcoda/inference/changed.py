@@ -12,7 +12,7 @@ from jaxcoda.design.frames import as_names
 from jaxcoda.errors import DataError, check_level, unknown
 from jaxcoda.estimation.covariance import Errors
 from jaxcoda.estimation.estimate import Estimate
-from jaxcoda.estimation.warnings import FOLLOWS_DEPTH
+from jaxcoda.estimation.warnings import FOLLOWS_DEPTH, needs_empty_cell
 from jaxcoda.inference import coefficients
 from jaxcoda.inference.intervals import Estimates, interval, student
 from jaxcoda.inference.terms import combination, factor_levels
@@ -39,7 +39,8 @@ def changed_parts(estimate: Estimate, term: str, reference: Any, adjust: Any, le
     best = np.nan_to_num(found[:, -1], nan=2).argmin(axis=0)
     table = pd.DataFrame(found[best, :, np.arange(len(parts))], columns=[*Estimates._fields[:4], "p_value"])
     table["p_value"] = table["q_value"] = np.minimum(len(names) * table["p_value"], 1)
-    if adjust != "none" and (tested := table["p_value"].notna()).any():
+    tested = table["p_value"].notna() & (table["std_error"] != 0)  # a lone reference is no test
+    if adjust != "none" and tested.any():
         table.loc[tested, "q_value"] = q_values(table["p_value"][tested].to_numpy(), dependent=adjust == "BY")
     table.insert(0, "part", list(parts))
     return table if len(names) == 1 else table.assign(contrast=np.array(names)[best])
@@ -69,6 +70,8 @@ def _contrasts(estimate: Estimate, term: str) -> tuple[list[str], Combinations]:
     if len(levels) < 3 and np.count_nonzero(np.any(list(levels.values()), axis=0)) < 2:
         pairs = {term: combination(design, term)}
     combinations = np.array(list(pairs.values()))
+    if needy := [name for name in np.compress(combinations.any(axis=0), design.columns) if name in design.undetermined]:
+        raise DataError(needs_empty_cell(needy))
     if _is_level(estimate, combinations[0]):
         raise DataError(
             f"{term!r} measures how abundant each part is, not how it changed. Fit the formula with its intercept, "

@@ -57,6 +57,18 @@ class Coefficients(NamedTuple):
 
 def main_table(estimate: Estimate) -> Coefficients:
     """The clr coefficients, or those of a scalar response."""
+    return _determined(estimate, _main_table(estimate))
+
+
+def _determined(estimate: Estimate, table: Coefficients) -> Coefficients:
+    """With NaN for each term that compares with an empty cell."""
+    if not (columns := estimate.spec.design.undetermined):
+        return table
+    marks = np.where(np.isin(table.terms, columns), np.nan, 0)
+    return table._replace(limits=table.limits + np.outer(marks, np.ones(len(table.parts))))
+
+
+def _main_table(estimate: Estimate) -> Coefficients:
     spec, limits = estimate.spec, estimate.limits
     if spec.family.nests is not None:
         raise DataError("A nested fit has no single coefficient matrix. See `tidy()` and `dissimilarity`.")
@@ -84,7 +96,8 @@ def params_table(estimate: Estimate) -> Coefficients:
         return table
     if any(by_part.each):
         raise DataError("Every term of this fit is by-part, so it has no matrix of clr coefficients. See `tidy()`.")
-    return Coefficients(by_part.columns, [SHARED], lambda model: model.by_part.shared[..., None], "by_part")
+    shared = Coefficients(by_part.columns, [SHARED], lambda model: model.by_part.shared[..., None], "by_part")
+    return _determined(estimate, shared)
 
 
 def by_part_tables(estimate: Estimate) -> list[Coefficients]:
@@ -100,7 +113,7 @@ def by_part_tables(estimate: Estimate) -> list[Coefficients]:
             each, row = design.by_part.each[c], own.order.tolist().index(c)
             parts, at = ([design.parts[j] for j in covered], covered) if each else ([SHARED], [0])
             found.append(Coefficients([design.by_part.columns[c]], parts, _by_part_reader(row, at), "by_part"))
-    return found
+    return [_determined(estimate, table) for table in found]
 
 
 def tables(estimate: Estimate) -> list[Coefficients]:
@@ -108,15 +121,19 @@ def tables(estimate: Estimate) -> list[Coefficients]:
     family, design, parts = estimate.spec.family, estimate.spec.design, estimate.spec.response.parts
     if family.nests is None:
         total = Coefficients(design.columns, [LOG_TOTAL], lambda model: model.dispersion.coef, span=design.spans[0])
-        return [main_table(estimate), *by_part_tables(estimate), *[total] * family.loss.models_total]
+        return [
+            main_table(estimate),
+            *by_part_tables(estimate),
+            *[_determined(estimate, total)] * family.loss.models_total,
+        ]
     link: Any = family.link
     (first, x), (last, z) = ((span, [design.columns[i] for i in span]) for span in (design.spans[0], design.spans[-1]))
     inside = [parts[j] for j in link.inner_parts]
     nests = [f"{label} nest" if label in inside else label for label in family.labels[:-1]]  # labels must be unique
     lambdas = [family.labels[b] for b in link.branching]
     return [
-        Coefficients(x, inside, lambda model: model.dense.coef, "within", span=first),
-        Coefficients(z, nests, lambda model: model.between.coef, "between", span=last),
+        _determined(estimate, Coefficients(x, inside, lambda model: model.dense.coef, "within", span=first)),
+        _determined(estimate, Coefficients(z, nests, lambda model: model.between.coef, "between", span=last)),
         *by_part_tables(estimate),
         Coefficients(
             ["dissimilarity"], lambdas, lambda model: model.dissimilarity.value[..., None, :], "dissimilarity"
@@ -171,10 +188,10 @@ def variation(estimate: Estimate, read: Callable[[Any], np.ndarray], jointly: bo
 
 def estimates(estimate: Estimate, table: Coefficients, level: float = 0.95) -> Estimates:
     if table.terms and table.mix is not None and (errors := estimate.uncertainty.each_part(table.mix)) is not None:
-        return _without_withheld(estimate, table, student(table.read(estimate.model), errors, check_level(level)))
-    values = interval(
-        table.read(estimate.model), variation(estimate, table.read), estimate.covariance, check_level(level)
-    )
+        values = student(table.read(estimate.model), errors, check_level(level))
+    else:
+        varied = variation(estimate, table.read)
+        values = interval(table.read(estimate.model), varied, estimate.covariance, check_level(level))
     if np.any(limits := table.limits):
         values = Estimates(values.estimate + limits, *(np.where(limits == 0, a, np.nan) for a in values[1:]))
     return _without_withheld(estimate, table, values)
@@ -196,7 +213,8 @@ def tested(estimate: Estimate, table: Coefficients, level: float = 0.95) -> tupl
     limit = Limit.of(estimate.model, estimate.absences, np.eye(len(table.terms)))
     full, finite = estimate.model.dense.full, estimate.limits == 0
     center = np.sum(full * finite, axis=1, keepdims=True) / np.maximum(finite.sum(axis=1, keepdims=True), 1)
-    bounded, p_value = limit.mixed(table.ratios, estimate.limits).apply(values, table.ratios(full - center), level)
+    limit = limit.mixed(table.ratios, main_table(estimate).limits)
+    bounded, p_value = limit.apply(values, table.ratios(full - center), level)
     p_value = np.where(np.isin(table.terms, list(estimate.withheld))[:, None], np.nan, p_value)
     return _without_withheld(estimate, table, bounded), values.p_value()[0], p_value
 

@@ -12,6 +12,7 @@ from jaxcoda.design.lines import WITHIN
 from jaxcoda.errors import DataError, listing, warn
 from jaxcoda.estimation.estimate import Estimate
 from jaxcoda.estimation.vcov import NeweyWest
+from jaxcoda.estimation.warnings import needs_empty_cell
 from jaxcoda.inference import coefficients, nulls
 from jaxcoda.inference.constraints import read_constraints
 from jaxcoda.inference.instruments import STRONG, InstrumentMoments
@@ -136,6 +137,12 @@ def _of_columns(estimate: Estimate, chosen: Chosen) -> Test:
     spec = estimate.spec
     if not estimate.withheld.keys().isdisjoint(chosen.names(spec.design)):
         return Test(np.nan, 0, np.nan, "none: the rows' depth follows it, and zeros were replaced")
+    if needy := set(spec.design.undetermined).intersection(names := chosen.names(spec.design)):
+        # Flips can test whole interactions, since the model without them does not depend on the coding.
+        terms = formula_terms(spec.design)
+        crossed = {name for block in spec.design.empty for name in terms[block.term].names(spec.design)}
+        if not crossed <= set(names) or spec.instrumented or spec.line_cluster or spec.imputed:
+            return Test(np.nan, 0, np.nan, "none: it compares with an empty cell", needs_empty_cell(sorted(needy)))
     only_wald = estimate.uncertainty.vcov == "classical" or spec.instrumented or spec.line_cluster or spec.imputed
     if only_wald or spec.strata:
         tested = coefficients.labels(estimate).get_level_values("term").isin(chosen.names(estimate.spec.design))

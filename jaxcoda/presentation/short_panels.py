@@ -11,7 +11,7 @@ from jaxcoda.effects.contrasts import choose_levels, contrasts
 from jaxcoda.effects.derivatives import elasticities
 from jaxcoda.effects.rows import COLUMNS, Request, request
 from jaxcoda.effects.variables import Variable, all_variables
-from jaxcoda.errors import DataError
+from jaxcoda.errors import DataError, listing
 from jaxcoda.estimation.estimate import Estimate
 from jaxcoda.inference import coefficients
 from jaxcoda.presentation.selection import columns_of, crowded_terms, largest_parts, terms_of
@@ -66,7 +66,9 @@ def share_points(estimate: Estimate, level: float) -> dict[str, pd.DataFrame]:
     tables: list[pd.DataFrame] = []
     for variable in variables[:MAX_VARIABLES]:
         with contextlib.suppress(DataError):  # such as a contrast that reaches an empty cell
-            tables += _effects(rows, variable)
+            where = f", where {listing(dict.fromkeys(terms_of(design, variable.source)))} is not 0"
+            found = _effects(rows.where_acting(variable), variable)
+            tables += (own.assign(term=own["term"] + where) if variable.why_partial else own for own in found)
     if not tables:
         return {}
     table = pd.concat(tables, ignore_index=True)[["term", "part", *COLUMNS]]

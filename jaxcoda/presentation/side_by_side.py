@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from jaxcoda.effects.variables import sources
@@ -16,6 +17,9 @@ from jaxcoda.presentation.selection import columns_of, named_terms
 
 _VALUES = ("before", "after", "cost", "average")
 """The columns before `estimate` that name no line."""
+
+_NAMES = ("term", "contrast", "y_num", "x_num")
+"""The columns whose cells name a line by themselves."""
 
 
 class TableColumn(NamedTuple):
@@ -57,16 +61,17 @@ def of_fit(estimate: Estimate, measures: Measures, reference: str | None, label:
 
 
 def of_effects(effects: pd.DataFrame) -> TableColumn:
-    """The columns before `estimate` name each line: `part` is its part, and the others together are its term."""
+    """The columns before `estimate`, and any `contrast`, name each line: `part` is its part, and the rest its term."""
     if not {"estimate", "std_error", "conf_low", "conf_high"} <= set(effects.columns):
         raise DataError("A table of effects needs the columns estimate, std_error, conf_low and conf_high.")
-    leading = effects.iloc[:, : effects.columns.get_loc("estimate")].drop(columns=list(_VALUES), errors="ignore")
+    naming = (np.arange(effects.shape[1]) < effects.columns.get_loc("estimate")) | (effects.columns == "contrast")
+    leading = effects.loc[:, naming].drop(columns=list(_VALUES), errors="ignore")
     part = leading.pop("part").astype(str).tolist() if "part" in leading else [""] * len(effects)
     for side in "yx":
         if {f"{side}_num", f"{side}_den"} <= set(leading.columns):
             leading[f"{side}_num"] = leading[f"{side}_num"].astype(str) + " / " + leading.pop(f"{side}_den").astype(str)
     terms = [
-        ", ".join(text if name in ("term", "y_num", "x_num") else f"{name} = {text}" for name, text in line.items())
+        ", ".join(text if name in _NAMES else f"{name} = {text}" for name, text in line.items())
         for _, line in leading.astype(object).map(cell).iterrows()
     ]
     # The only part, such as an outcome, heads its column, so that the effects on several outcomes share their lines.

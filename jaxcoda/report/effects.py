@@ -90,12 +90,17 @@ def _explain(center: Request) -> Piece:
 
 
 def _about(rows: Request, center: Request, variable: Variable, plotted: bool) -> list[Piece]:
+    if variable.why_partial:
+        rows = center = rows.where_acting(variable)
+        plotted = False
     try:
         discrete = not variable.compositional and variable.why_discrete()
         if rows.estimate.spec.family.outcome is not None:
             blocks = outcomes.ratios(rows, center, variable, plotted)
         else:
             blocks = _contrasts(rows, variable, plotted) if discrete else _slopes(rows, center, variable, plotted)
+        if variable.why_partial:  # the readings would take it for the whole effect
+            blocks[0] = paragraph(f"{variable.why_partial} The table averages over those rows.")
     except DataError as error:
         blocks = [paragraph(f"Its effects are left out. {error}")]
     return [heading(variable.name), *blocks]

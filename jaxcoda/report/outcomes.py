@@ -63,7 +63,8 @@ def ratios(rows: Request, center: Request, variable: Variable, plotted: bool) ->
     caption = f"The {rows.measure} as {name} moves from the center of the data."
     numbers = lines.rename(columns={"estimate": rows.measure}).rename_axis("with").reset_index()
     plots = [picture(draw, caption)] if draw and plotted else []
-    return [bullets(sentences), *plots, *[table(numbers, f"Every {rows.measure} of {name}")] * (len(lines) > 1)]
+    tabulated = len(lines) > 1 or bool(variable.why_partial)
+    return [bullets(sentences), *plots, *[table(numbers, f"Every {rows.measure} of {name}")] * tabulated]
 
 
 def survival(fit: "Fit") -> list[Section]:

@@ -12,6 +12,7 @@ from scipy.special import expit
 from sklearn.metrics import roc_auc_score
 
 import jaxcoda as jc
+from jaxcoda.estimation.folds import assign_folds
 from jaxcoda.report import render
 from jaxcoda.sklearn import CompositionalRegressor
 
@@ -221,6 +222,26 @@ def test_the_default_errors_of_matched_pairs_allow_for_each_pair_s_baseline():
     assert_allclose(by_row, by_pair, rtol=0.05)
 
 
+def test_folds_and_the_bootstrap_keep_matched_sets_whole():
+    pairs, formula = DATA.assign(case=DATA.index % 2, t=1), "Surv(t, case) ~ age + diabetes + strata(pair)"
+    by_row, by_pair = (jc.fit(formula, pairs, cluster=cluster) for cluster in (None, "pair"))
+    assert_allclose(by_row.bootstrap(8, kind="resample").draws, by_pair.bootstrap(8, kind="resample").draws)
+    folds = assign_folds(by_row.estimate.spec, by_row.estimate.sample, 5)
+    assert (folds[0, ::2] == folds[0, 1::2]).all()
+
+
+def test_a_move_within_a_composition_changes_the_total_of_another():
+    parts = {"day": ["sitting", "light", "vigorous"], "active": ["light", "vigorous"]}
+    data = DATA.query("vigorous > 0")
+    fit = jc.fit("age ~ day + log_total(active)", data, parts=parts)
+    moved = data.assign(sitting=data.sitting - 30, light=data.light + 30)
+    assert_allclose(fit.reallocate("day", 30, "sitting", "light").estimate, (fit.predict(moved) - fit.predict()).mean())
+    moved = data[parts["day"]] * [1, np.exp(1e-6), 1]
+    moved = moved.mul(data[parts["day"]].sum(axis=1) / moved.sum(axis=1), axis=0)
+    slope = (fit.predict(moved) - fit.predict()).mean() / 1e-6
+    assert_allclose(fit.elasticities("day", direction="light").estimate, slope, rtol=1e-4)
+
+
 def test_least_squares_on_an_event_names_the_logistic():
     assert "method='logistic'" in str(jc.fit("dead ~ hours", DATA).summary())
 
@@ -238,6 +259,9 @@ def test_least_squares_on_an_event_names_the_logistic():
         ("dead ~ hours + idle | site + gender", {"method": "logistic"}, "no finite optimum in idle"),
         ("Surv(months, psu) ~ hours", {}, "1 for an event"),
         ("Surv(age, entry, dead) ~ hours", {}, "entry is not later than the entry, age"),
+        ("Surv(months, dead) ~ hours:log(months)", {}, "'months' is in the response"),
+        ("Surv(entry, entry + years, dead) ~ entry + years", {}, "'years' is in the response"),
+        ("Surv(months, psu == 1) ~ psu", {}, "'psu' is in the response"),
         ("Surv(months) ~ hours", {}, "two or three arguments"),
         ("Surv(months, dead) ~ hours", {"method": "poisson"}, "no other method"),
         ("Surv(months, dead) ~ hours | site", {}, "strata"),

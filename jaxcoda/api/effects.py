@@ -58,8 +58,8 @@ class Interpretation:
 
         Args:
             variable: A column, a name from `parts`, or "log_total(name)". A composition moves with its total fixed.
-            kind: "eyex" is d log y / d log x, the default for shares. "dyex" is d y / d log x, the default for a
-                scalar response. "eydx" and "dydx" are per unit of x, which a composition does not have.
+            kind: "eyex" is d log y / d log x, the default for shares and hazards. "dyex" is d y / d log x, the
+                default for other scalars. "eydx" and "dydx" are per unit of x, which a composition does not have.
             at: The rows at which to evaluate; by default those fitted. "center" is one typical row.
             average: True for the weighted mean of the rows' effects, or "aggregate" for the effect on their mean
                 response (the market share), in which rows count by the fit's weights or, without any, by their

@@ -23,6 +23,14 @@ MANY_LAYERS = 128
 """Conjugate gradients cross one layer of levels in each iteration. From this many, solving along them saves time."""
 
 
+def is_short(levels: int, n: int) -> bool:
+    """Whether a factor has at least four times as many levels as rows per level.
+
+    Below that, the bias that their effects give the slopes is under about 0.4 standard errors.
+    """
+    return levels**2 >= 4 * n
+
+
 @dataclass(frozen=True, eq=False)
 class Factors:
     """Each row's level in each absorbed factor, of which there may be none. Effects are listed factor by factor."""

@@ -96,20 +96,32 @@ class Move(NamedTuple):
         shift: The amounts added.
         anchor: The slots of a composition that is then closed again to its old total; all 0 for none.
         follow: The slots that this closure rescales: the anchor's, and other uses of the same columns.
+        totals: The log totals of other compositions that hold some of the anchor's parts, if there are any: for each,
+            a mark on its slot, and marks on the slots of those parts.
     """
 
     scale: Float[np.ndarray, " S"]
     shift: Float[np.ndarray, " S"]
     anchor: Float[np.ndarray, " S"]
     follow: Float[np.ndarray, " S"]
+    totals: Float[np.ndarray, "T 2 S"] | None = None
 
     @property
     def marked(self) -> Bool[np.ndarray, " S"]:
         """The slots that change."""
-        return (self.scale != 0) | (self.shift != 0) | (self.follow > 0)
+        marked = (self.scale != 0) | (self.shift != 0) | (self.follow > 0)
+        return marked if self.totals is None else marked | self.totals[:, 0].any(axis=0)
 
     def apply(self, values: Any, step: Any, xp: Any = np) -> Any:
         """The moved numbers, with slots on the last axis. `xp` is NumPy or `jax.numpy`."""
         scaled, free = values * xp.exp(step * self.scale), 1 - self.anchor.max()
         closure = (values @ self.anchor + free) / (scaled @ self.anchor + free)
-        return scaled * xp.where(self.follow > 0, closure[..., None], 1) + step * self.shift
+        moved = scaled * xp.where(self.follow > 0, closure[..., None], 1) + step * self.shift
+        return self.with_totals(values, moved, xp)
+
+    def with_totals(self, values: Any, moved: Any, xp: Any = np) -> Any:
+        """The `moved` numbers, with the `totals` changed by as much as their parts."""
+        if self.totals is None:
+            return moved
+        own, parts = self.totals[:, 0], self.totals[:, 1]
+        return moved + xp.log1p((moved - values) @ parts.T * xp.exp(-values @ own.T)) @ own

@@ -25,7 +25,7 @@ from jaxcoda.design.formula import (
 )
 from jaxcoda.design.frames import as_names, select
 from jaxcoda.design.long import Long, long_columns, long_parts, pivot, wide_names
-from jaxcoda.design.outcomes import split_terms
+from jaxcoda.design.outcomes import arguments, split_terms
 from jaxcoda.design.pairing import wide_sources, with_unchosen
 from jaxcoda.design.response import Response, describe_long_response, describe_response
 from jaxcoda.errors import DataError, unknown
@@ -157,8 +157,8 @@ def outline(
     own = [] if response.columns else outcome.needed()
     by_row = [*own, *(name for name in labels if name not in outcome.needed()), *roles]
     by_row += [*covariates.by_row(), *nuisance.by_row()]
-    arguments = (outcome, left_terms, covariates, sides, absorbed, nuisance, precision, by_row, offsets)
-    return Outline(parts, family, response, long, cluster, taken, *arguments)
+    fields = (outcome, left_terms, covariates, sides, absorbed, nuisance, precision, by_row, offsets)
+    return Outline(parts, family, response, long, cluster, taken, *fields)
 
 
 def _check_apart(outcome: Names, left: Terms, covariates: Names, right: Sequence[Term]) -> None:
@@ -172,6 +172,9 @@ def _check_apart(outcome: Names, left: Terms, covariates: Names, right: Sequence
     each = [reads(outcome, factor) for term in left for factor in term.factors]
     whole = any(source.kind == "composition" for source in outcome.sources.values())
     own, read = set().union(*(found for found in each if whole or len(found) == 1)), set().union(*each)
+    if spell := arguments(left[0], "Surv"):  # the entry is known beforehand, unlike the exit and the event
+        *entry, exit, event = [set[str]()] + [reads(outcome, text) for text in spell]
+        own = set().union(*(found for found in (exit.difference(*entry), event) if len(found) == 1))
     for factor in dict.fromkeys(factor for term in right for factor in term.factors):
         found, source = reads(covariates, factor), covariates.sources.get(factor)
         if source is not None and source.kind == "composition":

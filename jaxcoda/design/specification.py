@@ -10,6 +10,7 @@ from jaxtyping import Bool, Float, Int
 from jaxcoda.design.compositions import Parts
 from jaxcoda.design.family import Family
 from jaxcoda.design.formula import split_instruments
+from jaxcoda.design.levels import is_short
 from jaxcoda.design.long import Long
 from jaxcoda.design.matrix import Design
 from jaxcoda.design.response import Response
@@ -121,3 +122,14 @@ class Sample:
     def units(self) -> Int[np.ndarray, " n"]:
         """The number of each row's independent unit: its cluster in the first way, or itself."""
         return np.arange(self.n) if self.clusters is None else self.clusters[0]
+
+    @property
+    def sets(self) -> Int[np.ndarray, " n"] | None:
+        """Each row's matched set: its baseline for survival, if those are as short as a short panel's units."""
+        short = self.spells is not None and is_short(self.spells[2].max() + 1, self.n)
+        return self.spells[2].astype(int) if short else None  # type: ignore[index]
+
+    @property
+    def blocks(self) -> Int[np.ndarray, " n"]:
+        """What folds and the bootstrap keep whole: the `units`; or, without clusters and strata, any `sets`."""
+        return self.sets if self.sets is not None and self.clusters is None and self.strata is None else self.units

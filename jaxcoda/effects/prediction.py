@@ -9,6 +9,7 @@ from jaxtyping import Array
 
 from jaxcoda.design.compositions import locate
 from jaxcoda.design.frames import as_frame, missing_cells, missing_rows, number_block, select
+from jaxcoda.design.levels import is_short
 from jaxcoda.design.points import Points, as_wide, points
 from jaxcoda.effects.anchors import Anchored, anchors
 from jaxcoda.effects.noise import share_quantiles
@@ -18,7 +19,6 @@ from jaxcoda.estimation.estimate import Estimate
 from jaxcoda.estimation.vcov import NeweyWest
 from jaxcoda.inference.delta import evaluate
 from jaxcoda.inference.intervals import Estimates, critical_value
-from jaxcoda.inference.short_panels import is_short
 from jaxcoda.inference.textbook import row_leverage
 from jaxcoda.losses.base import NewRows
 from jaxcoda.special import centered, is_whole

@@ -27,9 +27,11 @@ def reallocate(request: Request, variable: Variable, amount: Any, source: Any, t
     gains, losses = (values * side / (values @ side)[:, None] for side in (takers, givers))
     member = np.equal.outer(np.array(variable.columns, object), slots.names)
     start, shift, before = slots.read(rows.variables, rows.frame.index), (gains - losses) @ member, rows.matrix()
-    results = []
+    move, results = variable.move(np.ones(len(variable.columns)), True), []
     for size in amounts:
-        moved = slots.write(rows.variables, start + size * shift, member.any(axis=0), rows.frame.index)
+        moved = slots.write(
+            rows.variables, move.with_totals(start, start + size * shift), move.marked, rows.frame.index
+        )
         results.append(change(request, design_rows(rows, moved), before))
     labels = {"amount": np.array(amounts)[:, None]} if np.ndim(amount) else {}
     return request.table(labels | {"part": request.parts}, stacked(results, 1))

@@ -168,13 +168,25 @@ class Variable:
             member[:, own] = np.equal.outer(self.owners, np.arange(own.sum()))
         return member.astype(float)
 
+    @functools.cached_property
+    def _other_totals(self) -> Float[np.ndarray, "T 2 S"] | None:
+        """See `Move.totals`."""
+        slots, parts = self.row_map.slots, set(self.columns)
+        numbers = np.arange(len(slots.names))
+        found = [
+            (numbers == span.start, np.isin(numbers, self.positions[np.isin(self.columns, source.columns)]))
+            for _, source, span in slots.spans()
+            if source.kind == "total" and set() < parts.intersection(source.columns) < parts
+        ]
+        return np.array(found, float) if found else None
+
     def move(self, logs: Float[np.ndarray, " D"], relative: bool) -> Move:
         """The move along a `direction`. Other variables that read the same columns of the table move too."""
         rates = np.broadcast_to(logs, len(self._slots)) @ self._slots
         anchor = np.zeros(len(rates))
         if self.compositional:
             anchor[self.positions] = 1
-            return Move(rates, 0 * rates, anchor, np.ones(len(logs)) @ self._slots)
+            return Move(rates, 0 * rates, anchor, np.ones(len(logs)) @ self._slots, self._other_totals)
         if self.source.kind == "total":  # every part grows with it
             return Move(rates, logs * (self.row_map.slots.names == self.name), anchor, anchor)
         return Move(rates * relative, rates * (not relative), anchor, anchor)

@@ -20,12 +20,11 @@ def assign_folds(
     """
     if sample.clusters is not None and len(sample.clusters) > 1:
         raise DataError("Folds can keep one kind of cluster whole. Name one column in `cluster`.")
-    given = as_array(folds)
+    given, units = as_array(folds), sample.blocks
     if given.ndim == 0:
-        units = sample.units
         count, rng = check_count("folds", folds, 2), np.random.default_rng(check_count("seed", seed, 0))
         if count > units.max() + 1:
-            kind = "rows" if sample.clusters is None else "clusters"
+            kind = "clusters" if spec.cluster else "rows" if sample.sets is None else "matched sets"
             raise DataError(f"{count} folds need as many {kind}, not {units.max() + 1}.")
         return np.stack(
             [rng.permutation(units.max() + 1)[units] % count for _ in range(check_count("repeats", repeats))]
@@ -43,12 +42,13 @@ def assign_folds(
     numbers, distinct = pd.factorize(labels)
     if (numbers < 0).any() or len(distinct) < 2:
         raise DataError("`folds` needs a label for every row, and at least two different labels.")
-    home = np.empty(sample.units.max() + 1, int)
-    home[sample.units] = numbers
-    if (apart := home[sample.units] != numbers).any():
+    home = np.empty(units.max() + 1, int)
+    home[units] = numbers
+    if (apart := home[units] != numbers).any():
         raise DataError(
-            f"`folds` splits clusters of {spec.cluster[0]!r} {in_rows(sample.frame.index[apart])}, so held-out rows "
-            "would share them with the rows fitted. Give a cluster's rows one label, or give a number of folds."
+            f"`folds` splits clusters of {(spec.cluster or spec.response.strata)[0]!r} "
+            f"{in_rows(sample.frame.index[apart])}, so held-out rows would share them with the rows fitted. Give a "
+            "cluster's rows one label, or give a number of folds."
         )
     return numbers[None]
 

@@ -36,7 +36,7 @@ def bootstrap(solved: Solved, resampling: Resampling, progress: bool = True) -> 
     """Raw parameter vectors of refits under random weights. A failed replicate's are NaN."""
     check_resampling(solved, resampling)
     setup, replicates = solved.setup, int(resampling.replicates)
-    rows, units = trimmed(setup.rows, setup.sample.n), setup.sample.units
+    rows, units = trimmed(setup.rows, setup.sample.n), setup.sample.blocks
     padded, seed = np.pad(units, (0, len(rows.weights) - len(units))), int(resampling.seed)
     member: Replicate | StratifiedReplicate = Replicate(setup.loss.for_replicates, resampling.kind == "resample")
     shared = (rows, solved.model, padded, units.max() + 1, fold_seed(seed))

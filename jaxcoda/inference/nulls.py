@@ -18,7 +18,7 @@ from jaxcoda.inference.flips import flip_test, merged
 from jaxcoda.inference.hessians import linearize
 from jaxcoda.inference.linearization import Linearization
 from jaxcoda.inference.robust import Robust
-from jaxcoda.inference.short_panels import ShortPanel, is_short
+from jaxcoda.inference.short_panels import ShortPanel
 from jaxcoda.inference.terms import Chosen
 from jaxcoda.models import Constant, Model
 from jaxcoda.optim.loop import Solution
@@ -98,9 +98,7 @@ def independent_units(estimate: Estimate) -> list[np.ndarray | None]:
         return list(sample.clusters)
     if isinstance(vcov, NeweyWest):
         return [np.arange(sample.n) // (2 * vcov.lags + 1)]
-    # The scores of a matched set's rows move together, so Cox's strata are the units if they are as short as a panel.
-    short = sample.spells is not None and is_short(sample.spells[2].max() + 1, sample.n)
-    return [sample.spells[2].astype(int) if short else None]  # type: ignore[index]
+    return [sample.sets]  # the scores of a matched set's rows move together
 
 
 def without(estimate: Estimate, chosen: Chosen) -> Null:

@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxcoda.design.factors import Categorical
+from jaxcoda.design.levels import is_short
 from jaxcoda.design.problem import pad
 from jaxcoda.errors import DataError, listing
 from jaxcoda.estimation.setup import Setup
@@ -36,14 +37,6 @@ MAX_PAIRS = 6
 
 MAX_WORK = 50_000_000_000
 """The most pairs x coefficients^2."""
-
-
-def is_short(levels: int, n: int) -> bool:
-    """Whether a factor has at least four times as many levels as rows per level.
-
-    Below that, the bias is under about 0.4 standard errors.
-    """
-    return levels**2 >= 4 * n
 
 
 class ShortPanel(NamedTuple):

@@ -173,16 +173,19 @@ def test_a_dirichlets_precision_is_corrected_too(data):
 
 
 def test_overdispersion_that_the_effects_hide_is_in_the_prediction_intervals():
-    """The counts have 1.6 times the multinomial's variance, and the multinomial's intervals are too narrow."""
+    """The counts have 1.6 times the multinomial's variance, and the multinomial's intervals cover 89%."""
+    rng, covered = np.random.default_rng(1), []
 
-    def counts(seed):
-        rng = np.random.default_rng(seed)
-        return panel(150, 2, lambda _, m: rng.multinomial(50, [rng.dirichlet(80 * m[i - i % 2]) for i in range(300)]))
+    def counts(_, mean):
+        return rng.multinomial(50, [rng.dirichlet(80 * row) for row in mean[::2].repeat(2, axis=0)])
 
-    fit, new = jc.fit("a + b + c ~ 1 | unit", counts(1), method="dirichlet_multinomial"), counts(2)
+    for _ in range(4):
+        fit = jc.fit("a + b + c ~ 1 | unit", panel(150, 2, counts), method="dirichlet_multinomial")
+        table = fit.predict_interval(new := panel(150, 2, counts), kind="prediction")
+        y = new[list("abc")].to_numpy().ravel() / 50
+        covered.append((table.conf_low <= y + 1e-9) & (y - 1e-9 <= table.conf_high))
+    assert_allclose(np.mean(covered), 0.95, atol=0.03)
     assert np.isnan(fit.precision) and "not determined" in fit.summary().facts["Precision"]
-    table, y = fit.predict_interval(new, kind="prediction"), new[list("abc")].to_numpy().ravel() / 50
-    assert_allclose(np.mean((table.conf_low <= y + 1e-9) & (y - 1e-9 <= table.conf_high)), 0.95, atol=0.03)
 
 
 def test_a_correction_that_misses_the_tails_is_refused():

@@ -180,7 +180,7 @@ def test_overdispersion_that_the_effects_hide_is_in_the_prediction_intervals():
         return rng.multinomial(50, [rng.dirichlet(80 * row) for row in mean[::2].repeat(2, axis=0)])
 
     for _ in range(4):
-        fit = jc.fit("a + b + c ~ 1 | unit", panel(150, 2, counts), method="dirichlet_multinomial")
+        fit = jc.fit("a + b + c ~ 1 | unit", panel(150, 2, counts), method="dirichlet_multinomial", max_steps=20)
         table = fit.predict_interval(new := panel(150, 2, counts), kind="prediction")
         y = new[list("abc")].to_numpy().ravel() / 50
         covered.append((table.conf_low <= y + 1e-9) & (y - 1e-9 <= table.conf_high))

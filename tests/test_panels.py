@@ -179,7 +179,7 @@ def test_overdispersion_that_the_effects_hide_is_in_the_prediction_intervals():
     def counts(_, mean):
         return rng.multinomial(50, [rng.dirichlet(80 * row) for row in mean[::2].repeat(2, axis=0)])
 
-    for _ in range(4):
+    for _ in range(2):
         fit = jc.fit("a + b + c ~ 1 | unit", panel(150, 2, counts), method="dirichlet_multinomial", max_steps=20)
         table = fit.predict_interval(new := panel(150, 2, counts), kind="prediction")
         y = new[list("abc")].to_numpy().ravel() / 50

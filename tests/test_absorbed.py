@@ -141,10 +141,38 @@ def test_effects_that_run_off_by_themselves_leave_the_slopes():
     assert_allclose(fit.params, limit.params, atol=1e-6)
 
 
+def test_a_slope_that_no_part_on_offer_determines_is_refused():
+    data = treated_panel().assign(dose=lambda d: d.post * d.w, c=lambda d: d.c.where(d.post == 0))
+    with pytest.raises(jc.DataError, match="no unique optimum"):
+        jc.fit("a + b + c ~ dose | unit + year", data, available="nonblank", debias=False)
+
+
+@pytest.mark.filterwarnings("ignore:A part that is zero")
+def test_a_part_that_stands_once_has_no_slope_and_so_no_effects():
+    fit = jc.fit("a + b + c ~ x | unit + year", DATA.assign(c=DATA.c * (DATA.year == 5)), debias=False)
+    with pytest.raises(jc.DataError, match="hold 'c' determine no slope on 'x'"):
+        fit.elasticities("x")
+
+
+@pytest.mark.filterwarnings("ignore:.*bootstrap replicates")
+def test_a_resample_that_loses_a_coefficient_fails():
+    """Of the rows with a dose, only one holds c. The resamples without its unit have no finite optimum."""
+    data = treated_panel().assign(dose=lambda d: d.post * d.w)
+    data = data.assign(c=data.c.where((data.post == 0) | (data.index == 3), 0))
+    drawn = jc.fit("a + b + c ~ dose | unit", data, debias=False).bootstrap(40, kind="resample")
+    assert 5 < drawn.failed < 25 and np.nanmin(drawn.draws) > -10
+
+
+def test_an_age_beside_its_year_and_cohort_has_no_slope():
+    data = DATA.assign(age=20 + DATA.year + DATA.unit % 7)
+    with pytest.raises(jc.DataError, match="'age' does not vary apart from unit, year"):
+        jc.fit("x ~ I(age**2) | unit + year", data).elasticities("age")
+
+
 def test_a_column_whose_own_term_is_absorbed_has_an_effect_only_in_chosen_rows():
     data = treated_panel()
     fit, dummy = (jc.fit(f"a + b + c ~ {term} | unit + year", data) for term in ("ever:after", "post"))
-    with pytest.raises(jc.DataError, match="'ever' is constant within each level of unit"):
+    with pytest.raises(jc.DataError, match="'ever' does not vary apart from unit"):
         fit.contrasts("ever")
     on_the_treated = dummy.contrasts("post", at=data.query("post == 1")).estimate
     assert_allclose(fit.contrasts("ever", at=data.query("post == 1")).estimate, on_the_treated)

@@ -192,3 +192,11 @@ def test_a_by_part_variable_that_records_the_choice_is_blamed():
 
 def test_total_variation_tests_a_by_part_term():
     assert fit_market(method="tv").term_tests().p_value["log(price)"] < 0.01
+
+
+def test_what_one_brand_s_constant_values_cannot_tell_is_refused():
+    with pytest.raises(jc.DataError, match="deal:part has no coefficient for 'a'"):
+        fit_market("units ~ price + deal:part", LINES.assign(deal=LINES.deal * (LINES.brand != "a")))
+    fit = fit_market("units ~ price + shelf:income", LINES.assign(shelf=LINES.index % 4 + 1.0), method="logratio")
+    with pytest.raises(jc.DataError, match="'shelf' does not vary apart from the parts"):
+        fit.elasticities("shelf")

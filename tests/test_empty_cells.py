@@ -94,6 +94,10 @@ def test_coefficients_that_compare_with_an_empty_cell_are_not_reported():
         assert fit.term_tests().df.tolist() == [0, 3, 5]
 
 
+def test_a_slope_that_one_level_lacks_leaves_the_levels_their_coefficients():
+    assert jc.fit("y ~ C(start, Treatment(9)) + C(start, Treatment(9)):dose", PANEL).params.notna().all(axis=None)
+
+
 def test_an_event_study_without_its_base_period_has_no_coefficients():
     data = PANEL.assign(ever=1 * (PANEL.start == 3)).query("not (ever == 1 and year == 2)")
     with pytest.warns(UserWarning, match="would compare"):

@@ -240,6 +240,14 @@ def test_a_move_within_a_composition_changes_the_total_of_another():
     moved = moved.mul(data[parts["day"]].sum(axis=1) / moved.sum(axis=1), axis=0)
     slope = (fit.predict(moved) - fit.predict()).mean() / 1e-6
     assert_allclose(fit.elasticities("day", direction="light").estimate, slope, rtol=1e-4)
+    fit = jc.fit("age ~ log_total(day) + log_total(active)", data, parts=parts)
+    assert_allclose(fit.elasticities("log_total(day)", "dydx").estimate, fit.params.age.iloc[1:].sum())
+
+
+def test_a_matching_variable_has_no_ratio_of_its_own():
+    pairs = DATA.assign(case=DATA.index % 2, t=1, old=DATA.pair % 2)
+    with pytest.raises(jc.DataError, match="'old' does not vary apart from its strata"):
+        jc.fit("Surv(t, case) ~ age + age:old + strata(pair)", pairs).contrasts("old")
 
 
 def test_least_squares_on_an_event_names_the_logistic():

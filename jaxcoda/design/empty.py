@@ -53,7 +53,8 @@ def undetermined(empty: Sequence[Block], blocks: Sequence[Block], factors: Facto
         names = [name for name, _ in cells.factors]
         sizes = [len(factors[name].names(False)) for name in names]
         levels = dict(zip(names, np.unravel_index(np.array(cells.kept), sizes, order="F"), strict=True))
-        for block in (block for block in blocks if dict(block.factors).keys() <= levels.keys()):
+        numbers = {name for name in names if not factors[name].spanning}  # a block without them has no part in the tie
+        for block in (block for block in blocks if numbers <= dict(block.factors).keys() <= levels.keys()):
             ties = np.broadcast_to(_coordinates(block, levels, factors), (len(block.columns), len(cells.columns)))
             found += itertools.compress(column_names(block, factors), (np.abs(ties) > 1e-10).any(axis=1))
     return list(dict.fromkeys(found))

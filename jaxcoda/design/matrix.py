@@ -167,12 +167,12 @@ class Design:
         """Each row's level of each absorbed factor, in a combination whose effect the rows fitted identify."""
         codes = np.array([factor.codes(variables, index) for factor in self.absorbed], np.int32)
         if self.null_effects is not None:
-            self._factors(codes).check_identified(self.null_effects, index)
+            self.factors_of(codes).check_identified(self.null_effects, index)
         return codes
 
     def link_levels(self, codes: Int[np.ndarray, "F n"]) -> Factors:
         """Learn which absorbed levels the rows fitted link, from their level numbers."""
-        factors = self._factors(codes)
+        factors = self.factors_of(codes)
         self.null_effects = factors.null_effects()
         return factors
 
@@ -185,6 +185,12 @@ class Design:
     def parts(self) -> tuple[str, ...]:
         """The response's parts, if there are by-part variables."""
         return next((source.parts for source in self.names.by_part.values()), ())
+
+    def covered(self, block: Block) -> list[int]:
+        """The positions of the parts that have all the variables of a by-part block."""
+        sources = [source for name, _ in block.factors for source in self.names.used(name).values()]
+        columns = [source.columns for source in sources if source.kind == "by_part"]
+        return [j for j in range(len(self.parts)) if all(names[j] is not None for names in columns)]
 
     def basis(self, span: range, without: Collection[int] = ()) -> Float[np.ndarray, "c k"]:
         """An orthonormal basis of the coefficients that a side's columns allow: a composition's sum to zero.
@@ -252,7 +258,7 @@ class Design:
                 found[label] = (label, levels, codes.ravel())
         return list(found.values())
 
-    def _factors(self, codes: Int[np.ndarray, "F n"]) -> Factors:
+    def factors_of(self, codes: Int[np.ndarray, "F n"]) -> Factors:
         return Factors(codes, tuple(len(f.levels) for f in self.absorbed), tuple(f.label for f in self.absorbed))
 
     def _nonzero(self, variables: Variables, index: pd.Index, moving: Collection[str] = ()) -> Nonzero:

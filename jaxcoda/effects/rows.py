@@ -118,8 +118,16 @@ class Request:
         return dataclasses.replace(self, rows=dataclasses.replace(rows, weights=weights / weights.sum()))
 
     def require_testable(self, variable: Variable) -> None:
-        """Refuse the effect of a variable that enters a withheld term."""
-        design, moved = self.estimate.spec.design, set(variable.source.columns)
+        """Refuse the effect of a variable that enters a withheld term, or whose slopes some part wholly lacks."""
+        design, moved, limits = self.estimate.spec.design, set(variable.source.columns), self.estimate.limits
+        columns = [c for block, _ in variable.blocks if block in design.blocks for c in block.columns]
+        free = () if limits is None or not columns else np.flatnonzero((limits[columns] != 0).all(axis=0))
+        if len(free) and not variable.why_discrete():
+            raise DataError(
+                f"The rows that hold {listing(repr(self.response.parts[j]) for j in free)} determine no slope on "
+                f"{variable.name!r}, and every share depends on those slopes. Amalgamate such a part with another (see "
+                "pool_rare), or leave it out."
+            )
         self.estimate.require_testable(
             design.columns[block.columns.start]
             for block in design.blocks

@@ -186,6 +186,8 @@ def _movable(variable: Variable) -> Variable:
         raise DataError(
             f"{variable.name!r} {reason}, so it has no derivative here. Change it in a table, and `compare`."
         )
+    if variable.why_partial:
+        raise DataError(f"{variable.why_partial} For that, change it in a table, and `compare`.")
     return variable
 
 
@@ -219,7 +221,7 @@ def _unlabeled(estimate: Estimate, lines: Lines, table: pd.DataFrame, name: str 
     if not fitted and (blank := blank_lines(lines, helped)).any():
         raise DataError(f"A row's shares need all its lines, and a value is missing for {layout.locate(blank)}.")
     rows = read_rows(reader, helped, None, True)
-    variable = None if name is None else _movable(find(reader, name, rows))
+    variable = None if name is None else _movable(dataclasses.replace(find(reader, name, rows), sampled=fitted))
     if name == WITHIN:
         raise DataError(f"{WITHIN!r} follows from the shares, and cannot move by itself. See `dissimilarity`.")
     row_map = RowMap.of(design, rows.variables) if variable is None else variable.row_map

@@ -16,14 +16,13 @@ from jaxcoda.design.blocks import Block
 from jaxcoda.design.by_part import ByPartFactor
 from jaxcoda.design.factors import Categorical
 from jaxcoda.design.formula import Source
-from jaxcoda.design.frames import combinations
 from jaxcoda.design.long import wide_names
 from jaxcoda.design.moves import Move
 from jaxcoda.design.points import Average, Points, points
 from jaxcoda.design.tracing import RowMap
+from jaxcoda.effects.partial import taken_by
 from jaxcoda.errors import DataError, listing, unknown
 from jaxcoda.estimation.estimate import Estimate
-from jaxcoda.models.absorbed import is_nested
 
 FEW = 12
 """A column with up to this many distinct values is taken value by value."""
@@ -43,6 +42,7 @@ class Variable:
         example: The rows that show the columns' types: those fitted or, if the fit has none, those asked about.
         row_map: The map of the design.
         sampled: Whether `example` is the rows fitted.
+        sets: Each of those rows' baseline, in a fit of survival.
         mover: The position in the response of the one part whose value is meant, after `only`.
     """
 
@@ -50,6 +50,7 @@ class Variable:
     example: Points
     row_map: RowMap
     sampled: bool
+    sets: np.ndarray | None = None
     mover: int | None = None
 
     @property
@@ -143,20 +144,18 @@ class Variable:
 
     @functools.cached_property
     def why_partial(self) -> str | None:
-        """If it has no term of its own because a factor's levels take that term's place, a sentence on that."""
-        if not self.sampled or self.by_part or not self.blocks or any(alone for _, alone in self.blocks):
+        """If it has no term of its own because the levels of factors take that term's place, a sentence on that."""
+        if (
+            not self.sampled
+            or not self.blocks
+            or not (label := taken_by(self.source, self.blocks, self.example, self.sets))
+        ):
             return None
-        design, frame = self.example.design, self.example.frame
-        factors = [(factor.label, factor.codes(self.example.variables, frame.index)) for factor in design.absorbed]
-        values = combinations([frame[name] for name in self.source.columns])[0]
-        for label, codes in [*factors, *design.main_factors(frame)]:
-            if is_nested(codes, values):
-                terms = listing(dict.fromkeys(block.term for block, _ in self.blocks))
-                return (
-                    f"{self.name!r} is constant within each level of {label}, whose effects hold any difference it "
-                    f"makes by itself. The fit has only what it adds through {terms}, in the rows where that is not 0."
-                )
-        return None
+        terms = listing(dict.fromkeys(block.term for block, _ in self.blocks))
+        return (
+            f"{self.name!r} does not vary apart from {label}, whose effects hold any difference that it makes by "
+            f"itself. The fit has only what it adds through {terms}, in the rows where that is not 0."
+        )
 
     @functools.cached_property
     def _slots(self) -> Float[np.ndarray, "D S"]:
@@ -180,6 +179,14 @@ class Variable:
         ]
         return np.array(found, float) if found else None
 
+    @functools.cached_property
+    def _inner_totals(self) -> Bool[np.ndarray, " S"]:
+        """For a total, its own slot and those of the totals of some of its parts."""
+        marks, parts = np.zeros(len(self.row_map.slots.names), bool), set(self.source.columns)
+        for _, source, span in self.row_map.slots.spans():
+            marks[span] = source.kind == "total" and parts.issuperset(source.columns)
+        return marks
+
     def move(self, logs: Float[np.ndarray, " D"], relative: bool) -> Move:
         """The move along a `direction`. Other variables that read the same columns of the table move too."""
         rates = np.broadcast_to(logs, len(self._slots)) @ self._slots
@@ -188,7 +195,7 @@ class Variable:
             anchor[self.positions] = 1
             return Move(rates, 0 * rates, anchor, np.ones(len(logs)) @ self._slots, self._other_totals)
         if self.source.kind == "total":  # every part grows with it
-            return Move(rates, logs * (self.row_map.slots.names == self.name), anchor, anchor)
+            return Move(rates, logs * self._inner_totals, anchor, anchor)
         return Move(rates * relative, rates * (not relative), anchor, anchor)
 
     def only(self, direction: Any) -> "Variable":
@@ -319,7 +326,8 @@ def _variables(estimate: Estimate, wanted: Iterable[Source], rows: Points | None
     sampled = estimate.sample is not None
     example = fitted_rows(estimate) if sampled or rows is None else rows
     row_map = RowMap.of(estimate.spec.design, example.variables)
-    return [Variable(source, example, row_map, sampled) for source in wanted]
+    sets = None if estimate.sample is None or estimate.sample.spells is None else estimate.sample.spells[2].astype(int)
+    return [Variable(source, example, row_map, sampled, sets) for source in wanted]
 
 
 def _absorbed(estimate: Estimate) -> list[str]:

@@ -90,11 +90,14 @@ def partial_by_part(rows: Rows, names: list[str], shared: int, design: Design, f
     before[:shared], after[:shared] = before[:shared].max(1, keepdims=True), after[:shared].max(1, keepdims=True)
     others = f"the row-level terms{' and the effects of ' * bool(factors.sizes)}"
     others += listing(factors.labels)
-    for name, lost in zip(names[shared:], after[shared:] < ABSORBED * before[shared:], strict=True):
-        if lost.any():
+    assert design.by_part is not None
+    blocks = {design.by_part.columns[c]: block for block in design.by_part.blocks for c in block.columns}
+    for name, flat in zip(names[shared:], after[shared:] <= ABSORBED * before[shared:], strict=True):
+        if (lost := flat & np.isin(range(D), design.covered(blocks[name]))).any():
             raise DataError(
                 f"{name} has no coefficient for {listing(map(repr, np.compress(lost, design.parts).tolist()))}, where "
-                f"it is constant or is explained by {others}. Use one coefficient that all parts share."
+                f"it is constant or is explained by {others}. Use one coefficient that all parts share; or give each "
+                "other part a by-part variable of its own, which is 0 for the rest."
             )
     if (lost := after[:shared, 0] <= ABSORBED * before[:shared, 0]).any():
         raise DataError(

@@ -30,7 +30,8 @@ def failure(estimate: Estimate, status: int) -> Exception:
     if status == Status.FLAT:
         return DataError(
             f"The {family.name!r} fit has no unique optimum: some coefficient does not change it. This happens where "
-            "the parts on offer in one level never meet those of another. Merge levels or parts, or drop the term."
+            "a part is never on offer where a term varies, or the parts on offer in one level never meet those of "
+            "another. Merge levels or parts, or drop the term."
         )
     return unconverged(estimate, status == Status.MAX_STEPS)
 

@@ -11,6 +11,7 @@ from jaxtyping import Array
 
 from jaxcoda import losses
 from jaxcoda.estimation.search import MAX_STEPS, estimate
+from jaxcoda.estimation.vanishing import holding, leave_free, may_hide
 from jaxcoda.losses import Loss
 from jaxcoda.models import Model
 from jaxcoda.optim.loop import Solution, Status
@@ -86,8 +87,12 @@ class Replicate:
             drawn = jnp.zeros(size).at[jax.random.randint(key, (size,), 0, distinct)].add(jnp.arange(size) < distinct)
         else:
             drawn = jax.random.exponential(key, (size,), jnp.float32) + 1e-9
-        solution = fit_member(self.loss, start, rows.replace(weights=rows.weights * drawn[units]), warm=True)
-        return jnp.where(solution.converged, flatten(solution.model), jnp.nan)
+        own = rows.replace(weights=rows.weights * drawn[units])
+        solution = fit_member(self.loss, start, own, warm=True)
+        sound = solution.converged
+        if self.resample and may_hide(self.loss, start, rows):
+            sound &= ~leave_free(solution.model, rows, holding(self.loss, solution.model, rows), own.weights)
+        return jnp.where(sound, flatten(solution.model), jnp.nan)
 
 
 @dataclass(frozen=True)

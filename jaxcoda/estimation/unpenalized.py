@@ -15,7 +15,7 @@ from jaxcoda.estimation.projection import Factors
 from jaxcoda.estimation.search import MAX_GRADIENT_STEPS, MAX_STEPS, estimate_on_host, estimate_with
 from jaxcoda.estimation.setup import Setup
 from jaxcoda.estimation.uncertainty import Solved
-from jaxcoda.estimation.vanishing import has_run_off
+from jaxcoda.estimation.vanishing import has_free_coefficient
 from jaxcoda.estimation.warnings import fit_warnings
 from jaxcoda.losses import Loss
 from jaxcoda.losses.base import MAX_LOG_PRECISION
@@ -62,7 +62,7 @@ def finish(setup: Setup, solution: Solution, vcov: Any, max_steps: int | None) -
     setup, solution = _at_limit(setup, solution, max_steps) or (setup, solution)
     if setup.spec.family.outcome is not None:
         check_separation(setup.spec, setup.sample, setup.rows, setup.sides["x"], setup.factors, solution.model)
-    elif solution.converged and has_run_off(setup, solution.model):
+    elif solution.converged and has_free_coefficient(setup.loss, solution.model, setup.rows, setup.available):
         solution = solution._replace(status=np.int32(Status.FLAT))  # type: ignore[arg-type]
     estimate = Estimate(
         spec=setup.spec,

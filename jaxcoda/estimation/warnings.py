@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxcoda.design.matrix import Design
 from jaxcoda.design.problem import pad
 from jaxcoda.design.response import read_parts
 from jaxcoda.errors import listing
@@ -37,7 +38,7 @@ def fit_warnings(setup: Setup, vcov: Any) -> Iterator[str]:
         yield setup.pinned.notice(setup.spec.response.parts, [factor.label for factor in setup.spec.design.absorbed])
     if notice := limit_notice(setup.spec, setup.template):
         yield notice
-    if columns := setup.spec.design.undetermined:
+    if columns := [name for own in (setup.spec.design, setup.spec.precision) if own for name in own.undetermined]:
         yield f"{needs_empty_cell(columns)} Such coefficients are NaN."
     if vcov != "classical":
         yield from _resting_on_few(setup, vcov)
@@ -156,8 +157,9 @@ def _followed(setup: Setup, logs: np.ndarray, rows: np.ndarray) -> Iterator[tupl
     to_raw = setup.sides["x"].to_raw
     least, rank = unexplained(np.eye(len(setup.rows.x)))
     df = rows.sum() - rank - setup.absorbed
-    for term, columns in spec.design.terms.items() if df > 0 else ():
-        if term == "Intercept" or columns[-1] >= len(to_raw) or not to_raw[columns].any(axis=1).all():
+    for terms in _alone_and_together(spec.design) if df > 0 else ():
+        columns = [c for term in terms for c in spec.design.terms[term]]
+        if columns[-1] >= len(to_raw) or not to_raw[columns].any(axis=1).all():
             continue
         from scipy import linalg, special  # here, because they take a tenth of a second to import
 
@@ -170,4 +172,14 @@ def _followed(setup: Setup, logs: np.ndarray, rows: np.ndarray) -> Iterator[tupl
             and gain > 0.01 * rows.sum()
             and special.fdtrc(rank - lower, df, gain / (rank - lower) / (least / df + 1e-300)) < 0.01
         ):
-            yield term, gain / rows.sum()
+            yield from ((term, gain / rows.sum()) for term in terms)
+
+
+def _alone_and_together(design: Design) -> list[tuple[str, ...]]:
+    """Each term, and then those of each variable that has several: any one of them may stand in for the others."""
+    readers: dict[str, dict[str, None]] = {}
+    for block in design.blocks:
+        for alias in (alias for name, _ in block.factors for alias in design.names.used(name)):
+            readers.setdefault(alias, {})[block.term] = None
+    alone = [(term,) for term in design.terms if term != "Intercept"]
+    return list(dict.fromkeys([*alone, *map(tuple, readers.values())]))

@@ -10,6 +10,7 @@ from jaxcoda.design.blocks import Block
 from jaxcoda.design.compositions import coordinates
 from jaxcoda.design.factors import Composition
 from jaxcoda.design.lines import WITHIN
+from jaxcoda.design.matrix import Design
 from jaxcoda.errors import DataError, check_level, unknown, warn
 from jaxcoda.estimation.estimate import Estimate
 from jaxcoda.estimation.uncertainty import Mix, Uncertainty
@@ -57,12 +58,12 @@ class Coefficients(NamedTuple):
 
 def main_table(estimate: Estimate) -> Coefficients:
     """The clr coefficients, or those of a scalar response."""
-    return _determined(estimate, _main_table(estimate))
+    return _determined(estimate.spec.design, _main_table(estimate))
 
 
-def _determined(estimate: Estimate, table: Coefficients) -> Coefficients:
+def _determined(design: Design, table: Coefficients) -> Coefficients:
     """With NaN for each term that compares with an empty cell."""
-    if not (columns := estimate.spec.design.undetermined):
+    if not (columns := design.undetermined):
         return table
     marks = np.where(np.isin(table.terms, columns), np.nan, 0)
     return table._replace(limits=table.limits + np.outer(marks, np.ones(len(table.parts))))
@@ -97,7 +98,7 @@ def params_table(estimate: Estimate) -> Coefficients:
     if any(by_part.each):
         raise DataError("Every term of this fit is by-part, so it has no matrix of clr coefficients. See `tidy()`.")
     shared = Coefficients(by_part.columns, [SHARED], lambda model: model.by_part.shared[..., None], "by_part")
-    return _determined(estimate, shared)
+    return _determined(estimate.spec.design, shared)
 
 
 def by_part_tables(estimate: Estimate) -> list[Coefficients]:
@@ -106,14 +107,12 @@ def by_part_tables(estimate: Estimate) -> list[Coefficients]:
     if design.by_part is None:
         return []
     for block in design.by_part.blocks:
-        sources = [source for name, _ in block.factors for source in design.names.used(name).values()]
-        columns = [source.columns for source in sources if source.kind == "by_part"]
-        covered = [j for j in range(len(design.parts)) if all(names[j] is not None for names in columns)]
+        covered = design.covered(block)
         for c in block.columns:
             each, row = design.by_part.each[c], own.order.tolist().index(c)
             parts, at = ([design.parts[j] for j in covered], covered) if each else ([SHARED], [0])
             found.append(Coefficients([design.by_part.columns[c]], parts, _by_part_reader(row, at), "by_part"))
-    return [_determined(estimate, table) for table in found]
+    return [_determined(design, table) for table in found]
 
 
 def tables(estimate: Estimate) -> list[Coefficients]:
@@ -124,7 +123,7 @@ def tables(estimate: Estimate) -> list[Coefficients]:
         return [
             main_table(estimate),
             *by_part_tables(estimate),
-            *[_determined(estimate, total)] * family.loss.models_total,
+            *[_determined(design, total)] * family.loss.models_total,
         ]
     link: Any = family.link
     (first, x), (last, z) = ((span, [design.columns[i] for i in span]) for span in (design.spans[0], design.spans[-1]))
@@ -132,8 +131,8 @@ def tables(estimate: Estimate) -> list[Coefficients]:
     nests = [f"{label} nest" if label in inside else label for label in family.labels[:-1]]  # labels must be unique
     lambdas = [family.labels[b] for b in link.branching]
     return [
-        _determined(estimate, Coefficients(x, inside, lambda model: model.dense.coef, "within", span=first)),
-        _determined(estimate, Coefficients(z, nests, lambda model: model.between.coef, "between", span=last)),
+        _determined(design, Coefficients(x, inside, lambda model: model.dense.coef, "within", span=first)),
+        _determined(design, Coefficients(z, nests, lambda model: model.between.coef, "between", span=last)),
         *by_part_tables(estimate),
         Coefficients(
             ["dissimilarity"], lambdas, lambda model: model.dissimilarity.value[..., None, :], "dissimilarity"
@@ -310,7 +309,8 @@ def precision_tidy(estimate: Estimate, level: float) -> pd.DataFrame:
     if estimate.optimum is not None:
         warn(ROUGH_PRECISION)
         estimate = estimate.replace(uncertainty=Uncertainty(missing=ROUGH_PRECISION))
-    return _frame(estimate, Coefficients(design.columns, ["log_precision"], lambda model: model.dispersion.coef), level)
+    table = Coefficients(design.columns, ["log_precision"], lambda model: model.dispersion.coef)
+    return _frame(estimate, _determined(design, table), level)
 
 
 def selected(estimate: Estimate) -> list[str]:

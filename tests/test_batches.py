@@ -217,3 +217,10 @@ def test_groups_solved_as_whole_arrays_give_their_own_fits_tables(formula, optio
         got = table[table.g == key].drop(columns="g").reset_index(drop=True)
         pd.testing.assert_frame_equal(got, fit.tidy(level=0.9), rtol=1e-6)
         assert fit.nobs == len(data[data.g == key].dropna())
+
+
+@pytest.mark.parametrize("method", ["kl", "logratio"])
+def test_a_group_of_high_leverage_leaves_the_errors_of_the_others_alone(method):
+    data = simulated(220).assign(g=np.arange(220) >= 110, x=np.r_[np.arange(110) % 2, np.arange(110) % 9 == 0])
+    fits, columns = jc.fit_groups("a + b + c ~ x", data, "g", method=method), ["std_error", "df"]
+    assert_allclose(fits.tidy()[columns], pd.concat([fits[g].tidy() for g in fits])[columns], rtol=1e-6)

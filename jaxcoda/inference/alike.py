@@ -50,6 +50,7 @@ class Alike:
     rows: Rows
     to_raw: Float[np.ndarray, "B c k"]
     limits = None
+    withheld = ()
     uncertainty = Uncertainty()
 
     @property

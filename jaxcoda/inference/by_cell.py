@@ -109,7 +109,7 @@ def each_part(
     else:
         squares = (hat.sums(column * scores).T ** 2 for column in columns)
         own, fourth = np.swapaxes([(a.sum(axis=0), squared(a)) for a in squares], 0, 1)
-    if not robust.notable:
+    if not robust.notable.any():
         return robust.judge(df)(Moments(own, fourth))
 
     def of_parts(factors: np.ndarray | float) -> list[Float[np.ndarray, " D"]]:

@@ -64,7 +64,7 @@ class StackRows(NamedTuple):
 def default_stack(linear: Linearization, robust: Robust, df: float | np.ndarray) -> Stack:
     apart, rest, rest_count = _own(linear, robust)
     noise, concentration = [apart[:0]] * 4, None
-    if robust.notable:
+    if robust.notable.any():
         mean, own = robust.mean, robust.own
         noise = [linear.crossed(*pair, robust.portions) for pair in _noise(mean)]
         if len(mean.hat.split_by_part()[1]):
@@ -72,7 +72,8 @@ def default_stack(linear: Linearization, robust: Robust, df: float | np.ndarray)
             noise = [np.concatenate(both) for both in zip(noise, across, strict=True)]
         if own is not None:
             noise = [np.concatenate([a, linear.own_crossed(*pair)]) for a, pair in zip(noise, _noise(own), strict=True)]
-        noise, concentration = [*noise, _probes(linear, robust)], robust.concentration.by_probe()
+        noise = [rows * robust.notable for rows in (*noise, _probes(linear, robust))]
+        concentration = robust.concentration.by_probe()
     scores, places = stacked_rows([apart, rest, *noise])
     layout = StackRows._make([*places, rest_count, concentration, robust.judge(df)])
     return Stack(linear.solve(scores) * linear.unit, layout.borrowed.stop, layout.errors)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from jaxcoda.inference.algebra import gram, largest_eigenpairs
 from jaxcoda.inference.leverage import MAX_RANK, Cells, Codes, Hat
@@ -52,13 +52,17 @@ class Pooled:
         return self.row_weights * (self.hat.weights / (self.row_weights + 1e-300)) ** self._power
 
     @functools.cached_property
-    def notable(self) -> bool:
-        """Whether the pooled model can matter to a quantity that does not read a factor within the clusters."""
-        if (leverage := self.hat.traces.max()) > NOTABLE:
-            return True
-        squares = self.hat.sums(self.scores**2)
-        kurtosis = squares.shape[-1] / _effective_count(squares)[squares.any(axis=-1)].min(initial=np.inf)
-        return bool(leverage * (kurtosis - 3) > 5 * NOTABLE)
+    def notable(self) -> Bool[np.ndarray, "... 1"]:
+        """Whether the pooled model can matter to a quantity that does not read a factor within the clusters.
+
+        Each fit of a stack has its own answer, in which its padding does not count.
+        """
+        hat, leverage = self.hat, self.hat.traces.max(axis=-1, keepdims=True)
+        if (leverage > NOTABLE).all():
+            return leverage > NOTABLE
+        squares, units = hat.sums(self.scores**2), np.count_nonzero(hat.sums(self.row_weights), -1, keepdims=True)
+        kurtosis = units / _effective_count(squares).min(0, where=squares.any(axis=-1, keepdims=True), initial=np.inf)
+        return (leverage > NOTABLE) | (leverage * (kurtosis - 3) > 5 * NOTABLE)
 
     @property
     def heaviest(self) -> np.ndarray:

@@ -8,7 +8,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from jaxcoda.estimation.covariance import Errors
 from jaxcoda.inference.concentration import Concentration
@@ -56,17 +56,17 @@ class Robust:
     def judge(self, df: float | np.ndarray) -> Callable[[Moments], Errors]:
         """From the moments of any quantities to their errors, with at most `df` degrees of freedom."""
         # A unit that is fitted exactly, such as a level of one row, says nothing.
-        hat = self.mean.hat
-        shown = hat.sums(self.mean.left.max(axis=0)) > 1e-9 if hat.factors or self.notable else hat.traces > 0
+        hat, notable = self.mean.hat, self.notable.any()
+        shown = hat.sums(self.mean.left.max(axis=0)) > 1e-9 if hat.factors or notable else hat.traces > 0
         units, heaviest = np.maximum(shown.sum(axis=-1, keepdims=True), 1), np.zeros(1)
-        if self.notable:
+        if notable:
             heaviest = self.mean.heaviest if self.own is None else np.maximum(self.mean.heaviest, self.own.heaviest)
         return functools.partial(Moments.errors, units=units, df=df, heaviest=heaviest)
 
     @property
-    def notable(self) -> bool:
+    def notable(self) -> Bool[np.ndarray, "... 1"]:
         """See `Pooled.notable`."""
-        return self.mean.notable or (self.own is not None and self.own.notable)
+        return self.mean.notable | (self.own is not None and self.own.notable)
 
     @functools.cached_property
     def portions(self) -> Float[np.ndarray, "D n"]:
@@ -100,9 +100,9 @@ class Robust:
         """The scores times 1 + h / 2, about the root of 1 + h; or `fully`, times about the inverse root of 1 - h."""
 
         def inflate(pooled: Pooled) -> Cells:
-            if pooled.hat.traces.max() < NEGLIGIBLE:
+            if not (counts := pooled.hat.traces.max(axis=-1, keepdims=True) >= NEGLIGIBLE).any():
                 return pooled.scores
-            taken = pooled.hat(pooled.scores)
+            taken = pooled.hat(pooled.scores) * counts
             cells = pooled.scores + (taken + pooled.hat(taken) if fully else taken) / 2
             return self.balanced(cells) if pooled is self.mean and len(pooled.hat.weights) > 1 else cells
 

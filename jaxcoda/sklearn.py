@@ -76,7 +76,7 @@ class CompositionalRegressor(RegressorMixin, BaseEstimator):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit the model. Weights may be on any scale, and a weight of 0 drops its row."""
-        labels = [str(name) for name in getattr(y, "columns", ())]
+        labels = _labels(y)
         X, y = validation.validate_data(
             self, X, y, dtype=np.float64, multi_output=True, y_numeric=True, ensure_min_samples=2
         )
@@ -93,7 +93,7 @@ class CompositionalRegressor(RegressorMixin, BaseEstimator):
             parts=None if scalar or censored else {response: parts},
             method=self.method,
             weights=None if sample_weight is None else weight,
-            zeros=self.zeros,
+            zeros=_by_part(self.zeros),
             penalty=self.penalty,
             max_steps=self.max_steps,
         )
@@ -115,7 +115,9 @@ class CompositionalRegressor(RegressorMixin, BaseEstimator):
         It is 1 for exact predictions and 0 for the mean shares of `y`, allows zeros, and does not depend on `method`,
         so that a search can compare methods by it. Under "cox" it is the concordance.
         """
-        predicted = self.predict(X)
+        predicted, labels = self.predict(X), _labels(y)
+        if labels != list(self.parts_) and sorted(labels) == sorted(self.parts_):
+            y = np.asarray(y)[:, [labels.index(part) for part in self.parts_]]
         if (outcome := self.result_.estimate.spec.family.outcome) is not None and not outcome.separable:
             table = pd.DataFrame(validation.check_array(y, dtype=np.float64, input_name="y")).add_prefix("y")
             table = table.assign(weight=_weights(sample_weight, len(table)))
@@ -123,8 +125,6 @@ class CompositionalRegressor(RegressorMixin, BaseEstimator):
             return concordance(Rows(None, sample.y, sample.weights, risk=sample.risk), predicted[sample.kept])
         if len(self.parts_) == 1:
             return float(r2_score(y, predicted, sample_weight=sample_weight))
-        if isinstance(y, pd.DataFrame) and set(map(str, y.columns)) == set(self.parts_):
-            y = y.rename(columns=str)[list(self.parts_)]
         y = validation.check_array(y, dtype=np.float64, input_name="y")
         if y.shape != predicted.shape:
             raise DataError(f"`y` has shape {y.shape}, and the predictions have {predicted.shape}.")
@@ -175,7 +175,7 @@ class LogRatioTransformer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator)
         for name, kind in (("reference", "alr"), ("basis", "ilr")):
             if getattr(self, name) is not None and self.kind != kind:
                 raise DataError(f"`{name}` applies only to kind={kind!r}.")
-        if not isinstance(self.zeros, ZeroReplacement | None):
+        if not isinstance(_by_part(self.zeros), ZeroReplacement | None):
             raise DataError(f"`zeros` is a ZeroReplacement(value=...), not {self.zeros!r}.")
         self._parts(X, reset=True)
         self._coordinates(_feature_names(self))
@@ -227,6 +227,20 @@ class LogRatioTransformer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator)
 
 def _surv(columns: list[str]) -> str:
     return f"Surv({', '.join(f'`{name}`' for name in columns)})"
+
+
+def _labels(y: Any) -> list[str]:
+    """The names of a pandas, Polars or Arrow table's columns."""
+    return [str(name) for name in (y.schema.names if hasattr(type(y), "column_names") else getattr(y, "columns", ()))]
+
+
+def _by_part(zeros: Any) -> Any:
+    """The rule, unless it would have to find its rows by labels, which scikit-learn drops."""
+    if np.ndim(getattr(zeros, "size", 0)) == 2:
+        raise DataError(
+            "Rows have no labels here, so `zeros` cannot be by cell. Use jc.replace_zeros or jc.impute first."
+        )
+    return zeros
 
 
 def _feature_names(estimator: Any) -> list[str]:

@@ -47,6 +47,19 @@ def test_regressor_is_the_core_fit(table):
     assert list(model.parts_) == SEDIMENT and list(model.result_.params.index) == ["Intercept", "depth"]
 
 
+@pytest.mark.parametrize(("package", "maker"), [("polars", "DataFrame"), ("pyarrow", "table")])
+def test_any_table_is_scored_by_its_names(table, package, maker):
+    (x, y), make = table, getattr(pytest.importorskip(package), maker)
+    model = CompositionalRegressor().fit(x, make(y.to_dict("list")))
+    assert_allclose(model.score(x, make(y.iloc[:, ::-1].to_dict("list"))), model.score(x, y.to_numpy()))
+
+
+@pytest.mark.parametrize("estimator", [CompositionalRegressor, LogRatioTransformer])
+def test_rows_without_labels_take_no_values_by_cell(table, estimator):
+    with pytest.raises(jc.DataError, match="cannot be by cell"):
+        estimator(zeros=jc.ZeroReplacement(value=table[1])).fit(table[1], table[1])
+
+
 def test_weights_are_repeated_rows(table):
     x, y = table
     counts = np.resize([0, 1, 2], len(x))

@@ -91,6 +91,30 @@ def test_limits_by_cell_and_in_the_cells_agree_with_those_by_part(fit):
     )
 
 
+@pytest.mark.parametrize("kind", [jc.BelowLimit, lambda cells: jc.ZeroReplacement(value=cells, method="simple")])
+def test_values_by_cell_serve_only_their_own_rows(kind, tmp_path):
+    cells = pd.DataFrame(LIMITS, SEEN.index).mul(np.linspace(0.5, 1, len(SEEN)), axis=0)
+    fit, rows = jc.fit(data=SEEN, zeros=kind(cells), **COVARIATE), SEEN[SEEN.a == 0][::-1]
+    fit.save(tmp_path / "fit.jaxcoda")
+    for own in (fit, jc.load(tmp_path / "fit.jaxcoda")):
+        assert_allclose(own.predict(rows), fit.predict()[rows.index], atol=1e-6)
+        assert own.predict(TRUE[::-1].reset_index()).notna().all()
+        with pytest.raises(jc.DataError, match="share a label"):
+            own.predict(rows.reset_index())
+
+
+def test_impute_keeps_the_row_of_a_blank():
+    seen = SEEN[["a", "c", "d"]].assign(d=SEEN.d.mask(SEEN.index < 20))
+    filled, hidden = jc.impute(seen, {"a": 1}), seen.a[:20] == 0
+    assert filled.mask(seen == 0, 0).equals(seen) and hidden.any()
+    assert_allclose(filled[20:], jc.impute(seen[20:], {"a": 1}))
+    center, spread = jc.BelowLimit({"a": 1}).learn(seen[20:].to_numpy().T, list("acd"), seen.index[20:]).model
+    slope = spread[0, 1] / spread[1, 1]
+    mean, scale = center[0] + slope * (np.log(seen.c[:20]) - center[1]), np.sqrt(spread[0, 0] - slope * spread[0, 1])
+    wanted = stats.truncnorm.mean(-np.inf, -mean / scale, mean, scale)
+    assert_allclose(np.log(filled.a[:20][hidden]), wanted[hidden], atol=1e-6)
+
+
 def test_summaries_give_the_censored_shares(fit):
     shares = f"a {100 * (SEEN.a == 0).mean():g}%, b {100 * (SEEN.b == 0).mean():g}%"
     look = jc.explore(TEXT, PARTS, jc.BelowLimit())

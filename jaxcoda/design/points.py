@@ -13,7 +13,7 @@ from jaxtyping import Bool, Float
 from jaxcoda.design.availability import both, by_blanks, is_nonzero, read_available
 from jaxcoda.design.compositions import locate
 from jaxcoda.design.expressions import Variables
-from jaxcoda.design.frames import as_frame, missing_cells, number_block, numbers, select
+from jaxcoda.design.frames import as_frame, by_cell, missing_cells, number_block, numbers, select
 from jaxcoda.design.long import lines_offered, pivot, wide_names
 from jaxcoda.design.matrix import Design
 from jaxcoda.design.response import read_parts
@@ -105,6 +105,8 @@ def points(
     blank = missing_cells(by_row)
     complete, frame = ~np.asarray(blank.any(axis=0)), _covariates(spec, table)
     frame = frame if complete.all() else frame[complete]
+    if sample is not None:
+        check_labels(spec.design, sample, frame)
     weights = np.ones(len(frame))
     for name in weighing + counting if len(frame) > 1 else ():
         weights = weights * (own := numbers(table[name][complete].fillna(-1)))
@@ -116,6 +118,25 @@ def points(
     if by_totals and len(frame) > 1:
         return _by_totals(rows, select(table, response.columns)[complete], offered)
     return dataclasses.replace(rows, sized_by="weights") if weighing or counting else rows
+
+
+def check_labels(design: Design, sample: Sample, frame: pd.DataFrame) -> None:
+    """Refuse a new row whose zeros would get the values by cell of a fitted row with its label and other amounts."""
+    if not (rules := [name for name, own in design.replaced.items() if np.ndim(own.rule.size) == 2]):
+        return
+    if not (sample.frame.index.is_unique or frame.index.equals(sample.frame.index)):  # such labels name batches
+        return
+    for source in (own for own in design.names.sources.values() if own.kind == "composition" and own.name in rules):
+        new = by_cell(frame, source.columns, frame.index, "A table")
+        if not (needy := (new == 0).any(axis=0)).any():
+            continue
+        fitted = by_cell(sample.frame, source.columns, frame.index, "A table")
+        if (other := needy & (np.abs(new - fitted) > 1e-6 * fitted).any(axis=0)).any():
+            raise DataError(
+                f"The rule for zeros in {source.name!r} is by cell, for the rows fitted. The new rows have zeros "
+                f"{in_rows(frame.index[other])}, where they share a label with those but not the amounts. Fill those "
+                "zeros in (under BelowLimit, write the limit, as in '<0.05'), or fit with one value for each part."
+            )
 
 
 def as_wide(spec: Specification, table: pd.DataFrame, keep: Sequence[str] = (), response: bool = False) -> pd.DataFrame:

@@ -8,18 +8,20 @@ import pandas as pd
 
 from jaxcoda import simplex
 from jaxcoda.design.compositions import check_amounts, check_whole, coordinates, locate
-from jaxcoda.design.frames import as_frame, as_names, missing_rows, numbers, select
+from jaxcoda.design.frames import as_frame, as_names, missing_cells, missing_rows, number_block, numbers, select
 from jaxcoda.design.nests import nest_positions
 from jaxcoda.errors import DataError, listing, unknown
 from jaxcoda.models import membership
 from jaxcoda.runtime.host import host_jit
 from jaxcoda.runtime.rows import padded_size
+from jaxcoda.runtime.threads import quiet_blas
+from jaxcoda.transforms.censored import Normal
 from jaxcoda.transforms.limits import BelowLimit
 from jaxcoda.transforms.replacement import ZeroReplacement
 
 
 def closure(frame: Any) -> Any:
-    """Rescale each row to sum to 1. Here and in the other table functions, a row with a missing cell becomes NaN.
+    """Rescale each row to sum to 1. Here and in the other maps of tables, a row with a missing cell becomes NaN.
 
     >>> closure(pd.DataFrame({"a": [1], "b": [3]})).loc[0].tolist()
     [0.25, 0.75]
@@ -125,11 +127,13 @@ def replace_zeros(
     return table.give(rule.apply(table.amounts(whole=method != "simple").T, table.parts, table.index, numbers).T)
 
 
+@quiet_blas(0)
 def impute(frame: Any, limits: Any = None) -> pd.DataFrame:
     """Fill in each zero, or cell such as "<0.05", as a value under its detection limit. Other cells stay as recorded.
 
     Every column is a part. A value is the exponential of its logarithm's mean, given the row's other amounts and the
     `limits`, which are as in `BelowLimit`. For a regression, give that rule to `fit`, whose errors allow for the doubt.
+    A blank stays blank. The model is learned from the rows that have none.
 
     >>> soil = pd.DataFrame({"Cd": ["<1", 1.2, 1.9, 4.4, 7.6], "Zn": [10, 21, 39, 82, 160]})
     >>> impute(soil).Cd.round(1).tolist()
@@ -139,9 +143,17 @@ def impute(frame: Any, limits: Any = None) -> pd.DataFrame:
     rule.check_names(whole.columns.tolist())
     whole, rule = rule.read(whole, whole.columns.tolist())
     table = _Table(whole)
-    amounts, rule = table.amounts().T, rule.for_rows(table.labels, table.complete)
-    filled = rule.learn(amounts, table.parts, table.index).apply(amounts, table.parts, table.index)
-    return pd.DataFrame(table.give(filled.T))
+    model = rule.for_rows(table.labels, table.complete).learn(table.amounts().T, table.parts, table.index).model
+    assert model is not None
+    amounts = number_block(whole, blank := missing_cells(whole), fill=1)
+    check_amounts(amounts, table.parts, table.labels)
+    hidden, z = amounts == 0, rule.logs(amounts, table.parts, table.labels)
+    partial = np.unique(~blank[:, hidden.any(axis=0) & ~table.complete], axis=1)
+    for known in (np.ones(len(z), bool), *partial.T):  # each pattern of blanks has its margin of the model
+        if hidden[cells := np.ix_(known, (known != blank.T).all(axis=1) & hidden.any(axis=0))].any():
+            margin = Normal(model.mean[known], model.covariance[np.ix_(known, known)])
+            z[cells] = margin.expected(z[cells], hidden[cells])
+    return pd.DataFrame(np.where(blank, np.nan, np.where(hidden, np.exp(z), amounts)).T, table.labels, table.columns)
 
 
 class _Table:

@@ -59,6 +59,11 @@ class BelowLimit:
         return "imputed under their limits"
 
     @property
+    def size(self) -> Any:
+        """As in `ZeroReplacement`."""
+        return self.limits
+
+    @property
     def named(self) -> list[str]:
         """The parts that its limits name."""
         return list(self.limits.keys()) if np.ndim(self.limits) else []

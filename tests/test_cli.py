@@ -371,6 +371,17 @@ def test_rare_parts_are_pooled(data):
     assert [line["part"] for line in found["coefficients"]] == [*SEDIMENT, "rare"]
 
 
+def test_new_rows_are_pooled_as_those_fitted_were(data):
+    counts = data[SEDIMENT].mul(np.resize([0.3, 50], 39), axis=0).round()
+    counts = counts.assign(p=1 * (data.index == 3), q=1 * (data.index == 9))
+    counts.to_csv("lake.csv", index=False)
+    printed("fit", "lake.csv", "y ~ 1", "--parts", "y=sand:q", "--pool-rare", 0.1, "--save", "a.jaxcoda")
+    found = pd.read_csv(io.StringIO(run("predict", "a.jaxcoda", "lake.csv", "--interval", "prediction").stdout))
+    wanted = jc.load("a.jaxcoda").predict_interval(jc.pool_rare(counts, "*"), "prediction")
+    assert_allclose(found.filter(like="high_").to_numpy().ravel(), wanted.conf_high)
+    assert "rare" not in found and found.high_sand.nunique() > 1
+
+
 def test_parts_in_rows_are_joined_to_covariates_by_name(data):
     named = data.set_axis([f"{i:03}" for i in range(39)])
     named[SEDIMENT].T.assign(kind=["coarse", "fine", "fine"]).to_csv("lake.csv")

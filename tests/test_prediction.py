@@ -4,10 +4,14 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
-from samples import LAKE, close
+from samples import LAKE, close, simulated
+from scipy import stats
 
 import jaxcoda as jc
+from jaxcoda.losses.base import NewRows
+from jaxcoda.losses.likelihoods import DirichletMultinomial, Multinomial
 
+ABC = list("abc")
 FITTED, NEW = 2000, 1500
 NOISES = {
     "dirichlet": lambda rng, mean, depth: rng.gamma(20 * mean),
@@ -36,3 +40,51 @@ def test_small_and_large_shares_are_covered_at_every_depth(noise, method):
 def test_rows_that_depend_on_each_other_get_no_prediction_interval(lake):
     with pytest.raises(jc.DataError, match="NeweyWest denies"):
         jc.fit(LAKE, lake, vcov=jc.NeweyWest(2)).predict_interval(lake, kind="prediction")
+
+
+def bounds(fit, rows):
+    return fit.predict_interval(rows, "prediction")[["conf_low", "conf_high"]].to_numpy()
+
+
+@pytest.mark.parametrize("totals", [100, 1000, 1440, np.arange(35) * 15 + 600])
+def test_whole_numbers_that_are_no_counts_get_the_interval_of_their_shares(totals):
+    data = simulated(35, noise=0.02)
+    data[ABC] = np.round(close(data[ABC]) * np.reshape(totals, (-1, 1)))
+    shares = data.assign(**jc.closure(data[ABC]))
+    found, wanted = (bounds(jc.fit("a + b + c ~ x + z", table), table) for table in (data, shares))
+    if np.ndim(totals):
+        assert_allclose(np.diff(found).mean(), np.diff(wanted).mean(), rtol=0.15)
+    else:
+        assert_allclose(found, wanted, atol=1e-6)
+
+
+@pytest.fixture
+def counts():
+    data = simulated()
+    return data.assign(**(jc.closure(data[ABC]) * np.resize([30, 20_000], (50, 1))).round())
+
+
+def test_part_of_a_response_does_not_pass_for_none(counts):
+    fit = jc.fit("a + b + c ~ x + z", counts)
+    with pytest.raises(jc.DataError, match="lacks the column 'c'"):
+        bounds(fit, counts.drop(columns="c"))
+    with pytest.warns(UserWarning, match="blank in row 0"):
+        assert_allclose(bounds(fit, counts[:1].assign(c=np.nan)), bounds(fit, counts[:1][["x", "z"]]))
+
+
+@pytest.mark.parametrize("method", ["kl", "zadr", "multinomial", "dirichlet_multinomial"])
+def test_a_row_has_one_interval_wherever_it_stands(counts, method):
+    fit = jc.fit("a + b + c ~ x + z", counts, method=method)
+    for rows in (counts, counts[["x", "z"]]):
+        assert_allclose(bounds(fit, rows[::-1]).reshape(50, -1)[::-1], bounds(fit, rows).reshape(50, -1), atol=1e-9)
+
+
+def test_quantiles_of_counts_are_exact(counts):
+    fit = jc.fit("a + b + c ~ x + z", counts).estimate.fitted
+    shares, totals, tails = np.tile([[0.001], [0.3], [0.699]], 3), np.array([1, 31, 900]), np.array([0.025, 0.975])
+    new, precision = NewRows(shares, np.full(3, 10.0), totals), 10 * (1 - 3 / 50)
+    for loss, exact in (
+        (Multinomial(), stats.binom(totals, shares)),
+        (DirichletMultinomial(), stats.betabinom(totals, shares * precision, (1 - shares) * precision)),
+    ):
+        assert_allclose(loss.quantiles(fit, new, tails), exact.ppf(tails[:, None, None]) / totals)

@@ -218,7 +218,7 @@ class Fit(Interpretation, Tabulated):
         """`row, part, estimate, conf_low, conf_high`, inside [0, 1] for shares.
 
         A "confidence" interval covers the fitted mean. A "prediction" interval covers a new row's own share, one
-        part at a time: it is simulated from the fitted distribution, or for a divergence taken from the residuals.
+        part at a time: it comes from the fitted distribution, or for a divergence from the residuals.
         """
         module = unlabeled if self.estimate.lines else prediction
         return module.predict_interval(self.estimate, newdata, kind, level, available)

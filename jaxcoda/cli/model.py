@@ -121,12 +121,14 @@ class ModelOptions:
         return [jc.LogRatio(total=True)] if total else methods
 
     def _pooled(self, table: Table, prevalence: float) -> Table:
-        """The table with the response's rare parts as one. New rows need no response, so a saved fit can ignore it."""
+        """The table with the response's rare parts as one."""
         if (name := self.formula.partition("~")[0].strip(" `")) not in table.parts:
             raise DataError("--pool-rare needs a name from --parts or --parts-in-rows on the left of the formula.")
         frame = jc.pool_rare(table.frame, table.parts[name], prevalence)
         others = set(table.frame) - set(table.parts[name])
-        return replace(table, frame=frame, parts=table.parts | {name: [own for own in frame if own not in others]})
+        parts = table.parts | {name: [own for own in frame if own not in others]}
+        pooled = tuple(own for own in table.parts[name] if own not in frame or own == "rare")
+        return replace(table, frame=frame, parts=parts, pooled=pooled)
 
     def _long(self) -> Any:
         if not (self.row or self.part or self.absent or self.outside or self.unlabeled):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from jaxcoda.design.frames import select
 from jaxcoda.design.lines import WITHIN, row_column
 from jaxcoda.errors import DataError, in_rows, listing, warn
 from jaxcoda.reading import Options, Table, Wanted, read_table
@@ -26,7 +27,7 @@ def file_facts(fit: "Fit", table: Table, options: Options) -> dict[str, Any]:
 
     said = {name: getattr(options, name) for name in _INHERITED}
     shown = {"separator": table.separator, "decimal": options.decimal, "marks": sorted(table.marks)}
-    return how_read(fit.estimate) | said | shown | {"percent": table.percent}
+    return how_read(fit.estimate) | said | shown | {"percent": table.percent, "pooled": list(table.pooled)}
 
 
 def read_new_rows(path: Path, fit: "Fit", fitted: dict[str, Any], options: Options, interval: str | None) -> Table:
@@ -45,9 +46,8 @@ def read_new_rows(path: Path, fit: "Fit", fitted: dict[str, Any], options: Optio
             elif source.kind != "absorbed":
                 measured.append(name)
     labels = [source.name for source in sources if source.kind == "absorbed"]
-    reads_totals = interval == "prediction" and spec.response.columns
     request = Wanted(
-        optional=_response(fit) if spec.restricted or reads_totals else (),
+        optional=[*_response(fit), *fitted.get("pooled", ())] if _reads_response(fit, interval) else (),
         parts={source.name: source.columns for source in sources if source.kind in ("composition", "total")},
         columns=measured,
         texts=sorted(texts),
@@ -77,6 +77,8 @@ def predictions(fit: "Fit", new: Table, fitted: dict[str, Any], interval: str | 
     """
     frame, parts, available = new.frame, fit.estimate.spec.response.parts, None
     parts = parts if fit.estimate.lines is None else (fit.estimate.lines.response,)
+    if _reads_response(fit, interval) and frame.columns.isin(pooled := fitted.get("pooled", ())).any():
+        frame = frame.assign(rare=select(frame, pooled).sum(axis=1, skipna=False))
     if fit.estimate.spec.restricted:
         names = list(_response(fit))
         given = set(names) <= set(frame.columns) and frame[names].notna().any(axis=None)
@@ -102,7 +104,7 @@ def predictions(fit: "Fit", new: Table, fitted: dict[str, Any], interval: str | 
         return added.reset_index(allow_duplicates=True)
     if len(clashes := added.columns.intersection(frame.columns)):
         raise DataError(f"{new.source} already has the column {listing(map(repr, clashes))}. Rename or remove it.")
-    kept = frame.copy()
+    kept = new.frame.copy()
     for name in new.percent:
         kept[name] = frame[name].map("{:.15g}%".format, na_action="ignore")
     return pd.concat([new.unnamed, kept, added], axis=1)
@@ -115,6 +117,12 @@ def as_text_file(table: pd.DataFrame, suffix: str) -> bytes:
     writer.writerow(map(_inert, table.columns))
     writer.writerows(map(_inert, row) for row in table.astype(object).itertuples(index=False, name=None))
     return text.getvalue().encode("utf-8-sig", "replace")
+
+
+def _reads_response(fit: "Fit", interval: str | None) -> bool:
+    """Whether the new rows' own amounts say what is on offer, or how deep their counts are."""
+    spec = (fit.estimate.lines or fit.estimate).spec
+    return spec.restricted or (interval == "prediction" and bool(spec.response.columns))
 
 
 def _response(fit: "Fit") -> Sequence[str]:

@@ -1,9 +1,10 @@
 """Quantiles of a new row's shares, for a method that assumes no distribution.
 
 A part's share is given a working beta distribution with the fitted mean m and the variance
-m (1 - m) (1 / total + c (m (1 - m))^b). The first term is that of counts. The power b runs from 0, for Dirichlet noise,
-to 1, for noise that multiplies. The distribution need not be right: the rows fitted show which of its quantiles in fact
-leave out the tails wanted, among rows with a like share (Chernozhukov, Wuthrich and Zhu, 2021).
+m (1 - m) (a / total + c (m (1 - m))^b). The first term is that of counts: a is 1, or Pearson's dispersion if that is
+less, as it is for minutes or grams. The power b runs from 0, for Dirichlet noise, to 1, for noise that multiplies. The
+distribution need not be right: the rows fitted show which of its quantiles in fact leave out the tails wanted, among
+rows with a like share (Chernozhukov, Wuthrich and Zhu, 2021).
 """
 
 import numpy as np
@@ -40,8 +41,10 @@ def share_quantiles(
 
     rng, bounds = np.random.default_rng(0), np.stack([shares, shares])
     chosen = rng.permutation(np.flatnonzero(left > 1e-8))[:MOST_ROWS]
-    for j, new in enumerate(shares):
-        mean = np.exp(fit.fitted[j])
+    means = np.exp(fit.fitted)
+    seen = np.sum((fit.rows.y - means) ** 2, axis=0) @ (fit.rows.weights * fit.rows.totals)
+    dispersion = min(seen / max(np.sum(means * (1 - means), axis=0) @ (fit.rows.weights * left), 1e-300), 1)
+    for j, (mean, new) in enumerate(zip(means, shares, strict=True)):
         if not len(rows := chosen[(mean[chosen] > 0) & (mean[chosen] < 1)]):
             continue
         y, m, weights = fit.rows.y[j, rows], mean[rows], fit.rows.weights[rows]
@@ -50,8 +53,8 @@ def share_quantiles(
             step = np.min(np.minimum(y, 1 - y), where=(y > 0) & (y < 1), initial=0.5)
             reach = step * ((y == 0) | (y == 1))
         else:  # a count stands for the shares that round to it
-            sampling, new_sampling = 1 / fit.rows.totals[rows], 1 / totals
-            reach = sampling / 2
+            sampling, new_sampling = dispersion / fit.rows.totals[rows], dispersion / totals
+            reach = 0.5 / fit.rows.totals[rows]
         spread = m * (1 - m)
         scale, power = _variance_function((y - m) ** 2 / (spread * left[rows]), sampling, spread, weights)
         working = _beta(m, (sampling + scale * spread**power) * left[rows])

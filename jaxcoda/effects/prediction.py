@@ -9,10 +9,10 @@ from jaxtyping import Array
 
 from jaxcoda.design.compositions import locate
 from jaxcoda.design.frames import as_frame, missing_cells, missing_rows, number_block, select
-from jaxcoda.design.points import Points, as_wide, points
+from jaxcoda.design.points import Points, as_wide, check_labels, points
 from jaxcoda.effects.anchors import Anchored, anchors
 from jaxcoda.effects.noise import share_quantiles
-from jaxcoda.errors import DataError, check_level, in_rows, unknown
+from jaxcoda.errors import DataError, check_level, in_rows, listing, unknown, warn
 from jaxcoda.estimation.covariance import Covariance
 from jaxcoda.estimation.estimate import Estimate
 from jaxcoda.estimation.vcov import NeweyWest
@@ -206,19 +206,34 @@ def _from_residuals(estimate: Estimate, shares: np.ndarray, totals: np.ndarray, 
 
 
 def _new_totals(estimate: Estimate, at: Points, newdata: Any) -> np.ndarray:
-    """If the rows fitted are counts, the total of each new row that holds counts too; otherwise 0."""
-    spec, sample, response = estimate.spec, estimate.require_sample(), estimate.spec.response
+    """If the rows fitted are counts, the total of each new row that holds counts too; otherwise 0.
+
+    A total that all the rows have, within a tenth, is a unit such as 100 percent. Were it a depth, it would move an
+    interval by under 5%. So only a likelihood of counts reads it.
+    """
+    spec, sample = estimate.spec, estimate.require_sample()
     if not is_whole(sample.y * sample.totals).all():
         return np.zeros(len(at.frame))
-    if newdata is None:
-        return sample.totals
-    table = as_frame(newdata)
-    table = as_wide(spec, table, response=response.name in table)
-    if not response.columns or not {*response.columns} <= {*table.columns}:
+    totals = sample.totals if newdata is None else _given_totals(estimate, at, as_frame(newdata))
+    alike = np.maximum(totals, sample.totals.max()) < 1.1 * np.minimum(totals, sample.totals.min())
+    return totals if spec.family.loss.reads_totals else np.where(alike, 0, totals)
+
+
+def _given_totals(estimate: Estimate, at: Points, table: pd.DataFrame) -> np.ndarray:
+    response = estimate.spec.response
+    table = as_wide(estimate.spec, table, response=response.name in table)
+    if len(lacking := [repr(name) for name in response.columns if name not in table]) == len(response.columns):
         return np.zeros(len(at.frame))
+    if lacking:
+        raise DataError(
+            f"A prediction interval reads each new row's total, and the response lacks the column {listing(lacking)}. "
+            "Give all its columns, pooled as those fitted were; or none, for an interval over all depths."
+        )
     cells = select(table, response.columns)[at.complete]
     counts = number_block(cells, missing := missing_cells(cells))
     missing = missing if at.available is None else missing & at.available.T[: len(counts)]
+    if (partial := missing.any(axis=0) & counts.any(axis=0)).any():
+        warn(f"A part is blank {in_rows(cells.index[partial])}, so the prediction interval there is over all depths.")
     return counts.sum(axis=0) * (is_whole(counts) & (counts >= 0) & ~missing).all(axis=0)
 
 
@@ -229,4 +244,6 @@ def _precision_rows(estimate: Estimate, at: Points, newdata: Any) -> pd.DataFram
     frame = select(table, design.names.needed())[at.complete]
     if (missing := missing_rows(frame)).any():
         raise DataError(f"A covariate of the precision is missing {in_rows(frame.index[missing])}. Drop those rows.")
+    if newdata is not None:
+        check_labels(design, estimate.require_sample(), frame)
     return frame

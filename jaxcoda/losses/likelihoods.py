@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from jaxcoda.errors import DataError
 from jaxcoda.losses import functions
@@ -16,6 +16,9 @@ from jaxcoda.losses.base import DRAWS, MIXED_NOISE, Fitted, Loss, NewRows, simul
 from jaxcoda.losses.expansion import Cells, Expansion, elementwise, through_softmax, weighted_cells
 from jaxcoda.runtime.rows import Rows
 from jaxcoda.special import is_whole, log_gamma, log_gamma_exp, softmax
+
+Draw = Callable[[np.random.Generator, int], np.ndarray]
+"""Gives parts x `DRAWS` for the new row at a position."""
 
 
 @dataclass(frozen=True)
@@ -113,15 +116,14 @@ class ZADR(Dirichlet, keeps_shortcuts=True):
         return -fit.objective, np.unique(fit.rows.y > 0, axis=1).shape[1] - 1
 
     def quantiles(self, fit: Fitted, new: NewRows, tails: np.ndarray) -> np.ndarray:
-        rng, (shares, precision, _) = np.random.default_rng(0), new
-        present = rng.choice(fit.rows.y > 0, DRAWS, p=fit.rows.weights, axis=1)[:, None]
+        present = np.random.default_rng(1).choice(fit.rows.y > 0, DRAWS, p=fit.rows.weights, axis=1)
 
-        def draw(rows: slice) -> np.ndarray:
-            kept = shares[:, rows, None] * present
-            kept = np.where(kept.any(axis=0), kept, shares[:, rows, None])
-            return rng.beta(*_beta(fit, kept / kept.sum(axis=0), precision[rows, None])) * (kept > 0)
+        def draw(rng: np.random.Generator, row: int) -> np.ndarray:
+            kept = new.shares[:, row, None] * present
+            kept = np.where(kept.any(axis=0), kept, new.shares[:, row, None])
+            return rng.beta(*_beta(fit, kept / kept.sum(axis=0), new.precision[row])) * (kept > 0)
 
-        return simulated(draw, shares.shape, tails)
+        return _seeded(draw, len(new.shares), np.arange(len(new.totals)), tails)
 
 
 @dataclass(frozen=True)
@@ -168,10 +170,13 @@ class DirichletMultinomial(Dirichlet, keeps_shortcuts=True):
         return alpha / (1 + np.exp(fit.dispersion) / fit.rows.totals) + present / (2 + 2 * alpha)
 
     def quantiles(self, fit: Fitted, new: NewRows, tails: np.ndarray) -> np.ndarray:
-        rng, (a, b) = np.random.default_rng(0), _beta(fit, new.shares, new.precision)
-        return _of_counts(
-            fit, lambda rows: rng.beta(a[:, rows, None], b[:, rows, None], (*a[:, rows].shape, DRAWS)), new, tails
-        )
+        """Each part's count is beta-binomial. Its probabilities are summed where that costs less than drawing."""
+        a, b = _beta(fit, new.shares, new.precision)
+        exact = (new.totals > 0) & (new.totals <= 4 * DRAWS)
+        bounds = _of_counts(fit, lambda rng, i: rng.beta(a[:, [i]], b[:, [i]], (len(a), DRAWS)), new, ~exact, tails)
+        for i in np.flatnonzero(exact):
+            bounds[..., i] = _beta_binomial(round(new.totals[i]), a[:, [i]], b[:, [i]], tails)
+        return bounds
 
 
 @dataclass(frozen=True)
@@ -213,7 +218,15 @@ class Multinomial(Loss):
         return -fit.objective, 0
 
     def quantiles(self, fit: Fitted, new: NewRows, tails: np.ndarray) -> np.ndarray:
-        return _of_counts(fit, lambda rows: new.shares[:, rows, None], new, tails)
+        """Each part's count is binomial."""
+        from scipy import special  # here, because it takes a tenth of a second to import
+
+        known, levels = new.totals > 0, np.reshape(tails, (2, 1, 1))
+        bounds = _of_counts(fit, lambda _, row: new.shares[:, [row]], new, ~known, tails)
+        totals, chances = new.totals[known].round(), np.minimum(new.shares[:, known], 1)
+        counts = np.where((1 - chances) ** totals >= levels, 0, np.ceil(special.bdtrik(levels, totals, chances)))
+        bounds[..., known] = counts / totals
+        return bounds
 
 
 @dataclass(frozen=True)
@@ -246,13 +259,31 @@ def _beta(fit: Fitted, shares: np.ndarray, precision: np.ndarray) -> tuple[np.nd
     return np.maximum(shares * precision, 1e-300), np.maximum((1 - shares) * precision, 1e-300)
 
 
-def _of_counts(fit: Fitted, chances: Callable[[slice], np.ndarray], new: NewRows, tails: np.ndarray) -> np.ndarray:
-    """Quantiles of the shares of new counts. A total that is not known is that of a row fitted."""
-    rng = np.random.default_rng(1)
-    usual = rng.choice(fit.rows.totals, DRAWS, p=fit.rows.weights)
+def _beta_binomial(total: int, a: np.ndarray, b: np.ndarray, tails: np.ndarray) -> Float[np.ndarray, "2 D"]:
+    """Quantiles of the share of a count, from the ratios of its successive probabilities."""
+    k, logs = np.arange(total), np.zeros((len(a), total + 1))
+    logs[:, 1:] = np.cumsum(np.log((a + k) / (k + 1)) - np.log((b + k) / (k + 1))[:, ::-1], axis=1)
+    below = np.cumsum(np.exp(np.maximum(logs - logs.max(axis=1, keepdims=True), -100)), axis=1)
+    return np.sum(below < np.reshape(tails, (2, 1, 1)) * below[:, -1:], axis=-1) / total
 
-    def draw(rows: slice) -> np.ndarray:
-        totals = np.where(new.totals[rows, None] > 0, new.totals[rows, None], usual).round().astype(int)
-        return rng.binomial(totals, np.minimum(chances(rows), 1)) / totals
 
-    return simulated(draw, new.shares.shape, tails)
+def _seeded(draw: Draw, parts: int, rows: np.ndarray, tails: np.ndarray) -> Float[np.ndarray, "2 D m"]:
+    """Simulated quantiles of some rows. Each starts from the same seed, so that no other row matters to it."""
+
+    def draws(run: slice) -> np.ndarray:
+        return np.stack([draw(np.random.default_rng(0), row) for row in rows[run]], axis=1)
+
+    return simulated(draws, (parts, len(rows)), tails) if len(rows) else np.zeros((2, parts, 0))
+
+
+def _of_counts(fit: Fitted, chances: Draw, new: NewRows, rows: np.ndarray, tails: np.ndarray) -> np.ndarray:
+    """Quantiles of the shares of new counts, filled in for a mask of `rows`. An unknown total is a fitted row's."""
+    usual = np.random.default_rng(1).choice(fit.rows.totals, DRAWS, p=fit.rows.weights)
+
+    def draw(rng: np.random.Generator, row: int) -> np.ndarray:
+        totals = np.where(new.totals[row] > 0, new.totals[row], usual).round().astype(int)
+        return rng.binomial(totals, np.minimum(chances(rng, row), 1)) / totals
+
+    bounds = np.zeros((2, *new.shares.shape))
+    bounds[..., rows] = _seeded(draw, len(new.shares), np.flatnonzero(rows), tails)
+    return bounds

@@ -34,6 +34,7 @@ class Table:
         unnamed: The columns that have cells but no header, such as the row names that R and pandas write.
         key: The cells that name its rows, as saved: those of the request's `key`, or of the first column.
         censored: Whether any part has cells such as `<0.05`, which stay text.
+        pooled: The columns that were summed into the part "rare".
     """
 
     frame: pd.DataFrame
@@ -46,6 +47,7 @@ class Table:
     unnamed: pd.DataFrame
     key: pd.Series
     censored: bool = False
+    pooled: tuple[str, ...] = ()
 
 
 def read_table(path: Path, request: Wanted, options: Options | None = None) -> Table:

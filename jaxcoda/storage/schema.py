@@ -113,6 +113,7 @@ _FIT = {
         "marks": [str],
         "missing": [str],
         "percent": [str],
+        "pooled": [str],
         "available": (None, "nonzero", "nonblank"),
         "decimal": _TEXT,
         "encoding": _TEXT,

@@ -14,6 +14,7 @@ from jaxcoda.estimation import search
 from jaxcoda.inference import coefficients, hessians
 from jaxcoda.losses import METHODS
 from jaxcoda.models import ByPart, Softmax, template
+from jaxcoda.optim.curvature import damped_direction
 from jaxcoda.optim.objective import Objective, differentiate
 from jaxcoda.runtime import linalg
 from jaxcoda.runtime import rows as rows_module
@@ -150,3 +151,10 @@ def test_the_short_way_to_least_squares_errors_is_the_general_one(n, vcov, monke
     assert fit.estimate.uncertainty.each_part(table.mix) is not None
     short, general = (coefficients.estimates(fit.estimate, table._replace(mix=mix)) for mix in (table.mix, None))
     assert_allclose(short, general, rtol=1e-8)
+
+
+def test_a_singular_hessian_is_seen_though_its_pivots_are_large():
+    """The flat direction barely moves the last parameter, whose pivot is then a million times the rounding error."""
+    flat = np.r_[np.ones(11), 1e-3]
+    hessian = np.eye(12) - np.outer(flat, flat) / (flat @ flat)
+    assert host_jit(damped_direction)(np.zeros(12), hessian, np.zeros(())).pivot < 1e-13

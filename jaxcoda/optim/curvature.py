@@ -123,5 +123,8 @@ def damped_direction(gradient: Array, hessian: Array, hint: Array, wanted: Array
     zero = jnp.zeros((), gradient.dtype)
     start: tuple[Array, ...] = (eye, zero, zero, jnp.array(False), jnp.array(False))
     factor, damping, *_ = jax.lax.while_loop(lambda state: ~state[-1], factorize, start)
-    step = -scale * cholesky_solve(factor, scale * gradient)
-    return Direction(step, damping, jnp.min(jnp.diagonal(factor)) ** 2)
+    # A singular matrix's pivots can all lie far above rounding error. One step of inverse iteration sees through that.
+    probe = np.cos(np.arange(size) ** 2.0).astype(gradient.dtype)
+    step, drawn = cholesky_solve(factor, jnp.stack([scale * gradient, probe], axis=1)).T
+    least = (probe @ drawn) / (drawn @ drawn)
+    return Direction(-scale * step, damping, jnp.where(least < 1e3 * eps, least, jnp.min(jnp.diagonal(factor)) ** 2))

@@ -354,3 +354,15 @@ def test_a_few_single_reads_are_as_little_evidence_under_a_likelihood():
     fits = (jc.fit("a + b + c + d ~ group", data, method=method) for method in ("kl", "dirichlet_multinomial"))
     for fit in fits:  # four reads all fall in one of two like groups one time in eight
         assert_allclose(fit.changed_parts("group", "clr").p_value[3], 1 / 8, rtol=0.6)
+
+
+def test_the_curvature_of_a_test_of_counts_ignores_which_group_drew_the_zeros():
+    """With the observed one, a group of ten with a fifth of zeros was rejected in 15% of null studies."""
+    reads = np.random.default_rng(0).multinomial(100, [0.5, 0.3, 0.2], 60)
+    reads[:12] = reads[:12] @ [[1, 0, 0], [0, 1, 0], [1, 0, 0]]
+    inverses = []
+    for first in (2, 20):
+        data = pd.DataFrame(reads, columns=ABC).assign(x=1.0 * (np.arange(60) - first < 10) * (np.arange(60) >= first))
+        estimate = jc.fit("a + b + c ~ x", data.eval("x = x + index % 2"), method="dirichlet_multinomial").estimate
+        inverses.append(nulls.without(estimate, terms.Chosen([1], [])).linear.inverse)
+    assert_allclose(*inverses, atol=1e-6)

@@ -45,14 +45,18 @@ def size_limit(loss: Loss, model: Model, n: int) -> str | None:
 def linearize(loss: Loss, model: Model, rows: Rows, n: int, null: bool = False) -> Linearization:
     """At the first `n` rows.
 
-    At a `null` model, the observed Hessian can be indefinite. It is then that of a response equal to its fitted value
-    (but for counts, which would be rounded), with the loss's own parameters held.
+    At a `null` model, the observed Hessian can be indefinite. It is then that of a response equal to its fitted value,
+    with the loss's own parameters held. That also keeps a small group's chance zeros out of the test's scale.
     """
     size = count(model) - count(model.absorbed)
     free, curved = np.ones(count(model), bool), None
     if null and not loss.quadratic:
         free[size - count(model.dispersion) : size] = False
-        curved = None if loss.reads_totals or len(rows.y) == 1 else np.exp(model.fitted(rows))
+        curved = (
+            None if len(rows.y) == 1 or (loss.reads_totals and model.dispersion is None) else np.exp(model.fitted(rows))
+        )
+        if curved is not None and loss.reads_totals:  # counts are rounded, which may leave a row nothing to compare
+            curved = np.where(np.sum(curved * rows.totals > 0.5, axis=0) > 1, curved, rows.y)
     y = rows.y if curved is None else curved
     if model.absorbed is not None:
         cells, solve = _with_levels(loss, model, rows, y, free)

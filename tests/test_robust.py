@@ -74,6 +74,23 @@ def test_a_group_that_misses_the_tail_is_no_discovery(cases, rows):
     assert np.mean(found) <= 0.1
 
 
+def test_skewness_sets_a_floor_where_the_kurtosis_is_low():
+    """A fifth of ones have the excess kurtosis 0.25, and the squared skewness 2.25. Ten rows without one are common."""
+    data = pd.DataFrame({"a": np.r_[np.zeros(10), np.arange(2000) % 5 == 0], "g": ["rare"] * 10 + ["usual"] * 2000})
+    fit, pooled = (jc.fit("a ~ 0 + g", data, vcov=vcov) for vcov in (None, "classical"))
+    concentration = 0.1 * 0.9**2 * 1.2**2
+    assert_allclose((fit.bse / pooled.bse).loc["g[rare]"] ** 2, 1.5 * 2.25 * concentration, rtol=0.02)
+
+
+def test_a_group_that_misses_the_zeros_is_no_discovery():
+    rng, found = np.random.default_rng(1), []
+    for _ in range(300):
+        logs = 0.4 * rng.normal(size=(240, 6)) - 5 * (rng.random((240, 6)) < np.linspace(0, 0.2, 6))
+        data = pd.DataFrame(np.exp(logs)).add_prefix("t").assign(x=lambda d: d.index < 10)
+        found.append(jc.fit("y ~ x", data, parts={"y": "t*"}, method="logratio").changed_parts("x").q_value.min())
+    assert np.mean(np.less(found, 0.05)) <= 0.08
+
+
 def test_a_wide_spread_counts_as_a_tail_that_few_rows_cannot_show():
     """Two equally likely values have no tail, but a coefficient of variation of 1 gives Tweedie's kurtosis of 3."""
     data = pd.DataFrame({"a": np.tile([0, 1e-4], 10), "b": 1, "c": 1, "x": np.repeat([0, 1], 10)})

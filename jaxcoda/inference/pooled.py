@@ -15,7 +15,7 @@ from jaxcoda.inference.persistence import Persistence, find_periods
 NOTABLE = 0.02
 """The pooled model is left out unless a unit's leverage, or a fifth of it times the excess kurtosis, is this large.
 
-Below it, the borrowed variance is under 0.04% of the whole, and the floor under a tenth of the pooled variance.
+Below it, the borrowed variance is under 0.04% of the whole, and the floor at most a fifth of the pooled variance.
 """
 
 ByEquation = Float[np.ndarray, "D 1"]
@@ -196,9 +196,20 @@ class Pooled:
         if len(hat.weights) > 1:
             weighted = count(self.left * hat.weights * inverse_weights) / count(self._residuals**2 * inverse_weights)
             kurtosis = np.maximum(kurtosis, weighted)
-        return np.maximum(kurtosis - 3, np.clip(self._implied_kurtosis(), 0, units)), units
+        implied = np.maximum(self._kurtosis_of_spread(), self._kurtosis_of_skewness(units))
+        return np.maximum(kurtosis - 3, np.clip(implied, 0, units)), units
 
-    def _implied_kurtosis(self) -> ByEquation | float:
+    def _kurtosis_of_skewness(self, units: ByEquation) -> ByEquation:
+        """That of a gamma variable which is as skewed as the units' residuals, beyond the 6 / G that chance gives.
+
+        A part that is now and then zero, and otherwise steady, has a tail to miss although its kurtosis is low.
+        """
+        residuals = self.scores / (self.row_weights + 1e-300)
+        sums = self.hat.sums(residuals)
+        z = sums * np.maximum(_total(sums**2), _total(residuals**2)) ** -0.5
+        return 1.5 * (units * _total(z * z * z) ** 2 - 6 / units)
+
+    def _kurtosis_of_spread(self) -> ByEquation | float:
         """The excess kurtosis that goes with the spread of an amount, which a few units are too few to show.
 
         An amount whose variance grows as its mean to the power P has P (2P - 1) times its squared coefficient of

@@ -174,6 +174,9 @@ def test_a_column_whose_own_term_is_absorbed_has_an_effect_only_in_chosen_rows()
     fit, dummy = (jc.fit(f"a + b + c ~ {term} | unit + year", data) for term in ("ever:after", "post"))
     with pytest.raises(jc.DataError, match="'ever' does not vary apart from unit"):
         fit.contrasts("ever")
+    with pytest.warns(UserWarning, match="takes in rows where it can add nothing"):
+        fit.contrasts("ever", at=data)
+    fit.contrasts("ever", by="after")
     on_the_treated = dummy.contrasts("post", at=data.query("post == 1")).estimate
     assert_allclose(fit.contrasts("ever", at=data.query("post == 1")).estimate, on_the_treated)
     assert_allclose(fit.summary().tables["Average effects in share points"].estimate[:3], 100 * on_the_treated)

@@ -230,6 +230,15 @@ def test_folds_and_the_bootstrap_keep_matched_sets_whole():
     assert (folds[0, ::2] == folds[0, 1::2]).all()
 
 
+@pytest.mark.parametrize(("rest", "cluster"), [(" + strata(site)", None), ("", "site")])
+def test_one_large_site_among_many_small_ones_hides_no_effect(rest, cluster):
+    rng, site = np.random.default_rng(0), np.maximum(np.arange(300) // 4 - 25, 0)
+    data = pd.DataFrame({"x": (x := rng.normal(size=300)), "t": rng.exponential(np.exp(-x)), "event": 1, "site": site})
+    fit = jc.fit(f"Surv(t, event) ~ x{rest}", data, cluster=cluster)
+    assert fit.term_tests().p_value["x"] < 0.001
+    assert np.bincount(fit.estimate.sample.blocks).max() == (104 if cluster else 4)
+
+
 def test_a_move_within_a_composition_changes_the_total_of_another():
     parts = {"day": ["sitting", "light", "vigorous"], "active": ["light", "vigorous"]}
     data = DATA.query("vigorous > 0")

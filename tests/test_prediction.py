@@ -88,3 +88,30 @@ def test_quantiles_of_counts_are_exact(counts):
         (DirichletMultinomial(), stats.betabinom(totals, shares * precision, (1 - shares) * precision)),
     ):
         assert_allclose(loss.quantiles(fit, new, tails), exact.ppf(tails[:, None, None]) / totals)
+
+
+@pytest.mark.parametrize("method", ["kl", "multinomial"])
+def test_parts_that_are_expressions_have_their_totals_in_new_rows(method, tmp_path):
+    rng, n = np.random.default_rng(0), np.resize([10, 1000], 60)
+    data = pd.DataFrame({"n": n, "a": rng.binomial(n, 0.3), "x": rng.normal(size=60)}).eval("b = n - a")
+    plain, fit = (jc.fit(f"a + {other} ~ x", data, method=method) for other in ("b", "I(n - a)"))
+    fit.save(tmp_path / "fit.jaxcoda")
+    for own in (fit, jc.load(tmp_path / "fit.jaxcoda")):
+        for rows in (data, data[["x"]], data.assign(a=np.nan, b=np.nan)):
+            assert_allclose(bounds(own, rows), bounds(plain, rows))
+        found, wanted = (each.elasticities("x", "eydx", at=data, average="aggregate") for each in (own, plain))
+        assert_allclose(found.estimate, wanted.estimate)
+    with pytest.raises(jc.DataError, match="lacks the column 'a'"):
+        bounds(fit, data[["n", "x"]])
+
+
+@pytest.mark.parametrize("method", ["kl", "dirichlet_multinomial"])
+@pytest.mark.filterwarnings("ignore:The counts vary no more")
+def test_deep_rows_allow_for_the_overdispersion_that_shallow_ones_cannot_show(method):
+    rng, covered = np.random.default_rng(0), []
+    for _ in range(10):
+        counts = rng.multinomial(np.repeat([15, 5000], [60, 60]), rng.dirichlet([30, 20, 10], 120))
+        data = pd.DataFrame(counts, columns=ABC).assign(x=rng.normal(size=120))
+        low, high = bounds(jc.fit("a + b + c ~ x", data[:60], method=method), data[60:]).T
+        covered.append((low <= (shares := close(counts[60:]).ravel())) & (shares <= high))
+    assert np.mean(covered) >= 0.93

@@ -91,6 +91,13 @@ def test_a_group_that_misses_the_zeros_is_no_discovery():
     assert np.mean(np.less(found, 0.05)) <= 0.08
 
 
+def test_one_large_cluster_is_no_skewness():
+    rng, g = np.random.default_rng(0), np.maximum(np.arange(1200) // 4 - 250, 0)
+    x = np.where(g > 0, rng.normal(size=1200), 0)
+    data = pd.DataFrame({"a": (g == 0) + rng.normal(size=50)[g] + rng.normal(size=1200), "x": x, "g": g})
+    assert jc.fit("a ~ 0 + x", data, cluster="g").tidy().df.item() > 8
+
+
 def test_a_wide_spread_counts_as_a_tail_that_few_rows_cannot_show():
     """Two equally likely values have no tail, but a coefficient of variation of 1 gives Tweedie's kurtosis of 3."""
     data = pd.DataFrame({"a": np.tile([0, 1e-4], 10), "b": 1, "c": 1, "x": np.repeat([0, 1], 10)})

@@ -11,6 +11,7 @@ import pandas as pd
 
 from jaxcoda.design.frames import select
 from jaxcoda.design.lines import WITHIN, row_column
+from jaxcoda.design.points import amount_columns
 from jaxcoda.errors import DataError, in_rows, listing, warn
 from jaxcoda.reading import Options, Table, Wanted, read_table
 from jaxcoda.reading.numerals import Percent, numeral
@@ -78,7 +79,7 @@ def predictions(fit: "Fit", new: Table, fitted: dict[str, Any], interval: str | 
     frame, parts, available = new.frame, fit.estimate.spec.response.parts, None
     parts = parts if fit.estimate.lines is None else (fit.estimate.lines.response,)
     if _reads_response(fit, interval) and frame.columns.isin(pooled := fitted.get("pooled", ())).any():
-        frame = frame.assign(rare=select(frame, pooled).sum(axis=1, skipna=False))
+        frame = frame.copy().assign(rare=select(frame, pooled).sum(axis=1, skipna=False))  # joins the many columns
     if fit.estimate.spec.restricted:
         names = list(_response(fit))
         given = set(names) <= set(frame.columns) and frame[names].notna().any(axis=None)
@@ -122,13 +123,13 @@ def as_text_file(table: pd.DataFrame, suffix: str) -> bytes:
 def _reads_response(fit: "Fit", interval: str | None) -> bool:
     """Whether the new rows' own amounts say what is on offer, or how deep their counts are."""
     spec = (fit.estimate.lines or fit.estimate).spec
-    return spec.restricted or (interval == "prediction" and bool(spec.response.columns))
+    return spec.restricted or (interval == "prediction" and bool(amount_columns(spec)))
 
 
 def _response(fit: "Fit") -> Sequence[str]:
     """Its columns in a file."""
     spec = fit.estimate.spec
-    return [spec.response.name] if spec.long else spec.response.parts
+    return [spec.response.name] if spec.long else amount_columns(spec) or spec.response.parts
 
 
 def _inert(cell: Any) -> Any:

@@ -13,7 +13,7 @@ from jaxtyping import Bool, Float
 from jaxcoda.design.availability import both, by_blanks, is_nonzero, read_available
 from jaxcoda.design.compositions import locate
 from jaxcoda.design.expressions import Variables
-from jaxcoda.design.frames import as_frame, by_cell, missing_cells, number_block, numbers, select
+from jaxcoda.design.frames import as_frame, by_cell, missing_cells, missing_rows, number_block, numbers, select
 from jaxcoda.design.long import lines_offered, pivot, wide_names
 from jaxcoda.design.matrix import Design
 from jaxcoda.design.response import read_parts
@@ -92,12 +92,13 @@ def points(
         rows = Points(spec.design, frame.index, complete, frame, _rows(offered), sample.weights)
         if spec.weights is not None or (spec.frequencies and not by_totals):
             return dataclasses.replace(rows, sized_by="weights")
-        if by_totals and not response.columns:
+        if by_totals and not amount_columns(spec):
             return dataclasses.replace(rows, weights=sample.totals / sample.totals.sum(), sized_by="totals")
-        return _by_totals(rows, select(sample.frame, response.columns), sample.available) if by_totals else rows
+        return _by_totals(rows, amounts_of(spec, sample.frame), sample.available) if by_totals else rows
     table = as_frame(data, "newdata")
     weighing = [spec.weights] if average and spec.weights is not None and spec.weights in table.columns else []
-    held = {*(response.columns or [None])} <= {*table.columns} or (spec.long is not None and response.name in table)
+    held = bool(amounts := amount_columns(spec)) and {*amounts} <= {*table.columns}
+    held = held or (spec.long is not None and response.name in table)
     by_totals = by_totals and held and not weighing
     counting = [spec.frequencies] if average and spec.frequencies and spec.frequencies in table.columns else []
     table = as_wide(spec, table, weighing + counting, response=by_totals or isinstance(available, str))
@@ -116,8 +117,25 @@ def points(
     offered, names = _offered(spec, table, complete, available, None), tuple(by_row.columns[blank.any(axis=1)])
     rows = Points(spec.design, table.index, complete, frame, _rows(offered), weights / (weights.sum() or 1), names)
     if by_totals and len(frame) > 1:
-        return _by_totals(rows, select(table, response.columns)[complete], offered)
+        return _by_totals(rows, amounts_of(spec, table[complete]), offered)
     return dataclasses.replace(rows, sized_by="weights") if weighing or counting else rows
+
+
+def amount_columns(spec: Specification) -> Sequence[str]:
+    """The columns of a wide table that give the response's amounts."""
+    return spec.response.columns if spec.total is None else spec.total.names.needed()
+
+
+def amounts_of(spec: Specification, table: pd.DataFrame) -> pd.DataFrame:
+    """The cells of the response's parts. Expressions are blank in a row that lacks any of their columns."""
+    cells, design = select(table, amount_columns(spec)), spec.total
+    if design is None:
+        return cells
+    amounts = np.full((len(cells), len(design.offsets)), np.nan)
+    if (whole := ~missing_rows(cells)).any():
+        variables, index = design.variables(cells[whole]), cells.index[whole]
+        amounts[whole] = np.vstack([design.factors[name].encode(variables, index, False) for name in design.offsets]).T
+    return pd.DataFrame(amounts, cells.index, list(spec.response.parts))
 
 
 def check_labels(design: Design, sample: Sample, frame: pd.DataFrame) -> None:

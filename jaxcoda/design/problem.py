@@ -169,6 +169,7 @@ def prepare(
             long=long,
             strata=strata,
             frequencies=frequencies,
+            total=_total(model, frame),
         )
         check = None if limit is None else lambda design: limit(design, *y.shape[::-1])
         return _encoded(model, spec, sample, check, penalized)
@@ -200,6 +201,15 @@ def pad(values: np.ndarray, size: int, fill: Any) -> np.ndarray:
     out = np.empty(shape, bool) if values.dtype == bool else empty(shape)
     out[..., : values.shape[-1]], out[..., values.shape[-1] :] = values, fill
     return out
+
+
+def _total(model: Outline, frame: pd.DataFrame) -> Design | None:
+    """See `Specification.total`."""
+    if not model.response.compositional or model.response.columns or model.response.one_hot:
+        return None
+    design = Design(model.outcome, offsets=[f"I(0 + ({term.factors[0]}))" for term in model.left])
+    design.learn([], frame)
+    return design
 
 
 def _encoded(

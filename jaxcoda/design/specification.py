@@ -40,6 +40,7 @@ class Specification:
         strata: The name of the strata's column.
         frequencies: The name of the column by which the rows fitted were repeated.
         line_cluster: In place of `cluster`, the clusters' columns if they differ between the lines of a row.
+        total: If some parts of the response are expressions, a design whose offset is their sum.
     """
 
     formula: str
@@ -57,6 +58,7 @@ class Specification:
     strata: str | None = None
     frequencies: str | None = None
     line_cluster: tuple[str, ...] = ()
+    total: Design | None = None
 
     @property
     def instrumented(self) -> bool:
@@ -125,9 +127,16 @@ class Sample:
 
     @property
     def sets(self) -> Int[np.ndarray, " n"] | None:
-        """Each row's matched set: its baseline for survival, if those are as short as a short panel's units."""
-        short = self.spells is not None and is_short(self.spells[2].max() + 1, self.n)
-        return self.spells[2].astype(int) if short else None  # type: ignore[index]
+        """Each row's matched set: its baseline for survival, where those are as short as a short panel's units.
+
+        A baseline of over √n rows would outweigh the others, and its rows are nearly independent, so each is a set.
+        """
+        if self.spells is None:
+            return None
+        sizes = np.bincount(baselines := self.spells[2].astype(int))
+        if not (small := sizes**2 <= self.n).any() or not is_short(small.sum(), int(sizes @ small)):
+            return None
+        return np.unique(np.where(small[baselines], baselines, len(sizes) + np.arange(self.n)), return_inverse=True)[1]
 
     @property
     def blocks(self) -> Int[np.ndarray, " n"]:

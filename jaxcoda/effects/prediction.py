@@ -10,7 +10,7 @@ from jaxtyping import Array
 from jaxcoda.design.compositions import locate
 from jaxcoda.design.frames import as_frame, missing_cells, missing_rows, number_block, select
 from jaxcoda.design.levels import is_short
-from jaxcoda.design.points import Points, as_wide, check_labels, points
+from jaxcoda.design.points import Points, amount_columns, amounts_of, as_wide, check_labels, points
 from jaxcoda.effects.anchors import Anchored, anchors
 from jaxcoda.effects.noise import share_quantiles
 from jaxcoda.errors import DataError, check_level, in_rows, listing, unknown, warn
@@ -182,11 +182,10 @@ def _new_row(estimate: Estimate, at: Points, mean: Estimates, newdata: Any, leve
         return shares - np.hypot(noise, shares - mean.conf_low), shares + np.hypot(noise, mean.conf_high - shares)
     own = estimate.values(at, _precision_rows(estimate, at, newdata))[1]
     new = NewRows(shares.T, None if own is None else np.exp(own[0]), _new_totals(estimate, at, newdata))
-    # A short panel's effects take up much of the overdispersion of counts, but the residuals allow for their leverage.
-    loss = estimate.spec.family.loss
-    hidden = loss.reads_totals and estimate.spec.precision and is_short(fit.columns, len(fit.rows.weights))
-    if hidden or (bounds := loss.quantiles(fit, new, tails)) is None:
-        bounds = _from_residuals(estimate, new.shares, new.totals, tails)
+    bounds = _quantiles(estimate, new, tails)
+    if (deep := new.totals > (deepest := _deepest(estimate))).any():
+        low, high = _quantiles(estimate, new._replace(totals=np.where(deep, deepest, new.totals)), tails)
+        bounds = np.stack([np.minimum(bounds[0], low), np.maximum(bounds[1], high)])
     with np.errstate(all="ignore"):
         shifts = logit(bounds.mT) - logit(shares)
         # The row's noise and the mean's error are independent, so on the logit scale they add in squares.
@@ -195,14 +194,30 @@ def _new_row(estimate: Estimate, at: Points, mean: Estimates, newdata: Any, leve
         return np.where((shares > 0) & (shares < 1), expit(logit(shares) + shifts + further), mean[2:4])
 
 
-def _from_residuals(estimate: Estimate, shares: np.ndarray, totals: np.ndarray, tails: np.ndarray) -> np.ndarray:
-    """Quantiles of the new rows' shares, given their `totals` where those are known."""
-    fit, bounds = estimate.fitted, np.empty((2, *shares.shape))
+def _quantiles(estimate: Estimate, new: NewRows, tails: np.ndarray) -> np.ndarray:
+    """Those of the new rows' shares, given their totals where those are known."""
+    fit, loss, totals = estimate.fitted, estimate.spec.family.loss, new.totals
+    # A short panel's effects take up much of the overdispersion of counts, but the residuals allow for their leverage.
+    hidden = loss.reads_totals and estimate.spec.precision and is_short(fit.columns, len(fit.rows.weights))
+    if not hidden and (bounds := loss.quantiles(fit, new, tails)) is not None:
+        return bounds
+    bounds = np.empty((2, *new.shares.shape))
     left = 1 - row_leverage(estimate.require_solved().setup.rows.take(slice(len(fit.rows.weights))))
     for rows, known in ((totals > 0, totals[totals > 0]), (totals == 0, None)):
         if rows.any():
-            bounds[..., rows] = share_quantiles(fit, left, shares[:, rows], known, tails)
+            bounds[..., rows] = share_quantiles(fit, left, new.shares[:, rows], known, tails)
     return bounds
+
+
+def _deepest(estimate: Estimate) -> float:
+    """The total past which a count's noise is less than the error of the overdispersion, if the method allows any.
+
+    Where there is none, its estimate has the variance 2 / sum T (T - 1) (Potthoff and Whittinghill, 1966).
+    """
+    totals = estimate.require_sample().totals
+    if estimate.spec.family.loss.reads_totals and estimate.spec.precision is None:
+        return np.inf
+    return max(np.sqrt(totals @ np.maximum(totals - 1, 0) / 2).round(), totals.max())
 
 
 def _new_totals(estimate: Estimate, at: Points, newdata: Any) -> np.ndarray:
@@ -220,16 +235,17 @@ def _new_totals(estimate: Estimate, at: Points, newdata: Any) -> np.ndarray:
 
 
 def _given_totals(estimate: Estimate, at: Points, table: pd.DataFrame) -> np.ndarray:
-    response = estimate.spec.response
-    table = as_wide(estimate.spec, table, response=response.name in table)
-    if len(lacking := [repr(name) for name in response.columns if name not in table]) == len(response.columns):
+    spec = estimate.spec
+    table = as_wide(spec, table, response=spec.response.name in table)
+    lacking = [repr(name) for name in amount_columns(spec) if name not in table]
+    if not any(name in table and name not in at.frame for name in amount_columns(spec)):  # a total may be a covariate
         return np.zeros(len(at.frame))
     if lacking:
         raise DataError(
             f"A prediction interval reads each new row's total, and the response lacks the column {listing(lacking)}. "
             "Give all its columns, pooled as those fitted were; or none, for an interval over all depths."
         )
-    cells = select(table, response.columns)[at.complete]
+    cells = amounts_of(spec, table[at.complete])
     counts = number_block(cells, missing := missing_cells(cells))
     missing = missing if at.available is None else missing & at.available.T[: len(counts)]
     if (partial := missing.any(axis=0) & counts.any(axis=0)).any():

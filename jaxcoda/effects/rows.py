@@ -103,6 +103,13 @@ class Request:
         variable = find(self.estimate, name, self.rows)
         if not self.chosen and (reason := variable.why_partial):
             raise DataError(f"{reason} Give `at` those rows, such as the treated ones; or group the rows with `by`.")
+        if self.average and variable.why_partial:
+            movable, counted = _nonzero(self.rows, variable, itself=False), self.rows.weights > 0
+            if any(movable[own].any() and (counted & ~movable)[own].any() for own in self.sums.sets):
+                warn(
+                    f"{variable.why_partial} This average takes in rows where it can add nothing, such as the "
+                    "controls. For the effect on the treated, give `at` only their rows."
+                )
         return variable
 
     def where_acting(self, variable: Variable) -> "Request":
@@ -110,11 +117,7 @@ class Request:
         if not variable.why_partial:
             return self
         rows = self.rows
-        acting = np.zeros(len(rows.frame), bool)
-        for block, _ in variable.blocks:
-            cells = (rows.design.factors[n].encode(rows.variables, rows.frame.index, r) for n, r in block.factors)
-            acting |= np.all([own.reshape(-1, len(acting)).any(axis=0) for own in cells], axis=0)
-        weights = rows.weights * acting
+        weights = rows.weights * _nonzero(rows, variable, itself=True)
         return dataclasses.replace(self, rows=dataclasses.replace(rows, weights=weights / weights.sum()))
 
     def require_testable(self, variable: Variable) -> None:
@@ -187,6 +190,16 @@ class Request:
             for i, (name, column) in enumerate(self.groups.labels.items()):
                 table.insert(i, f"{name}_group" if name in given else name, column.array.repeat(counts))
         return table
+
+
+def _nonzero(rows: Points, variable: Variable, itself: bool) -> np.ndarray:
+    """The rows in which one of a variable's terms is not 0; or, leaving the variable `itself` out, could be."""
+    design, found = rows.design, np.zeros(len(rows.frame), bool)
+    for block, _ in variable.blocks:
+        factors = [f for f in block.factors if itself or variable.source not in design.names.used(f[0]).values()]
+        cells = (design.factors[name].encode(rows.variables, rows.frame.index, reduced) for name, reduced in factors)
+        found |= np.all([own.reshape(-1, len(found)).any(axis=0) for own in cells], axis=0)
+    return found
 
 
 def request(

@@ -94,10 +94,9 @@ class Pooled:
 
     def squared_skewness(self, columns: Float[np.ndarray, "q n"]) -> float:
         """About that of those coefficients: the design's times the residuals'. Two equal groups have none."""
-        x, z = self.hat.sums(weighted := columns * self.row_weights), self.hat.sums(self._residuals)
+        x = self.hat.sums(weighted := columns * self.row_weights)
         x = x * np.sqrt(len(x) / max(np.vdot(x, x), np.vdot(weighted, weighted)))
-        z = z * _total(z**2) ** -0.5
-        return float(np.mean((x @ np.sum(x**2, axis=0)) ** 2) * np.mean(_total(z**3) ** 2) * z.shape[-1])
+        return float(np.mean((x @ np.sum(x**2, axis=0)) ** 2) * np.mean(self._skewness**2) * x.shape[-1])
 
     @functools.cached_property
     def df(self) -> ByEquation:
@@ -196,18 +195,23 @@ class Pooled:
         if len(hat.weights) > 1:
             weighted = count(self.left * hat.weights * inverse_weights) / count(self._residuals**2 * inverse_weights)
             kurtosis = np.maximum(kurtosis, weighted)
-        implied = np.maximum(self._kurtosis_of_spread(), self._kurtosis_of_skewness(units))
+        # A part that is now and then zero has a tail to miss, though its kurtosis is low. So take that of a gamma
+        # variable with the same squared skewness, less the 6 / G that chance gives.
+        implied = np.maximum(self._kurtosis_of_spread(), 1.5 * (units * self._skewness**2 - 6 / units))
         return np.maximum(kurtosis - 3, np.clip(implied, 0, units)), units
 
-    def _kurtosis_of_skewness(self, units: ByEquation) -> ByEquation:
-        """That of a gamma variable which is as skewed as the units' residuals, beyond the 6 / G that chance gives.
-
-        A part that is now and then zero, and otherwise steady, has a tail to miss although its kurtosis is low.
-        """
-        residuals = self.scores / (self.row_weights + 1e-300)
-        sums = self.hat.sums(residuals)
-        z = sums * np.maximum(_total(sums**2), _total(residuals**2)) ** -0.5
-        return 1.5 * (units * _total(z * z * z) ** 2 - 6 / units)
+    @functools.cached_property
+    def _skewness(self) -> ByEquation:
+        """That of the sum of the units' residuals. Each counts as if its unit were of the same size as the others."""
+        hat, residuals = self.hat, self.scores / (self.row_weights + 1e-300)
+        squares = residuals**2
+        if hat.units is not None:
+            (row, common), cells = self.variances, np.maximum(hat.sums(1.0 * (hat.weights > 0)), 1)
+            variance = cells * (1 + (cells - 1) * common / (row + common + 1e-300))
+            residuals, sums = hat.sums(residuals) / np.sqrt(variance), hat.sums(squares) / variance
+            squares = np.maximum(_total(residuals**2), _total(sums))  # a unit's own effect leaves its sum at 0
+        z = residuals * _total(squares) ** -0.5
+        return _total(z * z * z)
 
     def _kurtosis_of_spread(self) -> ByEquation | float:
         """The excess kurtosis that goes with the spread of an amount, which a few units are too few to show.

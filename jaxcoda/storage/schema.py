@@ -71,6 +71,7 @@ _SPECIFICATION = {
     "zeros": {...: {"count": int, "totals": [float], "below_limit": {"draws": int, "seed": int, "censored": str}}},
     "design": _DESIGN,
     "precision": (None, _DESIGN),
+    "total": (None, _DESIGN),
 }
 _ERRORS = {
     "covariance": (None, {"rank": int, "df": float, "freedoms": [dict], "levels": [{"count": int, "width": int}]}),

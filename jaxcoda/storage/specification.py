@@ -94,6 +94,7 @@ def write_specification(spec: Specification, *, data: bool = True) -> tuple[Form
         "zeros": {name: _write_zeros(replaced, plain, data) for name, replaced in spec.replaced.items()},
         "design": _write_design(spec.design, plain),
         "precision": spec.precision and _write_design(spec.precision, plain),
+        "total": spec.total and _write_design(spec.total, plain),
     }
     return form, plain.arrays
 
@@ -129,6 +130,7 @@ def read_specification(form: Form, arrays: Mapping[str, np.ndarray]) -> Specific
         strata=form.get("strata"),
         frequencies=form.get("frequencies"),
         line_cluster=tuple(form.get("line_cluster", ())),
+        total=design(form["total"]) if form.get("total") else None,
     )
     _vet_formulas(spec)
     return spec

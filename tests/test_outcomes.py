@@ -239,6 +239,15 @@ def test_one_large_site_among_many_small_ones_hides_no_effect(rest, cluster):
     assert np.bincount(fit.estimate.sample.blocks).max() == (104 if cluster else 4)
 
 
+def test_the_baseline_hazard_has_leverage_in_a_large_cluster():
+    rng, site, rejected = np.random.default_rng(0), np.maximum(np.arange(480) // 3 - 99, 0), []
+    for _ in range(250):
+        x, frailty = rng.normal(size=(2, 61))[:, site]
+        data = pd.DataFrame({"x": x, "t": rng.exponential(np.exp(0.5 * frailty)), "event": 1, "site": site})
+        rejected.append(jc.fit("Surv(t, event) ~ x", data, cluster="site").tidy().p_value.item() < 0.05)
+    assert np.mean(rejected) < 0.12
+
+
 def test_a_move_within_a_composition_changes_the_total_of_another():
     parts = {"day": ["sitting", "light", "vigorous"], "active": ["light", "vigorous"]}
     data = DATA.query("vigorous > 0")

@@ -212,3 +212,34 @@ def test_a_fit_that_has_no_correction_is_refused_unless_its_bias_is_negligible()
         jc.fit(formula, noisy, method="tv")
     with pytest.warns(UserWarning, match="too large before the penalty"):
         jc.fit("a + b + c ~ x | unit", noisy, penalty=jc.Ridge(1e-6))
+
+
+def unbalanced(sizes):
+    rng, unit = np.random.default_rng(0), np.repeat(np.arange(len(sizes)), sizes)
+    return rng, pd.DataFrame({"unit": unit, "taste": rng.normal(0, 0.7, len(sizes))[unit]})
+
+
+@pytest.mark.parametrize("length", [60, 700])
+def test_long_units_that_say_nothing_of_a_slope_leave_it_the_conditional_logit(length):
+    rng, data = unbalanced([2] * 50 + [length] * 2)
+    data["x"] = (data.index % 2) * (data.unit < 50)
+    data["y"] = rng.binomial(1, special.expit(data.x - 0.5 + data.taste))
+    before, after = data.y[:100].to_numpy().reshape(-1, 2).T
+    fit = jc.fit("y ~ x | unit", data, method="logistic")
+    assert_allclose(fit.tidy().estimate, np.log(np.sum(after > before) / np.sum(after < before)), rtol=1e-6)
+
+
+def test_a_few_rare_levels_among_long_ones_are_no_short_panel():
+    rng, data = unbalanced([2] * 20 + [200] * 5)
+    data["x"], data["rare"] = rng.normal(size=len(data)), data.index == 0
+    data[list("abc")] = shares(rng, np.ones((len(data), 3)))
+    assert jc.fit("a + b + c ~ x + rare | unit", data).estimate.optimum is None
+
+
+def test_units_of_one_row_do_not_inflate_a_precision_or_its_slopes():
+    rng, data = unbalanced([1] * 150 + [20] * 8)
+    data["x"] = rng.normal(size=len(data))
+    data[list("abc")] = rng.gamma(20 * special.softmax(np.outer(0.5 * data.x + data.taste, [1, 0, 0]), axis=1))
+    whole, without = (jc.fit("a + b + c ~ x | unit", rows, method="dirichlet") for rows in (data, data[150:]))
+    assert_allclose(whole.params, without.params, atol=0.004)
+    assert_allclose(whole.precision, without.precision, rtol=0.1)

@@ -101,6 +101,8 @@ def test_parts_that_are_expressions_have_their_totals_in_new_rows(method, tmp_pa
             assert_allclose(bounds(own, rows), bounds(plain, rows))
         found, wanted = (each.elasticities("x", "eydx", at=data, average="aggregate") for each in (own, plain))
         assert_allclose(found.estimate, wanted.estimate)
+    coded = data.assign(c=data.a.astype("category"))
+    assert_allclose(bounds(jc.fit("c + I(n - a) ~ x", coded, method=method), coded), bounds(plain, data))
     with pytest.raises(jc.DataError, match="lacks the column 'a'"):
         bounds(fit, data[["n", "x"]])
 

@@ -366,3 +366,17 @@ def test_the_curvature_of_a_test_of_counts_ignores_which_group_drew_the_zeros():
         estimate = jc.fit("a + b + c ~ x", data.eval("x = x + index % 2"), method="dirichlet_multinomial").estimate
         inverses.append(nulls.without(estimate, terms.Chosen([1], [])).linear.inverse)
     assert_allclose(*inverses, atol=1e-6)
+
+
+def test_a_shallow_group_that_lacks_rare_parts_is_no_finding_but_a_true_change_is():
+    rng, x = np.random.default_rng(0), np.arange(100) % 2
+
+    def p_value(change):
+        amounts = rng.gamma(100 * np.exp(np.linspace(0, -5, 12)), size=(100, 12)) + 1e-300
+        amounts[:, 2] *= change**x
+        depths = 5 + (np.where(x, 15, 400) * rng.lognormal(size=100)).astype(int)
+        data = pd.DataFrame(rng.multinomial(depths, amounts / amounts.sum(axis=1, keepdims=True))).add_prefix("t")
+        return jc.fit("y ~ x", data.assign(x=x), parts={"y": "t*"}).term_tests().p_value["x"]
+
+    assert np.mean([p_value(1) < 0.05 for _ in range(80)]) <= 0.1
+    assert np.mean([p_value(2) < 0.05 for _ in range(10)]) >= 0.8

@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -23,7 +23,7 @@ MANY_LAYERS = 128
 """Conjugate gradients cross one layer of levels in each iteration. From this many, solving along them saves time."""
 
 
-def is_short(levels: int, n: int) -> bool:
+def is_short(levels: Any, n: Any) -> Any:
     """Whether a factor has at least four times as many levels as rows per level.
 
     Below that, the bias that their effects give the slopes is under about 0.4 standard errors.

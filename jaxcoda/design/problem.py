@@ -13,6 +13,7 @@ from jaxcoda.design.absorbed import learn_absorbed
 from jaxcoda.design.availability import both, by_blanks, check_linked, is_nonzero, read_available, withdrawn
 from jaxcoda.design.blanks import keep_rows, naming_blanks
 from jaxcoda.design.by_part import check_differs
+from jaxcoda.design.columns import Columns
 from jaxcoda.design.compositions import Parts, check_present, locate
 from jaxcoda.design.expressions import Variables
 from jaxcoda.design.formula import PART, Stages, Term
@@ -207,7 +208,10 @@ def _total(model: Outline, frame: pd.DataFrame) -> Design | None:
     """See `Specification.total`."""
     if not model.response.compositional or model.response.columns or model.response.one_hot:
         return None
-    design = Design(model.outcome, offsets=[f"I(0 + ({term.factors[0]}))" for term in model.left])
+    parts, names = [term.factors[0] for term in model.left], model.outcome
+    inner = {alias for part in parts for alias in names.used(part) if alias != part}
+    reading = Columns(numeric=names.sources.keys() - inner)  # a column that is a part by itself is read as amounts
+    design = Design(names, reading=reading, offsets=[f"I(0 + ({part}))" for part in parts])
     design.learn([], frame)
     return design
 

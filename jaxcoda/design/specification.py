@@ -134,7 +134,7 @@ class Sample:
         if self.spells is None:
             return None
         sizes = np.bincount(baselines := self.spells[2].astype(int))
-        if not (small := sizes**2 <= self.n).any() or not is_short(small.sum(), int(sizes @ small)):
+        if not (small := sizes**2 <= self.n).any() or not is_short(small.sum(), sizes @ small):
             return None
         return np.unique(np.where(small[baselines], baselines, len(sizes) + np.arange(self.n)), return_inverse=True)[1]
 

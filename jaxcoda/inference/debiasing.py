@@ -37,7 +37,7 @@ class Bias:
         self.weights, levels = self.shares * fit.rows.weights, self.units.max() + 1
         spare = max(len(self.units) - levels, 1)
         of_row = 4 * np.sum((np.sqrt(y) - np.sqrt(self.shares)) ** 2 @ fit.rows.weights) * len(self.units) / spare
-        self.variance, self.spare_rows = of_row * levels / len(self.units), spare / levels
+        self.variance, self.spare_rows = of_row / panel.length, max(panel.length - 1, 1 / levels)
         self.noise = of_row / len(self.units) * max(estimate.columns - levels, 1)
         self.logits, self.slopes = fit.fitted, self.size(fit.fitted)
         self.rests_on_tails = not (panel.setup.loss.classical or panel.setup.loss.canonical)

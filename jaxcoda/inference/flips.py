@@ -21,28 +21,33 @@ def merged(units: np.ndarray) -> np.ndarray:
 
 
 def flip_test(
-    scores: Float[np.ndarray, "G c"], inflated: Float[np.ndarray, "G c"], df: int, counting: float
+    scores: Float[np.ndarray, "G c"],
+    inflated: Float[np.ndarray, "G c"],
+    df: int,
+    counting: float,
+    observed: Float[np.ndarray, " c"] | None = None,
 ) -> tuple[float, float]:
     """The statistic and its p-value, from each unit's influence on the tested parameters at the null model.
 
     The `c` columns are on comparable scales, and span `df` dimensions. Fitting the null model has taken a share of
     each unit's variance, which flipping would not give back: `inflated` has it restored. The design rests on as
-    many units as `counting`.
+    many units as `counting`. The sum that is `observed` is by default that of the scores.
     """
     rng, G = np.random.default_rng(0), len(scores)
     # The scores' own covariance is shrunk toward the identity as the dimensions near the units that count.
     values, vectors = np.linalg.eigh(scores.T @ scores if scores.shape[1] <= G else scores @ scores.T)
     values, vectors = np.maximum(values[::-1][:df], 0), vectors[:, ::-1][:, :df]
     shrink = min(1.0, (df - 1) / counting) ** 0.5
-    standard = scores @ vectors if scores.shape[1] <= G else vectors * np.sqrt(values)
-    standard /= np.sqrt((1 - shrink) * values + shrink * values.sum() / df + 1e-300)
+    if scores.shape[1] > G:
+        vectors = scores.T @ vectors * ((values > 1e-14 * values[0]) / np.sqrt(values + 1e-300))
+    axes = vectors / np.sqrt((1 - shrink) * values + shrink * values.sum() / df + 1e-300)
 
-    observed, reached, made = float(np.sum(standard.sum(axis=0) ** 2)), 0, 0
-    standard *= (np.linalg.norm(inflated, axis=1) / (np.linalg.norm(scores, axis=1) + 1e-300))[:, None]
+    statistic, reached, made = float(np.sum(((scores.sum(axis=0) if observed is None else observed) @ axes) ** 2)), 0, 0
+    standard = scores @ axes * (np.linalg.norm(inflated, axis=1) / (np.linalg.norm(scores, axis=1) + 1e-300))[:, None]
     total = standard.sum(axis=0)
     # A p-value that is plainly large needs few flips (Besag and Clifford, 1991).
     while made < FLIPS and reached < 250:
         bits = np.unpackbits(rng.integers(256, size=(FLIPS // 9, -(-G // 8)), dtype=np.uint8), axis=1)
         flipped = total - 2 * (bits[:, :G].astype(float) @ standard)
-        reached, made = reached + int(np.sum(np.sum(flipped**2, axis=1) >= observed * (1 - 1e-9))), made + len(bits)
-    return observed, max((1 + reached) / (1 + made), 2.0 ** (1 - G))
+        reached, made = reached + int(np.sum(np.sum(flipped**2, axis=1) >= statistic * (1 - 1e-9))), made + len(bits)
+    return statistic, max((1 + reached) / (1 + made), 2.0 ** (1 - G))

@@ -16,7 +16,7 @@ from jaxcoda.estimation.setup import Setup, unidentified_nests
 from jaxcoda.estimation.vcov import NeweyWest
 from jaxcoda.inference.flips import flip_test, merged
 from jaxcoda.inference.hessians import linearize
-from jaxcoda.inference.linearization import Linearization
+from jaxcoda.inference.linearization import Linearization, Scores
 from jaxcoda.inference.robust import Robust
 from jaxcoda.inference.short_panels import ShortPanel
 from jaxcoda.inference.terms import Chosen
@@ -24,7 +24,7 @@ from jaxcoda.models import Constant, Model
 from jaxcoda.optim.loop import Solution
 from jaxcoda.runtime.parameters import unflatten
 from jaxcoda.runtime.rows import Rows
-from jaxcoda.special import centered
+from jaxcoda.special import centered, is_whole
 
 SKEWED = (1.96**4 + 2 * 1.96**2 - 3) / 9
 """At 5%, skewness acts on a t statistic as this much more variance for each unit of its square (Hall, 1992)."""
@@ -50,24 +50,22 @@ class Null:
     df: int
     columns: Float[np.ndarray, "q n"]
 
-    def influences(self, units: np.ndarray | None) -> tuple[np.ndarray, np.ndarray, float]:
-        """Each unit's influence on the tested parameters, as it is and as it is flipped; and how many units count.
+    def influences(self, units: np.ndarray | None) -> tuple[np.ndarray, np.ndarray, int, float, np.ndarray]:
+        """The arguments of `flip_test`, from each unit's influence on the tested parameters.
 
         The parts are put on one scale by their pooled noise. A part's own would hold its signal too, and hide it.
         """
         linear, n, by_part = self.linear, self.setup.sample.n, self.setup.by_part
         robust = Robust(linear, units, by_part and by_part.cells[..., :n], self.setup.rows.take(slice(n)))
         groups, model = merged(np.arange(n) if units is None else units), linear.model.replace(absorbed=None)
-        found = [
-            self.tested(unflatten(model, linear.solve(linear.by_unit(scores, groups))))
-            for scores in (linear.scores, robust.inflated(fully=True), robust.typical())
-        ]
+        kinds = [linear.scores, robust.inflated(fully=True), robust.typical(), *self._tempered(robust)]
+        found = [self.tested(unflatten(model, linear.solve(linear.by_unit(scores, groups)))) for scores in kinds]
         scales = [np.sqrt(np.mean(a**2, axis=(0, 1))) + 1e-300 for a in found[0]]
         if len(self.columns):
             noise = robust.mean.of_coefficients(self.columns)
             spread = np.sqrt(noise.sum(axis=1)) + 1e-150
             scales[0], expected = spread * np.mean(scales[0] / spread), spread**-2 @ noise
-        plain, inflated, typical = (
+        plain, inflated, typical, *tempered = (
             np.hstack([(a / s).reshape(len(a), -1) for a, s in zip(own, scales, strict=True)]) for own in found
         )
         expected = expected if len(self.columns) else np.sum(plain**2, axis=1)
@@ -80,14 +78,33 @@ class Null:
         inflated *= np.minimum(ratios, 2)[:, None] ** concentration
         floor = min(robust.mean.kurtosis * concentration, 1) * np.sum(typical**2)
         skewed = SKEWED * robust.mean.squared_skewness(self.columns) / self.df if len(self.columns) else 0
-        return plain, inflated * np.sqrt(max(1 + skewed, floor / (np.sum(inflated**2) + 1e-300))), 1 / concentration
+        inflated *= np.sqrt(max(1 + skewed, floor / (np.sum(inflated**2) + 1e-300)))
+        return plain, inflated, self.df, 1 / concentration, [plain, *tempered][-1].sum(axis=0)
+
+    def _tempered(self, robust: Robust) -> list[Scores]:
+        """For a divergence on counts of unequal depth, the scores of each part as if they showed a count's noise.
+
+        Shallow rows often lack a rare part throughout. They then all point one way, and show none of their variance.
+        Each part is taken to be as noisy as a count, or as its own residuals if they are less so, as minutes' are.
+        """
+        fit, sample = self.linear.fit, self.setup.sample
+        counts = len(sample.y) > 1 and np.ptp(sample.totals) > 0.5 and is_whole(sample.y * sample.totals).all()
+        if self.linear.loss.classical or not counts or not len(self.columns):
+            return []
+        mean, weights, sums = np.exp(fit.fitted), fit.rows.weights, robust.mean.hat.sums
+        residuals, spread = fit.rows.y - mean, mean * (1 - mean)
+        dispersion = np.minimum(residuals**2 @ (weights * sample.totals) / (spread @ weights + 1e-300), 1)
+        least = dispersion * (spread @ (np.sum(self.columns**2, axis=0) * weights**2 / sample.totals))
+        shown = sum(np.sum(sums(column * weights * residuals) ** 2, axis=1) for column in self.columns)
+        factors = np.sqrt(np.minimum((shown + 1e-300) / (least + 1e-300), 1))
+        return [self.linear.scores._replace(cells=robust.balanced(self.linear.scores.cells * factors[:, None]))]
 
     def flip(self) -> tuple[float, float, int]:
         """The statistic, its p-value, and the number of units. Of two ways of clustering, the weaker counts."""
         results = []
         for units in independent_units(self.estimate):
-            plain, inflated, counting = self.influences(units)
-            results.append((*flip_test(plain, inflated, self.df, counting), len(plain)))
+            arguments = self.influences(units)
+            results.append((*flip_test(*arguments), len(arguments[0])))
         return max(results, key=lambda result: result[1])
 
 

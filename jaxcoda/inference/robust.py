@@ -46,6 +46,8 @@ class Robust:
         alike = linear.loss.quadratic and rows.available is None and by_part is None
         weights = rows.weights[None] if alike else linear.loss.information(linear.fit) * rows.cell_weights
         x = design.x if design.between is None else np.concatenate([design.x, design.between])
+        if units is not None and not linear.loss.separable and rows.levels is None:  # a baseline hazard is a constant
+            x = np.concatenate([x, np.ones((1, x.shape[1]))])
         shared = 0 if by_part is None else len(model.by_part.shared)
         hat = Hat(weights, units, x, by_part, shared, rows.levels, orthonormal=alike and design.between is None)
         self.mean = Pooled(hat, scores.cells, rows.weights, linear, factors)

@@ -13,7 +13,6 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxcoda.design.factors import Categorical
-from jaxcoda.design.levels import is_short
 from jaxcoda.design.problem import pad
 from jaxcoda.errors import DataError, listing
 from jaxcoda.estimation.setup import Setup
@@ -23,7 +22,8 @@ from jaxcoda.inference.incidental import score_bias
 from jaxcoda.inference.leverage import Codes
 from jaxcoda.inference.linearization import Linearization, Scores
 from jaxcoda.inference.pairwise import Expanded, Pairs, both_parts
-from jaxcoda.inference.sampling import Sampling, to_raw
+from jaxcoda.inference.sampling import Sampling, singletons, to_raw
+from jaxcoda.inference.shortness import FEWEST_LEVELS, short_length
 from jaxcoda.inference.strata import Centering
 from jaxcoda.losses.outcomes import offset
 from jaxcoda.models import Eta, Model
@@ -32,8 +32,11 @@ from jaxcoda.optim.objective import DENSE_LIMIT
 from jaxcoda.runtime.parameters import count, flatten, unflatten
 from jaxcoda.runtime.rows import Rows
 
-MAX_PAIRS = 6
-"""The most pairs for each row. The analytic correction errs by 1 / rows^2, so longer units can do without them."""
+MAX_LENGTH = 13
+"""The most rows to a unit for pairs. The analytic correction errs by 1 / rows^2, so longer units can do without."""
+
+MAX_CELLS = MAX_VALUES // 5
+"""The most pairs x parts, if some units are longer."""
 
 MAX_WORK = 50_000_000_000
 """The most pairs x coefficients^2."""
@@ -43,19 +46,21 @@ class ShortPanel(NamedTuple):
     """A setup with the rows' levels in its short `factors`, by label; and the kind of `correction` that it takes.
 
     `spanned` names those factors and the coarser ones, such as the households of persons, which add no effect.
+    `length` is the `short_length` of the shortest.
     """
 
     setup: Setup
     factors: dict[str, Codes]
     correction: str
     spanned: frozenset[str]
+    length: float
 
     @classmethod
     def find(cls, setup: Setup, listed: bool = True) -> "ShortPanel | None":
         """Among the absorbed factors, and those `listed` as terms."""
         design, n, correction = setup.spec.design, setup.sample.n, setup.loss.correction
-        own = setup.columns if listed else len(setup.rows.x)
-        if correction is None or not is_short(own + setup.absorbed, n):
+        own, fewest = setup.columns if listed else len(setup.rows.x), min(FEWEST_LEVELS, 2 * n**0.5)
+        if correction is None or own + setup.absorbed < fewest:
             return None
         factors = dict(zip(setup.factors.labels, setup.factors.codes[:, :n], strict=True))
         terms = design.terms.keys() - {
@@ -63,15 +68,16 @@ class ShortPanel(NamedTuple):
             for block in design.blocks
             if not all(isinstance(design.factors[name], Categorical) for name, _ in block.factors)
         }
-        if listed and terms - {"Intercept"}:
+        if listed and sum(len(design.terms[term]) for term in terms) + 1 >= fewest:
             factors |= {label: codes for label, _, codes in design.cells(setup.sample.frame) if label in terms}
         short: dict[str, Codes] = {}
-        spanned = set()
+        spanned, lengths = set(), []
         for label, codes in sorted(factors.items(), key=lambda factor: -factor[1].max()):
             if any(is_nested(finer, codes) for finer in short.values()):
                 spanned.add(label)
-            elif is_short(codes.max() + 1, n):
+            elif (length := short_length(codes, setup.rows)) is not None:
                 short[label] = codes
+                lengths.append(length)
         if not short:
             return None
         sizes = max(map(np.bincount, short.values()), key=len)
@@ -85,11 +91,12 @@ class ShortPanel(NamedTuple):
                 "Put it in strata(), which has no such bias; or pass debias=False."
             )
         columns = others + (0 if setup.by_part is None else len(setup.by_part.cells))
-        size = columns * len(setup.rows.y)
-        affordable = pairs <= MAX_PAIRS * n and 0 < size <= DENSE_LIMIT and pairs * size**2 <= MAX_WORK
+        size = columns * (D := len(setup.rows.y))
+        few = 2 * pairs <= (MAX_LENGTH - 1) * n or (min(lengths) <= MAX_LENGTH and pairs * D <= MAX_CELLS)
+        affordable = few and 0 < size <= DENSE_LIMIT and pairs * size**2 <= MAX_WORK
         if len(short) > 1 or not affordable or size * count(setup.template) > MAX_VALUES:
             correction = "analytic"
-        return cls(setup, short, correction, frozenset(spanned | short.keys()))
+        return cls(setup, short, correction, frozenset(spanned | short.keys()), min(lengths))
 
     def pairs(self, rows: Rows) -> Pairs:
         """Those of the setup's rows, or of a null model's."""
@@ -99,14 +106,22 @@ class ShortPanel(NamedTuple):
         rows = rows if rows.totals is None else rows.replace(weights=rows.weights * rows.totals)
         return Pairs(rows.take(slice(n)), units, others, 0 if by_part is None else len(by_part.shared))
 
-    def bias(self, model: Model) -> Scores:
-        """The bias of each row's scores. The factors' add."""
+    def bias(self, linear: Linearization) -> Scores:
+        """The bias of each row's scores. The factors' add.
+
+        A unit of one row has no residual to show its noise, and all its pull on a precision is bias. It is scaled as
+        the others' residuals are, by the rows over the rows that the effects leave.
+        """
         loss, rows, n = self.setup.loss, self.setup.rows, self.setup.sample.n
         each = [
-            score_bias(loss, model, rows, pad(codes, len(rows.weights), 0).astype(int))
+            score_bias(loss, linear.model, rows, pad(codes, len(rows.weights), 0).astype(int))
             for codes in self.factors.values()
         ]
-        return jax.tree.map(lambda *biases: np.sum(biases, axis=0)[:, :n], *each)
+        cells, own = jax.tree.map(lambda *biases: np.sum(biases, axis=0)[:, :n], *each)
+        if own is not None:
+            left = max(n - 1 - max(map(np.max, self.factors.values())), 1)
+            own = np.where(singletons(list(self.factors.values()), n), linear.scores.own * (n / left), own)
+        return Scores(cells, own)
 
     def at_null(self, linear: Linearization, null: Rows, tested: list[int]) -> Linearization:
         """The corrected form of a linearization at the optimum of a null model, which has the rows `null`.
@@ -139,7 +154,7 @@ class Debiased(Sampling):
         linear, step = self._at_optimum
         if step is not None:
             return unflatten(self.model, step)
-        found = unflatten(self.model, linear.solve(_summed(linear, self.panel.bias(self.model))[None])[0])
+        found = unflatten(self.model, linear.solve(_summed(linear, self.panel.bias(linear))[None])[0])
         if (own := found.dispersion) is None:
             return found
         # The bias is linear in a variance, 1 / phi, and the step was taken in log phi.

@@ -98,6 +98,11 @@ def test_one_large_cluster_is_no_skewness():
     assert jc.fit("a ~ 0 + x", data, cluster="g").tidy().df.item() > 8
 
 
+def test_a_lone_row_gets_the_t_that_has_its_kurtosis():
+    data = pd.DataFrame({"a": np.random.default_rng(0).laplace(size=2000), "g": ["rare"] + ["usual"] * 1999})
+    assert_allclose(jc.fit("a ~ g", data).tidy().df.iloc[-1], 4 + 6 / data.a[1:].kurt(), rtol=0.01)
+
+
 def test_a_wide_spread_counts_as_a_tail_that_few_rows_cannot_show():
     """Two equally likely values have no tail, but a coefficient of variation of 1 gives Tweedie's kurtosis of 3."""
     data = pd.DataFrame({"a": np.tile([0, 1e-4], 10), "b": 1, "c": 1, "x": np.repeat([0, 1], 10)})

@@ -51,7 +51,9 @@ class Moments(NamedTuple):
         of_borrowed = (self.borrowed / total) ** 2 / df
         expected = np.maximum(self.concentration + of_borrowed, 1 / df)
         observed = (self.fourth - self.own**2 / units) / (2 * total**2) + of_borrowed
-        inverse_df = np.maximum(np.maximum(expected, observed), inverse_pooled_df)
+        # A lone unit's noise is not averaged, so the estimate has its tails. Student's t has the kurtosis 6 / (df - 4).
+        lone = excess_kurtosis * (self.borrowed / total) ** 2
+        inverse_df = np.maximum(np.maximum(expected, observed), np.maximum(inverse_pooled_df, lone / (6 + 4 * lone)))
         return Errors(
             std_error=np.sqrt(variance),
             df=1 / np.minimum(inverse_df, 1),

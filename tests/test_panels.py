@@ -236,10 +236,22 @@ def test_a_few_rare_levels_among_long_ones_are_no_short_panel():
     assert jc.fit("a + b + c ~ x + rare | unit", data).estimate.optimum is None
 
 
-def test_units_of_one_row_do_not_inflate_a_precision_or_its_slopes():
+def test_a_column_that_only_short_units_carry_does_not_condemn_the_others():
+    rng, data = unbalanced([2] * 40 + [100] * 10)
+    data["x"], data["w"] = rng.normal(size=len(data)), rng.normal(size=len(data)) * (data.unit < 40)
+    data[list("abc")] = shares(rng, special.softmax(np.outer(data.x, SLOPES), axis=1))
+    fit, plain = (jc.fit("a + b + c ~ x + w | unit", data, method="dirichlet", debias=own) for own in (True, False))
+    assert_allclose(fit.params.loc["x"], plain.params.loc["x"], atol=0.02)
+
+
+@pytest.mark.parametrize("weight", [1, 5])
+def test_units_of_one_row_do_not_inflate_a_precision_or_its_slopes(weight):
     rng, data = unbalanced([1] * 150 + [20] * 8)
-    data["x"] = rng.normal(size=len(data))
+    data["x"], data["w"] = rng.normal(size=len(data)), np.where(data.unit < 150, weight, 1)
     data[list("abc")] = rng.gamma(20 * special.softmax(np.outer(0.5 * data.x + data.taste, [1, 0, 0]), axis=1))
-    whole, without = (jc.fit("a + b + c ~ x | unit", rows, method="dirichlet") for rows in (data, data[150:]))
-    assert_allclose(whole.params, without.params, atol=0.004)
+    whole, without = (
+        jc.fit("a + b + c ~ x | unit", rows, method="dirichlet", weights="w") for rows in (data, data[150:])
+    )
+    plain = jc.fit("a + b + c ~ x | unit", data, method="dirichlet", weights="w", debias=False)
+    assert np.linalg.norm(whole.params - without.params) < np.linalg.norm(plain.params - without.params) / 4
     assert_allclose(whole.precision, without.precision, rtol=0.1)

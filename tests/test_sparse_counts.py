@@ -368,6 +368,14 @@ def test_the_curvature_of_a_test_of_counts_ignores_which_group_drew_the_zeros():
     assert_allclose(*inverses, atol=1e-6)
 
 
+def test_one_failed_sample_hides_no_change():
+    rng, x = np.random.default_rng(0), np.arange(100) % 2
+    amounts = rng.gamma(3000 * np.exp(np.linspace(0, -5, 12)), size=(100, 12)) * 1.6 ** np.outer(x, np.arange(12) > 9)
+    counts = rng.multinomial(np.r_[1, rng.integers(4000, 6000, 99)], amounts / amounts.sum(axis=1, keepdims=True))
+    data = pd.DataFrame(counts).add_prefix("t").assign(x=x)
+    assert jc.fit("y ~ x", data, parts={"y": "t*"}).term_tests().p_value["x"] < 0.001
+
+
 def test_a_shallow_group_that_lacks_rare_parts_is_no_finding_but_a_true_change_is():
     rng, x = np.random.default_rng(0), np.arange(100) % 2
 

@@ -23,6 +23,8 @@ TOLERATED = 0.03
 class Bias:
     """How large a short panel's bias can be. Sizes are mean squares of the logits within units.
 
+    A unit that is longer than the panel's `length` counts only for the smaller bias that it gives.
+
     With T rows to a unit, whose effect has the variance v, the bias is of the order of v of the slopes, and what the
     analytic correction leaves is of the order of v / (T - 1). It is at most a half, as with two choices to a unit.
 
@@ -34,7 +36,8 @@ class Bias:
     def __init__(self, panel: ShortPanel, estimate: Estimate) -> None:
         fit, self.units = estimate.fitted, max(panel.factors.values(), key=np.max)
         y, self.shares = both_parts(fit.rows.y, 1), both_parts(estimate.model.link.mean(fit.fitted), 1)
-        self.weights, levels = self.shares * fit.rows.weights, self.units.max() + 1
+        levels, shortness = self.units.max() + 1, np.minimum(panel.length / np.bincount(self.units), 1)
+        self.weights = self.shares * (fit.rows.weights * shortness[self.units] ** 2)
         spare = max(len(self.units) - levels, 1)
         of_row = 4 * np.sum((np.sqrt(y) - np.sqrt(self.shares)) ** 2 @ fit.rows.weights) * len(self.units) / spare
         self.variance, self.spare_rows = of_row / panel.length, max(panel.length - 1, 1 / levels)

@@ -86,17 +86,23 @@ class Null:
 
         Shallow rows often lack a rare part throughout. They then all point one way, and show none of their variance.
         Each part is taken to be as noisy as a count, or as its own residuals if they are less so, as minutes' are.
+        Its zeros can add no more than if they all flipped together, so one failed sample hides nothing.
         """
         fit, sample = self.linear.fit, self.setup.sample
         counts = len(sample.y) > 1 and np.ptp(sample.totals) > 0.5 and is_whole(sample.y * sample.totals).all()
         if self.linear.loss.classical or not counts or not len(self.columns):
             return []
-        mean, weights, sums = np.exp(fit.fitted), fit.rows.weights, robust.mean.hat.sums
-        residuals, spread = fit.rows.y - mean, mean * (1 - mean)
-        dispersion = np.minimum(residuals**2 @ (weights * sample.totals) / (spread @ weights + 1e-300), 1)
-        least = dispersion * (spread @ (np.sum(self.columns**2, axis=0) * weights**2 / sample.totals))
-        shown = sum(np.sum(sums(column * weights * residuals) ** 2, axis=1) for column in self.columns)
-        factors = np.sqrt(np.minimum((shown + 1e-300) / (least + 1e-300), 1))
+        mean, y, weights, sums = np.exp(fit.fitted), fit.rows.y, fit.rows.weights, robust.mean.hat.sums
+        reads = weights * sample.totals
+        expected = np.minimum(mean * (y @ reads / (mean @ reads + 1e-300))[:, None], 1)  # deep rows know it best
+        spread, columns = expected * (1 - expected), self.columns * weights
+        dispersion = np.minimum((y - mean) ** 2 @ reads / (spread @ weights + 1e-300), 1)
+        least = dispersion * (spread @ (np.sum(columns**2, axis=0) / sample.totals))
+        shown = sum(np.sum(sums(column * (y - mean)) ** 2, axis=1) for column in columns)
+        missed = expected * (y == 0) * np.exp(-expected * sample.totals)  # by the chance that depth explains a zero
+        pulls = (sums(column * missed) for column in columns)
+        together = sum(own.sum(axis=1) ** 2 - np.sum(own**2, axis=1) for own in pulls)
+        factors = np.sqrt((shown + 1e-300) / (np.clip(least, shown, shown + np.maximum(together, 0)) + 1e-300))
         return [self.linear.scores._replace(cells=robust.balanced(self.linear.scores.cells * factors[:, None]))]
 
     def flip(self) -> tuple[float, float, int]:
@@ -173,8 +179,8 @@ def without(estimate: Estimate, chosen: Chosen) -> Null:
         sizes = np.any(whole.rows.by_part != 0, axis=2).sum(axis=1)
         df += int(np.where(np.arange(len(sizes)) < len(own.shared), 1, sizes) @ dropped)
     linear = linearize(whole.loss, whole.template, whole.rows, whole.sample.n, null=True)
-    if estimate.optimum is not None and (panel := ShortPanel.find(whole)) is not None:
-        linear = panel.at_null(linear, null.rows, chosen.columns)
+    if estimate.optimum is not None and (panel := ShortPanel.find(solved.setup)) is not None:
+        linear = panel._replace(setup=whole).at_null(linear, null.rows, chosen.columns)
     return Null(estimate, _of_columns(linear), null, tested, df, linear.fit.rows.x[carries["x"] & link.linear])
 
 

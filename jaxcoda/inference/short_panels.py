@@ -75,7 +75,7 @@ class ShortPanel(NamedTuple):
         for label, codes in sorted(factors.items(), key=lambda factor: -factor[1].max()):
             if any(is_nested(finer, codes) for finer in short.values()):
                 spanned.add(label)
-            elif (length := short_length(codes, setup.rows)) is not None:
+            elif (length := short_length(codes, setup)) is not None:
                 short[label] = codes
                 lengths.append(length)
         if not short:
@@ -110,7 +110,7 @@ class ShortPanel(NamedTuple):
         """The bias of each row's scores. The factors' add.
 
         A unit of one row has no residual to show its noise, and all its pull on a precision is bias. It is scaled as
-        the others' residuals are, by the rows over the rows that the effects leave.
+        the others' residuals are, by the fraction of the noise that the effects leave.
         """
         loss, rows, n = self.setup.loss, self.setup.rows, self.setup.sample.n
         each = [
@@ -119,8 +119,9 @@ class ShortPanel(NamedTuple):
         ]
         cells, own = jax.tree.map(lambda *biases: np.sum(biases, axis=0)[:, :n], *each)
         if own is not None:
-            left = max(n - 1 - max(map(np.max, self.factors.values())), 1)
-            own = np.where(singletons(list(self.factors.values()), n), linear.scores.own * (n / left), own)
+            weights, units = rows.weights[:n], max(self.factors.values(), key=np.max)
+            left = max(1 - np.sum(np.bincount(units, weights**2) / np.bincount(units, weights)), 1e-9)
+            own = np.where(singletons(list(self.factors.values()), n), linear.scores.own / left, own)
         return Scores(cells, own)
 
     def at_null(self, linear: Linearization, null: Rows, tested: list[int]) -> Linearization:

@@ -9,35 +9,38 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxcoda.design.levels import is_short
+from jaxcoda.estimation.setup import Setup
 from jaxcoda.inference.algebra import inverse_root, membership, summed
 from jaxcoda.inference.leverage import Codes
-from jaxcoda.runtime.rows import Rows
 
 FEWEST_LEVELS = 8
 """So many pairs of rows are the smallest short panel."""
 
 
-def short_length(units: Codes, rows: Rows) -> float | None:
+def short_length(units: Codes, setup: Setup) -> float | None:
     """The rows to a unit for the slope that has the fewest, if the panel is short. A unit of one row has no slope."""
     sizes = np.bincount(units)
     ordered = np.sort(sizes[sizes > 1])
     lengths = [float(ordered.mean()) if len(ordered) else 1.0] * is_short(len(sizes), len(units))
     if np.any(is_short(np.arange(1, len(ordered) + 1), np.cumsum(ordered))) and ordered[0] < ordered[-1]:
-        shares = _shares(units, sizes, rows.take(slice(len(units))))
+        shares = _shares(units, setup)
         length, count = 1 / (shares @ (1 / sizes)), 1 / (shares**2 @ (1 / sizes))
         lengths += length[is_short(count / length, count)].tolist()
     return min(lengths, default=None)
 
 
-def _shares(units: Codes, sizes: np.ndarray, rows: Rows) -> Float[np.ndarray, "m G"]:
-    """Each unit's share of the variation within units, along the principal axes of 1 / T among the columns."""
-    members, found = membership(units), []
-    mass = members @ rows.weights
-    for cells in [rows.x[:, None], *([] if rows.by_part is None else [rows.by_part])]:
+def _shares(units: Codes, setup: Setup) -> Float[np.ndarray, "m G"]:
+    """Each unit's share of the variance, under least squares, of each coefficient that is estimated within units."""
+    rows, members, found = setup.rows.take(slice(len(units))), membership(units), []
+    mass, sides = members @ rows.weights, [(rows.x[:, None], setup.sides["x"].to_raw)]
+    if rows.by_part is not None:
+        sides.append((rows.by_part, np.eye(len(rows.by_part))))
+    for cells, to_raw in sides:
         within = (cells - (summed(members, cells * rows.weights) / mass).take(units, -1)) * np.sqrt(rows.weights)
-        flat = within.reshape(len(cells), -1)
-        flat = inverse_root(flat @ flat.T, 1.0) @ flat  # the columns came whitened
-        values, vectors = np.linalg.eigh((flat / np.tile(sizes[units], cells.shape[1])) @ flat.T)
-        own = vectors[:, values > 1e-9].T @ flat
-        found.append(summed(members, np.sum(own.reshape(-1, *cells.shape[1:]) ** 2, axis=1)))
-    return np.concatenate(found)
+        gram = (flat := within.reshape(len(cells), -1)) @ flat.T
+        inverse = np.linalg.matrix_power(inverse_root(gram, 1.0), 2)  # the columns came whitened
+        wanted = to_raw / (np.abs(to_raw).max(axis=1, keepdims=True) + 1e-300)
+        wanted = wanted[wanted.any(axis=1) & (np.abs(wanted - wanted @ inverse @ gram).max(axis=1) < 1e-6)]
+        found.append(summed(members, np.sum(np.tensordot(wanted @ inverse, within, 1) ** 2, axis=1)))
+    squares = np.concatenate(found)
+    return squares / squares.sum(axis=1, keepdims=True)

@@ -22,7 +22,8 @@ def short_length(units: Codes, setup: Setup) -> float | None:
     sizes = np.bincount(units)
     ordered = np.sort(sizes[sizes > 1])
     lengths = [float(ordered.mean()) if len(ordered) else 1.0] * is_short(len(sizes), len(units))
-    if np.any(is_short(np.arange(1, len(ordered) + 1), np.cumsum(ordered))) and ordered[0] < ordered[-1]:
+    some = np.any(is_short(np.arange(1, len(ordered) + 1), np.cumsum(ordered))) and ordered[0] < ordered[-1]
+    if some and "x" in setup.sides:  # penalized columns are not whitened, and may outnumber the rows
         shares = _shares(units, setup)
         length, count = 1 / (shares @ (1 / sizes)), 1 / (shares**2 @ (1 / sizes))
         lengths += length[is_short(count / length, count)].tolist()

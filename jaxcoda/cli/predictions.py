@@ -47,8 +47,9 @@ def read_new_rows(path: Path, fit: "Fit", fitted: dict[str, Any], options: Optio
             elif source.kind != "absorbed":
                 measured.append(name)
     labels = [source.name for source in sources if source.kind == "absorbed"]
+    amounts = dict.fromkeys([*_response(fit), *(spec.total.names.needed() if spec.total else ())])
     request = Wanted(
-        optional=[*_response(fit), *fitted.get("pooled", ())] if _reads_response(fit, interval) else (),
+        optional=[*amounts, *fitted.get("pooled", ())] if _reads_response(fit, interval) else (),
         parts={source.name: source.columns for source in sources if source.kind in ("composition", "total")},
         columns=measured,
         texts=sorted(texts),
@@ -129,7 +130,7 @@ def _reads_response(fit: "Fit", interval: str | None) -> bool:
 def _response(fit: "Fit") -> Sequence[str]:
     """Its columns in a file."""
     spec = fit.estimate.spec
-    return [spec.response.name] if spec.long else amount_columns(spec) or spec.response.parts
+    return [spec.response.name] if spec.long else spec.response.parts
 
 
 def _inert(cell: Any) -> Any:

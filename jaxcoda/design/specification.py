@@ -16,6 +16,7 @@ from jaxcoda.design.matrix import Design
 from jaxcoda.design.response import Response
 from jaxcoda.design.survey import Strata
 from jaxcoda.losses.cox import risk_layout
+from jaxcoda.special import is_whole
 from jaxcoda.transforms.limits import BelowLimit
 from jaxcoda.transforms.replacement import Replaced
 
@@ -115,6 +116,11 @@ class Sample:
     def risk(self) -> Int[np.ndarray, "2..4 n"] | None:
         """See `risk_layout`."""
         return None if self.spells is None else risk_layout(self.spells, self.y[0])
+
+    @functools.cached_property
+    def is_whole(self) -> bool:
+        """Whether the response's amounts are whole numbers, as counts are."""
+        return bool(is_whole(self.y * self.totals).all())
 
     @property
     def observed(self) -> Float[np.ndarray, "n D"]:

@@ -227,7 +227,7 @@ def _new_totals(estimate: Estimate, at: Points, newdata: Any) -> np.ndarray:
     interval by under 5%. So only a likelihood of counts reads it.
     """
     spec, sample = estimate.spec, estimate.require_sample()
-    if not is_whole(sample.y * sample.totals).all():
+    if not sample.is_whole:
         return np.zeros(len(at.frame))
     totals = sample.totals if newdata is None else _given_totals(estimate, at, as_frame(newdata))
     alike = np.maximum(totals, sample.totals.max()) < 1.1 * np.minimum(totals, sample.totals.min())

@@ -24,7 +24,7 @@ from jaxcoda.models import Constant, Model
 from jaxcoda.optim.loop import Solution
 from jaxcoda.runtime.parameters import unflatten
 from jaxcoda.runtime.rows import Rows
-from jaxcoda.special import centered, is_whole
+from jaxcoda.special import centered
 
 SKEWED = (1.96**4 + 2 * 1.96**2 - 3) / 9
 """At 5%, skewness acts on a t statistic as this much more variance for each unit of its square (Hall, 1992)."""
@@ -50,8 +50,8 @@ class Null:
     df: int
     columns: Float[np.ndarray, "q n"]
 
-    def influences(self, units: np.ndarray | None) -> tuple[np.ndarray, np.ndarray, int, float, np.ndarray]:
-        """The arguments of `flip_test`, from each unit's influence on the tested parameters.
+    def _flip(self, units: np.ndarray | None) -> tuple[float, float, int]:
+        """`flip` for one way of clustering, from each unit's influence on the tested parameters.
 
         The parts are put on one scale by their pooled noise. A part's own would hold its signal too, and hide it.
         """
@@ -79,7 +79,8 @@ class Null:
         floor = min(robust.mean.kurtosis * concentration, 1) * np.sum(typical**2)
         skewed = SKEWED * robust.mean.squared_skewness(self.columns) / self.df if len(self.columns) else 0
         inflated *= np.sqrt(max(1 + skewed, floor / (np.sum(inflated**2) + 1e-300)))
-        return plain, inflated, self.df, 1 / concentration, [plain, *tempered][-1].sum(axis=0)
+        observed = tempered[0].sum(axis=0) if tempered else None
+        return *flip_test(plain, inflated, self.df, 1 / concentration, observed), len(plain)
 
     def _tempered(self, robust: Robust) -> list[Scores]:
         """For a divergence on counts of unequal depth, the scores of each part as if they showed a count's noise.
@@ -89,7 +90,7 @@ class Null:
         Its zeros can add no more than if they all flipped together, so one failed sample hides nothing.
         """
         fit, sample = self.linear.fit, self.setup.sample
-        counts = len(sample.y) > 1 and np.ptp(sample.totals) > 0.5 and is_whole(sample.y * sample.totals).all()
+        counts = len(sample.y) > 1 and np.ptp(sample.totals) > 0.5 and sample.is_whole
         if self.linear.loss.classical or not counts or not len(self.columns):
             return []
         mean, y, weights, sums = np.exp(fit.fitted), fit.rows.y, fit.rows.weights, robust.mean.hat.sums
@@ -107,11 +108,7 @@ class Null:
 
     def flip(self) -> tuple[float, float, int]:
         """The statistic, its p-value, and the number of units. Of two ways of clustering, the weaker counts."""
-        results = []
-        for units in independent_units(self.estimate):
-            arguments = self.influences(units)
-            results.append((*flip_test(*arguments), len(arguments[0])))
-        return max(results, key=lambda result: result[1])
+        return max(map(self._flip, independent_units(self.estimate)), key=lambda result: result[1])
 
 
 def independent_units(estimate: Estimate) -> list[np.ndarray | None]:

@@ -177,6 +177,11 @@ class Pooled:
         return np.maximum(1 - self.hat.diagonal, 0) * (self.hat.weights > 0)
 
     @functools.cached_property
+    def _sizes(self) -> np.ndarray | int:
+        """How many cells each unit has in each equation; at least 1."""
+        return 1 if self.hat.units is None else np.maximum(self.hat.sums(1.0 * (self.hat.weights > 0)), 1)
+
+    @functools.cached_property
     def _tails(self) -> tuple[ByEquation, ByEquation]:
         """The excess kurtosis of the units' residuals, and how many units show any.
 
@@ -184,10 +189,9 @@ class Pooled:
         and scaled and weighted as in `variances`, whichever has the heavier tail.
         """
         hat = self.hat
-        cells = 1 if hat.units is None else np.maximum(hat.sums(1.0 * (hat.weights > 0)), 1)
 
         def count(values: Cells) -> ByEquation:
-            return _effective_count(hat.sums(values) / cells)
+            return _effective_count(hat.sums(values) / self._sizes)
 
         inverse_weights = 1 / (self.row_weights + 1e-300)
         units = count(self.left)
@@ -206,7 +210,7 @@ class Pooled:
         hat, residuals = self.hat, self.scores / (self.row_weights + 1e-300)
         squares = residuals**2
         if hat.units is not None:
-            (row, common), cells = self.variances, np.maximum(hat.sums(1.0 * (hat.weights > 0)), 1)
+            (row, common), cells = self.variances, self._sizes
             variance = cells * (1 + (cells - 1) * common / (row + common + 1e-300))
             residuals, sums = hat.sums(residuals) / np.sqrt(variance), hat.sums(squares) / variance
             squares = np.maximum(_total(residuals**2), _total(sums))  # a unit's own effect leaves its sum at 0
